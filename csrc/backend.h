@@ -1,0 +1,48 @@
+/* What dispatch.c needs from each instruction set's build of the kernels. */
+#ifndef GGMLQ_BACKEND_H
+#define GGMLQ_BACKEND_H
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "ggmlq.h"
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "ggmlq needs a little-endian CPU"
+#endif
+#if FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2
+#error "ggmlq needs float arithmetic without excess precision: on 32-bit x86, add -msse2 -mfpmath=sse"
+#endif
+
+#if (defined(__x86_64__) || defined(_M_X64)) && !defined(_M_ARM64EC)
+#define GGMLQ_X86 1
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define GGMLQ_ARM 1
+#endif
+
+/* Checked input: `count` weights of `format`. */
+typedef struct {
+    const ggmlq_format *format;
+    const uint8_t *data;
+    size_t count;
+} weight_run;
+
+struct ggmlq_backend {
+    const char *name;
+    ggmlq_status (*convert)(weight_run source, const ggmlq_format *target, uint8_t *out,
+                            ggmlq_importance importance, ggmlq_effort effort, bool streaming,
+                            size_t *culprit);
+    void (*compare)(weight_run a, weight_run b, ggmlq_importance importance,
+                    ggmlq_difference *difference);
+    void (*histogram)(weight_run source, uint64_t counts[GGMLQ_BINS]);
+    void (*add_product)(float *matrix, const float *left, const float *right, size_t rows,
+                        size_t rank, size_t columns);
+    void (*row_energies)(const float *matrix, const float *weights, size_t rows, size_t columns,
+                         float *energies);
+};
+
+extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_neon;
+
+#endif

@@ -1,0 +1,90 @@
+/* The table from a format's id to its functions. */
+
+typedef struct {
+    void (*decode)(const uint8_t *blocks, uint8_t *out, bool streaming);
+    bool (*encode)(const float *x, const encode_options *options, uint8_t *out);
+    void (*unpack)(const uint8_t *blocks, unpacked_tile *tile);
+    const coding *coding;
+} codec;
+
+#define FLOAT(name, id, bytes)                                                          \
+    static void decode_##name(const uint8_t *values, uint8_t *out, bool streaming) {   \
+        for (int i = 0; i < TILE; i += LANES)                                           \
+            store_weights(out + i * 4, widen_##name(values + i * bytes), streaming);    \
+    }
+#define BLOCK(name, id, size, bytes)                                                    \
+    static void decode_##name(const uint8_t *blocks, uint8_t *out, bool streaming) {   \
+        unpacked_tile tile;                                                             \
+        unpack_##name(blocks, &tile);                                                   \
+        if (streaming) expand_tile(&tile, name##_coding, out, true);                    \
+        else expand_tile(&tile, name##_coding, out, false);                             \
+    }
+#include "formats.def"
+
+static const codec codecs[] = {
+#define FLOAT(name, id, bytes) [id] = {decode_##name, encode_##name, NULL, NULL},
+#define BLOCK(name, id, size, bytes) [id] = {decode_##name, encode_##name, unpack_##name, &name##_coding},
+#include "formats.def"
+};
+
+enum { F32_ID = 0, LARGEST_TILE_BYTES = TILE * 4 };
+
+/* A vector's worth of alignment keeps stores within cache lines. */
+typedef union {
+    _Alignas(32) float weights[TILE];
+    uint8_t bytes[LARGEST_TILE_BYTES];
+} tile_buffer;
+
+INLINE size_t bytes_for(const ggmlq_format *format, size_t weights) {
+    return weights / format->block_size * format->block_bytes;
+}
+
+/* Walks a weight_run tile by tile. */
+typedef struct {
+    const codec *codec;
+    const uint8_t *next, *end;
+    size_t tile_bytes;
+    tile_buffer padded, decoded;
+} tile_reader;
+
+INLINE void start_reading(tile_reader *reader, weight_run run) {
+    reader->codec = &codecs[run.format->id];
+    reader->next = run.data;
+    reader->end = run.count ? run.data + bytes_for(run.format, run.count) : run.data;
+    reader->tile_bytes = bytes_for(run.format, TILE);
+}
+
+/* A last, partial tile is padded with zero bytes, which every format decodes as zeros. */
+INLINE const uint8_t *next_blocks(tile_reader *reader) {
+    enum { PREFETCH_DISTANCE = 3072, CACHE_LINE = 64 };
+    const uint8_t *blocks = reader->next;
+    const size_t left = (size_t)(reader->end - blocks);
+    if (left < reader->tile_bytes) {
+        memset(reader->padded.bytes, 0, reader->tile_bytes);
+        return memcpy(reader->padded.bytes, blocks, left);
+    }
+    if (left > PREFETCH_DISTANCE + reader->tile_bytes)
+        for (size_t i = 0; i < reader->tile_bytes; i += CACHE_LINE) vec_prefetch(blocks + PREFETCH_DISTANCE + i);
+    reader->next += reader->tile_bytes;
+    return blocks;
+}
+
+INLINE const float *next_weights(tile_reader *reader) {
+    const uint8_t *blocks = next_blocks(reader);
+    if (reader->codec == &codecs[F32_ID] && (uintptr_t)blocks % sizeof(float) == 0)
+        return (const float *)(const void *)blocks;
+    reader->codec->decode(blocks, reader->decoded.bytes, false);
+    return reader->decoded.weights;
+}
+
+/* The importance of the tile that starts at weight `at`; a tile may span several rows. */
+INLINE const float *tile_importance(ggmlq_importance importance, size_t at, tile_buffer *buffer) {
+    if (!importance.values) return NULL;
+    size_t column = at % importance.columns;
+    if (importance.columns - column >= TILE) return importance.values + column;
+    for (size_t filled = 0, count; filled < TILE; filled += count, column = 0) {
+        count = importance.columns - column < TILE - filled ? importance.columns - column : TILE - filled;
+        memcpy(buffer->weights + filled, importance.values + column, count * sizeof(float));
+    }
+    return buffer->weights;
+}

@@ -1,0 +1,58 @@
+/* The loop that takes any format to any other, through a tile of float32. */
+
+static void decode_all(weight_run source, uint8_t *out, bool streaming) {
+    tile_reader reader;
+    start_reading(&reader, source);
+    streaming = streaming && (uintptr_t)out % 16 == 0;
+    for (size_t tiles = source.count / TILE; tiles > 0; tiles--, out += TILE * sizeof(float))
+        reader.codec->decode(next_blocks(&reader), out, streaming);
+    if (source.count % TILE) memcpy(out, next_weights(&reader), source.count % TILE * sizeof(float));
+    if (streaming) vec_end_streaming();
+}
+
+/* An encoder says only that its tile failed: find the block by encoding each alone. */
+static ggmlq_status find_culprit(const float *x, const encode_options *options,
+                                 const ggmlq_format *target, size_t *index) {
+    tile_buffer alone, discarded;
+    const size_t size = target->block_size;
+    size_t start = 0;
+    for (; start + size < TILE; start += size) {
+        memset(&alone, 0, sizeof alone);
+        memcpy(alone.weights + start, x + start, size * sizeof(float));
+        if (!codecs[target->id].encode(alone.weights, options, discarded.bytes)) break;
+    }
+    *index = start;
+    for (size_t i = start; i < start + size; i++) {
+        if ((float_bits(x[i]) & INFINITY_BITS) == INFINITY_BITS) {
+            *index = i;
+            return GGMLQ_NOT_FINITE;
+        }
+        if (fabsf(x[i]) > fabsf(x[*index])) *index = i;
+    }
+    return GGMLQ_TOO_LARGE;
+}
+
+static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8_t *out,
+                            ggmlq_importance importance, ggmlq_effort effort, bool streaming,
+                            size_t *culprit) {
+    if (target->id == F32_ID) {
+        decode_all(source, out, streaming);
+        return GGMLQ_OK;
+    }
+    const size_t tile_bytes = bytes_for(target, TILE);
+    tile_reader reader;
+    tile_buffer wrapped_importance, last_blocks;
+    start_reading(&reader, source);
+    for (size_t at = 0, written = 0; at < source.count; at += TILE, written += tile_bytes) {
+        const bool whole = source.count - at >= TILE;
+        const float *x = next_weights(&reader);
+        const encode_options options = {tile_importance(importance, at, &wrapped_importance), effort};
+        if (!codecs[target->id].encode(x, &options, whole ? out + written : last_blocks.bytes)) {
+            const ggmlq_status status = find_culprit(x, &options, target, culprit);
+            *culprit += at;
+            return status;
+        }
+        if (!whole) memcpy(out + written, last_blocks.bytes, bytes_for(target, source.count - at));
+    }
+    return GGMLQ_OK;
+}

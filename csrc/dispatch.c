@@ -1,0 +1,149 @@
+/* CPU detection, argument checks and the floating-point mode: all that surrounds a kernel. */
+#include "backend.h"
+
+#if defined(GGMLQ_X86)
+#include <xmmintrin.h>
+#if defined(_MSC_VER)
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+
+static void cpuid(unsigned leaf, unsigned registers[4]) {
+#if defined(_MSC_VER)
+    __cpuidex((int *)registers, (int)leaf, 0);
+#else
+    __cpuid_count(leaf, 0, registers[0], registers[1], registers[2], registers[3]);
+#endif
+}
+
+static bool system_saves_ymm(void) {
+#if defined(_MSC_VER)
+    return (_xgetbv(0) & 6) == 6;
+#else
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (low & 6) == 6;
+#endif
+}
+
+static const ggmlq_backend *vector_backend(void) {
+    const unsigned osxsave_avx_f16c = 7u << 27, avx2 = 1u << 5;
+    unsigned registers[4];
+    cpuid(0, registers);
+    if (registers[0] < 7) return NULL;
+    cpuid(1, registers);
+    if ((registers[2] & osxsave_avx_f16c) != osxsave_avx_f16c || !system_saves_ymm()) return NULL;
+    cpuid(7, registers);
+    return registers[1] & avx2 ? &ggmlq_avx2 : NULL;
+}
+#elif defined(GGMLQ_ARM)
+static const ggmlq_backend *vector_backend(void) { return &ggmlq_neon; }
+#else
+static const ggmlq_backend *vector_backend(void) { return NULL; }
+#endif
+
+/* Other libraries in the process change the rounding mode and turn on flush-to-zero. Restoring
+ * the mode also hides our exception flags, which NumPy would report as its own. */
+#if defined(GGMLQ_X86)
+typedef unsigned float_mode;
+
+static float_mode enter_ieee_mode(void) {
+    const float_mode saved = _mm_getcsr();
+    _mm_setcsr(0x1F80);
+    return saved;
+}
+
+static void restore_mode(float_mode saved) { _mm_setcsr(saved); }
+#else
+#include <fenv.h>
+typedef fenv_t float_mode;
+
+static float_mode enter_ieee_mode(void) {
+    float_mode saved;
+    fegetenv(&saved);
+    fesetenv(FE_DFL_ENV);
+    return saved;
+}
+
+static void restore_mode(float_mode saved) { fesetenv(&saved); }
+#endif
+
+static const ggmlq_format formats[] = {
+#define FLOAT(name, id, bytes) {#name, id, 1, bytes},
+#define BLOCK(name, id, size, bytes) {#name, id, size, bytes},
+#include "formats.def"
+};
+
+const ggmlq_backend *ggmlq_backend_at(size_t index) {
+    const ggmlq_backend *vector = vector_backend();
+    if (vector && index-- == 0) return vector;
+    return index == 0 ? &ggmlq_portable : NULL;
+}
+
+const char *ggmlq_backend_name(const ggmlq_backend *backend) { return backend->name; }
+
+const ggmlq_format *ggmlq_format_at(size_t index) {
+    return index < sizeof formats / sizeof *formats ? &formats[index] : NULL;
+}
+
+/* The result's format is NULL if the type is unknown or a block is cut short. */
+static weight_run checked(ggmlq_blocks blocks) {
+    const ggmlq_format *format;
+    for (size_t i = 0; (format = ggmlq_format_at(i)) != NULL; i++)
+        if (format->id == blocks.type && blocks.bytes % format->block_bytes == 0)
+            return (weight_run){format, blocks.data,
+                                blocks.bytes / format->block_bytes * format->block_size};
+    return (weight_run){NULL, NULL, 0};
+}
+
+static bool can_pair(weight_run a, weight_run b, ggmlq_importance importance) {
+    return a.format && b.format && a.count == b.count && (!importance.values || importance.columns);
+}
+
+ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
+                           size_t out_bytes, ggmlq_importance importance, int effort,
+                           int streaming, size_t *culprit) {
+    const weight_run from = checked(source), to = checked((ggmlq_blocks){type, out, out_bytes});
+    if (!can_pair(from, to, importance) || effort < 0 || effort >= GGMLQ_EFFORTS)
+        return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    const ggmlq_status status = backend->convert(from, to.format, out, importance,
+                                                 (ggmlq_effort)effort, streaming != 0, culprit);
+    restore_mode(mode);
+    return status;
+}
+
+ggmlq_status ggmlq_compare(const ggmlq_backend *backend, ggmlq_blocks a, ggmlq_blocks b,
+                           ggmlq_importance importance, ggmlq_difference *difference) {
+    const weight_run first = checked(a), second = checked(b);
+    if (!can_pair(first, second, importance)) return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    backend->compare(first, second, importance, difference);
+    restore_mode(mode);
+    return GGMLQ_OK;
+}
+
+ggmlq_status ggmlq_histogram(const ggmlq_backend *backend, ggmlq_blocks source,
+                             uint64_t counts[GGMLQ_BINS]) {
+    const weight_run run = checked(source);
+    if (!run.format || run.format->block_size == 1) return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    backend->histogram(run, counts);
+    restore_mode(mode);
+    return GGMLQ_OK;
+}
+
+void ggmlq_add_product(const ggmlq_backend *backend, float *matrix, const float *left,
+                       const float *right, size_t rows, size_t rank, size_t columns) {
+    const float_mode mode = enter_ieee_mode();
+    backend->add_product(matrix, left, right, rows, rank, columns);
+    restore_mode(mode);
+}
+
+void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const float *weights,
+                        size_t rows, size_t columns, float *energies) {
+    const float_mode mode = enter_ieee_mode();
+    backend->row_energies(matrix, weights, rows, columns, energies);
+    restore_mode(mode);
+}

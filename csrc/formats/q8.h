@@ -1,0 +1,73 @@
+/* Signed bytes times a scale.
+ *   Q8_0: fp16 d, 32 codes
+ *   Q8_1: fp16 d, fp16 d * sum of the codes, 32 codes
+ *   Q8_K: float32 d, 256 codes, an int16 sum of each 16 */
+
+static const coding q8_0_coding = {.span = 32, .code_bits = 8};
+static const coding q8_1_coding = {.span = 32, .code_bits = 8};
+static const coding q8_k_coding = {.span = 32, .code_bits = 8};
+
+INLINE void unpack_byte_blocks(const uint8_t *blocks, int header, unpacked_tile *tile) {
+    unpack_block_scales(blocks, RUN, header + RUN, 0, tile->scales);
+    UNROLL for (int run = 0; run < RUNS; run++) tile->codes[run] = vb_load(blocks + run * (header + RUN) + header);
+}
+
+static void unpack_q8_0(const uint8_t *blocks, unpacked_tile *tile) { unpack_byte_blocks(blocks, 2, tile); }
+static void unpack_q8_1(const uint8_t *blocks, unpacked_tile *tile) { unpack_byte_blocks(blocks, 4, tile); }
+
+static void unpack_q8_k(const uint8_t *block, unpacked_tile *tile) {
+    vf_store(tile->scales, vf_splat(float_from_bits(load_u32(block))));
+    memcpy(tile->codes, block + 4, TILE);
+}
+
+INLINE bool round_byte_blocks(const float *x, int header, uint8_t *out, vf *d) {
+    float factors[RUNS];
+    *d = vf_div(largest_magnitudes(x, RUN), vf_splat(127));
+    if (!vf_all_below(*d, F16_OVERFLOW)) return false;
+    vf_store(factors, finite_reciprocal(*d));
+    store_block_scales(out, header + RUN, 0, *d);
+    for (int run = 0; run < RUNS; run++)
+        vb_store(out + run * (header + RUN) + header, round_run_away(x + run * RUN, vf_splat(factors[run])));
+    return true;
+}
+
+static bool encode_q8_0(const float *x, const encode_options *options, uint8_t *out) {
+    vf d;
+    (void)options;
+    return round_byte_blocks(x, 2, out, &d);
+}
+
+static bool encode_q8_1(const float *x, const encode_options *options, uint8_t *out) {
+    int32_t sums[RUNS];
+    vf d;
+    (void)options;
+    if (!round_byte_blocks(x, 4, out, &d)) return false;
+    for (int run = 0; run < RUNS; run++)
+        sums[run] = (int32_t)vb_sum(vb_add(vb_load(out + run * 36 + 4), vb_splat(128))) - 128 * RUN;
+    const vf scaled_sums = vf_mul(vf_from_int(vi_load(sums)), d);
+    store_block_scales(out, 36, 2, scaled_sums);
+    return vf_all_below(scaled_sums, F16_OVERFLOW);
+}
+
+static bool encode_q8_k(const float *x, const encode_options *options, uint8_t *out) {
+    float peaks[RUNS];
+    (void)options;
+    vf_store(peaks, signed_peaks(x));
+    const float largest = vf_first(largest_magnitude(peaks, RUNS));
+    if (!(largest <= FLT_MAX)) return false;
+    const float inverse = largest > 0 ? -127 / first_with_magnitude(peaks, largest) : 0;
+    const float d = largest > 0 ? 1 / inverse : 0;
+    if (!(fabsf(d) * 127 <= FLT_MAX)) return false;
+    const vf factor = vf_splat(fabsf(inverse) <= FLT_MAX ? inverse : 0);
+    vi sums[2 * RUNS];
+    store_u32(out, float_bits(d));
+    for (int run = 0; run < RUNS; run++) {
+        vi q[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            q[i] = vf_truncate(vf_nearest(vf_mul(vf_load(x + run * RUN + i * LANES), factor), vf_splat(-127), vf_splat(127)));
+        vb_store(out + 4 + run * RUN, vb_narrow(q[0], q[1], q[2], q[3]));
+        sums[2 * run] = vi_add(q[0], q[1]), sums[2 * run + 1] = vi_add(q[2], q[3]);
+    }
+    for (int k = 0; k < 2; k++) vi_store_u16(out + 260 + 16 * k, vi_and(vi_add_each(sums + k * LANES), vi_splat(0xFFFF)));
+    return true;
+}

@@ -1,0 +1,79 @@
+/* The kernels' whole interface. Every function is single-threaded and re-entrant, allocates
+ * nothing, accepts unaligned blocks, and gives the same bits on every back end. */
+#ifndef GGMLQ_H
+#define GGMLQ_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum {
+    GGMLQ_OK,
+    GGMLQ_BAD_ARGUMENT,
+    GGMLQ_NOT_FINITE,
+    GGMLQ_TOO_LARGE
+} ggmlq_status;
+
+typedef enum { GGMLQ_FAST, GGMLQ_NORMAL, GGMLQ_BEST, GGMLQ_EFFORTS } ggmlq_effort;
+
+enum { GGMLQ_BINS = 16 };
+
+typedef struct ggmlq_backend ggmlq_backend;
+
+typedef struct {
+    const char *name;
+    int id;
+    size_t block_size, block_bytes;
+} ggmlq_format;
+
+/* Whole blocks of the format whose id is `type`. */
+typedef struct {
+    int type;
+    const void *data;
+    size_t bytes;
+} ggmlq_blocks;
+
+/* One value in (0, 1] per column, repeated for each row; `values` is NULL for none. */
+typedef struct {
+    const float *values;
+    size_t columns;
+} ggmlq_importance;
+
+typedef struct {
+    double signal;        /* sum of importance * a^2 */
+    double noise;         /* sum of importance * (a - b)^2 */
+    double largest_error; /* of |a - b| */
+    uint64_t not_finite;  /* pairs left out of the three, because a or b is NaN or infinite */
+} ggmlq_difference;
+
+/* The back ends this CPU can run, fastest first; NULL past the last. */
+const ggmlq_backend *ggmlq_backend_at(size_t index);
+const char *ggmlq_backend_name(const ggmlq_backend *backend);
+
+/* NULL past the last format. */
+const ggmlq_format *ggmlq_format_at(size_t index);
+
+/* Re-encodes `source` as `type`: quantizing, decoding and requantizing are all this call.
+ * `streaming` says that the output is too large for the cache. When a value is refused,
+ * `*culprit` is its index. */
+ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
+                           size_t out_bytes, ggmlq_importance importance, int effort,
+                           int streaming, size_t *culprit);
+
+ggmlq_status ggmlq_compare(const ggmlq_backend *backend, ggmlq_blocks a, ggmlq_blocks b,
+                           ggmlq_importance importance, ggmlq_difference *difference);
+
+/* Counts the stored codes, one per weight. Float formats have none. */
+ggmlq_status ggmlq_histogram(const ggmlq_backend *backend, ggmlq_blocks source,
+                             uint64_t counts[GGMLQ_BINS]);
+
+/* Two pieces of row-major float32 algebra, whose sums have one order everywhere, unlike BLAS's. */
+
+/* matrix (rows x columns) += left (rows x rank) times right (rank x columns) */
+void ggmlq_add_product(const ggmlq_backend *backend, float *matrix, const float *left,
+                       const float *right, size_t rows, size_t rank, size_t columns);
+
+/* energies[row] = the sum over columns of weights[column] * matrix[row][column]^2 */
+void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const float *weights,
+                        size_t rows, size_t columns, float *energies);
+
+#endif

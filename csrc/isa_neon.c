@@ -1,0 +1,9 @@
+#include "backend.h"
+
+#if defined(GGMLQ_ARM)
+#include <arm_neon.h>
+
+#define BACKEND neon
+#define BACKEND_HEADER "neon.h"
+#include "kernels.h"
+#endif

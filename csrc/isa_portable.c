@@ -1,0 +1,4 @@
+#define BACKEND portable
+#define BACKEND_HEADER "portable.h"
+#include "backend.h"
+#include "kernels.h"

@@ -1,0 +1,87 @@
+/* Error sums and histograms, for reports and for planning. */
+
+/* Weights whose squares are NaN, overflow or underflow in float32 take this path. */
+static void compare_exactly(const float *a, const float *b, const float *importance, ggmlq_difference *total) {
+    for (int i = 0; i < TILE; i++) {
+        const double x = a[i], error = fabs(x - (double)b[i]), weight = importance ? (double)importance[i] : 1;
+        if (!(error <= DBL_MAX)) {
+            total->not_finite++;
+            continue;
+        }
+        total->signal += weight * x * x;
+        total->noise += weight * error * error;
+        if (error > total->largest_error) total->largest_error = error;
+    }
+}
+
+INLINE void compare_tile(const float *a, const float *b, const float *importance, ggmlq_difference *total) {
+    vf signals[2] = {vf_zero(), vf_zero()}, noises[2] = {vf_zero(), vf_zero()}, largest = vf_zero();
+    for (int i = 0; i < TILE; i += 2 * LANES) {
+        UNROLL for (int k = 0; k < 2; k++) {
+            const vf x = vf_load(a + i + k * LANES), error = vf_sub(x, vf_load(b + i + k * LANES));
+            const vf weight = importance ? vf_load(importance + i + k * LANES) : vf_splat(1);
+            signals[k] = vf_mul_add(vf_square(x), weight, signals[k]);
+            noises[k] = vf_mul_add(vf_square(error), weight, noises[k]);
+            largest = vf_max(vf_abs(error), largest);
+        }
+    }
+    const float signal = vf_first(vf_add_across(vf_add(signals[0], signals[1])));
+    const float noise = vf_first(vf_add_across(vf_add(noises[0], noises[1])));
+    if (!(signal > 1e-25f && signal + noise <= FLT_MAX)) {
+        compare_exactly(a, b, importance, total);
+        return;
+    }
+    const double largest_error = vf_first(vf_max_across(largest));
+    total->signal += (double)signal;
+    total->noise += (double)noise;
+    if (largest_error > total->largest_error) total->largest_error = largest_error;
+}
+
+static void compare(weight_run a, weight_run b, ggmlq_importance importance, ggmlq_difference *difference) {
+    const bool same = a.data == b.data && a.format == b.format;
+    tile_reader first, second;
+    tile_buffer wrapped_importance;
+    start_reading(&first, a);
+    start_reading(&second, b);
+    *difference = (ggmlq_difference){0, 0, 0, 0};
+    for (size_t at = 0; at < a.count; at += TILE) {
+        const float *x = next_weights(&first), *y = same ? x : next_weights(&second);
+        const float *weights = tile_importance(importance, at, &wrapped_importance);
+        if (weights) compare_tile(x, y, weights, difference);
+        else compare_tile(x, y, NULL, difference);
+    }
+}
+
+/* Codes of up to 4 bits are their own bin, and wider ones give their top 4 bits. Signed bytes
+ * are divided toward zero, as ggml's histograms were. */
+INLINE vb bins_of(vb codes, int code_bits) {
+    if (code_bits <= 4) return codes;
+    if (code_bits < 8) return vb_shr(codes, code_bits - 4);
+    const vb negative = vb_equal(vb_shr(codes, 7), vb_splat(1));
+    return vb_shr(vb_add(vb_add(codes, vb_splat(128)), vb_and(negative, vb_splat(15))), 4);
+}
+
+static void histogram(weight_run source, uint64_t counts[GGMLQ_BINS]) {
+    enum { BATCH = 16 * RUNS, BINS_AT_ONCE = 4 }; /* a byte counts to 255 */
+    tile_reader reader;
+    start_reading(&reader, source);
+    memset(counts, 0, GGMLQ_BINS * sizeof *counts);
+    for (size_t left = source.count / RUN, runs; left > 0; left -= runs) {
+        vb bins[BATCH];
+        runs = left < BATCH ? left : BATCH;
+        for (size_t at = 0; at < runs; at += RUNS) {
+            unpacked_tile tile;
+            reader.codec->unpack(next_blocks(&reader), &tile);
+            for (size_t run = 0; run < RUNS; run++)
+                bins[at + run] = bins_of(tile.codes[run], reader.codec->coding->code_bits);
+        }
+        for (int bin = 0; bin < GGMLQ_BINS; bin += BINS_AT_ONCE) {
+            vb hits[BINS_AT_ONCE] = {vb_splat(0), vb_splat(0), vb_splat(0), vb_splat(0)};
+            for (size_t run = 0; run < runs; run++) {
+                UNROLL for (int k = 0; k < BINS_AT_ONCE; k++)
+                    hits[k] = vb_sub(hits[k], vb_equal(bins[run], vb_splat(bin + k)));
+            }
+            UNROLL for (int k = 0; k < BINS_AT_ONCE; k++) counts[bin + k] += vb_sum(hits[k]);
+        }
+    }
+}

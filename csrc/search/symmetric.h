@@ -1,0 +1,146 @@
+/* The search for y = scale * level, with evenly spaced levels or those of the IQ4 table.
+ *
+ * Each trial sends a sub-block's peak to some level, rounds the other weights, and is judged at
+ * its least-squares scale. */
+
+static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+typedef struct {
+    trials peaks;          /* where the peak goes; the longer side of the grid is the negative one */
+    trials opposite_peaks; /* more of them, on the positive side */
+    int refits;            /* rounds of re-rounding at the best scale so far */
+    trials top_multipliers;
+    int rungs;             /* multipliers tried on each sub-block's weights */
+} symmetric_effort;
+
+typedef struct {
+    int span;
+    float lowest, highest; /* levels */
+    bool iq4;
+    ladder multipliers;
+    emphasis emphasis;
+    symmetric_effort efforts[GGMLQ_EFFORTS];
+} symmetric_format;
+
+typedef struct {
+    vf d; /* per lane without multipliers, else the same in all */
+    int32_t multipliers[TILE / 16];
+    vb codes[RUNS];
+} symmetric_result;
+
+/* A cubic through the midpoints of the table. It errs only close to a midpoint, where either
+ * neighbour will do for judging a scale. */
+INLINE vf iq4_position(vf t) {
+    const vf curve = vf_mul_add(vf_mul_add(t, vf_splat(-1.49e-6f), vf_splat(-1.2e-5f)), t, vf_splat(0.08174f));
+    return vf_mul_add(curve, t, vf_splat(7.90f));
+}
+
+INLINE vf iq4_level(vf t) {
+    static const uint8_t raised[16] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
+    const vf position = iq4_position(vf_clamp(t, vf_splat(-127), vf_splat(113)));
+    const vi code = vf_truncate(vf_add(position, vf_splat(0.5f)));
+    return vf_from_int(vi_sub(vi_lookup(raised, code), vi_splat(127)));
+}
+
+INLINE vi iq4_code(vf t) {
+    vi code = vi_splat(0);
+    UNROLL for (int k = 0; k < 15; k++)
+        code = vi_sub(code, vf_less(vf_splat(0.5f * (float)(iq4_levels[k] + iq4_levels[k + 1])), t));
+    return code;
+}
+
+INLINE moments gather_moments(const vf *x, const vf *w, const symmetric_format *format, vf inverse, bool iq4) {
+    const vf lowest = vf_splat(format->lowest), highest = vf_splat(format->highest);
+    moments sums[2] = {{vf_zero(), vf_zero()}, {vf_zero(), vf_zero()}}; /* two, to hide latency */
+    for (int i = 0; i < format->span; i += 2) {
+        UNROLL for (int k = 0; k < 2; k++) {
+            const vf t = vf_mul(x[i + k], inverse);
+            const vf q = iq4 ? iq4_level(t) : vf_nearest(t, lowest, highest), wq = vf_mul(w[i + k], q);
+            sums[k].qq = vf_mul_add(wq, q, sums[k].qq);
+            sums[k].qx = vf_mul_add(wq, x[i + k], sums[k].qx);
+        }
+    }
+    return (moments){vf_add(sums[0].qq, sums[1].qq), vf_add(sums[0].qx, sums[1].qx)};
+}
+
+INLINE moments symmetric_pass(const lane_tile *tile, int part, const symmetric_format *format, vf inverse) {
+    const vf *x = tile->x + part * format->span, *w = tile->w + part * format->span;
+    return format->iq4 ? gather_moments(x, w, format, inverse, true) : gather_moments(x, w, format, inverse, false);
+}
+
+static moments fit_symmetric(const lane_tile *tile, int part, const symmetric_format *format,
+                             const symmetric_effort *effort) {
+    vf lo, hi;
+    part_range(tile->x + part * format->span, format->span, &lo, &hi);
+    const vf per_peak = vf_ratio(vf_splat(1), vf_select(vf_less(hi, vf_negate(lo)), lo, hi));
+    const int negative = effort->peaks.count, starts = negative + effort->opposite_peaks.count;
+    moments best = {vf_zero(), vf_zero()};
+    vf most = vf_splat(-1);
+    for (int k = 0; k < starts + effort->refits; k++) {
+        const vf inverse = k < negative ? vf_scale(per_peak, trial_value(effort->peaks, k))
+                           : k < starts ? vf_scale(per_peak, trial_value(effort->opposite_peaks, k - negative))
+                                        : vf_ratio(best.qq, best.qx);
+        const moments m = symmetric_pass(tile, part, format, inverse);
+        const vf gain = vf_mul(m.qx, best_scale(m));
+        best = select_moments(vf_less(most, gain), m, best);
+        most = vf_max(gain, most);
+    }
+    return best;
+}
+
+static void round_symmetric(const lane_tile *tile, const symmetric_format *format, const vf scales[], vb codes[RUNS]) {
+    const vf lowest = vf_splat(format->lowest), highest = vf_splat(format->highest);
+    vi lanes[RUN];
+    for (int part = 0, i = 0; i < RUN; part++) {
+        const vf inverse = vf_ratio(vf_splat(1), scales[part]);
+        for (const int end = i + format->span; i < end; i++) {
+            const vf t = vf_mul(tile->x[i], inverse);
+            lanes[i] = format->iq4 ? iq4_code(t) : vf_truncate(vf_sub(vf_nearest(t, lowest, highest), lowest));
+        }
+    }
+    transpose_out(codes, lanes);
+}
+
+/* Eight blocks of 32, each with an fp16 scale. */
+static bool search_symmetric_blocks(const float *x, const encode_options *options,
+                                    const symmetric_format *format, symmetric_result *result) {
+    lane_tile tile;
+    if (!load_lanes(&tile, x, options->importance, RUN, format->emphasis, F16_OVERFLOW * -format->lowest)) return false;
+    result->d = storable(best_scale(fit_symmetric(&tile, 0, format, &format->efforts[options->effort])), F16_MAX);
+    round_symmetric(&tile, format, &result->d, result->codes);
+    return true;
+}
+
+/* One block of 256, with a multiplier per sub-block. */
+static bool search_symmetric_tile(const float *x, const encode_options *options,
+                                  const symmetric_format *format, symmetric_result *result) {
+    const symmetric_effort *effort = &format->efforts[options->effort];
+    const int parts = parts_of(format->span);
+    const float limit = F16_MAX * format->lowest * format->multipliers.lowest;
+    lane_tile tile;
+    moments fits[MOST_PARTS];
+    vf multipliers[MOST_PARTS], scales[MOST_PARTS];
+    if (!load_lanes(&tile, x, options->importance, format->span, format->emphasis, limit)) return false;
+    for (int part = 0; part < parts; part++) fits[part] = fit_symmetric(&tile, part, format, effort);
+    vf d = choose_super_scale(fits, parts, format->multipliers, effort->top_multipliers);
+    for (int part = 0; part < parts; part++) {
+        const vf ideal = vf_ratio(best_scale(fits[part]), d);
+        vf least = vf_splat(FLT_MAX);
+        multipliers[part] = nearest_rung(format->multipliers, ideal);
+        for (int k = 0; k < effort->rungs; k++) {
+            const vf multiplier = kth_rung(format->multipliers, ideal, k), scale = vf_mul(d, multiplier);
+            const moments m = symmetric_pass(&tile, part, format, vf_ratio(vf_splat(1), scale));
+            const vf loss = loss_at(m, scale);
+            const vi better = vf_less(loss, least);
+            fits[part] = select_moments(better, m, fits[part]);
+            multipliers[part] = vf_select(better, multiplier, multipliers[part]);
+            least = vf_min(loss, least);
+        }
+    }
+    if (effort->rungs) d = refit_super_scale(fits, multipliers, parts, F16_MAX);
+    for (int part = 0; part < parts; part++) scales[part] = vf_mul(d, multipliers[part]);
+    result->d = vf_add(d, vf_zero());
+    store_parts(result->multipliers, multipliers, parts);
+    round_symmetric(&tile, format, scales, result->codes);
+    return true;
+}

@@ -1,0 +1,67 @@
+"""Fast, accurate quantization of model weights to GGML's block formats.
+
+The names in `__all__` are the public interface. The submodules, except `reference`, are private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+try:
+    _import_module("._kernels", __name__)
+except ModuleNotFoundError as _error:
+    raise ImportError(
+        "ggmlq's C extension is not built in this checkout. Run `pip install -e .` there, "
+        "or leave the checkout's folder to use an installed ggmlq."
+    ) from _error
+
+__version__ = "0.1.0"
+__all__ = [
+    "GgmlqError",
+    "Model",
+    "QType",
+    "Recipe",
+    "Report",
+    "Rule",
+    "Tensor",
+    "TensorReport",
+    "dequantize_array",
+    "histogram",
+    "open_model",
+    "quantize_array",
+    "quantize_file",
+    "reference",
+]
+
+if _TYPE_CHECKING:
+    from . import reference
+    from .arrays import dequantize_array, histogram, quantize_array
+    from .errors import GgmlqError
+    from .files import quantize_file
+    from .opening import Model, Tensor, open_model
+    from .planning.recipe import Recipe, Rule
+    from .qtype import QType
+    from .report import Report, TensorReport
+else:
+    # Names load on first use, so that the command can configure NumPy before importing it, and
+    # array users do not pay for the file code.
+    _HOMES = {
+        "arrays": ("dequantize_array", "histogram", "quantize_array"),
+        "errors": ("GgmlqError",),
+        "files": ("quantize_file",),
+        "opening": ("Model", "Tensor", "open_model"),
+        "planning.recipe": ("Recipe", "Rule"),
+        "qtype": ("QType",),
+        "report": ("Report", "TensorReport"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "reference":
+            return _import_module(".reference", __name__)
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(_import_module(f".{module}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

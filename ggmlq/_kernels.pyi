@@ -1,0 +1,36 @@
+import numpy as np
+from numpy.typing import NDArray
+
+class RefusedValue(Exception): ...
+
+class Backend:
+    @property
+    def name(self) -> str: ...
+    def convert(
+        self,
+        source: NDArray[np.uint8],
+        source_type: int,
+        out: NDArray[np.uint8],
+        out_type: int,
+        importance: NDArray[np.float32] | None = None,
+        effort: int = 1,
+        streaming: bool = False,
+    ) -> None: ...
+    def compare(
+        self,
+        a: NDArray[np.uint8],
+        a_type: int,
+        b: NDArray[np.uint8],
+        b_type: int,
+        importance: NDArray[np.float32] | None = None,
+    ) -> tuple[float, float, float, int]: ...
+    def histogram(self, data: NDArray[np.uint8], type: int) -> list[int]: ...
+    def add_product(
+        self, matrix: NDArray[np.float32], left: NDArray[np.float32], right: NDArray[np.float32]
+    ) -> None: ...
+    def row_energies(
+        self, matrix: NDArray[np.float32], weights: NDArray[np.float32], out: NDArray[np.float32]
+    ) -> None: ...
+
+def formats() -> list[tuple[str, int, int, int]]: ...
+def backends() -> list[Backend]: ...

@@ -1,0 +1,132 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
+"""The C kernels: buffers in, the GIL released, a status turned into an exception."""
+
+from libc.stdint cimport uint8_t, uint64_t
+
+cdef extern from "ggmlq.h" nogil:
+    ctypedef enum ggmlq_status:
+        GGMLQ_OK, GGMLQ_BAD_ARGUMENT, GGMLQ_NOT_FINITE, GGMLQ_TOO_LARGE
+    enum: GGMLQ_BINS
+    ctypedef struct ggmlq_backend:
+        pass
+    ctypedef struct ggmlq_format:
+        const char *name
+        int id
+        size_t block_size, block_bytes
+    ctypedef struct ggmlq_blocks:
+        int type
+        const void *data
+        size_t bytes
+    ctypedef struct ggmlq_importance:
+        const float *values
+        size_t columns
+    ctypedef struct ggmlq_difference:
+        double signal, noise, largest_error
+        uint64_t not_finite
+
+    const ggmlq_backend *ggmlq_backend_at(size_t)
+    const char *ggmlq_backend_name(const ggmlq_backend *)
+    const ggmlq_format *ggmlq_format_at(size_t)
+    ggmlq_status ggmlq_convert(const ggmlq_backend *, ggmlq_blocks, int, void *, size_t,
+                               ggmlq_importance, int, int, size_t *)
+    ggmlq_status ggmlq_compare(const ggmlq_backend *, ggmlq_blocks, ggmlq_blocks, ggmlq_importance,
+                               ggmlq_difference *)
+    ggmlq_status ggmlq_histogram(const ggmlq_backend *, ggmlq_blocks, uint64_t *)
+    void ggmlq_add_product(const ggmlq_backend *, float *, const float *, const float *, size_t,
+                           size_t, size_t)
+    void ggmlq_row_energies(const ggmlq_backend *, const float *, const float *, size_t, size_t,
+                            float *)
+
+
+class RefusedValue(Exception):
+    """Its one argument is the index of a weight that is not finite, or too large."""
+
+
+def formats():
+    cdef const ggmlq_format *row
+    rows = []
+    while (row := ggmlq_format_at(len(rows))) != NULL:
+        rows.append((row.name.decode(), row.id, row.block_size, row.block_bytes))
+    return rows
+
+
+def backends():
+    cdef const ggmlq_backend *backend
+    found = []
+    while (backend := ggmlq_backend_at(len(found))) != NULL:
+        wrapper = <Backend>Backend.__new__(Backend)
+        wrapper.kernels = backend
+        wrapper.name = ggmlq_backend_name(backend).decode()
+        found.append(wrapper)
+    return found
+
+
+cdef ggmlq_blocks as_blocks(const uint8_t[::1] data, int type) noexcept:
+    return ggmlq_blocks(type, &data[0], <size_t>data.shape[0])
+
+
+cdef ggmlq_importance as_importance(const float[::1] values) noexcept:
+    if values is None:
+        return ggmlq_importance(NULL, 0)
+    return ggmlq_importance(&values[0], <size_t>values.shape[0])
+
+
+cdef check(ggmlq_status status, size_t culprit=0):
+    if status == GGMLQ_BAD_ARGUMENT:
+        raise ValueError("the buffers do not fit their types")
+    if status != GGMLQ_OK:
+        raise RefusedValue(culprit)
+
+
+cdef class Backend:
+    cdef const ggmlq_backend *kernels
+    cdef readonly str name
+
+    def __init__(self):
+        raise TypeError("use backends()")
+
+    def convert(self, const uint8_t[::1] source not None, int source_type,
+                uint8_t[::1] out not None, int out_type, const float[::1] importance=None,
+                int effort=1, bint streaming=False):
+        cdef ggmlq_blocks blocks = as_blocks(source, source_type)
+        cdef ggmlq_importance weights = as_importance(importance)
+        cdef size_t culprit = 0
+        with nogil:
+            status = ggmlq_convert(self.kernels, blocks, out_type, &out[0], <size_t>out.shape[0],
+                                   weights, effort, streaming, &culprit)
+        check(status, culprit)
+
+    def compare(self, const uint8_t[::1] a not None, int a_type, const uint8_t[::1] b not None,
+                int b_type, const float[::1] importance=None):
+        cdef ggmlq_blocks first = as_blocks(a, a_type), second = as_blocks(b, b_type)
+        cdef ggmlq_importance weights = as_importance(importance)
+        cdef ggmlq_difference result
+        with nogil:
+            status = ggmlq_compare(self.kernels, first, second, weights, &result)
+        check(status)
+        return result.signal, result.noise, result.largest_error, result.not_finite
+
+    def histogram(self, const uint8_t[::1] data not None, int type):
+        cdef ggmlq_blocks blocks = as_blocks(data, type)
+        cdef uint64_t counts[GGMLQ_BINS]
+        with nogil:
+            status = ggmlq_histogram(self.kernels, blocks, counts)
+        check(status)
+        return [counts[i] for i in range(GGMLQ_BINS)]
+
+    def add_product(self, float[:, ::1] matrix not None, const float[:, ::1] left not None,
+                    const float[:, ::1] right not None):
+        cdef size_t rows = left.shape[0], rank = left.shape[1], columns = right.shape[1]
+        if (matrix.shape[0], right.shape[0], matrix.shape[1]) != (rows, rank, columns):
+            check(GGMLQ_BAD_ARGUMENT)
+        with nogil:
+            ggmlq_add_product(self.kernels, &matrix[0, 0], &left[0, 0], &right[0, 0], rows, rank,
+                              columns)
+
+    def row_energies(self, const float[:, ::1] matrix not None, const float[::1] weights not None,
+                     float[::1] out not None):
+        cdef size_t rows = matrix.shape[0], columns = matrix.shape[1]
+        if (out.shape[0], weights.shape[0]) != (rows, columns):
+            check(GGMLQ_BAD_ARGUMENT)
+        with nogil:
+            ggmlq_row_energies(self.kernels, &matrix[0, 0], &weights[0], rows, columns, &out[0])

@@ -1,0 +1,47 @@
+"""The errors raised for bad input, and helpers for wording them."""
+
+from collections.abc import Iterable
+
+
+class GgmlqError(Exception):
+    """Base of every error raised for bad input. Each is also a built-in, mostly ValueError."""
+
+
+class BadValueError(GgmlqError, ValueError):
+    pass
+
+
+class BadTypeError(GgmlqError, TypeError):
+    pass
+
+
+class MissingPathError(GgmlqError, FileNotFoundError):
+    """A shard, or the destination's folder, found missing before any work."""
+
+
+class NoSpaceError(GgmlqError, OSError):
+    pass
+
+
+class MissingExtraError(GgmlqError, ImportError):
+    pass
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would act on, or could not encode."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def quoted(text: object) -> str:
+    shown = str(text)
+    return f"'{printable(shown if len(shown) <= 200 else shown[:200] + '...')}'"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choices, with a leading space; or nothing."""
+    from difflib import get_close_matches
+
+    by_lower = {choice[:200].lower(): choice for choice in choices}
+    near = get_close_matches(word[:200].lower(), by_lower, n=3, cutoff=0.5)
+    near = near or get_close_matches(word[:200].lower(), by_lower, n=3, cutoff=0)
+    return f" Closest: {', '.join(printable(by_lower[key]) for key in near)}." if near else ""

@@ -1,0 +1,43 @@
+"""Builds the extension: one object file per instruction set, under the stable ABI."""
+
+import os
+import sysconfig
+from glob import glob
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+# These come after the user's CFLAGS, because fused or reordered arithmetic changes the bytes.
+GCC_FLAGS = ["-std=c11", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
+COMPILE_FLAGS = {
+    "msvc": ["/std:c11", "/O2", "/fp:precise"],
+    # GCC does not align the stack for AVX on Windows.
+    "mingw32": [*GCC_FLAGS, "-Wa,-muse-unaligned-vector-move"],
+}
+
+
+class BuildWithExactArithmetic(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        default = [*GCC_FLAGS, "-fvisibility=hidden"]
+        ext.extra_compile_args = COMPILE_FLAGS.get(self.compiler.compiler_type, default)
+        super().build_extension(ext)
+
+
+kernels = Extension(
+    "ggmlq._kernels",
+    sources=["ggmlq/_kernels.pyx", *sorted(glob("csrc/*.c"))],
+    depends=sorted(glob("csrc/**/*.h", recursive=True) + glob("csrc/*.def")),
+    include_dirs=["csrc"],
+    libraries=[] if os.name == "nt" else ["m"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
+    py_limited_api=STABLE_ABI,
+)
+
+setup(
+    ext_modules=cythonize([kernels], build_dir="build"),
+    cmdclass={"build_ext": BuildWithExactArithmetic},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
+)
