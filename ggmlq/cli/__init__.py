@@ -1,0 +1,37 @@
+"""The `ggmlq` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..errors import GgmlqError, printable
+from .arguments import parse_arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # ggmlq uses no BLAS, whose idle threads would otherwise spin while NumPy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        command, arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        import_module(f".{command}", __name__).run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("ggmlq: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `ggmlq inspect model | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (GgmlqError, OSError, MemoryError) as error:
+        print(f"ggmlq: error: {printable(_describe(error))}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) or "out of memory."

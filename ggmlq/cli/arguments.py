@@ -1,0 +1,146 @@
+"""The command line's grammar and help. It imports nothing heavy, so help is instant."""
+
+import argparse
+from collections.abc import Sequence
+
+from .. import __version__
+
+_QUANTIZE_USAGE = "ggmlq quantize SOURCE [DESTINATION] TARGET [THREADS] [options]"
+_QUANTIZE_DESCRIPTION = """\
+Quantize a model. The destination ends up complete or untouched.
+
+  SOURCE       a GGUF file (or its first shard); a legacy GGML file of Whisper, Bark,
+               GPT-2 or GPT-J; a safetensors file; a Hugging Face folder; hf://owner/name
+  DESTINATION  by default ggml-model-TARGET.gguf, beside the source
+  TARGET       a preset or type: q4_k_m, q8_0, or its number (see `ggmlq types`)
+               a size: 4.5bpw, 3.8GB, 3.5GiB
+               a file: a TOML recipe, or a DeepSpeed or Paddle JSON config
+  THREADS      the same as --threads"""
+_QUANTIZE_EXAMPLES = """\
+examples:
+  ggmlq quantize model-f16.gguf model.gguf q4_k_m
+  ggmlq quantize ggml-base.bin ggml-base-q5_0.bin q5_0
+  ggmlq quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf 6bpw
+  ggmlq quantize model-f16.gguf iq3_m --imatrix model.imatrix --dry-run
+
+PATTERN is a regular expression that may match anywhere in a tensor's name."""
+
+# group: flag, the name of its value (with ... if it may be repeated), help
+_QUANTIZE_FLAGS = {
+    "output": [
+        ("--dry-run", "", "show the plan, and write no model"),
+        ("--json", "", "print the report as JSON"),
+        ("--quiet", "", "print no report and no progress, only warnings and errors"),
+        ("--save-recipe", "FILE", "write a recipe that reproduces this plan"),
+        ("--strict", "", "refuse type fallbacks, and results that would not load"),
+    ],
+    "importance": [
+        ("--imatrix", "FILE", "importance measured by llama-imatrix"),
+        ("--include-weights", "TEXT...", "use only imatrix entries whose name contains TEXT"),
+        ("--exclude-weights", "TEXT...", "drop imatrix entries whose name contains TEXT"),
+        ("--no-estimate-importance", "", "do not estimate importance from the weights"),
+        ("--allow-estimated-importance", "", "write types that need an imatrix without one"),
+    ],
+    "choosing types": [
+        ("--include", "PATTERN...", "convert these tensors too"),
+        ("--exclude", "PATTERN...", "keep these tensors as they are"),
+        ("--tensor-type", "PATTERN=TYPE...", "give these tensors this type; the first match wins"),
+        ("--tensor-type-file", "FILE", "more PATTERN=TYPE items, separated by white space"),
+        ("--output-tensor-type", "TYPE", "the type of output.weight"),
+        ("--token-embedding-type", "TYPE", "the type of the token embedding"),
+        ("--leave-output-tensor", "", "keep output.weight as it is"),
+        ("--pure", "", "use the preset's base type throughout, not its mixture"),
+        ("--allow-requantize", "", "convert tensors that are already quantized"),
+    ],
+    "checkpoints": [
+        ("--lora", "ADAPTER[:SCALE]...", "merge this PEFT adapter before quantizing"),
+        ("--arch", "NAME", "general.architecture for a bare safetensors file"),
+        ("--pre-tokenizer", "NAME", "llama.cpp's name for a pre-tokenizer that is not recognised"),
+        ("--mapping", "FILE", "a tensor mapping of your own, for another architecture"),
+    ],
+    "GGUF output": [
+        ("--prune-layers", "LIST...", "drop these layers, such as 20,22-24"),
+        ("--override-kv", "KEY=TYPE:VALUE...", "set metadata; TYPE is int, float, bool or str"),
+        ("--keep-split", "", "write one shard for each shard of the source"),
+        ("--split-max-size", "SIZE", "write shards of at most SIZE, such as 500M or 2G"),
+    ],
+}
+
+
+def _add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="default, or 0: all usable CPUs")
+
+
+def _define_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.description = _QUANTIZE_USAGE, _QUANTIZE_DESCRIPTION
+    parser.epilog, parser.formatter_class = _QUANTIZE_EXAMPLES, argparse.RawDescriptionHelpFormatter
+    parser.add_argument("positionals", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--effort",
+        choices=("fast", "normal", "best"),
+        default="normal",
+        type=str.lower,
+        help="how hard to search for low error (default: normal)",
+    )
+    _add_threads(parser)
+    for title, flags in _QUANTIZE_FLAGS.items():
+        group = parser.add_argument_group(title)
+        for flag, value, text in flags:
+            if value.endswith("..."):
+                group.add_argument(
+                    flag, metavar=value[:-3], action="append", help=f"{text} (repeatable)"
+                )
+            elif value:
+                group.add_argument(flag, metavar=value, help=text)
+            else:
+                group.add_argument(flag, action="store_true", help=text)
+
+
+def _define_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _define_compare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("original", metavar="ORIGINAL")
+    parser.add_argument("quantized", metavar="QUANTIZED")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw error by layer and role (PNG, SVG or PDF)"
+    )
+    _add_threads(parser)
+
+
+_COMMANDS = {
+    "quantize": ("quantize a model", _define_quantize),
+    "inspect": ("show a model's metadata and tensors", _define_inspect),
+    "compare": ("show the error of each tensor between two models, worst first", _define_compare),
+    "types": ("list the tensor types and presets", lambda parser: None),
+}
+
+
+def parse_arguments(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    parser = argparse.ArgumentParser(
+        prog="ggmlq",
+        description="Quantize model weights for llama.cpp, whisper.cpp and bark.cpp.",
+        epilog="For example: ggmlq quantize model-f16.gguf model.gguf q4_k_m",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"ggmlq {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (summary, define) in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        define(commands.add_parser(name, help=summary, description=description, allow_abbrev=False))
+    if not argv:
+        parser.exit(2, parser.format_help())
+    if argv[0] not in _COMMANDS:
+        parser.parse_args(argv)
+        parser.error("the command must come first")
+    command = commands.choices[argv[0]]
+    arguments = command.parse_intermixed_args(argv[1:])  # flags may stand between positionals
+    arguments.usage_error = command.error
+    return argv[0], arguments
+
+
+def thread_count(number: int | None) -> int | None:
+    return number if number is not None and number > 0 else None

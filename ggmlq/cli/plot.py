@@ -1,0 +1,67 @@
+"""The chart of `ggmlq compare --plot`."""
+
+import io
+import os
+import re
+from importlib.util import find_spec
+
+from ..comparison import Comparison, full_name
+from ..containers.layout import FileLayout
+from ..containers.output_file import check_destinations, writing
+from ..errors import BadValueError, MissingExtraError, printable
+from ..model import layer_number
+
+_FORMATS = ("png", "svg", "pdf")
+_MOST_ROLES = 20
+
+
+def _format_of(path: str) -> str:
+    return os.path.splitext(path)[1][1:].lower()
+
+
+def check_plot(path: str, inputs: list[str]) -> None:
+    if _format_of(path) not in _FORMATS:
+        raise BadValueError(f"--plot {printable(path)}: the name must end in .png, .svg or .pdf.")
+    if find_spec("matplotlib") is None:
+        raise MissingExtraError("--plot needs ggmlq's `plot` extra: pip install matplotlib")
+    check_destinations([FileLayout(path)], inputs)
+
+
+def write_plot(comparison: Comparison, path: str) -> None:
+    from matplotlib import colormaps, rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    roles: dict[str, list[tuple[int | None, float]]] = {}
+    for tensor in [t for t in comparison.tensors if t.relative_rmse] or comparison.tensors:
+        layer, role = layer_number(tensor.name), tensor.name.removesuffix(".weight")
+        if layer is not None:
+            role = re.sub(rf"(blk\.|blocks\.|layers\.|h\.?){layer}[./]", "", role, count=1)
+        roles.setdefault(full_name(role, tensor.section), []).append((layer, tensor.relative_rmse))
+
+    image = io.BytesIO()
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(10, 5.5), layout="constrained")
+        axes = figure.subplots()
+        colours = colormaps["tab10" if len(roles) <= 10 else "tab20"]
+        for index, (role, points) in enumerate(list(roles.items())[:_MOST_ROLES]):
+            label, colour = printable(role), colours(index)
+            by_layer = sorted((layer, error) for layer, error in points if layer is not None)
+            if by_layer:
+                axes.plot(*zip(*by_layer, strict=True), marker="o", color=colour, label=label)
+            else:
+                axes.axhline(points[0][1], linestyle="--", color=colour, label=label)
+        names = (
+            printable(os.path.basename(p)) for p in (comparison.quantized, comparison.original)
+        )
+        axes.set(
+            xlabel="layer", ylabel="relative RMSE", title=" against ".join(names), ylim=(0, None)
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right upper", fontsize="small")
+        figure.savefig(image, format=_format_of(path))
+    layout = FileLayout(path)
+    layout.add_bytes(image.getvalue())
+    with writing([layout]):
+        pass

@@ -1,0 +1,79 @@
+"""`ggmlq quantize`."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import printable
+from ..files import quantize_file
+from ..pipeline import Progress
+from ..planning.targets import is_named_target
+from .arguments import thread_count
+from .report_text import print_report
+from .tables import print_json
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source, destination, target, threads = _positionals(arguments)
+    keywords = vars(arguments).copy()
+    for name in ("positionals", "usage_error", "json", "quiet"):
+        del keywords[name]
+    keywords["threads"] = thread_count(arguments.threads if threads is None else threads)
+    keywords["estimate_importance"] = not keywords.pop("no_estimate_importance")
+    keywords["prune_layers"] = arguments.prune_layers and ",".join(arguments.prune_layers)
+    with _progress_bar(sys.stderr.isatty() and not arguments.quiet) as progress:
+        report = quantize_file(source, destination, target, progress=progress, **keywords)
+    if arguments.json:
+        print_json(report)
+    elif not arguments.quiet:
+        print_report(report)
+    sys.stdout.flush()
+    for notice in () if arguments.quiet else report.notices:
+        print(f"ggmlq: note: {printable(notice)}", file=sys.stderr)
+    for warning in report.warnings:
+        print(f"ggmlq: warning: {printable(warning)}", file=sys.stderr)
+
+
+def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, int | None]:
+    """SOURCE [DESTINATION] TARGET [THREADS], as llama-quantize reads them."""
+    words: list[str] = list(arguments.positionals)
+
+    def is_target(word: str) -> bool:
+        return is_named_target(word) or word.lower().endswith((".toml", ".json"))
+
+    threads = None
+    ends_in_number = len(words) > 2 and re.fullmatch(r"-?[0-9]{1,9}", words[-1])
+    if ends_in_number and (len(words) == 4 or is_target(words[1])):
+        threads = int(words.pop())
+    if len(words) == 2 and not words[1].lower().endswith((".gguf", ".bin")):
+        return words[0], None, words[1], threads
+    if len(words) != 3:
+        arguments.usage_error(
+            "expected SOURCE, DESTINATION and TARGET, such as: in.gguf out.gguf q4_k_m"
+        )
+    return words[0], words[1], words[2], threads
+
+
+@contextmanager
+def _progress_bar(wanted: bool) -> Iterator[Progress | None]:
+    if not wanted:
+        yield None
+        return
+    from tqdm import tqdm
+
+    bars: list[Any] = []
+
+    def show(done: int, total: int) -> None:
+        if not bars:
+            layout = "{percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt} weights, ETA {remaining}"
+            bars.append(tqdm(total=total, unit_scale=True, bar_format=layout, leave=False))
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()

@@ -1,0 +1,51 @@
+"""`ggmlq types`."""
+
+import argparse
+
+from ..codec import backend
+from ..containers.legacy import FTYPES
+from ..planning.importance import needs_imatrix
+from ..planning.presets import ALIASES, PRESETS
+from ..qtype import ACTIVATIONS, ALWAYS_SEARCHED, COPY_ONLY, SEARCHED_ON_REQUEST, QType
+from .tables import print_table
+
+_ENCODERS = (
+    (COPY_ONLY, "none: only copied"),
+    (ACTIVATIONS, "ggml's bytes; for arrays only"),
+    (ALWAYS_SEARCHED, "searched"),
+    (SEARCHED_ON_REQUEST, "ggml's bytes; searched with importance or best effort"),
+    (frozenset(QType), "ggml's bytes"),
+)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    rows = [
+        [
+            qtype.name,
+            *(str(number) for number in (qtype.value, FTYPES.get(qtype, ""), qtype.block_size)),
+            f"{qtype.bits_per_weight:.4f}",
+            next(text for types, text in _ENCODERS if qtype in types),
+        ]
+        for qtype in sorted(QType, key=lambda t: (t in COPY_ONLY, t.bits_per_weight))
+    ]
+    heads = ["type", "id", "legacy ftype", "block", "bits", "encoder"]
+    print_table(heads, rows, right="id,legacy ftype,block,bits")
+    print()
+    alias_of = {name: alias for alias, name in ALIASES.items()}
+    presets = sorted(
+        PRESETS.values(), key=lambda p: 99 if p.base is None else p.base.bits_per_weight
+    )
+    rows = [
+        [
+            preset.name,
+            "" if preset.number is None else str(preset.number),
+            "" if preset.base is None else preset.base.name,
+            alias_of.get(preset.name, ""),
+            "yes" if preset.name == "IQ3_XS" or needs_imatrix(preset.base, preset.name) else "",
+        ]
+        for preset in presets
+    ]
+    print_table(
+        ["GGUF preset", "number", "base type", "alias", "needs an imatrix"], rows, right="number"
+    )
+    print(f"\nIf in doubt: q4_k_m for GGUF, q5_0 for a legacy file. Kernels: {backend().name}.")

@@ -1,0 +1,1 @@
+"""File formats. They know bytes, and nothing of presets."""

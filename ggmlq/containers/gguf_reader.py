@@ -1,0 +1,128 @@
+"""Reading GGUF, versions 2 and 3, whole or split."""
+
+import os
+import re
+from contextlib import ExitStack
+from itertools import pairwise
+
+from ..errors import BadValueError, MissingPathError, printable, quoted
+from ..model import LazyModel, LazyTensor
+from ..qtype import BY_NUMBER
+from .gguf_values import Kind, Value, read_value
+from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile
+
+MAGIC = b"GGUF"
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+MAX_ALIGNMENT = 1 << 20
+_SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.S)
+
+
+def shard_path(prefix: str, index: int, count: int) -> str:
+    return f"{prefix}-{index + 1:05}-of-{count:05}.gguf"
+
+
+def alignment_of(metadata: dict[str, Value], origin: str) -> int:
+    value = metadata.get("general.alignment", Value.of(Kind.U32, 32))
+    alignment: int = value.decode() if value.kind is Kind.U32 else 0
+    if alignment.bit_count() != 1 or alignment > MAX_ALIGNMENT:
+        raise BadValueError(
+            f"{printable(origin)}: general.alignment must be a power of two up to {MAX_ALIGNMENT}, "
+            f"stored as U32, not {value.kind.name} {quoted(value.decode(4))}."
+        )
+    return alignment
+
+
+def read_gguf(file: InputFile) -> LazyModel:
+    """Given the first shard of a split model, this opens the others too."""
+    metadata, tensors = read_one_file(file)
+    index, count, expected = _split_numbers(file, metadata)
+    files = [file]
+    with ExitStack() as on_failure:
+        for number, path in enumerate(_other_shards(file, index, count), start=1):
+            files.append(shard := InputFile(path))
+            on_failure.callback(shard.close)
+            shard_metadata, shard_tensors = read_one_file(shard, number)
+            if _split_numbers(shard, shard_metadata)[:2] != (number, count):
+                raise shard.error(f"is not shard {number + 1} of {count}, whatever its name says")
+            tensors += shard_tensors
+        if count > 1 and len(tensors) != expected:
+            raise file.error(f"promises {expected} tensors, but the shards hold {len(tensors)}")
+        names: set[str] = set()
+        for tensor in tensors:
+            if tensor.name in names:
+                raise file.error(f"is corrupt: {tensor.label} appears twice")
+            names.add(tensor.name)
+        on_failure.pop_all()
+    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
+    return LazyModel(file.path, "gguf", tensors, files, metadata, shards=len(files))
+
+
+def _split_numbers(file: InputFile, metadata: dict[str, Value]) -> tuple[int, ...]:
+    numbers = tuple(metadata[key].decode(1) if key in metadata else 0 for key in SPLIT_KEYS)
+    if not all(isinstance(number, int) for number in numbers):
+        raise file.error("is corrupt: its split.* keys are not integers")
+    return numbers
+
+
+def _other_shards(file: InputFile, index: int, count: int) -> list[str]:
+    if count <= 1:
+        return []
+    name = _SHARD_NAME.fullmatch(file.path)
+    if not name or (int(name[2]), int(name[3])) != (index + 1, count):
+        ending = shard_path("", index, count)
+        raise file.error(f"is shard {index + 1} of {count}, so its name must end in {ending}")
+    paths = [shard_path(name[1], number, count) for number in range(count)]
+    if index != 0:
+        raise file.error(f"is not the first shard; pass {printable(paths[0])} instead")
+    for path in paths:
+        if not os.path.exists(path):
+            raise MissingPathError(f"The shard {printable(path)} is missing; download it too.")
+    return paths[1:]
+
+
+def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], list[LazyTensor]]:
+    cursor = Cursor(file)
+    magic, version = cursor.unpack("4sI")
+    if magic != MAGIC:
+        raise file.error("is not a GGUF file")
+    if version and version & 0xFFFF == 0:
+        raise file.error("is a big-endian GGUF; convert it with gguf-convert-endian first")
+    if version not in (2, 3):
+        raise file.error(f"is GGUF version {version}, and only versions 2 and 3 can be read")
+    tensor_count, key_count = cursor.unpack("QQ")
+    cursor.bounded(tensor_count, MAX_TENSORS, "the tensor count")
+    cursor.bounded(key_count, MAX_KEYS, "the key count")
+
+    metadata: dict[str, Value] = {}
+    for _ in range(key_count):
+        key = cursor.name(cursor.unpack("Q")[0])
+        if not key or key in metadata:
+            raise file.error(f"is corrupt: the key {quoted(key)} is empty or appears twice")
+        metadata[key] = read_value(cursor, f"the key {quoted(key)}")
+
+    entries = []
+    for _ in range(tensor_count):
+        name = cursor.name(cursor.unpack("Q")[0])
+        label = f"tensor {quoted(name)}"
+        rank = cursor.bounded(cursor.unpack("I")[0], MAX_RANK, f"the rank of {label}")
+        *extents, number, offset = cursor.unpack(f"{rank}QIQ")
+        if number not in BY_NUMBER:
+            raise file.error(
+                f"has {label} of type {number}, which is retired or newer than this ggmlq; "
+                "start from the model's float weights"
+            )
+        shape, qtype = tuple(reversed(extents)), BY_NUMBER[number]
+        entries.append((offset, cursor.check_shape(shape, qtype, label), name, shape, qtype))
+
+    alignment = alignment_of(metadata, file.path)
+    start = cursor.position + -cursor.position % alignment
+    ranges = sorted(entry[:3] for entry in entries if entry[1])
+    for (offset, size, name), (following, _, _) in pairwise([*ranges, (1 << 65, 0, "")]):
+        if offset % alignment or offset + size > following:
+            raise file.error(f"is corrupt: tensor {quoted(name)} is misaligned or overlaps another")
+    if ranges:
+        file.require(start + ranges[-1][0] + ranges[-1][1], "the tensor data")
+    return metadata, [
+        LazyTensor(name, shape, qtype, file.tensor_reader(start + offset, qtype), shard=shard)
+        for offset, _, name, shape, qtype in entries
+    ]

@@ -1,0 +1,116 @@
+"""GGUF's typed metadata values, kept as the bytes they are stored as."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from ..errors import BadValueError
+from .input_file import Cursor, encode_name
+
+
+class Kind(IntEnum):
+    U8 = 0
+    I8 = 1
+    U16 = 2
+    I16 = 3
+    U32 = 4
+    I32 = 5
+    F32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    U64 = 10
+    I64 = 11
+    F64 = 12
+
+
+_CODES = {Kind(number): code for number, code in enumerate("BbHhIif?  Qqd") if code != " "}
+_ARRAY_HEAD = struct.Struct("<IQ")
+
+
+def pack_string(text: str | bytes) -> bytes:
+    data = encode_name(text) if isinstance(text, str) else text
+    return struct.pack("<Q", len(data)) + data
+
+
+def _pack(kind: Kind, items: Sequence[Any]) -> bytes:
+    if kind is Kind.STRING:
+        return b"".join(map(pack_string, items))
+    try:
+        return struct.pack(f"<{len(items)}{_CODES[kind]}", *items)
+    except (struct.error, OverflowError):
+        raise BadValueError(f"{items[:4]} cannot be stored as {kind.name} metadata.") from None
+
+
+def _split(kind: Kind, data: bytes, at: int, count: int) -> Iterable[bytes]:
+    for _ in range(count):
+        if kind is Kind.STRING:
+            size = 8 + struct.unpack_from("<Q", data, at)[0]
+        else:
+            size = struct.calcsize("<" + _CODES[kind])
+        yield data[at : at + size]
+        at += size
+
+
+@dataclass(frozen=True)
+class Value:
+    kind: Kind
+    raw: bytes
+
+    @staticmethod
+    def of(kind: Kind, item: Any) -> "Value":
+        return Value(kind, _pack(kind, [item]))
+
+    @staticmethod
+    def array(kind: Kind, items: Sequence[Any]) -> "Value":
+        return Value(Kind.ARRAY, _ARRAY_HEAD.pack(kind, len(items)) + _pack(kind, items))
+
+    @property
+    def array_head(self) -> tuple[Kind, int]:
+        """The elements' kind and count."""
+        kind, count = _ARRAY_HEAD.unpack_from(self.raw)
+        return Kind(kind), count
+
+    def decode(self, most_items: int | None = None) -> Any:
+        if self.kind is Kind.STRING:
+            return self.raw[8:].decode("utf-8", "surrogateescape")
+        if self.kind is not Kind.ARRAY:
+            return struct.unpack("<" + _CODES[self.kind], self.raw)[0]
+        kind, count = self.array_head
+        count = count if most_items is None else min(count, most_items)
+        if kind is Kind.STRING:
+            return [Value(kind, raw).decode() for raw in _split(kind, self.raw, 12, count)]
+        return list(struct.unpack_from(f"<{count}{_CODES[kind]}", self.raw, 12))
+
+    def pick(self, indices: Sequence[int]) -> "Value":
+        """An array of some of this array's elements."""
+        kind, count = self.array_head
+        items = list(_split(kind, self.raw, 12, count))
+        picked = b"".join(items[index] for index in indices)
+        return Value(Kind.ARRAY, _ARRAY_HEAD.pack(kind, len(indices)) + picked)
+
+
+def read_value(cursor: Cursor, what: str) -> Value:
+    def read_kind() -> Kind:
+        return Kind(cursor.bounded(cursor.unpack("I")[0], max(Kind), f"the type of {what}"))
+
+    def read_items(kind: Kind, count: int) -> bytes:
+        if kind is Kind.STRING:
+            return cursor.take_strings(count, "Q", what)
+        return cursor.take(count * struct.calcsize("<" + _CODES[kind]), what)
+
+    kind = read_kind()
+    if kind is not Kind.ARRAY:
+        return Value(kind, read_items(kind, 1))
+    element, (count,) = read_kind(), cursor.unpack("Q")
+    if element is Kind.ARRAY:
+        raise cursor.file.error(f"has nested arrays in {what}, which ggml does not load either")
+    return Value(kind, _ARRAY_HEAD.pack(element, count) + read_items(element, count))
+
+
+def set_last(metadata: dict[str, Value], key: str, value: Value) -> None:
+    """A key that is set moves to the end, as in ggml's writer."""
+    metadata.pop(key, None)
+    metadata[key] = value

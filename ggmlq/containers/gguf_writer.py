@@ -1,0 +1,104 @@
+"""Laying out GGUF version 3, whole or split."""
+
+import struct
+from collections.abc import Sequence
+
+from ..errors import BadValueError
+from ..qtype import nbytes
+from .gguf_reader import MAGIC, SPLIT_KEYS, alignment_of, shard_path
+from .gguf_values import Kind, Value, pack_string
+from .input_file import encode_name
+from .layout import FileLayout, Typed
+
+_LOADER_NAME_BYTES = 63
+_LOADER_RANK = 4
+_MAX_SHARDS = 65535
+
+
+def loader_problems(tensors: Sequence[Typed]) -> list[str]:
+    """What is written faithfully, though ggml will not load it."""
+    long = [t for t, _ in tensors if len(encode_name(t.name)) > _LOADER_NAME_BYTES]
+    deep = [t for t, _ in tensors if len(t.shape) > _LOADER_RANK]
+    return [
+        f"ggml's loader refuses {what}, and this model has {len(found)}, such as {found[0].label}."
+        for found, what in (
+            (long, f"names of more than {_LOADER_NAME_BYTES} bytes"),
+            (deep, f"tensors of rank above {_LOADER_RANK}"),
+        )
+        if found
+    ]
+
+
+def _entry(typed: Typed, offset: int) -> bytes:
+    tensor, qtype = typed
+    rank = len(tensor.shape)
+    numbers = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), qtype, offset)
+    return pack_string(tensor.name) + numbers
+
+
+def _padded_size(typed: Typed, alignment: int) -> int:
+    size = nbytes(typed[1], typed[0].size)
+    return size + -size % alignment
+
+
+def lay_out_file(path: str, metadata: dict[str, Value], tensors: Sequence[Typed]) -> FileLayout:
+    alignment = alignment_of(metadata, path)
+    header = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        header += [pack_string(key), struct.pack("<I", value.kind), value.raw]
+    offset = 0
+    for typed in tensors:
+        header.append(_entry(typed, offset))
+        offset += _padded_size(typed, alignment)
+    layout = FileLayout(path)
+    layout.add_bytes(b"".join(header))
+    layout.align(alignment)
+    for typed in tensors:
+        layout.add_tensor(typed[0], _padded_size(typed, alignment))
+    return layout
+
+
+def _shard_metadata(
+    metadata: dict[str, Value], index: int, count: int, total: int
+) -> dict[str, Value]:
+    """Later shards repeat only the alignment, without which their data could not be found."""
+    kept = {k: v for k, v in metadata.items() if index == 0 or k == "general.alignment"}
+    numbers = (Value.of(Kind.U16, index), Value.of(Kind.U16, count), Value.of(Kind.I32, total))
+    return kept | dict(zip(SPLIT_KEYS, numbers, strict=True))
+
+
+def lay_out_shards(
+    path: str, metadata: dict[str, Value], shards: Sequence[Sequence[Typed]]
+) -> list[FileLayout]:
+    prefix, count, total = path.removesuffix(".gguf"), len(shards), sum(map(len, shards))
+    if count > _MAX_SHARDS:
+        raise BadValueError(f"{count} shards are too many; raise --split-max-size.")
+    return [
+        lay_out_file(
+            shard_path(prefix, index, count),
+            _shard_metadata(metadata, index, count, total) if count > 1 else metadata,
+            tensors,
+        )
+        for index, tensors in enumerate(shards)
+    ]
+
+
+def split_by_size(
+    path: str, metadata: dict[str, Value], tensors: Sequence[Typed], limit: int
+) -> list[list[Typed]]:
+    """Files of at most `limit` bytes, except where a tensor or the metadata alone is larger."""
+    alignment = alignment_of(metadata, path)
+    first, later = (
+        lay_out_file(path, _shard_metadata(metadata, index, 2, 0), []).size + alignment
+        for index in (0, 1)
+    )
+    shards: list[list[Typed]] = [[]]
+    used = first
+    for typed in tensors:
+        size = len(_entry(typed, 0)) + _padded_size(typed, alignment)
+        if used + size > limit and (shards[-1] or later + size <= limit):
+            shards.append([])
+            used = later
+        shards[-1].append(typed)
+        used += size
+    return shards

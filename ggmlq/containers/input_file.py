@@ -1,0 +1,161 @@
+"""Reading a file at any offset from any thread, and parsing headers within its bounds."""
+
+import os
+import stat
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..checks import Bytes
+from ..errors import BadValueError, printable
+from ..jobs import Piece
+from ..qtype import QType, nbytes
+from ..text import StrPath
+
+# Far above any real model's, and low enough that a corrupt header costs little.
+MAX_HEADER_BYTES = 256 << 20
+MAX_TENSORS = 1 << 18
+MAX_KEYS = 1 << 16
+MAX_NAME_BYTES = 65535
+MAX_STRINGS = 1 << 23
+MAX_RANK = 8
+MAX_ELEMENTS = 1 << 48
+
+
+class CutOffError(BadValueError):
+    pass
+
+
+class InputFile:
+    """Never memory-mapped: mapped pages count as memory, and crash when a file shrinks."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = os.fspath(path)
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise self.error("is not a regular file; a model cannot be read from a pipe or folder")
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()
+
+    def error(self, problem: str) -> BadValueError:
+        return BadValueError(f"{printable(self.path)} {problem}.")
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise CutOffError(
+                f"{printable(self.path)} is cut off or corrupt: {what} needs at least {end} bytes, "
+                f"and the file has {self.size}. Download or copy it again."
+            )
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self._file.closed:
+            raise self.error("is closed; read its tensors inside the `with` block")
+        while out.nbytes:
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._file.fileno(), [out[: 1 << 30]], offset)
+            else:
+                with self._lock:
+                    self._file.seek(offset)
+                    count = self._file.readinto(out[: 1 << 30]) or 0
+            if count == 0:
+                raise self.error("shrank while it was being read; run again when it is complete")
+            offset, out = offset + count, out[count:]
+
+    def read(self, offset: int, count: int) -> Bytes:
+        data = np.empty(count, np.uint8)
+        self.read_into(offset, data.data)
+        return data
+
+    def head(self, count: int) -> bytes:
+        return self.read(0, min(count, self.size)).tobytes()
+
+    def tensor_reader(self, offset: int, qtype: QType) -> Callable[[Piece], Bytes]:
+        return lambda p: self.read(offset + nbytes(qtype, p.start), nbytes(qtype, p.size))
+
+
+class Cursor:
+    """A position in a header. Each length is checked against the file before it is used."""
+
+    def __init__(self, file: InputFile, position: int = 0) -> None:
+        self.file, self.position = file, position
+        self._window, self._window_start = b"", 0
+        self._budget = MAX_HEADER_BYTES
+
+    def _load(self, count: int, what: str, ahead: int = 4096) -> int:
+        """Have `count` bytes in the window, and return where they start in it."""
+        at = self.position - self._window_start
+        if at < 0 or at + count > len(self._window):
+            self.file.require(self.position + count, what)
+            size = min(max(count, ahead), self.file.size - self.position)
+            self._window = self.file.read(self.position, size).tobytes()
+            self._window_start, at = self.position, 0
+        return at
+
+    def take(self, count: int, what: str = "the header") -> bytes:
+        self.file.require(self.position + count, what)
+        self._budget -= count
+        if self._budget < 0:
+            raise self.file.error(f"has a header over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        at = self._load(count, what)
+        self.position += count
+        return self._window[at : at + count]
+
+    def unpack(self, layout: str, what: str = "the header") -> tuple[Any, ...]:
+        return struct.unpack("<" + layout, self.take(struct.calcsize("<" + layout), what))
+
+    def bounded(self, value: int, limit: int, what: str) -> int:
+        if not 0 <= value <= limit:
+            raise self.file.error(f"is corrupt: {what} is {value}, and the limit is {limit}")
+        return value
+
+    def name(self, length: int) -> str:
+        """Bytes that are not UTF-8 survive the trip back through `encode_name`."""
+        data = self.take(self.bounded(length, MAX_NAME_BYTES, "a name's length"))
+        return data.decode("utf-8", "surrogateescape")
+
+    def skip(self, count: int, what: str) -> int:
+        """Returns the offset of what was skipped."""
+        self.file.require(self.position + count, what)
+        self.position += count
+        return self.position - count
+
+    def take_strings(self, count: int, length_code: str, what: str) -> bytes:
+        """The raw bytes of `count` length-prefixed strings."""
+        prefix = struct.Struct("<" + length_code)
+        unpack, width, start = prefix.unpack_from, prefix.size, self.position
+        self.bounded(count, MAX_STRINGS, f"the length of {what}")
+        self.file.require(start + count * width, what)
+        while count:
+            at = self._load(width, what, ahead=1 << 20)
+            window, last = self._window, len(self._window) - width
+            while count and at <= last:
+                at += unpack(window, at)[0] + width
+                count -= 1
+            self.position = self._window_start + at
+        size, self.position = self.position - start, start
+        return self.take(size, what)
+
+    def check_shape(self, shape: tuple[int, ...], qtype: QType, label: str) -> int:
+        """Returns the size of the data."""
+        elements = 1
+        for extent in shape:  # zeros aside, so that an empty tensor's shape is sane too
+            elements *= self.bounded(extent, MAX_ELEMENTS, f"a dimension of {label}") or 1
+        self.bounded(elements, MAX_ELEMENTS, f"the element count of {label}")
+        if (shape[-1] if shape else 1) % qtype.block_size:
+            raise self.file.error(
+                f"is corrupt: {label} has shape {shape}, which is not whole {qtype.name} blocks"
+            )
+        return 0 if 0 in shape else nbytes(qtype, elements)
+
+
+def encode_name(name: str) -> bytes:
+    try:
+        return name.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise BadValueError(f"'{printable(name)}' cannot be stored as UTF-8.") from None

@@ -1,0 +1,171 @@
+"""Destinations that end up complete or untouched: temporary file, fsync, rename."""
+
+import os
+import shutil
+import signal
+import stat
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from ..checks import Bytes
+from ..errors import BadValueError, MissingPathError, NoSpaceError, printable
+from .layout import FileLayout
+
+
+def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> None:
+    needed, sources = sum(layout.size for layout in layouts), list(inputs)
+    if len({os.path.realpath(layout.path) for layout in layouts}) < len(layouts):
+        raise BadValueError("Two of the files to write have the same name; choose another.")
+    for layout in layouts:
+        shown, folder = printable(layout.path), os.path.dirname(os.path.realpath(layout.path))
+        if not os.path.isdir(folder) or not os.path.isdir(os.path.dirname(layout.path) or "."):
+            raise MissingPathError(f"The folder of {shown} does not exist; create it first.")
+        if os.path.exists(layout.path):
+            if any(os.path.samefile(layout.path, source) for source in sources):
+                raise BadValueError(f"{shown} is the same file as a source; choose another name.")
+            if not os.path.isfile(layout.path):
+                raise BadValueError(f"{shown} is a folder or a device; name a file to write.")
+        if (free := shutil.disk_usage(folder).free) < needed:
+            raise NoSpaceError(
+                f"{shown} needs {needed} bytes of space, and its disk has {free} free; "
+                "make room, or choose another folder."
+            )
+
+
+def _hidden_sibling(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+
+
+class OutputFile:
+    def __init__(self, layout: FileLayout) -> None:
+        self.layout = layout
+        self.path = os.path.realpath(layout.path)  # a link keeps pointing at the model
+        self.temporary = _hidden_sibling(self.path)
+        self._descriptor = -1
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno is not None:
+                error.filename = self.layout.path
+            raise
+
+    def create(self) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        with self.naming_errors():
+            self._descriptor = os.open(self.temporary, flags, 0o666)
+            with suppress(OSError):  # there may be no older file, or no permissions to keep
+                os.chmod(self.temporary, stat.S_IMODE(os.stat(self.path).st_mode))
+            os.ftruncate(self._descriptor, self.layout.size)
+        for offset, data in self.layout.fixed:
+            self.write(offset, data)
+
+    def write(self, offset: int, data: bytes | Bytes) -> None:
+        """From any thread."""
+        rest = memoryview(data) if isinstance(data, bytes) else data.data
+        with self.naming_errors():
+            while rest.nbytes:
+                if hasattr(os, "pwrite"):
+                    count = os.pwrite(self._descriptor, rest, offset)
+                else:
+                    with self._lock:
+                        os.lseek(self._descriptor, offset, os.SEEK_SET)
+                        count = os.write(self._descriptor, rest)
+                offset, rest = offset + count, rest[count:]
+
+    def finish(self) -> None:
+        with self.naming_errors():
+            os.fsync(self._descriptor)
+            self._close()
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._close()
+        with suppress(OSError):
+            os.unlink(self.temporary)
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+@contextmanager
+def writing(layouts: Sequence[FileLayout]) -> Iterator[list[OutputFile]]:
+    """The files take their names when the block ends without an error."""
+    files = [OutputFile(layout) for layout in layouts]
+    with _cleanup_before_termination():
+        try:
+            for file in files:
+                file.create()
+            yield files
+            for file in files:
+                file.finish()
+            if files:
+                _rename_all(files)
+        finally:
+            for file in files:
+                file.discard()
+
+
+def _rename_all(files: Sequence[OutputFile]) -> None:
+    """The last rename commits. Until then, older files are kept aside so they can come back."""
+    backups = {file: _hidden_sibling(file.path) for file in files[:-1]}
+    try:
+        for file in files:
+            with file.naming_errors():
+                if file in backups and os.path.exists(file.path):
+                    os.replace(file.path, backups[file])
+                os.replace(file.temporary, file.path)
+    finally:
+        committed = not os.path.exists(files[-1].temporary)
+        for file, backup in backups.items():
+            with suppress(OSError):
+                if committed:
+                    os.unlink(backup)
+                elif os.path.exists(backup):
+                    os.replace(backup, file.path)
+                elif not os.path.exists(file.temporary):
+                    os.unlink(file.path)
+    for folder in {os.path.dirname(file.path) for file in files}:
+        with suppress(OSError):  # Windows, and some file systems, cannot sync a folder
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def _cleanup_before_termination() -> Iterator[None]:
+    """Signals that would end the process at once still do, after the block has unwound."""
+    caught: list[int] = []
+
+    def unwind(number: int, frame: FrameType | None) -> None:
+        caught.append(number)
+        if len(caught) == 1:
+            raise _Terminated
+
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [n for n in numbers if in_main and signal.getsignal(n) == signal.SIG_DFL]
+    try:
+        for number in numbers:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
+            raise SystemExit(128 + caught[0])  # process 1 of a container ignores the default

@@ -1,0 +1,65 @@
+"""Keeping some of a model's layers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ..containers.gguf_values import Kind, Value, set_last
+from ..errors import BadValueError, printable
+from ..model import LazyModel, block_number
+from .mixtures import count_setting, layer_count
+
+MAX_LAYERS = 1 << 16
+# Arrays whose length may equal the layer count by chance.
+_NOT_PER_LAYER = ("rope.dimension_sections", "classifier.output_labels")
+
+
+def layers_to_keep(
+    model: LazyModel, kept: Sequence[int] | None, pruned: Iterable[int], warnings: list[str]
+) -> list[int] | None:
+    """In the source's numbering, in their new order. None if nothing changes."""
+    dropped = set(pruned)
+    if kept is None and not dropped:
+        return None
+    count = layer_count(model)
+    has = f"{printable(model.path)} has {count} layers, numbered from 0"
+    if not 0 < count <= MAX_LAYERS:
+        raise BadValueError(f"{has}, so none can be chosen.")
+    if unknown := [layer for layer in kept or () if layer >= count]:
+        raise BadValueError(f"The layers to keep include {unknown[0]}, but {has}.")
+    if absent := sorted(layer for layer in dropped if layer >= count):
+        warnings.append(f"--prune-layers: there is no layer {absent[0]}; {has}.")
+    layers = [layer for layer in (range(count) if kept is None else kept) if layer not in dropped]
+    if not layers:
+        raise BadValueError(f"No layer would be left: {has}.")
+    return layers
+
+
+def keep_layers(model: LazyModel, layers: Sequence[int]) -> LazyModel:
+    new_numbers: dict[int, list[int]] = {}
+    for new, old in enumerate(layers):
+        new_numbers.setdefault(old, []).append(new)
+    tensors = []
+    for tensor in model.tensors:
+        if (block := block_number(tensor.name)) is None:
+            tensors.append(tensor)
+            continue
+        rest = tensor.name.split(".", 2)[2]
+        tensors += [
+            replace(tensor, name=f"blk.{new}.{rest}", former_name=tensor.name)
+            for new in new_numbers.get(block, ())
+        ]
+    return replace(model, tensors=tensors, metadata=_shortened(model, layers))
+
+
+def _shortened(model: LazyModel, layers: Sequence[int]) -> dict[str, Value]:
+    prefix, count = f"{model.architecture}.", layer_count(model)
+    metadata = dict(model.metadata)
+    for key, value in model.metadata.items():
+        is_array = key.startswith(prefix) and value.kind is Kind.ARRAY
+        if is_array and value.array_head[1] == count and not key.endswith(_NOT_PER_LAYER):
+            metadata[key] = value.pick(layers)
+    if dense := count_setting(model, "leading_dense_block_count", 0):
+        kept_dense = sum(layer < dense for layer in layers)
+        metadata[f"{prefix}leading_dense_block_count"] = Value.of(Kind.U32, kept_dense)
+    set_last(metadata, f"{prefix}block_count", Value.of(Kind.U32, len(layers)))
+    return metadata

@@ -1,0 +1,96 @@
+"""The keys that quantizing adds to a GGUF file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ..containers.gguf_reader import SPLIT_KEYS
+from ..containers.gguf_values import Kind, Value, set_last
+from ..containers.imatrix import Imatrix
+from ..containers.input_file import encode_name
+from ..errors import BadValueError, quoted
+from ..qtype import QType
+from .presets import Preset, find_preset
+
+_QUANTIZATION_VERSION = 2
+_GUESSED_FILE_TYPE = 1024
+_IMATRIX_STRING_BYTES = 127
+_OVERRIDE_TYPES: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "bool": {"true": True, "false": False}.__getitem__,
+    "str": str,
+}
+
+
+def parse_overrides(pairs: Sequence[tuple[str, Any]]) -> dict[str, Value]:
+    """A value is `TYPE:VALUE` text, or a Python number or bool."""
+    overrides: dict[str, Value] = {}
+    for key, given in pairs:
+        if not key or key in SPLIT_KEYS:
+            raise BadValueError(f"--override-kv cannot set the key {quoted(key)}.")
+        try:
+            if isinstance(given, str):
+                kind, text = given.split(":", 1)
+                set_last(overrides, key, _typed(_OVERRIDE_TYPES[kind](text)))
+            else:
+                set_last(overrides, key, _typed(given))
+        except (KeyError, ValueError):
+            raise BadValueError(
+                f"--override-kv takes KEY=TYPE:VALUE, where TYPE is int, float, bool (true or "
+                f"false) or str; not {quoted(f'{key}={given}')}."
+            ) from None
+    return overrides
+
+
+def _typed(value: object) -> Value:
+    if type(value) is int:
+        narrow, wide = (Kind.U32, Kind.U64) if value >= 0 else (Kind.I32, Kind.I64)
+        return Value.of(narrow if -(2**31) <= value < 2**32 else wide, value)
+    return Value.of({bool: Kind.BOOL, float: Kind.F32, str: Kind.STRING}[type(value)], value)
+
+
+def output_metadata(
+    source: dict[str, Value],
+    preset: Preset,
+    types: Sequence[QType],
+    overrides: dict[str, Value],
+    imatrix: Imatrix | None,
+    last_key: str | None,
+) -> dict[str, Value]:
+    """The keys are set in llama-quantize's order, so that equal files have equal bytes."""
+    metadata = dict(source)
+    set_last(metadata, "general.quantization_version", Value.of(Kind.U32, _QUANTIZATION_VERSION))
+    set_last(metadata, "general.file_type", _file_type(source, preset, types))
+    for key, value in (overrides | _imatrix_keys(imatrix)).items():
+        set_last(metadata, key, value)
+    if last_key:
+        set_last(metadata, last_key, source[last_key])
+    return metadata
+
+
+def _file_type(source: dict[str, Value], preset: Preset, types: Sequence[QType]) -> Value:
+    if preset.number is not None:
+        return Value.of(Kind.U32, preset.number)
+    if preset.base is None and "general.file_type" in source:
+        return source["general.file_type"]
+    commonest = find_preset(Counter(types).most_common(1)[0][0].name) if types else None
+    return Value.of(Kind.U32, _GUESSED_FILE_TYPE + ((commonest and commonest.number) or 0))
+
+
+def _imatrix_keys(imatrix: Imatrix | None) -> dict[str, Value]:
+    if imatrix is None:
+        return {}
+
+    def text(value: str) -> Value:
+        return Value.of(
+            Kind.STRING, encode_name(value)[:_IMATRIX_STRING_BYTES].decode(errors="ignore")
+        )
+
+    keys = {"file": text(imatrix.path)}
+    if imatrix.dataset:
+        keys["dataset"] = text(imatrix.dataset)
+    keys["entries_count"] = Value.of(Kind.U32, len(imatrix.entries))
+    if imatrix.chunks > 0:
+        keys["chunks_count"] = Value.of(Kind.U32, imatrix.chunks)
+    return {f"quantize.imatrix.{key}": value for key, value in keys.items()}

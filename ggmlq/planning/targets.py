@@ -1,0 +1,81 @@
+"""From a TARGET in any of its forms to a plan."""
+
+import os
+from collections.abc import Mapping
+from enum import Enum
+from numbers import Integral
+from typing import Any
+
+from ..errors import BadTypeError
+from ..model import LazyModel
+from ..qtype import QType
+from ..text import StrPath
+from .gguf_plan import plan_gguf
+from .layers import layers_to_keep
+from .legacy_plan import plan_legacy
+from .options import Options
+from .plan import Plan
+from .presets import find_preset, usual_name
+from .recipe import Recipe, read_recipe, recipe_from_mapping
+from .size import parse_size
+
+Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
+
+
+def target_text(target: object) -> str:
+    if isinstance(target, Enum):  # by name, since each kind of enum has its own numbering
+        return target.name.removeprefix("MOSTLY_").removeprefix("ALL_")
+    if isinstance(target, (Recipe, Mapping)):
+        return "recipe"
+    if isinstance(target, (str, os.PathLike)):
+        return str(os.fspath(target)).strip()
+    if isinstance(target, Integral) and not isinstance(target, bool):
+        return str(target)
+    raise BadTypeError(
+        f"A target is a type, a preset, a size such as '4.5bpw' or a recipe, not {target!r}."
+    )
+
+
+def is_named_target(text: str) -> bool:
+    return bool(find_preset(text) or parse_size(text))
+
+
+def recipe_path(target: Target) -> str | None:
+    text = target_text(target)
+    if isinstance(target, (Recipe, Mapping)) or is_named_target(text):
+        return None
+    return text if text.lower().endswith((".toml", ".json")) or os.path.isfile(text) else None
+
+
+def as_recipe(target: Target, model: LazyModel, notices: list[str]) -> Recipe:
+    if isinstance(target, Recipe):
+        return target
+    if isinstance(target, Mapping):
+        return recipe_from_mapping(target)
+    path = recipe_path(target)
+    return Recipe(target_text(target)) if path is None else read_recipe(path)
+
+
+def default_destination(source: StrPath, model: LazyModel, target: Target) -> str:
+    """llama-quantize's: beside the source, named for the target."""
+    text, path = target_text(target), recipe_path(target)
+    if path is not None:
+        label = os.path.splitext(os.path.basename(path))[0]
+    else:
+        label = text.upper() if model.sections else usual_name(text) or text
+    folder = os.fspath(source) if os.path.isdir(source) else os.path.dirname(source)
+    folder = "" if os.fspath(source).startswith("hf://") else folder
+    return os.path.join(folder, f"ggml-model-{label}.{'bin' if model.sections else 'gguf'}")
+
+
+def make_plan(model: LazyModel, path: str, recipe: Recipe, options: Options) -> Plan:
+    base, warnings, layers = target_text(recipe.base), list[str](), None
+    if model.sections:
+        plan = plan_legacy(model, path, base, recipe, options)
+    else:
+        kept = None if recipe.keep_layers is None else [int(n) for n in recipe.keep_layers]
+        layers = layers_to_keep(model, kept, options.prune_layers, warnings)
+        plan = plan_gguf(model, path, base, recipe, layers, options)
+    plan.warnings += warnings
+    plan.kept_layers, plan.included = layers, [*options.include, *recipe.include]
+    return plan
