@@ -1,0 +1,1 @@
+"""Benchmarks, and the real models and peers that the tests share with them."""
