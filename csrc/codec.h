@@ -27,7 +27,7 @@ static const codec codecs[] = {
 #include "formats.def"
 };
 
-enum { F32_ID = 0, LARGEST_TILE_BYTES = TILE * 4 };
+enum { LARGEST_TILE_BYTES = TILE * 4 };
 
 /* A vector's worth of alignment keeps stores within cache lines. */
 typedef union {
@@ -56,22 +56,21 @@ INLINE void start_reading(tile_reader *reader, weight_run run) {
 
 /* A last, partial tile is padded with zero bytes, which every format decodes as zeros. */
 INLINE const uint8_t *next_blocks(tile_reader *reader) {
-    enum { PREFETCH_DISTANCE = 3072, CACHE_LINE = 64 };
+    enum { PREFETCH_DISTANCE = 3072 };
     const uint8_t *blocks = reader->next;
     const size_t left = (size_t)(reader->end - blocks);
     if (left < reader->tile_bytes) {
         memset(reader->padded.bytes, 0, reader->tile_bytes);
         return memcpy(reader->padded.bytes, blocks, left);
     }
-    if (left > PREFETCH_DISTANCE + reader->tile_bytes)
-        for (size_t i = 0; i < reader->tile_bytes; i += CACHE_LINE) vec_prefetch(blocks + PREFETCH_DISTANCE + i);
+    for (int i = 0; i < (int)reader->tile_bytes; i += CACHE_LINE) prefetch_beyond(blocks, PREFETCH_DISTANCE + i);
     reader->next += reader->tile_bytes;
     return blocks;
 }
 
 INLINE const float *next_weights(tile_reader *reader) {
     const uint8_t *blocks = next_blocks(reader);
-    if (reader->codec == &codecs[F32_ID] && (uintptr_t)blocks % sizeof(float) == 0)
+    if (reader->codec == &codecs[f32_id] && (uintptr_t)blocks % sizeof(float) == 0)
         return (const float *)(const void *)blocks;
     reader->codec->decode(blocks, reader->decoded.bytes, false);
     return reader->decoded.weights;

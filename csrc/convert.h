@@ -32,10 +32,25 @@ static ggmlq_status find_culprit(const float *x, const encode_options *options,
     return GGMLQ_TOO_LARGE;
 }
 
+/* How many tiles a classic formula has encoded. The general loop takes over from there. */
+static size_t try_formula(weight_run source, int type, const encode_options *options, uint8_t *out) {
+    const float_source x = {source.data, (format_id)source.format->id};
+    const size_t tiles = source.count / TILE;
+    if (source.format->block_size > 1 || (type != q8_0_id && wants_search(options))) return 0;
+    switch (type) {
+    case q4_0_id: return formula_q4_0(x, tiles, out);
+    case q4_1_id: return formula_q4_1(x, tiles, out);
+    case q5_0_id: return formula_q5_0(x, tiles, out);
+    case q5_1_id: return formula_q5_1(x, tiles, out);
+    case q8_0_id: return formula_q8_0(x, tiles, out);
+    default: return 0;
+    }
+}
+
 static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8_t *out,
                             ggmlq_importance importance, ggmlq_effort effort, bool streaming,
                             size_t *culprit) {
-    if (target->id == F32_ID) {
+    if (target->id == f32_id) {
         decode_all(source, out, streaming);
         return GGMLQ_OK;
     }
@@ -43,7 +58,9 @@ static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8
     tile_reader reader;
     tile_buffer wrapped_importance, last_blocks;
     start_reading(&reader, source);
-    for (size_t at = 0, written = 0; at < source.count; at += TILE, written += tile_bytes) {
+    const size_t done = try_formula(source, target->id, &(encode_options){importance.values, effort}, out);
+    if (done) reader.next += done * reader.tile_bytes;
+    for (size_t at = done * TILE, written = done * tile_bytes; at < source.count; at += TILE, written += tile_bytes) {
         const bool whole = source.count - at >= TILE;
         const float *x = next_weights(&reader);
         const encode_options options = {tile_importance(importance, at, &wrapped_importance), effort};

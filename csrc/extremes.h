@@ -18,59 +18,110 @@ INLINE vf largest_magnitude(const float *x, int count) {
     return vf_from_bits(vi_max_across(largest_magnitude_bits(x, count)));
 }
 
-static float first_with_magnitude(const float *x, float magnitude) {
-    while (!vi_any(vf_equal(vf_abs(vf_load(x)), vf_splat(magnitude)))) x += LANES;
-    while (fabsf(*x) != magnitude) x++;
-    return *x;
+/* Weights as they are stored. `type` is a constant wherever this is inlined. */
+typedef struct {
+    const uint8_t *data;
+    format_id type;
+} float_source;
+
+INLINE float_source from_f32(const float *x) { return (float_source){(const uint8_t *)x, f32_id}; }
+INLINE int width_of(format_id type) { return type == f32_id ? 4 : 2; }
+INLINE float_source advanced(float_source x, int weights) { return (float_source){x.data + weights * width_of(x.type), x.type}; }
+
+INLINE vf load_weights(float_source x, int at) {
+    const uint8_t *p = advanced(x, at).data;
+    return x.type == f32_id ? vf_load(p) : x.type == f16_id ? vf_load_f16(p) : vf_load_bf16(p);
 }
 
-/* The first weight of largest magnitude, with its sign; +0 for a run of zeros. As bits, the signed
- * maximum is the largest positive weight and the unsigned one the largest negative weight. */
-INLINE vf signed_peaks(const float *x) {
+static float first_with_magnitude(float_source x, float magnitude) {
+    float lanes[LANES], *lane = lanes;
+    while (!vi_any(vf_equal(vf_abs(load_weights(x, 0)), vf_splat(magnitude)))) x = advanced(x, LANES);
+    vf_store(lanes, load_weights(x, 0));
+    while (fabsf(*lane) != magnitude) lane++;
+    return *lane;
+}
+
+/* In the lanes of `mask`, the run's first weight of the same magnitude as `values`. */
+INLINE vf first_of_equals(float_source x, vf values, vi mask) {
+    const unsigned runs = vi_mask_bits(mask);
+    if (runs == 0) return values;
+    float lanes[RUNS];
+    vf_store(lanes, values);
+    for (int run = 0; run < RUNS; run++)
+        if (runs >> run & 1) lanes[run] = first_with_magnitude(advanced(x, run * RUN), fabsf(lanes[run]));
+    return vf_load(lanes);
+}
+
+/* Floats compared as integers, which needs no widening and lets no NaN hide. The signed maximum
+ * is the largest positive weight and the unsigned one the most negative; a run that lacks either
+ * kind gives its largest magnitude for both. */
+typedef struct {
+    vf positive, negative;
+} outermost;
+
+INLINE vf widen_upper_halves(vi bits, format_id type) {
+    uint16_t halves[LANES];
+    if (type == bf16_id) return vf_from_bits(vi_and(bits, vi_splat(~0xFFFF)));
+    vi_store_u16(halves, vi_shr(bits, 16));
+    return vf_load_f16(halves);
+}
+
+INLINE outermost outermost_weights(float_source x) {
     vi positives[RUNS], negatives[RUNS];
     UNROLL for (int run = 0; run < RUNS; run++) {
-        const float *p = x + run * RUN;
-        const vi a = vi_load(p), b = vi_load(p + 8), c = vi_load(p + 16), d = vi_load(p + 24);
-        positives[run] = vi_max(vi_max(a, b), vi_max(c, d));
-        negatives[run] = vi_max_unsigned(vi_max_unsigned(a, b), vi_max_unsigned(c, d));
+        const uint8_t *p = advanced(x, run * RUN).data;
+        const vi a = vi_load(p), b = vi_load(p + 32);
+        if (x.type == f32_id) {
+            const vi c = vi_load(p + 64), d = vi_load(p + 96);
+            positives[run] = vi_max(vi_max(a, b), vi_max(c, d));
+            negatives[run] = vi_max_unsigned(vi_max_unsigned(a, b), vi_max_unsigned(c, d));
+        } else {
+            positives[run] = vi_max_i16(a, b), negatives[run] = vi_max_u16(a, b);
+        }
     }
-    const vi positive = vi_max_each(positives), negative = vi_max_unsigned_each(negatives);
-    vf peak = vf_from_bits(vi_select(vi_less(vi_magnitude(positive), vi_magnitude(negative)), negative, positive));
-    const vi ordinary = vf_less(vf_zero(), vf_abs(peak)); /* neither zero nor NaN */
-    const unsigned ties = vi_mask_bits(vi_and(ordinary, vi_equal(vi_xor(positive, negative), vi_splat(SIGN_BIT))));
-    if (ties) {
-        float peaks[RUNS];
-        vf_store(peaks, peak);
-        for (int run = 0; run < RUNS; run++)
-            if (ties >> run & 1) peaks[run] = first_with_magnitude(x + run * RUN, peaks[run]);
-        peak = vf_load(peaks);
-    }
-    return vf_add(peak, vf_zero());
+    if (x.type == f32_id)
+        return (outermost){vf_from_bits(vi_max_each(positives)), vf_from_bits(vi_max_unsigned_each(negatives))};
+    const vi positive = vi_max_i16_each(positives), negative = vi_max_u16_each(negatives);
+    return (outermost){widen_upper_halves(vi_max_i16(positive, vi_shl(positive, 16)), x.type),
+                       widen_upper_halves(vi_max_u16(negative, vi_shl(negative, 16)), x.type)};
 }
 
-/* The first smallest and the largest weight. False if some weight is NaN or infinite, or so
- * large that sums overflow. */
-INLINE bool run_ranges(const float *x, vf *lo, vf *hi) {
-    vf lows[RUNS], highs[RUNS], sum = vf_zero();
-    UNROLL for (int run = 0; run < RUNS; run++) {
-        const float *p = x + run * RUN;
-        const vf a = vf_load(p), b = vf_load(p + 8), c = vf_load(p + 16), d = vf_load(p + 24);
+INLINE vf larger_in_magnitude(outermost outer) {
+    const vi positive = vi_magnitude(vf_bits(outer.positive)), negative = vi_magnitude(vf_bits(outer.negative));
+    return vf_select(vi_less(positive, negative), outer.negative, outer.positive);
+}
+
+/* The first weight of largest magnitude, with its sign; +0 for a run of zeros. */
+INLINE vf signed_peaks(float_source x) {
+    const outermost outer = outermost_weights(x);
+    const vi tied = vi_and(vf_less(vf_zero(), outer.positive), vf_equal(outer.positive, vf_negate(outer.negative)));
+    return vf_add(first_of_equals(x, larger_in_magnitude(outer), tied), vf_zero());
+}
+
+/* For finite weights, where some run has only one sign or its minimum is a zero. */
+static void one_sided_ranges(float_source x, vf *lo, vf *hi) {
+    vf lows[RUNS], highs[RUNS];
+    for (int run = 0; run < RUNS; run++) {
+        const int at = run * RUN;
+        const vf a = load_weights(x, at), b = load_weights(x, at + 8), c = load_weights(x, at + 16), d = load_weights(x, at + 24);
         lows[run] = vf_min(vf_min(a, b), vf_min(c, d));
         highs[run] = vf_max(vf_max(a, b), vf_max(c, d));
-        sum = vf_add(sum, vf_add(vf_add(a, b), vf_add(c, d)));
     }
-    if (!vf_all_below(sum, FLT_MAX)) return false;
-    *lo = vf_min_each(lows);
+    const vf minima = vf_min_each(lows);
+    *lo = first_of_equals(x, minima, vf_equal(minima, vf_zero())); /* the sign of a zero is stored */
     *hi = vf_max_each(highs);
-    const unsigned zeros = vi_mask_bits(vf_equal(*lo, vf_zero()));
-    if (zeros) { /* the sign of a zero minimum is stored */
-        float minima[RUNS];
-        vf_store(minima, *lo);
-        for (int run = 0; run < RUNS; run++)
-            if (zeros >> run & 1) minima[run] = first_with_magnitude(x + run * RUN, 0);
-        *lo = vf_load(minima);
+}
+
+/* The first smallest and the largest weight. If one is not finite, neither is some hi - lo. */
+INLINE void run_ranges(float_source x, vf *lo, vf *hi) {
+    const outermost outer = outermost_weights(x);
+    *lo = outer.negative, *hi = outer.positive;
+    const bool two_sided = vi_all(vi_and(vf_less(*lo, vf_zero()), vf_less(vf_zero(), *hi)));
+    if (!two_sided && vf_all_below(larger_in_magnitude(outer), FLT_MAX)) {
+        vf low, high;
+        one_sided_ranges(x, &low, &high);
+        *lo = low, *hi = high;
     }
-    return true;
 }
 
 /* 1 / d, or 0 where that is infinite: the stored scale is then zero whatever the codes. */
@@ -87,7 +138,8 @@ INLINE vi too_small_to_invert(vf d, vf reciprocal) {
 /* To nearest, ties away from zero. Adding 0.5 itself would round 0.49999997 up. */
 INLINE vi round_away(vf v) { return vf_truncate(vf_add(v, vf_flip(vf_splat(0.49999997f), vf_sign(v)))); }
 
-INLINE vb round_run_away(const float *x, vf factor) {
-    return vb_narrow(round_away(vf_mul(vf_load(x), factor)), round_away(vf_mul(vf_load(x + 8), factor)),
-                     round_away(vf_mul(vf_load(x + 16), factor)), round_away(vf_mul(vf_load(x + 24), factor)));
+INLINE vb round_run_away(float_source x, vf factor) {
+    vi q[4];
+    UNROLL for (int i = 0; i < 4; i++) q[i] = round_away(vf_mul(load_weights(x, i * LANES), factor));
+    return vb_narrow(q[0], q[1], q[2], q[3]);
 }

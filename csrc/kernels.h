@@ -5,6 +5,7 @@
 #include "tile.h"
 #include "bits.h"
 #include "extremes.h"
+#include "formula.h"
 
 #include "search/lanes.h"
 #include "search/super_scale.h"

@@ -8,6 +8,12 @@
 
 enum { TILE = 256, RUN = 32, RUNS = TILE / RUN };
 
+typedef enum {
+#define FLOAT(name, id, bytes) name##_id = id,
+#define BLOCK(name, id, size, bytes) name##_id = id,
+#include "formats.def"
+} format_id;
+
 #define F16_MAX 65504.0f
 #define F16_OVERFLOW 65520.0f /* the least magnitude that rounds to infinity */
 
@@ -29,6 +35,11 @@ typedef struct {
     const float *importance; /* one per weight of the tile, or NULL */
     ggmlq_effort effort;
 } encode_options;
+
+enum { CACHE_LINE = 64 };
+
+/* In integers, because the address may lie outside the array. */
+INLINE void prefetch_beyond(const uint8_t *p, int bytes) { vec_prefetch((const void *)((uintptr_t)p + (uintptr_t)bytes)); }
 
 INLINE void store_weights(uint8_t *out, vf y, bool streaming) {
     if (streaming) vf_stream((float *)(void *)out, y);
@@ -58,11 +69,16 @@ INLINE void unpack_block_scales(const uint8_t *blocks, int block_size, int block
         scales[run] = load_f16(blocks + run * RUN / block_size * block_bytes + at);
 }
 
-/* Lane i goes to byte `at` of block i. */
-INLINE void store_block_scales(uint8_t *blocks, int block_bytes, int at, vf scales) {
+/* Lane i goes to the start of block i. */
+INLINE void store_block_scales(uint8_t *blocks, int block_bytes, vf scales) {
     uint16_t halves[LANES];
     vf_store_f16(halves, scales);
-    UNROLL for (int i = 0; i < LANES; i++) memcpy(blocks + i * block_bytes + at, &halves[i], 2);
+    UNROLL for (int i = 0; i < LANES; i++) memcpy(blocks + i * block_bytes, &halves[i], 2);
+}
+
+INLINE void store_block_scale_pairs(uint8_t *blocks, int block_bytes, vf first, vf second) {
+    store_block_scales(blocks, block_bytes, first);
+    store_block_scales(blocks + 2, block_bytes, second);
 }
 
 /* out[j] = d * multipliers[j], for 8 or 16 signed bytes. */

@@ -2,7 +2,7 @@
 
 INLINE vf widen_f32(const uint8_t *p) { return vf_load(p); }
 INLINE vf widen_f16(const uint8_t *p) { return vf_load_f16(p); }
-INLINE vf widen_bf16(const uint8_t *p) { return vf_from_bits(vi_shl(vi_load_u16(p), 16)); }
+INLINE vf widen_bf16(const uint8_t *p) { return vf_load_bf16(p); }
 
 static bool encode_f32(const float *x, const encode_options *options, uint8_t *out) {
     (void)options;

@@ -13,12 +13,18 @@ static const coding iq1_m_coding = {.span = 16, .code_bits = 4, .levels = iq1_le
 #define IQ1_LARGEST_D 3880.0f
 
 static const codebook_format iq1_s_search = {
-    &iq1_book, 32, SHIFT_PER_RUN, 0.125f, 15, 0.14f, 0, IQ1_LARGEST_D, {0.3f, 0.3f},
-    {{{1, 1, 0}, 0, {4, 15, 0.5f}, 1}, {{2, 0.9f, 0.25f}, 0, {8, 14, 0.4f}, 1}, {{3, 0.75f, 0.25f}, 1, {16, 13, 0.25f}, 2}}};
+    .book = &iq1_book, .span = 32, .signs = SHIFT_PER_RUN, .unit = 0.125f, .top_multiplier = 15,
+    .per_rms = 0.14f, .per_peak = 0, .largest_d = IQ1_LARGEST_D, .emphasis = {0.5f, 0.1f},
+    .efforts = {{{1, 0.95f, 0}, 0, {4, 15, 0.5f}, 1},
+                {{2, 0.8f, 0.25f}, 0, {8, 13.5f, 0.5f}, 1},
+                {{3, 0.7f, 0.2f}, 1, {16, 12, 0.3f}, 2}}};
 
 static const codebook_format iq1_m_search = {
-    &iq1_book, 16, SHIFT_PER_GROUP, 0.125f, 15, 0.14f, 0, IQ1_LARGEST_D, {0.3f, 0.3f},
-    {{{1, 1, 0}, 0, {4, 15, 0.5f}, 1}, {{2, 0.9f, 0.25f}, 0, {8, 14, 0.4f}, 2}, {{5, 0.7f, 0.17f}, 1, {16, 13, 0.25f}, 3}}};
+    .book = &iq1_book, .span = 16, .signs = SHIFT_PER_GROUP, .unit = 0.125f, .top_multiplier = 15,
+    .per_rms = 0.14f, .per_peak = 0, .largest_d = IQ1_LARGEST_D, .emphasis = {0.5f, 0.1f},
+    .efforts = {{{1, 0.95f, 0}, 0, {4, 15, 0.5f}, 1},
+                {{2, 0.8f, 0.25f}, 0, {8, 13.5f, 0.5f}, 2},
+                {{5, 0.6f, 0.17f}, 1, {16, 12, 0.3f}, 3}}};
 
 /* Patterns are followed by 8 spare bytes, which spread_two_bit_fields reads. */
 typedef struct {

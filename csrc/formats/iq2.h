@@ -11,16 +11,25 @@ static const coding iq2_xxs_coding = {.span = 32, .code_bits = 4, .levels = iq2_
 static const coding iq2_xs_coding = {.span = 16, .code_bits = 4, .levels = iq2_levels};
 static const coding iq2_s_coding = {.span = 16, .code_bits = 4, .levels = iq2_levels};
 
-#define IQ2_EFFORTS                                                                     \
-    {{{2, 0.9f, 0.2f}, 0, {4, 30, 1}, 1}, {{4, 0.76f, 0.16f}, 0, {8, 29, 0.6f}, 2},    \
-     {{12, 0.6f, 0.08f}, 1, {16, 27, 0.5f}, 5}}
+#define IQ2_EFFORTS \
+    {{{2, 0.77f, 0.24f}, 0, {4, 28, 2}, 1}, \
+     {{4, 0.64f, 0.18f}, 0, {8, 26, 1.4f}, 2}, \
+     {{12, 0.5f, 0.08f}, 1, {24, 22, 0.6f}, 5}}
 
 static const codebook_format iq2_xxs_search = {
-    &iq2_xxs_book, 32, EVEN_SIGNS, 0.125f, 31, 0.02f, 0.012f, F16_MAX, {0.3f, 0.3f}, IQ2_EFFORTS};
+    .book = &iq2_xxs_book, .span = 32, .signs = EVEN_SIGNS, .unit = 0.125f, .top_multiplier = 31,
+    .per_rms = 0.02f, .per_peak = 0.012f, .largest_d = F16_MAX, .emphasis = {0.5f, 0.1f},
+    .efforts = IQ2_EFFORTS};
+
 static const codebook_format iq2_xs_search = {
-    &iq2_xs_book, 16, EVEN_SIGNS, 0.125f, 31, 0.02f, 0.012f, F16_MAX, {0.3f, 0.3f}, IQ2_EFFORTS};
+    .book = &iq2_xs_book, .span = 16, .signs = EVEN_SIGNS, .unit = 0.125f, .top_multiplier = 31,
+    .per_rms = 0.02f, .per_peak = 0.012f, .largest_d = F16_MAX, .emphasis = {0.5f, 0.1f},
+    .efforts = IQ2_EFFORTS};
+
 static const codebook_format iq2_s_search = {
-    &iq2_s_book, 16, ALL_SIGNS, 0.125f, 31, 0.02f, 0.012f, F16_MAX, {0.3f, 0.3f}, IQ2_EFFORTS};
+    .book = &iq2_s_book, .span = 16, .signs = ALL_SIGNS, .unit = 0.125f, .top_multiplier = 31,
+    .per_rms = 0.02f, .per_peak = 0.012f, .largest_d = F16_MAX, .emphasis = {0.5f, 0.1f},
+    .efforts = IQ2_EFFORTS};
 
 /* Each byte holds 7 signs, and gets the eighth that makes their number even. */
 INLINE uint32_t with_parity(uint32_t bytes) {

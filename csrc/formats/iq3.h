@@ -9,14 +9,20 @@ static const int8_t iq3_s_levels[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -
 static const coding iq3_xxs_coding = {.span = 32, .code_bits = 4, .levels = iq3_xxs_levels};
 static const coding iq3_s_coding = {.span = 32, .code_bits = 4, .levels = iq3_s_levels};
 
-#define IQ3_EFFORTS                                                                     \
-    {{{1, 1, 0}, 0, {4, 30, 1}, 1}, {{3, 0.9f, 0.12f}, 0, {8, 29, 0.6f}, 2},           \
-     {{10, 0.7f, 0.07f}, 1, {16, 27, 0.5f}, 5}}
+#define IQ3_EFFORTS \
+    {{{1, 0.91f, 0}, 0, {4, 28, 1.4f}, 1}, \
+     {{3, 0.82f, 0.14f}, 0, {8, 26, 1}, 2}, \
+     {{10, 0.64f, 0.07f}, 1, {24, 23, 0.5f}, 5}}
 
 static const codebook_format iq3_xxs_search = {
-    &iq3_xxs_book, 32, EVEN_SIGNS, 0.25f, 31, 0.008f, 0.014f, F16_MAX, {0.3f, 0.3f}, IQ3_EFFORTS};
+    .book = &iq3_xxs_book, .span = 32, .signs = EVEN_SIGNS, .unit = 0.25f, .top_multiplier = 31,
+    .per_rms = 0.0072f, .per_peak = 0.0127f, .largest_d = F16_MAX, .emphasis = {0.5f, 0.1f},
+    .efforts = IQ3_EFFORTS};
+
 static const codebook_format iq3_s_search = {
-    &iq3_s_book, 32, ALL_SIGNS, 1, 31, 0.03f, 0.056f, F16_MAX, {0.3f, 0.3f}, IQ3_EFFORTS};
+    .book = &iq3_s_book, .span = 32, .signs = ALL_SIGNS, .unit = 1, .top_multiplier = 31,
+    .per_rms = 0.03f, .per_peak = 0.056f, .largest_d = F16_MAX, .emphasis = {0.5f, 0.1f},
+    .efforts = IQ3_EFFORTS};
 
 static void unpack_iq3_xxs(const uint8_t *block, unpacked_tile *tile) {
     const float step = load_f16(block) * 0.25f;

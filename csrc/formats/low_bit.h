@@ -61,7 +61,7 @@ static bool encode_q2_0(const float *x, const encode_options *options, uint8_t *
     if (!vf_all_below(d, F16_OVERFLOW)) return false;
     vf_store(scales, d), vf_store(factors, r), vi_store(tiny, too_small_to_invert(d, r));
     for (int run = 0; run < RUNS; run++) {
-        vb_store(bytes, vb_add(round_run_away(x + run * RUN, vf_splat(factors[run / 2])), vb_splat(1 + tiny[run / 2])));
+        vb_store(bytes, vb_add(round_run_away(from_f32(x + run * RUN), vf_splat(factors[run / 2])), vb_splat(1 + tiny[run / 2])));
         const vi fours = vi_load(bytes), twos = vi_or(fours, vi_shr(fours, 6));
         packed[run] = vi_sub(vi_and(vi_or(twos, vi_shr(twos, 12)), vi_splat(0xFF)), vi_splat(128));
     }
@@ -80,7 +80,7 @@ INLINE bool round_to_trits(const float *x, vb codes[RUNS], uint8_t *d_out) {
     const vf d = largest_magnitude(x, TILE), r = finite_reciprocal(d);
     if (!vf_all_below(d, F16_OVERFLOW)) return false;
     store_f16(d_out, vf_first(d));
-    for (int run = 0; run < RUNS; run++) codes[run] = vb_add(round_run_away(x + run * RUN, r), vb_splat(1));
+    for (int run = 0; run < RUNS; run++) codes[run] = vb_add(round_run_away(from_f32(x + run * RUN), r), vb_splat(1));
     return true;
 }
 

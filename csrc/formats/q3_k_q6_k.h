@@ -6,16 +6,16 @@ static const coding q3_k_coding = {.span = 16, .code_bits = 3, .bias = 4};
 static const coding q6_k_coding = {.span = 16, .code_bits = 6, .bias = 32};
 
 static const symmetric_format q3_k_search = {
-    .span = 16, .lowest = -4, .highest = 3, .multipliers = {-32, 31, 1}, .emphasis = {0.5f, 0.2f},
-    .efforts = {{{2, -3.7f, -0.6f}, {0, 0, 0}, 0, {1, -32, 0}, 0},
-                {{5, -3.2f, -0.35f}, {2, 2.9f, 0.5f}, 1, {4, -32, 0.5f}, 2},
-                {{16, -2.6f, -0.16f}, {8, 2.4f, 0.2f}, 2, {16, -33, 0.25f}, 3}}};
+    .span = 16, .lowest = -4, .highest = 3, .multipliers = {-32, 31, 1}, .emphasis = {0.8f, 0.05f},
+    .efforts = {{{3, -3.9f, -0.6f}, {1, 3.2f, 0}, 0, {1, -32, 0}, 0},
+                {{6, -3.5f, -0.5f}, {3, 2.9f, 0.7f}, 1, {4, -32.7f, 0.9f}, 2},
+                {{16, -2.8f, -0.24f}, {10, 2.4f, 0.3f}, 2, {16, -33, 0.3f}, 3}}};
 
 static const symmetric_format q6_k_search = {
-    .span = 16, .lowest = -32, .highest = 31, .multipliers = {-128, 127, 1}, .emphasis = {0.1f, 0.05f},
-    .efforts = {{{3, -31.0f, -0.6f}, {0, 0, 0}, 0, {1, -128, 0}, 0},
-                {{10, -28.6f, -0.4f}, {0, 0, 0}, 0, {4, -128, 0.7f}, 0},
-                {{40, -24.8f, -0.2f}, {4, 30.5f, 0.3f}, 1, {16, -128, 0.4f}, 3}}};
+    .span = 16, .lowest = -32, .highest = 31, .multipliers = {-128, 127, 1}, .emphasis = {2.0f, 0.1f},
+    .efforts = {{{3, -31, -0.75f}, {0, 0, 0}, 0, {1, -128, 0}, 0},
+                {{10, -27, -0.65f}, {0, 0, 0}, 0, {4, -128, 1}, 0},
+                {{40, -22, -0.28f}, {4, 29.5f, 0.6f}, 1, {16, -128, 0.6f}, 3}}};
 
 static void unpack_q3_k(const uint8_t *block, unpacked_tile *tile) {
     const uint64_t low = load_u64(block + 96), top = load_u32(block + 104), tops = top | top >> 2 << 32;

@@ -5,16 +5,16 @@ static const coding q4_k_coding = {.span = 32, .code_bits = 4, .has_offset = tru
 static const coding q5_k_coding = {.span = 32, .code_bits = 5, .has_offset = true};
 
 static const affine_format q4_k_search = {
-    .span = 32, .top_code = 15, .top_multiplier = 63, .emphasis = {0.3f, 0.2f},
-    .efforts = {{{2, 14.8f, 0.7f}, {2, -0.2f, 0.4f}, 0, {1, 0, 0}, 0},
-                {{4, 14.4f, 0.5f}, {3, -0.3f, 0.3f}, 1, {3, 0, 0.7f}, 2},
-                {{15, 13.3f, 0.25f}, {7, -0.6f, 0.2f}, 2, {16, -0.5f, 0.3f}, 10}}};
+    .span = 32, .top_code = 15, .top_multiplier = 63, .emphasis = {0.4f, 0.1f},
+    .efforts = {{{2, 14.2f, 1.3f}, {2, -0.22f, 0.44f}, 0, {1, 0, 0}, 0},
+                {{3, 13.9f, 1}, {3, -0.31f, 0.31f}, 1, {3, 0, 1}, 2},
+                {{15, 12.2f, 0.36f}, {7, -0.66f, 0.22f}, 2, {16, -0.5f, 0.3f}, 10}}};
 
 static const affine_format q5_k_search = {
-    .span = 32, .top_code = 31, .top_multiplier = 63, .emphasis = {0.3f, 0.2f},
-    .efforts = {{{2, 30.6f, 0.7f}, {2, -0.2f, 0.4f}, 0, {1, 0, 0}, 0},
-                {{4, 30.2f, 0.5f}, {2, -0.2f, 0.4f}, 0, {3, 0, 0.7f}, 5},
-                {{17, 28.3f, 0.25f}, {5, -0.5f, 0.25f}, 2, {16, -0.5f, 0.3f}, 10}}};
+    .span = 32, .top_code = 31, .top_multiplier = 63, .emphasis = {0.5f, 0.1f},
+    .efforts = {{{1, 30.6f, 0}, {3, -0.33f, 0.33f}, 0, {1, 0.3f, 0}, 0},
+                {{3, 28.7f, 1.25f}, {2, -0.23f, 0.46f}, 0, {3, 0, 0.9f}, 3},
+                {{19, 26, 0.37f}, {5, -0.44f, 0.22f}, 2, {16, -0.5f, 0.3f}, 10}}};
 
 /* The first four c, and m, are the low 6 bits of a byte. The last four have their top 2 bits above
  * those, and their low 4 bits in the last four bytes. */

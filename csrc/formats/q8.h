@@ -20,42 +20,53 @@ static void unpack_q8_k(const uint8_t *block, unpacked_tile *tile) {
     memcpy(tile->codes, block + 4, TILE);
 }
 
-INLINE bool round_byte_blocks(const float *x, int header, uint8_t *out, vf *d) {
-    float factors[RUNS];
-    *d = vf_div(largest_magnitudes(x, RUN), vf_splat(127));
-    if (!vf_all_below(*d, F16_OVERFLOW)) return false;
-    vf_store(factors, finite_reciprocal(*d));
-    store_block_scales(out, header + RUN, 0, *d);
-    for (int run = 0; run < RUNS; run++)
-        vb_store(out + run * (header + RUN) + header, round_run_away(x + run * RUN, vf_splat(factors[run])));
-    return true;
+INLINE vf byte_block_scales(float_source x) {
+    return vf_div(vf_abs(larger_in_magnitude(outermost_weights(x))), vf_splat(127));
 }
 
+INLINE bool scan_byte_blocks(float_source x, int code_bits, uint8_t *out, rounding_rule *rule) {
+    const vf d = byte_block_scales(x);
+    vf_store(rule->factor, finite_reciprocal(d));
+    store_block_scales(out, 2 + 4 * code_bits, d);
+    return vf_all_below(d, F16_OVERFLOW);
+}
+
+INLINE void round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule, int run, uint8_t *out) {
+    (void)code_bits;
+    vb_store(out + 2, round_run_away(x, vf_splat(rule->factor[run])));
+}
+
+DEFINE_FORMULA(q8_0, byte_blocks, 8, 34)
+
 static bool encode_q8_0(const float *x, const encode_options *options, uint8_t *out) {
-    vf d;
     (void)options;
-    return round_byte_blocks(x, 2, out, &d);
+    return formula_q8_0(from_f32(x), 1, out) == 1;
 }
 
 static bool encode_q8_1(const float *x, const encode_options *options, uint8_t *out) {
+    const vf d = byte_block_scales(from_f32(x));
+    float factors[RUNS];
     int32_t sums[RUNS];
-    vf d;
     (void)options;
-    if (!round_byte_blocks(x, 4, out, &d)) return false;
-    for (int run = 0; run < RUNS; run++)
-        sums[run] = (int32_t)vb_sum(vb_add(vb_load(out + run * 36 + 4), vb_splat(128))) - 128 * RUN;
+    if (!vf_all_below(d, F16_OVERFLOW)) return false;
+    vf_store(factors, finite_reciprocal(d));
+    for (int run = 0; run < RUNS; run++) {
+        const vb codes = round_run_away(from_f32(x + run * RUN), vf_splat(factors[run]));
+        vb_store(out + run * 36 + 4, codes);
+        sums[run] = (int32_t)vb_sum(vb_add(codes, vb_splat(128))) - 128 * RUN;
+    }
     const vf scaled_sums = vf_mul(vf_from_int(vi_load(sums)), d);
-    store_block_scales(out, 36, 2, scaled_sums);
+    store_block_scale_pairs(out, 36, d, scaled_sums);
     return vf_all_below(scaled_sums, F16_OVERFLOW);
 }
 
 static bool encode_q8_k(const float *x, const encode_options *options, uint8_t *out) {
     float peaks[RUNS];
     (void)options;
-    vf_store(peaks, signed_peaks(x));
+    vf_store(peaks, signed_peaks(from_f32(x)));
     const float largest = vf_first(largest_magnitude(peaks, RUNS));
     if (!(largest <= FLT_MAX)) return false;
-    const float inverse = largest > 0 ? -127 / first_with_magnitude(peaks, largest) : 0;
+    const float inverse = largest > 0 ? -127 / first_with_magnitude(from_f32(peaks), largest) : 0;
     const float d = largest > 0 ? 1 / inverse : 0;
     if (!(fabsf(d) * 127 <= FLT_MAX)) return false;
     const vf factor = vf_splat(fabsf(inverse) <= FLT_MAX ? inverse : 0);

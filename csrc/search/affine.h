@@ -6,7 +6,7 @@
 
 typedef struct {
     trials widths;       /* steps of the grid that the range covers */
-    trials shifts;       /* of the grid from the middle of the range, in steps */
+    trials shifts;       /* of the grid from the middle of the range, in steps; at most TRIALS_AT_ONCE */
     int refits;          /* rounds of re-rounding on the best grid so far */
     trials top_margins;  /* by which the largest scale, and then offset, stays under its top integer */
     int neighbours;      /* integer pairs tried on each sub-block's weights */
@@ -29,7 +29,7 @@ typedef struct {
 /* A sub-block whose weighted mean has been subtracted, which keeps float32 sums precise. */
 typedef struct {
     const vf *x, *w;
-    vf mean, weight, lo, hi;
+    vf mean, weight, per_weight, lo, hi;
 } centred_part;
 
 typedef struct {
@@ -58,9 +58,9 @@ static centred_part centre_part(lane_tile *tile, int part, int span) {
         weight = vf_add(weight, w[i]);
         sum = vf_mul_add(w[i], vf_sub(x[i], lo), sum);
     }
-    const vf mean = vf_add(lo, vf_ratio(sum, weight));
+    const vf per_weight = vf_ratio(vf_splat(1), weight), mean = vf_mul_add(sum, per_weight, lo);
     for (int i = 0; i < span; i++) x[i] = vf_sub(x[i], mean);
-    return (centred_part){x, w, mean, weight, lo, hi};
+    return (centred_part){x, w, mean, weight, per_weight, lo, hi};
 }
 
 /* The codes are round(x * inverse + centre). They are summed less the code of the mean. */
@@ -76,7 +76,7 @@ INLINE code_moments affine_pass(const centred_part *part, const affine_format *f
         qq = vf_add(qq, vf_add(vf_mul(wq0, q0), vf_mul(wq1, q1)));
         qx = vf_add(qx, vf_add(vf_mul(wq0, x0), vf_mul(wq1, x1)));
     }
-    const vf mean = vf_div(sum, part->weight), spread = vf_sub(qq, vf_mul(sum, mean));
+    const vf mean = vf_mul(sum, part->per_weight), spread = vf_sub(qq, vf_mul(sum, mean));
     const vi varied = vf_less(vf_scale(qq, 0x1p-18f), spread); /* more than rounding noise */
     return (code_moments){vf_add(base, mean), vf_keep(varied, spread), vf_keep(varied, qx)};
 }
@@ -110,25 +110,38 @@ INLINE grid best_grid(const centred_part *part, const affine_format *format, cod
     return select_grid(positive, (grid){scale_for_offset(part, m, vf_zero()), vf_zero()}, free);
 }
 
+typedef struct {
+    code_moments best;
+    vf loss;
+} grid_fit;
+
+INLINE void consider_codes(grid_fit *fit, const centred_part *part, const affine_format *format, code_moments m) {
+    const vf loss = grid_loss(part, m, best_grid(part, format, m));
+    fit->best = select_code_moments(vf_less(loss, fit->loss), m, fit->best);
+    fit->loss = vf_min(loss, fit->loss);
+}
+
+/* A few trials' passes run before any is judged, so that their divisions overlap. */
 static code_moments fit_affine(const centred_part *part, const affine_format *format, const affine_effort *effort) {
     const vf lo = format->top_multiplier == 0 ? part->lo : vf_min(part->lo, vf_zero());
     const vf per_range = vf_ratio(vf_splat(1), vf_sub(part->hi, lo));
     const vf from_middle = vf_sub(part->mean, vf_scale(vf_add(lo, part->hi), 0.5f));
-    code_moments best = {vf_zero(), vf_zero(), vf_zero()};
-    vf least = vf_splat(FLT_MAX);
-    for (int k = 0; k < effort->widths.count + effort->refits; k++) {
-        const bool refit = k >= effort->widths.count;
-        for (int j = 0; j < (refit ? 1 : effort->shifts.count); j++) {
-            const vf inverse = vf_scale(per_range, trial_value(effort->widths, k));
+    grid_fit fit = {{vf_zero(), vf_zero(), vf_zero()}, vf_splat(FLT_MAX)};
+    code_moments results[TRIALS_AT_ONCE];
+    int waiting = 0;
+    for (int k = 0; k < effort->widths.count; k++) {
+        const vf inverse = vf_scale(per_range, trial_value(effort->widths, k));
+        for (int j = 0; j < effort->shifts.count; j++) {
             const vf middle = vf_splat(0.5f * format->top_code + trial_value(effort->shifts, j));
-            const code_moments m = refit ? pass_on_grid(part, format, best_grid(part, format, best))
-                                         : affine_pass(part, format, inverse, vf_mul_add(from_middle, inverse, middle));
-            const vf loss = grid_loss(part, m, best_grid(part, format, m));
-            best = select_code_moments(vf_less(loss, least), m, best);
-            least = vf_min(loss, least);
+            results[waiting++] = affine_pass(part, format, inverse, vf_mul_add(from_middle, inverse, middle));
         }
+        if (k + 1 < effort->widths.count && waiting + effort->shifts.count <= TRIALS_AT_ONCE) continue;
+        for (int j = 0; j < waiting; j++) consider_codes(&fit, part, format, results[j]);
+        waiting = 0;
     }
-    return best;
+    for (int k = 0; k < effort->refits; k++)
+        consider_codes(&fit, part, format, pass_on_grid(part, format, best_grid(part, format, fit.best)));
+    return fit.best;
 }
 
 INLINE void round_affine(const centred_part *part, const affine_format *format, grid grid, vi *lanes) {

@@ -146,28 +146,37 @@ static vf guess_scale(const lane_tile *tile, int part, const codebook_format *fo
     return vf_add(vf_scale(vf_sqrt(vf_div(energy, weight)), format->per_rms), vf_scale(peak, format->per_peak));
 }
 
-/* The shift is left out here: it barely moves the best scale. */
-static void fit_codebook_scales(const lane_tile *tile, const codebook_format *format,
-                                const codebook_effort *effort, moments fits[MOST_PARTS]) {
+/* The shift barely moves the best scale, unless one weight dominates; and it doubles the work. */
+static void try_scales(const lane_tile *tile, const codebook_format *format, const vf scales[], bool with_shifts,
+                       scale_fit fits[]) {
     const int parts = parts_of(format->span), per_part = GROUPS / parts;
-    vf guesses[MOST_PARTS], most[MOST_PARTS], scales[MOST_PARTS];
     group_choice groups[GROUPS];
+    if (with_shifts) pass_with_shifts(tile, format, scales, groups);
+    else codebook_pass(tile, format, scales, is_shifted(format) ? -SHIFTED_CENTRE : 0, groups);
     for (int part = 0; part < parts; part++) {
-        guesses[part] = guess_scale(tile, part, format);
-        most[part] = vf_zero();
-        fits[part] = (moments){vf_zero(), vf_zero()};
+        const moments m = sum_moments(groups + part * per_part, per_part);
+        consider(&fits[part], (moments){m.qq, vf_max(m.qx, vf_zero())}); /* no scale is negative */
     }
+}
+
+static void fit_codebook_scales(const lane_tile *tile, const codebook_format *format,
+                                const codebook_effort *effort, moments best[MOST_PARTS]) {
+    const int parts = parts_of(format->span);
+    const bool anchored = is_shifted(format) && vi_any(vi_or(tile->dominated[0], tile->dominated[parts - 1]));
+    vf guesses[MOST_PARTS], scales[MOST_PARTS];
+    scale_fit fits[MOST_PARTS] = {no_fit(), no_fit()};
+    for (int part = 0; part < parts; part++) guesses[part] = guess_scale(tile, part, format);
     for (int k = 0; k < effort->scales.count + effort->refits; k++) {
         for (int part = 0; part < parts; part++)
-            scales[part] = k < effort->scales.count ? vf_scale(guesses[part], trial_value(effort->scales, k)) : best_scale(fits[part]);
-        codebook_pass(tile, format, scales, is_shifted(format) ? -SHIFTED_CENTRE : 0, groups);
-        for (int part = 0; part < parts; part++) {
-            const moments m = sum_moments(groups + part * per_part, per_part);
-            const vf gain = vf_mul(vf_max(m.qx, vf_zero()), best_scale(m));
-            fits[part] = select_moments(vf_less(most[part], gain), m, fits[part]);
-            most[part] = vf_max(gain, most[part]);
-        }
+            scales[part] = k < effort->scales.count ? vf_scale(guesses[part], trial_value(effort->scales, k))
+                                                    : best_scale(fits[part].best);
+        try_scales(tile, format, scales, anchored, fits);
     }
+    if (anchored) { /* the heaviest weight on the smallest level, which is 1 */
+        for (int part = 0; part < parts; part++) scales[part] = vf_abs(heaviest_weight(tile, part, format->span));
+        try_scales(tile, format, scales, true, fits);
+    }
+    for (int part = 0; part < parts; part++) best[part] = fits[part].best;
 }
 
 static void store_entries(const codebook *book, const group_choice groups[GROUPS], codebook_result *result) {

@@ -17,6 +17,20 @@ INLINE moments select_moments(vi mask, moments a, moments b) {
 
 INLINE vf best_scale(moments m) { return vf_ratio(m.qx, m.qq); }
 
+/* The best levels so far, and the error that they remove at their best scale. */
+typedef struct {
+    moments best;
+    vf gain;
+} scale_fit;
+
+INLINE scale_fit no_fit(void) { return (scale_fit){{vf_zero(), vf_zero()}, vf_zero()}; }
+
+INLINE void consider(scale_fit *fit, moments m) {
+    const vf gain = vf_mul(m.qx, best_scale(m));
+    fit->best = select_moments(vf_less(fit->gain, gain), m, fit->best);
+    fit->gain = vf_max(gain, fit->gain);
+}
+
 /* The error less the sum of w*x*x, which no choice changes. */
 INLINE vf loss_at(moments m, vf scale) { return vf_mul(scale, vf_sub(vf_mul(scale, m.qq), vf_add(m.qx, m.qx))); }
 

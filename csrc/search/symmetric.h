@@ -68,24 +68,45 @@ INLINE moments symmetric_pass(const lane_tile *tile, int part, const symmetric_f
     return format->iq4 ? gather_moments(x, w, format, inverse, true) : gather_moments(x, w, format, inverse, false);
 }
 
+/* A few trials' passes run before any is judged, so that their divisions overlap. */
+static void try_inverses(const lane_tile *tile, int part, const symmetric_format *format, vf unit, trials factors,
+                         scale_fit *fit) {
+    for (int first = 0; first < factors.count; first += TRIALS_AT_ONCE) {
+        const int count = factors.count - first < TRIALS_AT_ONCE ? factors.count - first : TRIALS_AT_ONCE;
+        moments results[TRIALS_AT_ONCE];
+        for (int k = 0; k < count; k++)
+            results[k] = symmetric_pass(tile, part, format, vf_scale(unit, trial_value(factors, first + k)));
+        for (int k = 0; k < count; k++) consider(fit, results[k]);
+    }
+}
+
+static void try_anchors(const lane_tile *tile, int part, const symmetric_format *format, vf per_peak, scale_fit *fit) {
+    static const float stretches[] = {0.7f, 1.3f, -0.7f, -1.3f};
+    const vf anchor = heaviest_weight(tile, part, format->span), usual = vf_scale(per_peak, format->lowest);
+    const vf finest = vf_scale(vf_abs(usual), 1.5f); /* a finer grid would erase the other weights */
+    scale_fit anchored = *fit;
+    for (int k = 0; k < 4; k++) {
+        const vf t = vf_scale(vf_mul(anchor, usual), stretches[k]);
+        const vf level = format->iq4 ? iq4_level(t) : vf_nearest(t, vf_splat(format->lowest), vf_splat(format->highest));
+        const vf inverse = vf_clamp(vf_ratio(level, anchor), vf_negate(finest), finest);
+        try_inverses(tile, part, format, inverse, (trials){1, 1, 0}, &anchored);
+    }
+    fit->best = select_moments(tile->dominated[part], anchored.best, fit->best);
+    fit->gain = vf_select(tile->dominated[part], anchored.gain, fit->gain);
+}
+
 static moments fit_symmetric(const lane_tile *tile, int part, const symmetric_format *format,
                              const symmetric_effort *effort) {
     vf lo, hi;
     part_range(tile->x + part * format->span, format->span, &lo, &hi);
     const vf per_peak = vf_ratio(vf_splat(1), vf_select(vf_less(hi, vf_negate(lo)), lo, hi));
-    const int negative = effort->peaks.count, starts = negative + effort->opposite_peaks.count;
-    moments best = {vf_zero(), vf_zero()};
-    vf most = vf_splat(-1);
-    for (int k = 0; k < starts + effort->refits; k++) {
-        const vf inverse = k < negative ? vf_scale(per_peak, trial_value(effort->peaks, k))
-                           : k < starts ? vf_scale(per_peak, trial_value(effort->opposite_peaks, k - negative))
-                                        : vf_ratio(best.qq, best.qx);
-        const moments m = symmetric_pass(tile, part, format, inverse);
-        const vf gain = vf_mul(m.qx, best_scale(m));
-        best = select_moments(vf_less(most, gain), m, best);
-        most = vf_max(gain, most);
-    }
-    return best;
+    scale_fit fit = no_fit();
+    try_inverses(tile, part, format, per_peak, effort->peaks, &fit);
+    try_inverses(tile, part, format, per_peak, effort->opposite_peaks, &fit);
+    if (vi_any(tile->dominated[part])) try_anchors(tile, part, format, per_peak, &fit);
+    for (int k = 0; k < effort->refits; k++)
+        try_inverses(tile, part, format, vf_ratio(fit.best.qq, fit.best.qx), (trials){1, 1, 0}, &fit);
+    return fit.best;
 }
 
 static void round_symmetric(const lane_tile *tile, const symmetric_format *format, const vf scales[], vb codes[RUNS]) {

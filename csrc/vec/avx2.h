@@ -31,7 +31,11 @@ INLINE vf vf_load_i8(const void *p) {
     memcpy(&bytes, p, sizeof bytes);
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
 }
-INLINE vi vi_load_u16(const void *p) { return _mm256_cvtepu16_epi32(load_16_bytes(p)); }
+INLINE vf vf_load_bf16(const void *p) {
+    const vb high_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,
+                                             -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(load_16_bytes_twice(p), high_halves));
+}
 INLINE void vi_store_u16(void *p, vi v) {
     _mm_storeu_si128((__m128i *)p, _mm_packus_epi32(low_half(v), high_half(v)));
 }
@@ -70,6 +74,8 @@ INLINE vi vi_xor(vi a, vi b) { return _mm256_xor_si256(a, b); }
 INLINE vi vi_min(vi a, vi b) { return _mm256_min_epi32(a, b); }
 INLINE vi vi_max(vi a, vi b) { return _mm256_max_epi32(a, b); }
 INLINE vi vi_max_unsigned(vi a, vi b) { return _mm256_max_epu32(a, b); }
+INLINE vi vi_max_i16(vi a, vi b) { return _mm256_max_epi16(a, b); }
+INLINE vi vi_max_u16(vi a, vi b) { return _mm256_max_epu16(a, b); }
 INLINE vi vi_equal(vi a, vi b) { return _mm256_cmpeq_epi32(a, b); }
 INLINE vi vi_less(vi a, vi b) { return _mm256_cmpgt_epi32(b, a); }
 INLINE vi vi_shl(vi v, int n) { return _mm256_slli_epi32(v, n); }

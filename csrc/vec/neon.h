@@ -48,9 +48,10 @@ INLINE vf vf_load_i8(const void *p) {
     const int16x8_t wide = vmovl_s8(vld1_s8((const int8_t *)p));
     return vf_from_int((vi){vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)});
 }
-INLINE vi vi_load_u16(const void *p) {
+INLINE vf vf_load_bf16(const void *p) {
     const uint16x8_t words = vreinterpretq_u16_u8(load_16_bytes(p));
-    return (vi){AS_SIGNED(vmovl_u16(vget_low_u16(words))), AS_SIGNED(vmovl_high_u16(words))};
+    return (vf){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(words), 16)),
+                vreinterpretq_f32_u32(vshll_high_n_u16(words, 16))};
 }
 INLINE int16x8_t narrow_to_16(vi v) { return vuzp1q_s16(vreinterpretq_s16_s32(v.lo), vreinterpretq_s16_s32(v.hi)); }
 INLINE void vi_store_u16(void *p, vi v) { vst1q_u8((uint8_t *)p, vreinterpretq_u8_s16(narrow_to_16(v))); }
@@ -89,6 +90,8 @@ INLINE vf vf_nearest(vf v, vf lo, vf hi) {
 #define WRAPPING_ADD(a, b) AS_SIGNED(vaddq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define WRAPPING_SUB(a, b) AS_SIGNED(vsubq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define UNSIGNED_MAX(a, b) AS_SIGNED(vmaxq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
+#define SIGNED_MAX_16(a, b) vreinterpretq_s32_s16(vmaxq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)))
+#define UNSIGNED_MAX_16(a, b) vreinterpretq_s32_u16(vmaxq_u16(vreinterpretq_u16_s32(a), vreinterpretq_u16_s32(b)))
 #define INT_EQUAL(a, b) AS_SIGNED(vceqq_s32(a, b))
 #define INT_LESS(a, b) AS_SIGNED(vcltq_s32(a, b))
 BINARY(vi_add, vi, vi, WRAPPING_ADD)
@@ -99,6 +102,8 @@ BINARY(vi_xor, vi, vi, veorq_s32)
 BINARY(vi_min, vi, vi, vminq_s32)
 BINARY(vi_max, vi, vi, vmaxq_s32)
 BINARY(vi_max_unsigned, vi, vi, UNSIGNED_MAX)
+BINARY(vi_max_i16, vi, vi, SIGNED_MAX_16)
+BINARY(vi_max_u16, vi, vi, UNSIGNED_MAX_16)
 BINARY(vi_equal, vi, vi, INT_EQUAL)
 BINARY(vi_less, vi, vi, INT_LESS)
 INLINE vi vi_shl(vi v, int n) {

@@ -60,7 +60,7 @@ INLINE uint32_t float_to_half(float value) {
 }
 
 INLINE vf vf_load_i8(const void *p) { RETURN_LANES(vf, ((const int8_t *)p)[i]); }
-INLINE vi vi_load_u16(const void *p) {
+INLINE vi load_words(const void *p) {
     uint16_t words[LANES];
     memcpy(words, p, sizeof words);
     RETURN_LANES(vi, words[i]);
@@ -71,8 +71,12 @@ INLINE void vi_store_u16(void *p, vi v) {
     memcpy(p, words, sizeof words);
 }
 INLINE vf vf_load_f16(const void *p) {
-    const vi v = vi_load_u16(p);
+    const vi v = load_words(p);
     RETURN_LANES(vf, half_to_float(V));
+}
+INLINE vf vf_load_bf16(const void *p) {
+    const vi v = load_words(p);
+    RETURN_LANES(vf, float_from_bits(V << 16));
 }
 INLINE float load_f16(const void *p) {
     uint16_t half;
@@ -112,6 +116,15 @@ INLINE vi vi_xor(vi a, vi b) { RETURN_LANES(vi, A ^ B); }
 INLINE vi vi_min(vi a, vi b) { RETURN_LANES(vi, (int32_t)A < (int32_t)B ? A : B); }
 INLINE vi vi_max(vi a, vi b) { RETURN_LANES(vi, (int32_t)A > (int32_t)B ? A : B); }
 INLINE vi vi_max_unsigned(vi a, vi b) { RETURN_LANES(vi, A > B ? A : B); }
+#define DEFINE_MAX_16(name, type)                                             \
+    INLINE vi name(vi a, vi b) {                                              \
+        type x[2 * LANES], y[2 * LANES];                                      \
+        vi_store(x, a), vi_store(y, b);                                       \
+        KEEP_LOOP for (int i = 0; i < 2 * LANES; i++) x[i] = x[i] > y[i] ? x[i] : y[i]; \
+        return vi_load(x);                                                    \
+    }
+DEFINE_MAX_16(vi_max_i16, int16_t)
+DEFINE_MAX_16(vi_max_u16, uint16_t)
 INLINE vi vi_equal(vi a, vi b) { RETURN_LANES(vi, MASK(A == B)); }
 INLINE vi vi_less(vi a, vi b) { RETURN_LANES(vi, MASK((int32_t)A < (int32_t)B)); }
 INLINE vi vi_shl(vi v, int n) { RETURN_LANES(vi, V << n); }

@@ -10,7 +10,8 @@
  *   vec_end_streaming()   orders earlier vf_stream calls before later stores
  *   vec_prefetch(p)       a hint; p need not be valid
  *   vf_load_i8(p)         8 signed bytes
- *   vi_load_u16(p), vi_store_u16(p, v)   v is in 0..65535
+ *   vi_store_u16(p, v)    v is in 0..65535
+ *   vf_load_bf16(p)       the upper halves of float32, unaltered
  *   vf_load_f16(p), load_f16(p)          exact; a NaN keeps its payload and comes out quiet
  *   vf_store_f16(p, v)    nearest even, subnormals kept, overflow to infinity; a NaN keeps its
  *                         sign and the top of its payload, and comes out quiet
@@ -24,6 +25,7 @@
  *   vf_bits(v), vf_from_bits(v)   reinterpretation
  * Integers: wrapping.
  *   vi_add, vi_sub, vi_and, vi_or, vi_xor, vi_min, vi_max, vi_max_unsigned, vi_equal, vi_less
+ *   vi_max_i16, vi_max_u16   on each lane's two 16-bit halves
  *   vi_shl(v, n), vi_shr(v, n)    logical, n in 0..31
  *   vi_select(mask, a, b)  a where the mask is set;   vi_mask_bits(mask)  bit i from lane i
  *   vi_lookup(table, v)    table[v] from 16 unsigned bytes, v in 0..15
@@ -156,3 +158,5 @@ DEFINE_REDUCTIONS(vf_max, vf, vf_bits, vf_from_bits)
 DEFINE_REDUCTIONS(vi_add, vi, , )
 DEFINE_REDUCTIONS(vi_max, vi, , )
 DEFINE_REDUCTIONS(vi_max_unsigned, vi, , )
+DEFINE_REDUCTIONS(vi_max_i16, vi, , )
+DEFINE_REDUCTIONS(vi_max_u16, vi, , )

@@ -47,7 +47,7 @@ def fit_to_size(
     """Set the decisions' types so that `total_size()` comes just under the target."""
     weights = sum(tensor.size for tensor in model.tensors)
     budget = target.bytes or int(target.bits_per_weight * weights / 8)
-    matters = sensitivities(model, [decision.tensor for decision in decisions], importances)
+    matters = sensitivities(model, [decision.tensor for decision in decisions], importances.estimator)
     ladders: list[list[Choice]] = []
     run_jobs(
         lambda d: measure_choices(d.tensor, matters[d.tensor], importances, options.effort),

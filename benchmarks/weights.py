@@ -1,0 +1,44 @@
+"""The weights that speed and error are measured on."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import ggmlq
+
+from .peers import real_file, real_imatrix
+
+Floats = NDArray[np.float32]
+SYNTHETIC = ("normal", "heavy-tailed", "shifted", "sparse")
+REAL = {"GPT-2": "gpt2-f16.gguf", "SmolLM2": "smollm2-bf16.gguf"}
+
+
+def synthetic(kind: str, rows: int, columns: int = 1024) -> Floats:
+    random, shape = np.random.default_rng(SYNTHETIC.index(kind)), (rows, columns)
+    x = random.standard_t(3, shape) if kind == "heavy-tailed" else random.standard_normal(shape)
+    if kind == "shifted":
+        x += random.uniform(-4, 4, (rows, 1))
+    if kind == "sparse":
+        x *= random.random(shape) < 0.2
+    return (0.02 * x).astype(np.float32)
+
+
+def synthetic_importance(columns: int = 1024) -> Floats:
+    return np.random.default_rng(9).lognormal(0, 1.5, columns).astype(np.float32)
+
+
+def real_matrices(model: str, role: str) -> dict[str, Floats]:
+    with ggmlq.open_model(real_file(REAL[model])) as opened:
+        return {t.name: t.read() for t in opened.tensors if t.name.endswith(f"{role}.weight")}
+
+
+def real_importance(model: str, tensor: str) -> Floats:
+    with ggmlq.open_model(real_imatrix(REAL[model])) as opened:
+        return next(t.read() for t in opened.tensors if t.name == f"{tensor}.in_sum2").ravel()
+
+
+def relative_rmse(x: Floats, y: NDArray[Any], importance: Floats | None = None) -> float:
+    weights = 1.0 if importance is None else importance.astype(np.float64)
+    original = x.astype(np.float64)
+    return float(np.sqrt((weights * (original - y) ** 2).sum() / (weights * original**2).sum()))
