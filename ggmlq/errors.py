@@ -29,7 +29,9 @@ class MissingExtraError(GgmlqError, ImportError):
 
 def printable(text: object) -> str:
     """Escape what a terminal would act on, or could not encode."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    if (shown := str(text)).isprintable():
+        return shown
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
 def quoted(text: object) -> str:

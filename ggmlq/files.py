@@ -22,7 +22,7 @@ from .planning.rules import plan_as_recipe
 from .qtype import QType, nbytes
 from .report import Report, TensorReport
 from .sources import Adapters, open_source
-from .text import StrPath, as_path, parse_byte_size, read_text
+from .text import StrPath, as_path, parse_byte_size, read_words
 
 Strings = str | Iterable[str] | None
 
@@ -68,17 +68,14 @@ def quantize_file(
     in this thread with the weights done and their total. The other keywords are the flags of
     `ggmlq quantize`. Nothing is printed: warnings are in the report.
     """
-    started, effort_level, target_text = (
-        time.perf_counter(),
-        effort_number(effort),
-        targets.target_text(target),
-    )
+    started = time.perf_counter()
+    effort_level, target_text = effort_number(effort), targets.target_text(target)
     check_threads(threads)
     backend()
     if progress is not None and not callable(progress):
         raise BadTypeError("progress must be a function of the weights done and their total.")
     type_file = _optional_path(tensor_type_file, "tensor_type_file")
-    type_items = read_text(type_file).split() if type_file else None
+    type_items = read_words(type_file) if type_file else None
     options = Options(
         effort=effort,
         threads=threads,
@@ -92,7 +89,7 @@ def quantize_file(
         output_tensor_type=_optional_type(output_tensor_type),
         token_embedding_type=_optional_type(token_embedding_type),
         tensor_type=as_pairs(tensor_type, "--tensor-type", "PATTERN=TYPE")
-        + as_pairs(type_items, "--tensor-type-file", "items of the form PATTERN=TYPE"),
+        + as_pairs(type_items, f"--tensor-type-file {type_file}", "items such as attn_v=q6_k"),
         imatrix=_optional_path(imatrix, "imatrix"),
         include_weights=as_strings(include_weights, "include_weights"),
         exclude_weights=as_strings(exclude_weights, "exclude_weights"),

@@ -55,6 +55,9 @@ class _Metadata(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return self._values[key].decode()
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -15,15 +16,20 @@ MAX_TEXT_BYTES = 16 << 20
 _BYTE_SIZE = re.compile(
     r"([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *(?:([kmgt])(i?)b?|b)", re.I
 )
+_ATOM = r"(?:\\.|\[[^]]{1,99}\]|[^\\()[])"
+_REPEATED_REPEAT = re.compile(
+    rf"(?<!\\)\((?:\?:)?{_ATOM}[*+]\??(?:{_ATOM}[*?])*+\)[*+]"
+)  # as (.*)+
 
 
 def as_path(value: object, what: str) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)):
         raise BadTypeError(f"{what} must be a path, not {type(value).__name__}.")
     path = os.fsdecode(value)
-    if not path or "\0" in path:
-        raise BadValueError(f"{what} is not a usable path: {quoted(path)}.")
-    return path
+    with suppress(UnicodeEncodeError):
+        if path and b"\0" not in os.fsencode(path):
+            return path
+    raise BadValueError(f"{what} is not a usable path: {quoted(path)}.")
 
 
 def read_text(path: StrPath, limit: int = MAX_TEXT_BYTES) -> str:
@@ -37,6 +43,12 @@ def read_text(path: StrPath, limit: int = MAX_TEXT_BYTES) -> str:
     except UnicodeDecodeError:
         raise BadValueError(f"{printable(path)} is not text; save it as UTF-8.") from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_words(path: StrPath) -> list[str]:
+    """A word that starts with # begins a comment, and white space around = is dropped."""
+    text = re.sub(r"(?<!\S)#.*", "", read_text(path))
+    return re.sub(" ?= ?", "=", " ".join(text.split())).split()
 
 
 def parse_json(text: str, origin: object, *, unique_keys: bool = False) -> dict[str, Any]:
@@ -67,6 +79,11 @@ def parse_byte_size(text: str) -> int | None:
 
 
 def compile_pattern(pattern: str, origin: str, flags: int = 0) -> re.Pattern[str]:
+    if nested := _REPEATED_REPEAT.search(pattern):
+        raise BadValueError(
+            f"{origin}: {quoted(nested[0])} repeats a repetition, which can take years to match "
+            "against one name; drop the outer one."
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             return re.compile(pattern, flags)

@@ -44,7 +44,7 @@ def write_plot(comparison: Comparison, path: str) -> None:
         figure = Figure(figsize=(10, 5.5), layout="constrained")
         axes = figure.subplots()
         colours = colormaps["tab10" if len(roles) <= 10 else "tab20"]
-        for index, (role, points) in enumerate(list(roles.items())[:_MOST_ROLES]):
+        for index, (role, points) in enumerate(sorted(list(roles.items())[:_MOST_ROLES])):
             label, colour = printable(role), colours(index)
             by_layer = sorted((layer, error) for layer, error in points if layer is not None)
             if by_layer:
@@ -59,7 +59,8 @@ def write_plot(comparison: Comparison, path: str) -> None:
         )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-        figure.legend(loc="outside right upper", fontsize="small")
+        title = f"worst {_MOST_ROLES} of {len(roles)}" if len(roles) > _MOST_ROLES else None
+        figure.legend(loc="outside right upper", fontsize="small", title=title)
         figure.savefig(image, format=_format_of(path))
     layout = FileLayout(path)
     layout.add_bytes(image.getvalue())

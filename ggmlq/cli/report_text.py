@@ -3,7 +3,6 @@
 import math
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 
 from ..comparison import full_name
@@ -13,47 +12,70 @@ from ..report import Report, TensorReport
 from .tables import WIDTH, print_table, shape_text, size_text, sparkline
 
 _MOST_LINES_UNGROUPED = 60
+_MOST_RULES_NAMED = 12
+_LONGEST_NAME_IN_FULL = 36
 _FIRST_NUMBER = re.compile(r"(?:(?<=[./])|(?<=/h))[0-9]{1,5}(?=[./]|$)")
+_RULE = re.compile(r"\brule [0-9]+")
 
 Group = tuple[str, list[TensorReport]]
 
 
 def print_report(report: Report) -> None:
-    groups = _grouped(report.tensors)
-    if report.dry_run:
-        rows = [
-            [*_describe(group), group[1][0].importance or "", group[1][0].reason]
-            for group in groups
-        ]
-        print_table(["tensor", "shape", "type", "size", "importance", "reason"], rows, right="size")
-    else:
-        rows = [[*_describe(group), *_measurements(group[1])] for group in groups]
-        print_table(["tensor", "shape", "type", "size", "error", "codes"], rows, right="size,error")
+    """Reasons are too long for the tensors' table, so it refers to a second one by number."""
+    explanations = _explanations(report.tensors)
+    number_of = {id(t): str(n) for n, (_, tensors) in enumerate(explanations, 1) for t in tensors}
+    groups = _grouped(report.tensors, number_of)
+    rows = [[*_describe(g), *_measurements(g[1]), number_of[id(g[1][0])]] for g in groups]
+    heads = ["tensor", "shape", "type", "size", "error", "codes", "why"]
+    print_table(heads, rows, right="size,error,why")
     print()
-    _print_types(report.tensors)
+    rows = [
+        [str(n), qtype, str(len(tensors)), size_text(_nbytes(tensors)), importance, reason]
+        for n, ((qtype, importance, reason), tensors) in enumerate(explanations, 1)
+    ]
+    heads = ["why", "type", "tensors", "size", "importance", "reason"]
+    print_table(heads, rows, right="why,tensors,size", wrap_last=True)
     print()
     _print_totals(report)
 
 
-def _grouped(tensors: Sequence[TensorReport]) -> list[Group]:
+def _nbytes(tensors: Sequence[TensorReport]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _explanations(
+    tensors: Sequence[TensorReport],
+) -> list[tuple[tuple[str, str, str], list[TensorReport]]]:
+    """Each combination of type, importance and reason, with its tensors; the largest first."""
+    many_rules = len({t.reason for t in tensors if _RULE.search(t.reason)}) > _MOST_RULES_NAMED
+    found: dict[tuple[str, str, str], list[TensorReport]] = {}
+    for t in tensors:
+        reason = _RULE.sub("a recipe's rule", t.reason) if many_rules else t.reason
+        reason = reason if t.fallback_from is None else f"* {reason}"
+        found.setdefault((t.qtype.name, t.importance or "", reason), []).append(t)
+    return sorted(found.items(), key=lambda item: -_nbytes(item[1]))
+
+
+def _grouped(tensors: Sequence[TensorReport], number_of: dict[int, str]) -> list[Group]:
     if len(tensors) <= _MOST_LINES_UNGROUPED:
         return [(full_name(tensor.name, tensor.section), [tensor]) for tensor in tensors]
-    members: dict[tuple[object, ...], list[TensorReport]] = {}
+    families: dict[object, dict[object, list[TensorReport]]] = {}
     for t in tensors:
-        parts = tuple(_FIRST_NUMBER.split(t.name, maxsplit=1))
-        key = (t.section, parts, t.shape, t.source_qtype, t.qtype, t.reason, t.importance)
-        members.setdefault(key, []).append(t)
-    groups = []
-    for group in members.values():
-        name = group[0].name
-        if len(group) > 1:
-            numbers = sorted(int(m[0]) for t in group if (m := _FIRST_NUMBER.search(t.name)))
-            spans = format_layers(numbers)
-            name = _FIRST_NUMBER.sub(
-                f"{{{spans if len(spans) <= 9 else f'{len(group)}x'}}}", name, 1
-            )
-        groups.append((full_name(name, group[0].section), group))
+        family = families.setdefault((t.section, *_FIRST_NUMBER.split(t.name, maxsplit=1)), {})
+        family.setdefault((t.shape, t.source_qtype, number_of[id(t)]), []).append(t)
+    groups = [(_shared_name(g), g) for family in families.values() for g in family.values()]
+    if max(len(name) for name, _ in groups) > _LONGEST_NAME_IN_FULL:
+        return [(re.sub(r"\.(blocks|layers)\.", ".", name), group) for name, group in groups]
     return groups
+
+
+def _shared_name(tensors: list[TensorReport]) -> str:
+    name = tensors[0].name
+    if len(tensors) > 1:
+        numbers = sorted(int(m[0]) for t in tensors if (m := _FIRST_NUMBER.search(t.name)))
+        spans = format_layers(numbers)
+        name = _FIRST_NUMBER.sub(f"{{{spans if len(spans) <= 9 else f'{len(numbers)}x'}}}", name, 1)
+    return full_name(name, tensors[0].section)
 
 
 def _describe(group: Group) -> list[str]:
@@ -62,30 +84,15 @@ def _describe(group: Group) -> list[str]:
     types = first.qtype.name + ("*" if first.fallback_from is not None else "")
     if first.qtype is not first.source_qtype:
         types = f"{first.source_qtype.name}>{types}"
-    return [name, shape_text(first.shape), types, size_text(sum(t.nbytes for t in tensors))]
+    return [name, shape_text(first.shape), types, size_text(_nbytes(tensors))]
 
 
 def _measurements(tensors: list[TensorReport]) -> list[str]:
-    worst = max(tensor.relative_rmse or 0 for tensor in tensors)
+    first, worst = tensors[0], max(tensor.relative_rmse or 0 for tensor in tensors)
+    measured = first.relative_rmse is not None and first.qtype is not first.source_qtype
     histograms = [tensor.histogram for tensor in tensors if tensor.histogram]
     codes = sparkline([sum(bins) for bins in zip(*histograms, strict=True)]) if histograms else ""
-    return ["" if tensors[0].qtype is tensors[0].source_qtype else f"{worst:.4f}", codes]
-
-
-def _print_types(tensors: Sequence[TensorReport]) -> None:
-    groups: dict[tuple[str, str, str], list[TensorReport]] = {}
-    for tensor in tensors:
-        reason = tensor.reason
-        if tensor.fallback_from is not None:
-            reason = f"* {reason.partition(' (')[0]}"
-        reason = re.sub(r"^rule [0-9]+$", "a recipe's rule", reason)
-        groups.setdefault((tensor.qtype.name, tensor.importance or "", reason), []).append(tensor)
-    sizes = Counter({key: sum(t.nbytes for t in group) for key, group in groups.items()})
-    rows = [
-        [key[0], str(len(groups[key])), size_text(size), *key[1:]]
-        for key, size in sizes.most_common()
-    ]
-    print_table(["type", "tensors", "size", "importance", "reason"], rows, right="tensors,size")
+    return [f"{worst:.4f}" if measured else "", codes]
 
 
 def _print_totals(report: Report) -> None:
@@ -96,9 +103,7 @@ def _print_totals(report: Report) -> None:
         f"{report.bits_per_weight:.2f} bits per weight, {weights:,} weights"
     }
     if report.relative_rmse is not None:
-        lines["error"] = (
-            f"{report.relative_rmse:.4f} relative RMSE (a shared line shows its worst tensor)"
-        )
+        lines["error"] = f"{report.relative_rmse:.4f} relative RMSE over the converted tensors"
     if report.histogram:
         shares = (f"{count / sum(report.histogram):.3f}" for count in report.histogram)
         lines["codes"] = " ".join(share.removeprefix("0") for share in shares)

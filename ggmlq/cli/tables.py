@@ -2,14 +2,15 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any
+from unicodedata import east_asian_width
 
 from ..errors import printable
 from ..report import JSON_VERSION, plain_data
 
 WIDTH = 100
-_NARROWEST = 16
 
 
 def print_json(data: Any) -> None:
@@ -34,27 +35,34 @@ def sparkline(counts: Sequence[int]) -> str:
     return "".join(bars[-(-8 * count // max(*counts, 1))] for count in counts)
 
 
-def shortened(text: str, width: int) -> str:
-    """The middle goes, since names differ at both ends."""
-    if len(text) <= width:
-        return text
-    head = (width - 2) // 2
-    return f"{text[:head]}..{text[head + 2 - width :]}"
+def _width(text: str) -> int:
+    """In a terminal's columns, of which a CJK character takes two."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (east_asian_width(character) in "WF") for character in text)
 
 
-def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]], *, right: str = "") -> None:
+def _fitted(text: str, width: int, right: bool) -> str:
+    """Padded, or else shortened in the middle, since names differ at both ends."""
+    shown, kept = text, width - 2
+    while _width(shown) > width:
+        shown, kept = f"{text[: kept // 2]}..{text[kept // 2 - kept :]}", kept - 1
+    padding = " " * (width - _width(shown))
+    return padding + shown if right else shown + padding
+
+
+def print_table(
+    heads: Sequence[str], rows: Sequence[Sequence[str]], *, right: str = "", wrap_last: bool = False
+) -> None:
     """Empty columns are left out, and the widest are shortened to fit. `right` names, separated by
     commas, those to align right."""
     cells = [list(heads), *([printable(cell) for cell in row] for row in rows)]
     shown = [i for i in range(len(heads)) if any(row[i] for row in cells[1:])]
-    widths = {i: max(len(row[i]) for row in cells) for i in shown}
-    while sum(widths.values()) + 2 * (len(shown) - 1) > WIDTH and max(widths.values()) > _NARROWEST:
+    widths = {i: min(max(_width(row[i]) for row in cells), WIDTH) for i in shown}
+    while sum(widths.values()) + 2 * (len(shown) - 1) > WIDTH:
         widths[max(widths, key=widths.__getitem__)] -= 1
-    for row in cells if shown else []:
-        aligned = (
-            (str.rjust if heads[i] in right.split(",") else str.ljust)(
-                shortened(row[i], width), width
-            )
-            for i, width in widths.items()
-        )
-        print("  ".join(aligned).rstrip())
+    for *start, last in cells if shown else []:
+        for part in textwrap.wrap(last, widths[shown[-1]]) if wrap_last and last else [last]:
+            row, start = [*start, part], [""] * len(start)
+            fitted = (_fitted(row[i], widths[i], heads[i] in right.split(",")) for i in shown)
+            print("  ".join(fitted).rstrip())

@@ -25,10 +25,6 @@ MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
 
 
-class CutOffError(BadValueError):
-    pass
-
-
 class InputFile:
     """Never memory-mapped: mapped pages count as memory, and crash when a file shrinks."""
 
@@ -48,7 +44,7 @@ class InputFile:
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
-            raise CutOffError(
+            raise BadValueError(
                 f"{printable(self.path)} is cut off or corrupt: {what} needs at least {end} bytes, "
                 f"and the file has {self.size}. Download or copy it again."
             )
@@ -97,11 +93,14 @@ class Cursor:
             self._window_start, at = self.position, 0
         return at
 
-    def take(self, count: int, what: str = "the header") -> bytes:
-        self.file.require(self.position + count, what)
-        self._budget -= count
-        if self._budget < 0:
+    def _check_span(self, start: int, count: int, what: str) -> None:
+        self.file.require(start + count, what)
+        if count > self._budget:
             raise self.file.error(f"has a header over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+
+    def take(self, count: int, what: str = "the header") -> bytes:
+        self._check_span(self.position, count, what)
+        self._budget -= count
         at = self._load(count, what)
         self.position += count
         return self._window[at : at + count]
@@ -130,8 +129,8 @@ class Cursor:
         prefix = struct.Struct("<" + length_code)
         unpack, width, start = prefix.unpack_from, prefix.size, self.position
         self.bounded(count, MAX_STRINGS, f"the length of {what}")
-        self.file.require(start + count * width, what)
         while count:
+            self._check_span(start, self.position - start + count * width, what)
             at = self._load(width, what, ahead=1 << 20)
             window, last = self._window, len(self._window) - width
             while count and at <= last:

@@ -12,7 +12,7 @@ from ..errors import BadValueError, quoted
 from ..model import LazyModel, LazyTensor
 from ..qtype import BY_NUMBER, QType, is_quantized, nbytes
 from .gguf_values import Kind, Value
-from .input_file import MAX_TENSORS, Cursor, CutOffError, InputFile, encode_name
+from .input_file import MAX_TENSORS, Cursor, InputFile, encode_name
 from .layout import FileLayout, Typed
 
 MAGIC = b"lmgg"
@@ -74,11 +74,9 @@ class _Walk:
         if not _is_ftype_word(fields["ftype"]):
             raise self.file.error(f"is corrupt: {fields['ftype']} is not an ftype")
         if version < QUANTIZATION_VERSION and ftype not in (0, 1, FTYPES[QType.BF16]):
-            raise _ObsoleteError(
-                *self.file.error(
-                    f"has quantization version {version}, from before 20 May 2023, whose blocks "
-                    "differ; start from the model's float weights"
-                ).args
+            raise self.file.error(
+                f"has quantization version {version}, from before 20 May 2023, whose blocks "
+                "differ; start from the model's float weights"
             )
         prefix = f"{section}." if section else ""
         self.metadata |= {prefix + key: Value.of(Kind.I32, value) for key, value in fields.items()}
@@ -108,10 +106,6 @@ class _Walk:
         label = f"tensor {quoted(name)}"
         offset = cursor.skip(cursor.check_shape(shape, qtype, label), label)
         return LazyTensor(name, shape, qtype, self.file.tensor_reader(offset, qtype), section)
-
-
-class _ObsoleteError(BadValueError):
-    pass
 
 
 def _walk_whisper(walk: _Walk) -> None:
@@ -160,17 +154,17 @@ def _is_bark_gpt(w: Sequence[int], ftype_at: int) -> bool:
     )
 
 
-# name, signs in the int32 words (the magic is w[0]), the walk
+# name, signs in the int32 words (the magic is w[0]), the walk; the most telling signs first
 _DIALECTS: list[tuple[str, Callable[[Sequence[int]], bool], Callable[[_Walk], None]]] = [
-    ("whisper", lambda w: _is_ftype_word(w[11]) and w[12] == w[10] > 0, _walk_whisper),
-    ("gpt2", lambda w: _is_ftype_word(w[6]) and w[7] == w[1] > 0, _one_gpt(_GPT2, vocabulary=True)),
-    ("gptj", lambda w: _is_ftype_word(w[7]) and w[8] == w[1] > 0, _one_gpt(_GPTJ, vocabulary=True)),
-    ("bark-early", lambda w: _is_bark_gpt(w, 9), _one_gpt(_BARK_EARLY, vocabulary=False)),
     (
         "bark-ten-field",
         lambda w: w[5] in (0, 1) and _is_bark_gpt(w, 10),
         _one_gpt(_BARK_TEN, vocabulary=False),
     ),
+    ("bark-early", lambda w: _is_bark_gpt(w, 9), _one_gpt(_BARK_EARLY, vocabulary=False)),
+    ("whisper", lambda w: _is_ftype_word(w[11]) and w[12] == w[10] > 0, _walk_whisper),
+    ("gpt2", lambda w: _is_ftype_word(w[6]) and w[7] == w[1] > 0, _one_gpt(_GPT2, vocabulary=True)),
+    ("gptj", lambda w: _is_ftype_word(w[7]) and w[8] == w[1] > 0, _one_gpt(_GPTJ, vocabulary=True)),
     # A count, then the first token's length and text, which is no small number as other fields are.
     ("bark", lambda w: w[1] > 0 and 0 <= w[2] < 256 and not 0 <= w[3] < 1 << 16, _walk_bark_bundle),
 ]
@@ -179,21 +173,25 @@ _DIALECTS: list[tuple[str, Callable[[Sequence[int]], bool], Callable[[_Walk], No
 def read_legacy(file: InputFile) -> LazyModel:
     file.require(4 * 14, "the header")
     words = struct.unpack("<14i", file.head(4 * 14))
-    failures = []
-    for dialect, fits, walk_it in sorted(_DIALECTS, key=lambda row: not row[1](words)):
-        try:
-            walk_it(walk := _Walk(file))
-        except BadValueError as failure:
-            failures += [failure] if fits(words) else []
+    failures: dict[int, BadValueError] = {}
+    for dialect, has_signs, walk_it in _DIALECTS:
+        # A bundle's signs are weak, since it starts with a vocabulary; its tensors are the proof.
+        if not ((likely := has_signs(words)) or dialect == "bark"):
             continue
-        if fits(words) or (dialect == "bark" and walk.tensors):
-            warnings = _missing_tensors(walk) if dialect == "whisper" else []
-            return LazyModel(
-                file.path, dialect, walk.tensors, [file], walk.metadata, walk.sections,
-                warnings=warnings,
-            )  # fmt: skip
+        walk = _Walk(file)
+        try:
+            walk_it(walk)
+        except BadValueError as failure:
+            if likely or walk.tensors:
+                failures.setdefault(len(walk.tensors), failure)
+            continue
+        warnings = _missing_tensors(walk) if dialect == "whisper" else []
+        return LazyModel(
+            file.path, dialect, walk.tensors, [file], walk.metadata, walk.sections,
+            warnings=warnings,
+        )  # fmt: skip
     if failures:
-        raise min(failures, key=lambda error: not isinstance(error, (CutOffError, _ObsoleteError)))
+        raise failures[max(failures)]  # the walk that found most tensors had the right dialect
     raise file.error(
         "is an unrecognised legacy GGML file: not Bark, Whisper, GPT-2 or GPT-J. Companions such "
         "as a codec or a voice detector are used as they are"

@@ -5,6 +5,7 @@ import shutil
 import signal
 import stat
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -15,22 +16,26 @@ from .layout import FileLayout
 
 
 def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> None:
-    needed, sources = sum(layout.size for layout in layouts), list(inputs)
+    sources = [os.stat(path) for path in inputs]
+    needed_by_disk: Counter[int] = Counter()
     if len({os.path.realpath(layout.path) for layout in layouts}) < len(layouts):
         raise BadValueError("Two of the files to write have the same name; choose another.")
     for layout in layouts:
         shown, folder = printable(layout.path), os.path.dirname(os.path.realpath(layout.path))
         if not os.path.isdir(folder) or not os.path.isdir(os.path.dirname(layout.path) or "."):
             raise MissingPathError(f"The folder of {shown} does not exist; create it first.")
-        if os.path.exists(layout.path):
-            if any(os.path.samefile(layout.path, source) for source in sources):
+        with suppress(FileNotFoundError):  # but a name that is too long fails here, not at the end
+            older = os.stat(layout.path)
+            if any(os.path.samestat(older, source) for source in sources):
                 raise BadValueError(f"{shown} is the same file as a source; choose another name.")
-            if not os.path.isfile(layout.path):
+            if not stat.S_ISREG(older.st_mode):
                 raise BadValueError(f"{shown} is a folder or a device; name a file to write.")
-        if (free := shutil.disk_usage(folder).free) < needed:
+        disk, usage = os.stat(folder).st_dev, shutil.disk_usage(folder)
+        needed_by_disk[disk] += layout.size
+        if usage.total and usage.free < needed_by_disk[disk]:  # some network drives report zeros
             raise NoSpaceError(
-                f"{shown} needs {needed} bytes of space, and its disk has {free} free; "
-                "make room, or choose another folder."
+                f"{shown} needs {needed_by_disk[disk]} bytes of space, and its disk has "
+                f"{usage.free} free; make room, or choose another folder."
             )
 
 
@@ -114,6 +119,14 @@ def writing(layouts: Sequence[FileLayout]) -> Iterator[list[OutputFile]]:
                 file.discard()
 
 
+def _keep_aside(path: str, backup: str) -> None:
+    """A second link leaves the older file in place too, should the process be killed."""
+    try:
+        os.link(path, backup)
+    except OSError:
+        os.replace(path, backup)
+
+
 def _rename_all(files: Sequence[OutputFile]) -> None:
     """The last rename commits. Until then, older files are kept aside so they can come back."""
     backups = {file: _hidden_sibling(file.path) for file in files[:-1]}
@@ -121,18 +134,17 @@ def _rename_all(files: Sequence[OutputFile]) -> None:
         for file in files:
             with file.naming_errors():
                 if file in backups and os.path.exists(file.path):
-                    os.replace(file.path, backups[file])
+                    _keep_aside(file.path, backups[file])
                 os.replace(file.temporary, file.path)
     finally:
         committed = not os.path.exists(files[-1].temporary)
         for file, backup in backups.items():
             with suppress(OSError):
-                if committed:
-                    os.unlink(backup)
-                elif os.path.exists(backup):
-                    os.replace(backup, file.path)
-                elif not os.path.exists(file.temporary):
+                if not committed and os.path.exists(backup):
+                    os.replace(backup, file.path)  # does nothing if they are links to one file
+                elif not committed and not os.path.exists(file.temporary):
                     os.unlink(file.path)
+                os.unlink(backup)
     for folder in {os.path.dirname(file.path) for file in files}:
         with suppress(OSError):  # Windows, and some file systems, cannot sync a folder
             descriptor = os.open(folder, os.O_RDONLY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..containers import gguf_writer
 from ..containers.layout import FileLayout, Typed
@@ -18,7 +19,7 @@ from .presets import PRESETS, Preset, as_preset
 from .recipe import Recipe
 from .roles import fitting_type, output_order, why_not_converted
 from .rules import first_match, ordered_rules, unselected_tensors
-from .size import SizeTarget, fit_to_size, parse_size, preset_like
+from .size import fit_to_size, parse_size, preset_like
 
 
 def plan_gguf(
@@ -36,7 +37,12 @@ def plan_gguf(
     model = source if layers is None else keep_layers(source, layers)
     if not (options.keep_split or model.bare):
         model = replace(model, tensors=sorted(model.tensors, key=output_order))
-    options = _without_idle_flags(options, preset, size, model, warnings)
+    if size and options.pure:
+        raise BadValueError("--pure needs a preset, and a size target chooses a mixture of types.")
+    if options.leave_output_tensor and is_tied(model):
+        warnings.append("--leave-output-tensor does nothing: the model has no output.weight.")
+    if not (size or recipe.rules):
+        options = _without_idle_flags(options, preset, is_tied(model), warnings)
 
     importances = Importances(model, options, warnings)
     mixture = None
@@ -71,35 +77,32 @@ def plan_gguf(
         preset = preset_like(decisions)
     check_requantizing(model, decisions, options)
     importances.assign(decisions, preset.name)
-    problems = _fallback_problems(decisions) + gguf_writer.loader_problems(
-        [d.typed for d in decisions]
-    )
+    problems = _fallback_problems(decisions) + _include_problems(model, decisions)
+    problems += gguf_writer.loader_problems([d.typed for d in decisions])
     if problems and options.strict:
         raise BadValueError(f"{printable(model.path)}: {problems[0]} --strict refuses that.")
     return Plan(model, preset.name, decisions, lay_out(preset), warnings + problems)
 
 
 def _without_idle_flags(
-    options: Options, preset: Preset, size: SizeTarget | None, model: LazyModel, warnings: list[str]
+    options: Options, preset: Preset, tied: bool, warnings: list[str]
 ) -> Options:
     """Where llama-quantize ignores a flag without a word, ignore it too, but say so."""
-    if size and options.pure:
-        raise BadValueError("--pure needs a preset, and a size target chooses a mixture of types.")
-    if options.leave_output_tensor and is_tied(model):
-        warnings.append("--leave-output-tensor does nothing: the model has no output.weight.")
-    if size or (not options.pure and preset.base is not None and is_quantized(preset.base)):
+    if not options.pure and preset.base is not None and is_quantized(preset.base):
         return options
+    idle: dict[str, Any] = {"tensor_type": []}
+    if tied or preset.base is None:
+        idle["output_tensor_type"] = None
+    if preset.base is None:
+        idle["token_embedding_type"] = None
     cause = "--pure" if options.pure else f"the target {preset.name}"
-    if options.tensor_type:
-        warnings.append(f"--tensor-type is ignored with {cause}; a recipe's rules always apply.")
-        options = replace(options, tensor_type=[])
-    if options.output_tensor_type is not None and is_tied(model):
-        warnings.append(
-            f"--output-tensor-type is ignored with {cause}, since the model has no output.weight; "
-            "use --token-embedding-type."
-        )
-        options = replace(options, output_tensor_type=None)
-    return options
+    warnings += [
+        f"--{name.replace('_', '-')} is ignored with {cause}, as in llama-quantize; "
+        "a recipe's rules always apply."
+        for name, unset in idle.items()
+        if getattr(options, name) != unset
+    ]
+    return replace(options, **idle)
 
 
 def _decide(
@@ -146,6 +149,13 @@ def _fallback_problems(decisions: list[Decision]) -> list[str]:
         f"{wanted.block_size}: {listed(tensors, 2)}."
         for (wanted, qtype), tensors in groups.items()
     ]
+
+
+def _include_problems(model: LazyModel, decisions: list[Decision]) -> list[str]:
+    forced = [d.tensor for d in decisions if d.converts and why_not_converted(d.tensor, model.bare)]
+    if model.bare or not forced:
+        return []
+    return [f"llama.cpp may not run this file: it expects {listed(forced)} unconverted."]
 
 
 def _shards(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..containers.gguf_values import Kind, Value, set_last
+from ..containers.input_file import MAX_TENSORS
 from ..errors import BadValueError, printable
 from ..model import LazyModel, block_number
 from .mixtures import count_setting, layer_count
@@ -22,8 +23,12 @@ def layers_to_keep(
         return None
     count = layer_count(model)
     has = f"{printable(model.path)} has {count} layers, numbered from 0"
-    if not 0 < count <= MAX_LAYERS:
-        raise BadValueError(f"{has}, so none can be chosen.")
+    blocks = {block_number(tensor.name) for tensor in model.tensors}
+    if not max((n for n in blocks if n is not None), default=count) < count <= MAX_LAYERS:
+        raise BadValueError(
+            f"{printable(model.path)}: layers can be chosen only where tensors are named blk.N., "
+            f"with N below the model's block_count ({count})."
+        )
     if unknown := [layer for layer in kept or () if layer >= count]:
         raise BadValueError(f"The layers to keep include {unknown[0]}, but {has}.")
     if absent := sorted(layer for layer in dropped if layer >= count):
@@ -48,6 +53,8 @@ def keep_layers(model: LazyModel, layers: Sequence[int]) -> LazyModel:
             replace(tensor, name=f"blk.{new}.{rest}", former_name=tensor.name)
             for new in new_numbers.get(block, ())
         ]
+        if len(tensors) > MAX_TENSORS:
+            raise BadValueError(f"keep_layers would make more than {MAX_TENSORS} tensors.")
     return replace(model, tensors=tensors, metadata=_shortened(model, layers))
 
 

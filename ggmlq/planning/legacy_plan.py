@@ -65,13 +65,14 @@ def plan_legacy(model: LazyModel, path: str, base: str, recipe: Recipe, options:
     unselected |= {t: "part of the codec" for t in model.tensors if t.section == "codec"}
     decisions = []
     for tensor in model.tensors:
-        if tensor in unselected:
-            qtype = loader_needs(tensor)
+        rule, qtype = first_match(rules, tensor), loader_needs(tensor)
+        kept_by_rule = rule is not None and rule.qtype is None and qtype is not tensor.qtype
+        if tensor in unselected and not kept_by_rule:
             reason = (
                 unselected[tensor] if qtype is tensor.qtype else f"the loader needs {qtype.name}"
             )
             decisions.append(Decision(tensor, qtype, reason, selected=False))
-        elif rule := first_match(rules, tensor):
+        elif rule:
             qtype = tensor.qtype if rule.qtype is None else rule.qtype
             decisions.append(Decision(tensor, qtype, rule.origin))
         else:

@@ -72,7 +72,7 @@ def output_metadata(
 def _file_type(source: dict[str, Value], preset: Preset, types: Sequence[QType]) -> Value:
     if preset.number is not None:
         return Value.of(Kind.U32, preset.number)
-    if preset.base is None and "general.file_type" in source:
+    if "general.file_type" in source:
         return source["general.file_type"]
     commonest = find_preset(Counter(types).most_common(1)[0][0].name) if types else None
     return Value.of(Kind.U32, _GUESSED_FILE_TYPE + ((commonest and commonest.number) or 0))

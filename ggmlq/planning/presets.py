@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import BadValueError, quoted, suggestion
-from ..qtype import ACTIVATIONS, COPY_ONLY, QType, spelling_key
+from ..qtype import QType, spelling_key
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ _TABLE = """
     Q4_K_S 14 Q4_K; Q4_K_M 15 Q4_K; Q5_K_S 16 Q5_K; Q5_K_M 17 Q5_K; Q6_K 18
     IQ1_S 24; IQ1_M 31; IQ2_XXS 19; IQ2_XS 20; IQ2_S 28 IQ2_XS; IQ2_M 29 IQ2_S
     IQ3_XXS 23; IQ3_XS 22 IQ3_S; IQ3_S 26; IQ3_M 27 IQ3_S; IQ4_NL 25; IQ4_XS 30
-    TQ1_0 36; TQ2_0 37; MXFP4_MOE 38 MXFP4; NVFP4 39; Q1_0 40
+    TQ1_0 36; TQ2_0 37; MXFP4_MOE 38 MXFP4; NVFP4 39; Q1_0 40; Q2_0 41
 """
 _ROWS = [row.split() for line in _TABLE.strip().splitlines() for row in line.split(";")]
 PRESETS = {
@@ -30,8 +30,8 @@ PRESETS = {
 PRESETS["COPY"] = Preset("COPY", None, None)
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
-# Types without a preset of their own get the plain mixture, and no number.
-_PLAIN = {t.name: Preset(t.name, None, t) for t in QType if t not in COPY_ONLY | ACTIVATIONS}
+# llama-quantize keeps MXFP4 for experts; by its own name it is a base type like any other.
+_PLAIN = {"MXFP4": Preset("MXFP4", PRESETS["MXFP4_MOE"].number, QType.MXFP4)}
 _BY_NAME = _PLAIN | PRESETS | {alias: PRESETS[name] for alias, name in ALIASES.items()}
 _BY_KEY = {spelling_key(name): preset for name, preset in _BY_NAME.items()}
 _BY_KEY |= {str(p.number): p for p in PRESETS.values() if p.number is not None}

@@ -16,6 +16,8 @@ from .options import as_strings
 VERSION = 1
 KEEP = "keep"
 _LAYER_SPAN = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+# Python's TOML reader takes quadratic time and memory for a key with many dots.
+_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}"""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Rule:
                 f'A rule\'s layers look like 3 or "0-3,7", not {quoted(self.layers)}.'
             )
         if self.layers is not None:
-            parse_layers(self.layers, "layers")
+            layer_spans(self.layers, "layers")
 
 
 @dataclass(frozen=True)
@@ -86,18 +88,20 @@ def rule_type(value: object) -> QType | None:
     return None if isinstance(value, str) and value.lower() == KEEP else storable_type(value)
 
 
-def parse_layers(value: object, what: str) -> list[int]:
-    problem = BadValueError(f'{what} takes layer numbers such as "0-3,7", not {quoted(value)}.')
-    layers: list[int] = []
+def layer_spans(value: object, what: str) -> list[range]:
+    spans, count = [], 0
     for item in value.split(",") if isinstance(value, str) else _items(value):
-        span = _LAYER_SPAN.fullmatch(str(item)) if isinstance(item, (str, Integral)) else None
-        if span is None:
-            raise problem
-        first, last = int(span[1]), int(span[2] or span[1])
-        if not first <= last < MAX_LAYERS or len(layers) > MAX_LAYERS:
-            raise problem
-        layers += range(first, last + 1)
-    return layers
+        ends = _LAYER_SPAN.fullmatch(str(item)) if isinstance(item, (str, Integral)) else None
+        span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+        count += len(span)
+        if not span or max(span.stop, count) > MAX_LAYERS:
+            raise BadValueError(f'{what} takes layer numbers such as "0-3,7", not {quoted(value)}.')
+        spans.append(span)
+    return spans
+
+
+def parse_layers(value: object, what: str) -> list[int]:
+    return [layer for span in layer_spans(value, what) for layer in span]
 
 
 def _items(value: object) -> Iterable[object]:
@@ -151,6 +155,8 @@ def read_recipe(path: StrPath) -> Recipe:
 
     text = read_text(path)
     try:
+        if re.search(_DEEP_KEY, text):
+            raise BadValueError("a key is nested more than 32 deep, and a recipe's keys are plain.")
         return recipe_from_mapping(tomllib.loads(text))
     except GgmlqError as error:
         raise BadValueError(f"{printable(path)}: {error}") from None
@@ -163,7 +169,8 @@ def read_recipe(path: StrPath) -> Recipe:
 
 def recipe_as_toml(recipe: Recipe) -> str:
     def string(value: object) -> str:
-        text = value.name.lower() if isinstance(value, Enum) else str(value)
+        # Only patterns can hold control characters, and there their escapes mean the same.
+        text = value.name.lower() if isinstance(value, Enum) else printable(value)
         if "\\" in text and "'" not in text:
             return f"'{text}'"
         return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

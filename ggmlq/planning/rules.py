@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from ..errors import BadValueError, printable, quoted, suggestion
 from ..model import LazyModel, LazyTensor, block_number, layer_number
@@ -10,7 +11,7 @@ from ..qtype import INTEGERS, QType
 from ..text import compile_pattern
 from .options import Options
 from .plan import Plan
-from .recipe import KEEP, Recipe, Rule, format_layers, parse_layers, rule_type
+from .recipe import KEEP, Recipe, Rule, format_layers, layer_spans, rule_type
 from .roles import EMBEDDINGS, OUTPUT
 
 
@@ -19,17 +20,21 @@ class ActiveRule:
     origin: str  # as the report shows it
     pattern: re.Pattern[str]
     qtype: QType | None  # None keeps the tensor as it is
-    layers: frozenset[int] | None = None
+    layers: Sequence[range] | None = None
     must_match: bool = True
 
     def matches(self, tensor: LazyTensor) -> bool:
-        in_layers = self.layers is None or layer_number(tensor.name) in self.layers
-        return in_layers and self.pattern.search(tensor.name) is not None
+        if self.pattern.search(tensor.name) is None:
+            return False
+        if self.layers is None:
+            return True
+        layer = layer_number(tensor.name)
+        return layer is not None and any(layer in span for span in self.layers)
 
 
 def exact_pattern(name: str) -> str:
     """Printable, so that it can be saved whatever the name holds."""
-    escaped = (re.escape(c) if c.isprintable() else ascii(c)[1:-1] for c in name)
+    escaped = (re.escape(c) if c.isprintable() else printable(c) for c in name)
     return f"^{''.join(escaped)}$"
 
 
@@ -56,7 +61,7 @@ def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> li
     if tied and options.output_tensor_type is not None:
         rules.append(_flag_rule("--output-tensor-type", EMBEDDINGS, options.output_tensor_type))
     for number, rule in enumerate(recipe.rules, start=1):
-        layers = None if rule.layers is None else frozenset(parse_layers(rule.layers, "layers"))
+        layers = None if rule.layers is None else layer_spans(rule.layers, "layers")
         pattern_of_rule = compile_pattern(rule.pattern, "pattern")
         rules.append(ActiveRule(f"rule {number}", pattern_of_rule, rule_type(rule.type), layers))
     return rules
@@ -96,12 +101,13 @@ def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTens
     if rule.pattern.pattern not in rule.origin:
         shown += f" ({quoted(rule.pattern.pattern)})"
     if not matched:
-        where = "" if rule.layers is None else f" in layers {format_layers(sorted(rule.layers))}"
+        where = "" if rule.layers is None else f" in layers {format_layers(chain(*rule.layers))}"
         near = suggestion(
             re.sub(r"[\\^$]", "", rule.pattern.pattern), (t.name for t in model.tensors)
         )
         raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
-    if rule.qtype is not None and all(tensor in unselected for tensor in matched):
+    changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)
+    if changes and all(tensor in unselected for tensor in matched):
         raise BadValueError(
             f"{shown} matches only tensors that are never converted, such as {matched[0].label} "
             f"({unselected[matched[0]]}). To convert them anyway, add --include."
