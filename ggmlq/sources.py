@@ -1,17 +1,21 @@
 """Opening a model of any kind, recognised from its bytes."""
 
+import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .containers import gguf_reader, legacy
 from .containers.input_file import InputFile
 from .containers.recognise import refuse_impostors
+from .containers.safetensors import INDEX_ENDING, starts_like_safetensors
 from .model import LazyModel
 from .text import StrPath
 
+if TYPE_CHECKING:
+    from .checkpoints.convert import Conversion
+
 Adapter = StrPath | tuple[StrPath, float]
-Adapters = StrPath | Iterable[Adapter] | None
+Adapters = Adapter | Iterable[Adapter] | None
 
 
 def open_source(
@@ -22,20 +26,43 @@ def open_source(
     pre_tokenizer: str | None = None,
     mapping: Mapping[str, Any] | StrPath | None = None,
 ) -> LazyModel:
-    with ExitStack() as on_failure:
-        file = InputFile(path)
-        on_failure.callback(file.close)
-        model = _read_container(file)
-        on_failure.pop_all()
-    return model
+    location, files = os.fspath(path), list[InputFile]()
+
+    def conversion() -> "Conversion":
+        from .checkpoints.convert import Conversion  # late, so that other sources start quickly
+
+        return Conversion(location, files, lora, arch, pre_tokenizer, mapping)
+
+    try:
+        if location.startswith("hf://") or os.path.isdir(location):
+            return conversion().of_folder()
+        files.append(InputFile(location))
+        model = _read_ggml(files[0])
+        if model is None:
+            files.pop().close()
+            return conversion().of_weights_file()
+        files[:] = model.files
+        if all(option is None for option in (lora, arch, pre_tokenizer, mapping)):
+            return model
+        return conversion().of_converted_file(model)
+    except BaseException:
+        for file in files:
+            file.close()
+        raise
 
 
-def _read_container(file: InputFile) -> LazyModel:
+def _read_ggml(file: InputFile) -> LazyModel | None:
+    """None for safetensors, or an index of them."""
     magic = file.head(4)
     if magic == gguf_reader.MAGIC:
         return gguf_reader.read_gguf(file)
     if magic == legacy.MAGIC:
         return legacy.read_legacy(file)
+    if starts_like_safetensors(file):
+        return None
     refuse_impostors(file)
     file.require(8, "any model's header")
-    raise file.error("is not a GGUF, legacy GGML or safetensors file")
+    if file.path.endswith((".safetensors", INDEX_ENDING)):
+        return None
+    hint = "; for a checkpoint, give its folder" if file.path.endswith(".json") else ""
+    raise file.error(f"is not a GGUF, legacy GGML or safetensors file{hint}")

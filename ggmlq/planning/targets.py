@@ -6,10 +6,11 @@ from enum import Enum
 from numbers import Integral
 from typing import Any
 
-from ..errors import BadTypeError
+from ..checkpoints.unconvertible import UnconvertibleModel
+from ..errors import BadTypeError, BadValueError, GgmlqError, printable
 from ..model import LazyModel
 from ..qtype import QType
-from ..text import StrPath
+from ..text import StrPath, parse_json, read_text
 from .gguf_plan import plan_gguf
 from .layers import layers_to_keep
 from .legacy_plan import plan_legacy
@@ -48,12 +49,38 @@ def recipe_path(target: Target) -> str | None:
 
 
 def as_recipe(target: Target, model: LazyModel, notices: list[str]) -> Recipe:
+    if isinstance(model, UnconvertibleModel):
+        raise model.refusal
     if isinstance(target, Recipe):
         return target
     if isinstance(target, Mapping):
-        return recipe_from_mapping(target)
+        return _from_document(target, None, model, notices)
     path = recipe_path(target)
-    return Recipe(target_text(target)) if path is None else read_recipe(path)
+    if path is None:
+        return Recipe(target_text(target))
+    if not path.lower().endswith(".json"):
+        return read_recipe(path)
+    return _from_document(parse_json(read_text(path), path, unique_keys=True), path, model, notices)
+
+
+def _from_document(
+    document: Mapping[str, Any], path: str | None, model: LazyModel, notices: list[str]
+) -> Recipe:
+    if "compression_training" in document or "qat" in document:
+        from .training_configs import translate  # late, since it loads the checkpoint code
+
+        return translate(document, path or "the training config", model, notices)
+    if path is None:
+        return recipe_from_mapping(document)
+    if document.keys().isdisjoint(("version", "base", "rules")):
+        raise BadValueError(
+            f"{printable(path)} has neither DeepSpeed's compression_training, nor Paddle's qat, "
+            "nor a recipe's version and base."
+        )
+    try:
+        return recipe_from_mapping(document)
+    except GgmlqError as error:
+        raise BadValueError(f"{printable(path)}: {error}") from None
 
 
 def default_destination(source: StrPath, model: LazyModel, target: Target) -> str:

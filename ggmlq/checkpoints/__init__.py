@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints and PEFT adapters, as lazy models in GGML's names and layout."""
