@@ -108,6 +108,8 @@ def quantize_file(
         source_nbytes = sum(file.size for file in model.files)
         path = path or targets.default_destination(source, model, target)
         plan = targets.make_plan(model, path, targets.as_recipe(target, model, notices), options)
+        if type_items == []:
+            plan.warnings.append(f"--tensor-type-file {type_file} is empty.")
         layouts = [] if dry_run else list(plan.layouts)
         if recipe_out:
             layouts.insert(0, FileLayout(recipe_out))

@@ -91,6 +91,8 @@ def plan_legacy(model: LazyModel, path: str, base: str, recipe: Recipe, options:
         if options.strict:
             raise BadValueError(f"{problem} Change the selection, or drop --strict.")
         warnings.append(problem)
+    if model.format == "whisper" and weight_type is QType.F32:
+        warnings.append("whisper.cpp 1.8.3 loads an F32 model but aborts on running it; use F16.")
     layout = lay_out_legacy(path, model.sections, [d.typed for d in decisions], weight_type)
     return Plan(model, weight_type.name, decisions, [layout], warnings)
 

@@ -59,7 +59,9 @@ class Recipe:
     version: int = VERSION
 
     def __post_init__(self) -> None:
-        if type(self.version) is not int or self.version != VERSION:
+        if type(self.version) is not int:
+            raise BadTypeError(f"version is a whole number without quotes: version = {VERSION}.")
+        if self.version != VERSION:
             raise BadValueError(
                 f"version is {quoted(self.version)}, and this ggmlq reads recipes of version "
                 f"{VERSION}. For a later one, upgrade ggmlq."
@@ -85,7 +87,12 @@ def storable_type(value: object) -> QType:
 
 def rule_type(value: object) -> QType | None:
     """None stands for "keep"."""
-    return None if isinstance(value, str) and value.lower() == KEEP else storable_type(value)
+    if isinstance(value, str) and value.strip().lower() == KEEP:
+        return None
+    try:
+        return storable_type(value)
+    except BadValueError as error:
+        raise BadValueError(f'{error} To leave a tensor as it is, write "{KEEP}".') from None
 
 
 def layer_spans(value: object, what: str) -> list[range]:

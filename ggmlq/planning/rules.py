@@ -38,6 +38,12 @@ def exact_pattern(name: str) -> str:
     return f"^{''.join(escaped)}$"
 
 
+def pattern_in_any_layer(name: str) -> str:
+    if block_number(name) is None:
+        return exact_pattern(name)
+    return r"^blk\.\d+\." + exact_pattern(name.split(".", 2)[2])[1:]
+
+
 def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRule:
     pattern = re.compile("|".join(map(exact_pattern, names)))
     return ActiveRule(flag, pattern, qtype, must_match=False)
@@ -119,10 +125,8 @@ def plan_as_recipe(plan: Plan) -> Recipe:
     groups: dict[tuple[str, QType | str], list[int]] = {}
     for decision in plan.decisions:
         if decision.selected:
-            name, block = decision.tensor.name, block_number(decision.tensor.name)
-            pattern = exact_pattern(name)
-            if block is not None:
-                pattern = r"^blk\.\d+\." + exact_pattern(name.split(".", 2)[2])[1:]
+            name = decision.tensor.name
+            block, pattern = block_number(name), pattern_in_any_layer(name)
             layers = groups.setdefault((pattern, decision.qtype if decision.converts else KEEP), [])
             layers += [] if block is None else [block]
     rules = [

@@ -111,7 +111,8 @@ def test_float32_whisper_gets_f16_convolutions():
 
 def test_float_targets_widen_whisper_and_narrow_it_again():
     write("whisper")
-    assert set(types_in(quantize_file(SOURCE, "wide.bin", "f32")).values()) == {"F32"}
+    report = quantize_file(SOURCE, "wide.bin", "f32")
+    assert set(types_in(report).values()) == {"F32"} and warned(report, "aborts")
     quantize_file("wide.bin", RESULT, "f16")
     assert RESULT.read_bytes() == SOURCE.read_bytes()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import peers
 from ggmlq import QType, Recipe, Rule, quantize_file
 
 from .builders import importances, legacy_bytes, transformer, weights, write_gguf, write_imatrix
@@ -98,6 +99,11 @@ def test_flags_that_llama_quantize_ignores_are_reported(model):
         )
 
 
+def test_an_empty_list_of_types_is_reported(model):
+    Path("types.txt").touch()
+    assert warned(plan(model, "q4_0", tensor_type_file="types.txt"), "types.txt is empty")
+
+
 def test_layers_may_be_reordered_and_repeated(tensors, model):
     quantize_file(model, "out.gguf", Recipe("copy", keep_layers="3,0,0,1"), prune_layers=[1])
     raw = raw_tensors("out.gguf")
@@ -111,6 +117,8 @@ RULE = HEAD + "[[rules]]\n"
 BAD_RECIPES = [
     ('base = "q4_0"', "r.toml", "version = 1"),
     ("version = 2\nnovelty = 1", "r.toml", "upgrade"),
+    (HEAD.replace("1", '"1"'), "r.toml", "without quotes"),
+    (RULE + "pattern = 'a'\ntype = 'skip'", "rule 1", '"keep"'),
     ("version = 1", "r.toml", "'base' is missing"),
     (HEAD + "keep_layer = [0]", "r.toml", "Closest: keep_layers"),
     (HEAD + "keep_layers = [4]", "in.gguf", "has 4 layers"),
@@ -203,6 +211,13 @@ def test_a_size_is_never_exceeded_and_is_met_within_1_percent(sized, target, opt
     report = quantize_file("in.gguf", "out.gguf", target, **options)
     assert 0.99 * limit <= sum(map(os.path.getsize, report.destinations)) <= limit
     assert report.target == target
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["gpt2-f16.gguf", "smollm2-bf16.gguf"])
+def test_sizes_of_real_models(name):
+    for size in (85e6, 97e6, 123e6, 150e6):
+        assert 0.99 * size <= plan(peers.real_file(name), f"{size / 1e6}MB").nbytes <= size
 
 
 def test_rules_come_before_a_size(sized):
