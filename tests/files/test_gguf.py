@@ -181,6 +181,9 @@ def test_wrong_shards_are_named(shards):
     Path("renamed.gguf").write_bytes(shards[0].read_bytes())
     with refused("renamed.gguf", "must end in -00001-of-00003.gguf"):
         open_model("renamed.gguf")
+    shards[2].write_bytes(shards[2].read_bytes().replace(gguf_head(19, 3), gguf_head(0, 3)))
+    with refused(shards[0], "promises 39 tensors"):
+        open_model(shards[0])
     shards[1].replace(shards[2])
     with refused(shards[1], "missing"):
         open_model(shards[0])

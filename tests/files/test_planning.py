@@ -150,10 +150,18 @@ def test_bad_importance_is_refused(model, form, means, words):
         quantize_file(model, "out.gguf", "q4_k", imatrix="bad.imatrix")
 
 
+def test_a_mis_sized_entry_for_the_embedding_is_ignored(model):
+    imatrix = write_imatrix("i", {EMBEDDING: np.ones(16, "f4")}, "legacy", trailer=False)
+    assert entry(plan(model, "q4_k", imatrix=imatrix), EMBEDDING).importance is None
+
+
 def test_damaged_imatrix_files(model):
     write_gguf("half.imatrix", {"a.in_sum2": weights(4, dtype="f4")})
     with refused("half.imatrix", "only one of"):
         plan(model, "q4_k", imatrix="half.imatrix")
+    write_gguf("odd.imatrix", {"a.in_sum2": np.ones(4, "f4"), "a.counts": np.ones(3, "f4")})
+    with refused("odd.imatrix", "do not agree"):
+        plan(model, "q4_k", imatrix="odd.imatrix")
     for form in ("gguf", "legacy"):
         path = write_imatrix("cut.imatrix", {QUERY: np.ones(256, "f4")}, form)
         path.write_bytes(path.read_bytes()[:-300])

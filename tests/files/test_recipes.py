@@ -99,6 +99,17 @@ def test_flags_that_llama_quantize_ignores_are_reported(model):
         )
 
 
+def test_recipes_that_are_too_large_or_not_text(model):
+    Path("r.toml").write_bytes(b"base = '\xe9'")
+    with refused("r.toml", "UTF-8"):
+        plan(model, "r.toml")
+    os.truncate("r.toml", (16 << 20) + 1)
+    with refused("r.toml", "over 16 MiB"):
+        plan(model, "r.toml")
+    with refused("more than 262144 tensors"):
+        plan(model, Recipe("copy", keep_layers=[0] * 30_000))
+
+
 def test_an_empty_list_of_types_is_reported(model):
     Path("types.txt").touch()
     assert warned(plan(model, "q4_0", tensor_type_file="types.txt"), "types.txt is empty")

@@ -27,6 +27,8 @@ def experts():
     tensors, metadata = builders.transformer(experts=2, tied=True, hidden=1024, rows=5)
     entries = builders.importances(tensors)
     builders.write_imatrix("in.imatrix", {k: v for k, v in entries.items() if "attn_q" not in k})
+    dense = {"norm": 1 + weights(256, dtype="f4"), "up": weights(256, 256), "down": weights(3, 256)}
+    tensors |= {f"blk.2.ffn_{part}.weight": values for part, values in dense.items()}
     source = write_gguf("in.gguf", tensors, metadata)
     return {"source": source, "target": "q4_k_m", "imatrix": "in.imatrix"}
 
@@ -279,6 +281,7 @@ OVER_LIMITS = {
     "mel filters": b"lmgg" + ints(9, 3, 64, 2, 0, 3, 64, 2, 0, 80, 1, 80, 2**22),
     "vocabulary": b"lmgg" + ints(2**28, 8, 64, 2, 1, 1, 2**28),
     "token": b"lmgg" + ints(1, 8, 64, 2, 1, 1, 1, 2**30),
+    "safetensors": struct.pack("<Q", 10**8 + 1) + b'{"a":',
     "imatrix": ints(1, 1) + b"x" + ints(1, 2**28),
 }
 OPEN_UNDER_A_CAP = """
