@@ -116,12 +116,13 @@ def _gpt2() -> Table:
     }  # fmt: skip
 
 
-def _opt(sharpness: int = 64, residual: int = 8) -> Table:
+def _opt() -> Table:
     """OPT is GPT-2 with ReLU, and GELU(kx) / k is within 0.17 / k of ReLU(x).
 
     Dividing fc2 by all of k would make its blocks' scales subnormal. So the residual stream keeps
     a part of the factor, which no layer norm sees.
     """
+    sharpness, residual = 64, 8  # k, and that part; powers of two, so that scaling is exact
     decoder, width, inner = "model.decoder", "hidden_size", "ffn_dim"
     layer, embedding = f"{decoder}.layers.{{n}}", f"{decoder}.embed_tokens"
     qkv = [f"{layer}.self_attn.{x}_proj" for x in "qkv"]

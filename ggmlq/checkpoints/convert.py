@@ -197,12 +197,10 @@ class Conversion:
         placer = Placer(mapping, config, self.path)
         tensors: Tensors = placer.by_full_name(stored)
         layout = BaseLayout(mapping.optional_prefix, placer.ties(), placer.stored_transposed, True)
-        embeddings = [rule.tied_to for rule in mapping.rules if rule.tied_to]
         for adapter in adapters:
             changed = merge(tensors, adapter, layout)
-            for name in changed.keys() & embeddings:
-                if changed[name].shape != tensors[name].shape:
-                    config = mapping.configured(config, vocab_size=changed[name].shape[0])
+            if size := _new_vocabulary_size(tensors, changed, mapping, adapter):
+                config = mapping.configured(config, vocab_size=size)
             tensors |= changed
         return Placer(mapping, config, self.path).place(tensors, self.warnings), config
 
@@ -228,6 +226,25 @@ class Conversion:
                 f"llama.cpp has no sliding window for this architecture, so its results differ "
                 f"from the model's after {window} tokens."
             )
+
+
+def _new_vocabulary_size(
+    tensors: Tensors, changed: Tensors, mapping: TensorMapping, adapter: Adapter
+) -> int | None:
+    """Only the embedding and the output may change size, and only together."""
+    resized = {name for name, tensor in changed.items() if tensor.shape != tensors[name].shape}
+    if not resized:
+        return None
+    pairs = ({rule.sources[0], rule.tied_to} for rule in mapping.rules if rule.tied_to)
+    sizes = {changed[name].shape[0] for name in resized}
+    if resized not in pairs or len(sizes) > 1:
+        first = changed[min(resized)]
+        raise adapter.error(
+            first,
+            f"is saved with shape {first.shape}, and the model's is {tensors[first.name].shape}. "
+            "An adapter for a larger vocabulary must save both the embedding and the output.",
+        )
+    return sizes.pop()
 
 
 def _general_keys(mapping: TensorMapping, tensors: list[LazyTensor]) -> dict[str, Value]:

@@ -26,7 +26,8 @@ _BAND_BYTES = 12 << 20
 _BANDS_KEPT = 3
 _READ_BYTES = 1 << 20
 _GAP_WORTH_A_READ = 32 << 10  # reading this much costs about as much as one more call
-_TILE_ROWS = 64  # whose cache lines all stay in the first-level cache
+_TILE_ROWS = 256
+_CACHE_LINE = 64
 
 
 def row_width(shape: tuple[int, ...]) -> int:
@@ -144,6 +145,17 @@ def transposed(matrix: LazyTensor) -> LazyTensor:
     return replace(matrix, shape=matrix.shape[::-1], read=_Transposer(matrix))
 
 
+def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
+    """By way of rows an odd number of cache lines long: the usual lengths share one cache set."""
+    (height, width), per_line = columns.shape, _CACHE_LINE // columns.itemsize
+    padded = (-(-width // per_line) | 1) * per_line
+    staging = np.empty((min(height, _TILE_ROWS), padded), columns.dtype)[:, :width]
+    for top in range(0, height, _TILE_ROWS):
+        tile = staging[: height - top]
+        tile[...] = columns[top : top + _TILE_ROWS]
+        out[:, top : top + _TILE_ROWS] = tile.T
+
+
 class _Transposer:
     """A row of the result is spread over the whole source, so columns are read a band at a time.
 
@@ -167,10 +179,7 @@ class _Transposer:
         out = np.empty((stop - first, height), self._element)
         for start in range(first - first % width, stop, width):
             columns = self._band(start)[:, max(first - start, 0) : stop - start]
-            rows = out[max(start - first, 0) :][: columns.shape[1]]
-            tile = max(_TILE_ROWS, 4096 // len(rows))
-            for top in range(0, height, tile):
-                rows[:, top : top + tile] = columns[top : top + tile].T
+            _transpose_into(out[max(start - first, 0) :][: columns.shape[1]], columns)
         return out
 
     def _band(self, start: int) -> NDArray[Any]:

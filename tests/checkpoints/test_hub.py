@@ -1,0 +1,67 @@
+"""Which files hf:// fetches, with a folder standing in for the Hub."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from .building import assert_close, checkpoint, edit_json, read_all, shard
+
+
+class EntryNotFoundError(Exception):
+    pass
+
+
+class LocalEntryNotFoundError(EntryNotFoundError):
+    pass
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    def download(repository, name, revision):
+        client.asked.append((repository, name, revision))
+        if not (folder / name).exists():
+            raise EntryNotFoundError
+        if name in client.unreachable:
+            raise LocalEntryNotFoundError("no connection")
+        return folder / name
+
+    errors = SimpleNamespace(
+        EntryNotFoundError=EntryNotFoundError, LocalEntryNotFoundError=LocalEntryNotFoundError
+    )
+    client = SimpleNamespace(hf_hub_download=download, utils=errors, asked=[], unreachable=[])
+    client.list_repo_files = lambda repository, revision: [path.name for path in folder.iterdir()]
+    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+    monkeypatch.setitem(sys.modules, "huggingface_hub.utils", errors)
+    return client
+
+
+def test_only_the_needed_files_are_fetched(hub, folder, convert):
+    shard(folder, checkpoint(folder))
+    needed = sorted(path.name for path in folder.iterdir())
+    for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.json", "README.md"):
+        (folder / name).touch()
+    assert_close(convert("hf://owner/name@refs/pr/1"), read_all(folder))
+    assert sorted(hub.asked) == [("owner/name", name, "refs/pr/1") for name in needed]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("config.json", {"model_type": "mamba"}, "mamba"),
+        ("config.json", {"hidden_act": "relu"}, "hidden_act"),
+        ("tokenizer.json", {"pre_tokenizer": None}, "--pre-tokenizer"),
+    ],
+)
+def test_refusals_come_before_the_weights(name, change, words, hub, llama, refused):
+    edit_json(llama / name, **change)
+    refused(words, "hf://owner/name")
+    assert {name for _, name, _ in hub.asked} <= {"config.json", "tokenizer.json"}
+
+
+def test_failures_are_explained(hub, llama, refused, monkeypatch):
+    refused("not of the form", "hf://owner/name/file.safetensors")
+    hub.unreachable.append("tokenizer.json")
+    refused(r"tokenizer.json could not be fetched \(no connection\)", "hf://owner/name")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    refused(r"ggmlq\[hub\]", "hf://owner/name")
