@@ -156,7 +156,7 @@ def normalised_importance(values: NDArray[Any]) -> Floats:
     for row, out in zip(values, result, strict=True):
         seen = row[row > 0].astype(np.float64)
         if seen.size:
-            unseen = np.partition(seen, seen.size // 2)[seen.size // 2] / 64
+            unseen = np.partition(seen, seen.size // 2)[seen.size // 2] / 16
             with np.errstate(under="ignore"):
                 out[:] = np.maximum(np.where(row > 0, row, unseen) / seen.max(), 2.0**-30)
     return result

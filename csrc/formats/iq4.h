@@ -8,7 +8,7 @@ static const coding iq4_xs_coding = {.span = 32, .code_bits = 4, .levels = iq4_l
 static const symmetric_format iq4_search = {
     .span = 32, .lowest = -127, .highest = 113, .iq4 = true, .multipliers = {-32, 31, 1}, .emphasis = {0.3f, 0.1f},
     .efforts = {{{4, -108, -10}, {3, 104, 12}, 0, {1, -32, 0}, 0},
-                {{10, -96, -5.5f}, {8, 94, 6}, 2, {6, -32, 0.5f}, 2},
+                {{8, -100, -6.5f}, {6, 96, 7.5f}, 2, {6, -32, 0.5f}, 2},
                 {{48, -78, -1.8f}, {40, 76, 2}, 2, {32, -33, 0.2f}, 4}}};
 
 static void unpack_iq4_nl(const uint8_t *blocks, unpacked_tile *tile) { unpack_small_symmetric(blocks, 4, tile); }

@@ -28,18 +28,15 @@ typedef struct {
     vb codes[RUNS];
 } symmetric_result;
 
-/* A cubic through the midpoints of the table. It errs only close to a midpoint, where either
- * neighbour will do for judging a scale. */
-INLINE vf iq4_position(vf t) {
-    const vf curve = vf_mul_add(vf_mul_add(t, vf_splat(-1.49e-6f), vf_splat(-1.2e-5f)), t, vf_splat(0.08174f));
-    return vf_mul_add(curve, t, vf_splat(7.90f));
-}
-
+/* By a polynomial through the table's midpoints. It errs only within 0.03 steps of one, where
+ * either neighbour will do for judging a scale. */
 INLINE vf iq4_level(vf t) {
     static const uint8_t raised[16] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
-    const vf position = iq4_position(vf_clamp(t, vf_splat(-127), vf_splat(113)));
-    const vi code = vf_truncate(vf_add(position, vf_splat(0.5f)));
-    return vf_from_int(vi_sub(vi_lookup(raised, code), vi_splat(127)));
+    t = vf_clamp(t, vf_splat(-127), vf_splat(113));
+    const vf square = vf_square(t);
+    const vf odd = vf_mul_add(vf_mul_add(square, vf_splat(8.468e-11f), vf_splat(-2.755e-6f)), square, vf_splat(0.08521f));
+    const vf even = vf_mul_add(square, vf_splat(-4.4e-6f), vf_splat(8.387f));
+    return vf_from_int(vi_sub(vi_lookup(raised, vf_truncate(vf_mul_add(odd, t, even))), vi_splat(127)));
 }
 
 INLINE vi iq4_code(vf t) {

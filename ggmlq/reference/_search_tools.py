@@ -1,0 +1,114 @@
+"""What the searches share. Their arrays have the axes (block, sub-block, weight)."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Trials = tuple[int, float, float]  # count, first, step
+F16_MAX = 65504.0
+
+
+def values_of(trials: Trials) -> list[float]:
+    return [trials[1] + trials[2] * k for k in range(trials[0])]
+
+
+def total(values: Array) -> Array:
+    """Over each sub-block."""
+    return np.asarray(values.sum(axis=-1, keepdims=True))
+
+
+def block_total(values: Array) -> Array:
+    return np.asarray(values.sum(axis=(1, 2), keepdims=True))
+
+
+def ratio(a: Any, b: Array) -> Array:
+    return np.where(b == 0, 0, a / b)
+
+
+def pick_along(values: Array, index: Array, axis: int = -1) -> Array:
+    return np.take_along_axis(values, np.expand_dims(index, axis), axis)
+
+
+def least(candidates: Iterable[tuple[Array, ...]]) -> tuple[Array, ...]:
+    """Each candidate is a loss and what gave it. The first of the best wins, place by place."""
+    rivals = iter(candidates)
+    best = next(rivals)
+    for rival in rivals:
+        better = rival[0] < best[0]
+        best = tuple(np.where(better, new, old) for new, old in zip(rival, best, strict=True))
+    return best
+
+
+def storable(values: Array, limit: float = F16_MAX) -> Array:
+    return np.asarray(np.clip(values, -limit, limit).astype(np.float16), np.float64)
+
+
+def storable_super_scale(values: Array, limit: float = F16_MAX) -> Array:
+    """The smallest round away from zero, or they would clip the largest sub-block."""
+    coarse = np.abs(values) < 2.0**-19
+    return storable(values + coarse * np.sign(values) * 1.01 * 2.0**-25, limit)
+
+
+class Ladder(NamedTuple):
+    """The integers that a sub-block's multiplier can be."""
+
+    lowest: int
+    highest: int
+    step: int = 1
+
+    def closest(self, ideal: Array, rank: int = 0) -> Array:
+        rung = np.rint((ideal - self.lowest) / self.step) * self.step + self.lowest
+        nearest = np.clip(rung, self.lowest, self.highest)
+        away = self.step * ((rank + 1) // 2 if rank % 2 else -(rank // 2))
+        moved: Array = nearest + np.where(ideal < nearest, -away, away)
+        return np.clip(moved, self.lowest, self.highest)
+
+
+class Weights(NamedTuple):
+    """Every search minimises the sum of w * (y - x)²."""
+
+    x: Array
+    w: Array
+    dominated: Array  # where one weight has nearly all of its sub-block's importance
+
+    @staticmethod
+    def of(
+        blocks: Array, importance: Array | None, span: int, emphasis: tuple[float, float]
+    ) -> "Weights":
+        """Large weights matter more to a model than RMSE says, so `emphasis` favours them."""
+        x = blocks.reshape(len(blocks), -1, span).astype(np.float64)
+        x[np.abs(x) <= 2.0**-40] = 0
+        a = np.ones_like(x) if importance is None else importance.reshape(x.shape)
+        heaviest = a.max(axis=-1, keepdims=True)
+        favour = 1 + emphasis[importance is not None] * ratio(x * x, total(x * x) / span)
+        return Weights(x, favour * np.maximum(a, heaviest * 2.0**-20), heaviest > 0.95 * total(a))
+
+    def heaviest(self) -> Array:
+        return pick_along(self.x, self.w.argmax(axis=-1))
+
+    def error(self, y: Array) -> Array:
+        return total(self.w * (y - self.x) ** 2)
+
+    def best_scale(self, levels: Array) -> Array:
+        return ratio(total(self.w * levels * self.x), total(self.w * levels * levels))
+
+    def choose_super_scale(
+        self, scales: Array, levels: Array, ladder: Ladder, tops: Trials
+    ) -> Array:
+        """Give the largest scale each trial multiplier, and keep the d that rounds all best."""
+        top = pick_along(scales, np.abs(scales).argmax(axis=1), axis=1)
+
+        def trial(multiplier: float) -> tuple[Array, Array]:
+            d = storable_super_scale(top / multiplier)
+            return block_total(self.error(d * ladder.closest(ratio(scales, d)) * levels)), d
+
+        return least(map(trial, values_of(tops)))[1]
+
+    def refit_super_scale(self, multiplied_levels: Array, limit: float = F16_MAX) -> Array:
+        weighted = self.w * multiplied_levels
+        return storable(
+            ratio(block_total(weighted * self.x), block_total(weighted * multiplied_levels)), limit
+        )

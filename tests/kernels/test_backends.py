@@ -1,0 +1,209 @@
+"""Every back end, compiler and CPU gives the same bytes, with no warning and no undefined behaviour."""
+
+import platform
+import shutil
+import struct
+import subprocess
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.peers import UnavailableError
+from ggmlq import QType, _kernels, quantize_array
+from ggmlq.qtype import SEARCHED, nbytes
+
+from .samples import BLOCK_TYPES, ENCODABLE, bell, corner_cases, random_blocks, skewed_importance
+
+CSRC = Path(__file__).parents[2] / "csrc"
+FLAGS = "-std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno"
+WARNINGS = "-Wall -Wextra -Wpedantic -Wconversion -Wdouble-promotion -Wvla -Werror"
+SANITIZERS = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES = range(5)
+
+
+def raw(array):
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+@dataclass
+class Call:
+    operation: int
+    a: np.ndarray
+    a_type: QType = QType.F32
+    b_type: QType = QType.F32
+    b: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
+    floats: np.ndarray | None = None
+    effort: int = 1
+
+    @property
+    def out_bytes(self):
+        if self.operation == CONVERT:
+            return nbytes(
+                self.b_type, self.a.nbytes // self.a_type.block_bytes * self.a_type.block_size
+            )
+        if self.operation == ADD_PRODUCT:
+            return self.floats.nbytes
+        return {COMPARE: 32, HISTOGRAM: 128, ROW_ENERGIES: 4 * len(self.a)}[self.operation]
+
+    def request(self, number):
+        floats = b"" if self.floats is None else self.floats.tobytes()
+        misalignment = number % 4 if self.operation < ADD_PRODUCT else 0
+        sizes = (self.a.nbytes, self.b.nbytes, len(floats) // 4, self.out_bytes, len(self.a))
+        head = struct.pack(
+            "<10I", self.operation, self.a_type, self.b_type, self.effort, misalignment, *sizes
+        )
+        return head + self.a.tobytes() + self.b.tobytes() + floats
+
+    def reply(self, backend):
+        a, out = raw(self.a), np.empty(self.out_bytes, np.uint8)
+        if self.operation == CONVERT:
+            try:
+                backend.convert(a, self.a_type, out, self.b_type, self.floats, self.effort)
+            except _kernels.RefusedValue as refusal:
+                return struct.pack("<Q", refusal.args[0] + 1)
+        elif self.operation == COMPARE:
+            out = struct.pack(
+                "<3dQ", *backend.compare(a, self.a_type, raw(self.b), self.b_type, self.floats)
+            )
+        elif self.operation == HISTOGRAM:
+            out = struct.pack("<16Q", *backend.histogram(a, self.a_type))
+        elif self.operation == ADD_PRODUCT:
+            backend.add_product(out := self.floats.copy(), self.a, self.b)
+        else:
+            backend.row_energies(self.a, self.floats, out.view(np.float32))
+        return bytes(8) + bytes(out)
+
+
+def finite_blocks(qtype):
+    """Random ones whose weights hold no NaN, since a computed NaN's bits are not portable."""
+    blocks = random_blocks(qtype, 43, qtype.block_size)
+    decoded = np.empty((len(blocks), qtype.block_size), np.float32)
+    _kernels.backends()[0].convert(raw(blocks), qtype, raw(decoded), QType.F32)
+    return blocks[np.isfinite(decoded).all(axis=1)]
+
+
+@cache
+def calls():
+    x, patterns = corner_cases(), np.arange(65536, dtype=np.uint16)
+    found = [Call(CONVERT, patterns, source) for source in (QType.F16, QType.BF16)]
+    found.append(Call(CONVERT, patterns, QType.F16, QType.F16))
+    for qtype in ENCODABLE:
+        odd = x.ravel()[: x.size - 3 * qtype.block_size]
+        importance = skewed_importance(3 * max(qtype.block_size, 32)) / np.float32(2**26)
+        for effort in range(3) if qtype in SEARCHED else [1]:
+            for floats in (None, importance):
+                found.append(Call(CONVERT, odd, b_type=qtype, floats=floats, effort=effort))
+        for source in (QType.F16, QType.BF16):
+            found.append(Call(CONVERT, quantize_array(odd[:12288], source), source, qtype))
+        found += [Call(CONVERT, odd[:count], b_type=qtype) for count in (0, qtype.block_size)]
+        for extreme in (np.nan, -np.inf, 6.5e4, 5e5, -8e6, 2e8, 3.4e38):
+            for sign in (1, -1):
+                row = np.abs(bell(1, 768)[0]) * sign
+                row[300] = extreme
+                found.append(
+                    Call(CONVERT, row, b_type=qtype, floats=importance if sign < 0 else None)
+                )
+        found.append(
+            Call(COMPARE, odd, b_type=qtype, b=quantize_array(odd, qtype), floats=importance)
+        )
+    for qtype in BLOCK_TYPES:
+        found += [
+            Call(operation, finite_blocks(qtype), qtype) for operation in (CONVERT, HISTOGRAM)
+        ]
+    found.append(Call(COMPARE, patterns, QType.BF16, QType.F16, patterns))
+    found.append(Call(ADD_PRODUCT, bell(5, 3), b=bell(3, 77), floats=bell(5, 77)))
+    found.append(Call(ROW_ENERGIES, bell(5, 77), floats=np.abs(bell(1, 77)[0])))
+    return found
+
+
+@cache
+def expected_replies():
+    return [call.reply(_kernels.backends()[0]) for call in calls()]
+
+
+def describe(call):
+    return f"operation {call.operation}, {call.a_type.name} to {call.b_type.name}, effort {call.effort}"
+
+
+def test_the_portable_back_end_agrees():
+    portable = _kernels.backends()[-1]
+    assert portable.name == "portable"
+    for call, expected in zip(calls(), expected_replies(), strict=True):
+        assert call.reply(portable) == expected, describe(call)
+
+
+def test_algebra():
+    matrix, left, right = bell(5, 77), bell(5, 3, 1), bell(3, 77, 2)
+    expected, energies = matrix + left @ right, np.empty(5, np.float32)
+    _kernels.backends()[0].add_product(matrix, left, right)
+    _kernels.backends()[0].row_energies(matrix, right[0], energies)
+    assert matrix == pytest.approx(expected, abs=1e-7)
+    assert energies == pytest.approx(matrix**2 @ right[0], abs=1e-8)
+
+
+def installed(program):
+    if platform.machine() != "x86_64" or not shutil.which(program):
+        raise UnavailableError(f"needs {program} on x86-64")
+    return program
+
+
+def build(folder, compiler, flags):
+    sources = [*CSRC.glob("*.c"), Path(__file__).with_name("harness.c")]
+    options = f"{FLAGS} {WARNINGS} {flags}".split()
+    command = [
+        installed(compiler),
+        *options,
+        f"-I{CSRC}",
+        *sources,
+        "-lm",
+        "-o",
+        folder / "harness.exe",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return folder / "harness.exe"
+
+
+def check_replies(command, backends):
+    requests = b"".join(call.request(number) for number, call in enumerate(calls()))
+    done = subprocess.run(command, input=requests, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    names, _, replies = done.stdout.partition(b"\n")
+    assert names.decode().split() == backends
+    at = 0
+    for call, expected in zip(calls(), expected_replies(), strict=True):
+        for backend in backends:
+            assert replies[at : at + len(expected)] == expected, f"{backend}: {describe(call)}"
+            at += len(expected)
+    assert at == len(replies)
+
+
+@pytest.mark.peer
+def test_neon_under_emulation(tmp_path):
+    emulator = installed("qemu-aarch64")
+    check_replies(
+        [emulator, build(tmp_path, "aarch64-linux-gnu-gcc", "-O3 -static")], ["neon", "portable"]
+    )
+
+
+@pytest.mark.peer
+def test_a_cpu_without_avx(tmp_path):
+    emulator = [installed("qemu-x86_64"), "-cpu", "core2duo"]
+    check_replies([*emulator, build(tmp_path, "gcc", "-O3")], ["portable"])
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("flags", ["-O3 -march=native", SANITIZERS], ids=["native", "sanitized"])
+def test_clang(tmp_path, flags):
+    check_replies(
+        [build(tmp_path, "clang", flags)], [backend.name for backend in _kernels.backends()]
+    )
+
+
+@pytest.mark.peer
+def test_cross_compiling_for_windows(tmp_path):
+    program = build(tmp_path, "x86_64-w64-mingw32-gcc", "-O2 -Wa,-muse-unaligned-vector-move")
+    assert program.read_bytes()[:2] == b"MZ"
