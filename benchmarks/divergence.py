@@ -10,7 +10,20 @@ CHUNKS = {"evaluation.txt": 6, "code.txt": 4}
 
 
 def _perplexity(model: Path, text: str, *arguments: object) -> str:
-    done = run("llama-perplexity", "-m", model, "-c", 512, "-b", 512, "--chunks", CHUNKS[text], "-t", 1, *arguments)
+    done = run(
+        "llama-perplexity",
+        "-m",
+        model,
+        "-c",
+        512,
+        "-b",
+        512,
+        "--chunks",
+        CHUNKS[text],
+        "-t",
+        1,
+        *arguments,
+    )
     return done.stdout + done.stderr
 
 

@@ -62,7 +62,9 @@ def theirs(case: Case, preset: str) -> Result:
 def ours(case: Case, target: str, **options: Any) -> Result:
     source = real_file(REAL[case.model])
     imatrix = real_imatrix(source.name) if case.imatrix else None
-    return measured(case, lambda path: ggmlq.quantize_file(source, path, target, imatrix=imatrix, **options))
+    return measured(
+        case, lambda path: ggmlq.quantize_file(source, path, target, imatrix=imatrix, **options)
+    )
 
 
 def at_their_size(case: Case, preset: str) -> Result:
@@ -87,10 +89,18 @@ def compare(
             mine, peer = measure(case, preset).kld, theirs(case, preset).kld
             ratios[case].append(mine / peer)
             rows[-1].append(f"{mine / peer:.2f} ({mine:.3g})")
-    rows.append(["geometric mean", *(f"{statistics.geometric_mean(r):.2f}" for r in ratios.values())])
-    print_table(f"{title}: ggmlq's KLD over llama-quantize's (and ggmlq's KLD)", ["preset", *(c.label for c in cases)], rows)
+    rows.append(
+        ["geometric mean", *(f"{statistics.geometric_mean(r):.2f}" for r in ratios.values())]
+    )
+    print_table(
+        f"{title}: ggmlq's KLD over llama-quantize's (and ggmlq's KLD)",
+        ["preset", *(c.label for c in cases)],
+        rows,
+    )
     pooled = [ratio for column in ratios.values() for ratio in column]
-    print(f"Overall geometric mean {statistics.geometric_mean(pooled):.3f}, largest {max(pooled):.3f}")
+    print(
+        f"Overall geometric mean {statistics.geometric_mean(pooled):.3f}, largest {max(pooled):.3f}"
+    )
 
 
 def cases_for(text: str = "evaluation.txt") -> list[Case]:
@@ -104,7 +114,10 @@ def draw_chart(path: str) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, model in zip(figure.subplots(1, 2), REAL, strict=True):
         for imatrix, style in ((False, "-"), (True, "--")):
-            for tool, measure, colour in (("llama-quantize", theirs, "0.45"), ("ggmlq", at_their_size, "C0")):
+            for tool, measure, colour in (
+                ("llama-quantize", theirs, "0.45"),
+                ("ggmlq", at_their_size, "C0"),
+            ):
                 points = [measure(Case(model, imatrix), preset) for preset in SIZES_OF]
                 sizes, divergences = [p.size / 1e6 for p in points], [p.kld for p in points]
                 label = f"{tool}, imatrix" if imatrix else tool
@@ -119,7 +132,9 @@ def draw_chart(path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help="presets, sizes or codebooks")
     parser.add_argument("--chart", metavar="FILE", help="draw KLD against file size")
     arguments = parser.parse_args()

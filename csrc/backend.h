@@ -13,7 +13,8 @@
 #error "ggmlq needs a little-endian CPU"
 #endif
 #if FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2
-#error "ggmlq needs float arithmetic without excess precision: on 32-bit x86, add -msse2 -mfpmath=sse"
+#error                                                                                             \
+    "ggmlq needs float arithmetic without excess precision: on 32-bit x86, add -msse2 -mfpmath=sse"
 #endif
 
 #if (defined(__x86_64__) || defined(_M_X64)) && !defined(_M_ARM64EC)

@@ -1,14 +1,14 @@
 /* The bit layouts that the formats share. */
 
-#define DEFINE_WORD_ACCESS(bits)                                   \
-    INLINE uint##bits##_t load_u##bits(const void *p) {            \
-        uint##bits##_t word;                                       \
-        memcpy(&word, p, sizeof word);                             \
-        return word;                                               \
-    }                                                              \
-    INLINE void store_u##bits(void *p, uint64_t value) {           \
-        const uint##bits##_t word = (uint##bits##_t)value;         \
-        memcpy(p, &word, sizeof word);                             \
+#define DEFINE_WORD_ACCESS(bits)                                                                   \
+    INLINE uint##bits##_t load_u##bits(const void *p) {                                            \
+        uint##bits##_t word;                                                                       \
+        memcpy(&word, p, sizeof word);                                                             \
+        return word;                                                                               \
+    }                                                                                              \
+    INLINE void store_u##bits(void *p, uint64_t value) {                                           \
+        const uint##bits##_t word = (uint##bits##_t)value;                                         \
+        memcpy(p, &word, sizeof word);                                                             \
     }
 DEFINE_WORD_ACCESS(16)
 DEFINE_WORD_ACCESS(32)
@@ -16,7 +16,9 @@ DEFINE_WORD_ACCESS(64)
 
 #define EACH_BYTE 0x0101010101010101u
 
-INLINE vb vb_field(vb v, int from, int width) { return vb_and(vb_shr(v, from), vb_splat((1 << width) - 1)); }
+INLINE vb vb_field(vb v, int from, int width) {
+    return vb_and(vb_shr(v, from), vb_splat((1 << width) - 1));
+}
 
 /* Planes: 32 bytes hold a `width`-bit field of each code of 8 / width runs, lowest bits first. */
 INLINE vb load_plane(const uint8_t *planes, int width, int run) {
@@ -25,10 +27,13 @@ INLINE vb load_plane(const uint8_t *planes, int width, int run) {
 
 /* Stores bits from..from + width - 1 of every code. */
 INLINE void store_planes(uint8_t *planes, int width, const vb codes[RUNS], int from) {
-    UNROLL for (int plane = 0; plane < width; plane++) {
+    UNROLL
+    for (int plane = 0; plane < width; plane++) {
         vb bytes = vb_splat(0);
-        UNROLL for (int i = 0; i < 8 / width; i++)
-            bytes = vb_or(bytes, vb_shl(vb_field(codes[plane * 8 / width + i], from, width), i * width));
+        UNROLL
+        for (int i = 0; i < 8 / width; i++)
+            bytes = vb_or(bytes,
+                          vb_shl(vb_field(codes[plane * 8 / width + i], from, width), i * width));
         vb_store(planes + plane * RUN, bytes);
     }
 }
@@ -54,7 +59,8 @@ INLINE vb vb_repeat_word(uint64_t word) { return vb_from_words(word, word, word,
 INLINE vb spread_two_bit_fields(const void *p) {
     static const uint8_t value_of_nibble[16] = {0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0};
     const uint64_t first = 0x0101010100000000, step = 2 * EACH_BYTE;
-    const vb bytes = vb_lookup(p, vb_from_words(first, first + step, first + 2 * step, first + 3 * step));
+    const vb bytes =
+        vb_lookup(p, vb_from_words(first, first + step, first + 2 * step, first + 3 * step));
     const vb alone = vb_and(bytes, vb_repeat_word(0xC0300C03C0300C03));
     return vb_lookup(value_of_nibble, vb_or(vb_field(alone, 0, 4), vb_shr(alone, 4)));
 }
@@ -62,7 +68,8 @@ INLINE vb spread_two_bit_fields(const void *p) {
 /* 32 consecutive nibbles. */
 INLINE vb spread_nibbles(const void *p) {
     const uint64_t first = 0x0303020201010000, step = 4 * EACH_BYTE;
-    const vb bytes = vb_lookup(p, vb_from_words(first, first + step, first + 2 * step, first + 3 * step));
+    const vb bytes =
+        vb_lookup(p, vb_from_words(first, first + step, first + 2 * step, first + 3 * step));
     const vb alone = vb_and(bytes, vb_repeat_word(0xF00FF00FF00FF00F));
     return vb_or(vb_field(alone, 0, 4), vb_shr(alone, 4));
 }
@@ -76,7 +83,8 @@ INLINE unsigned get_field(const uint8_t *fields, int width, int k) {
 INLINE void pack_fields(uint8_t *fields, int width, const int32_t *values, int count, int from) {
     for (int k = 0; k < count; k += 8 / width) {
         unsigned byte = 0;
-        UNROLL for (int i = 0; i < 8 / width; i++)
+        UNROLL
+        for (int i = 0; i < 8 / width; i++)
             byte |= ((unsigned)values[k + i] >> from & ((1u << width) - 1)) << i * width;
         *fields++ = (uint8_t)byte;
     }

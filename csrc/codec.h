@@ -7,23 +7,24 @@ typedef struct {
     const coding *coding;
 } codec;
 
-#define FLOAT(name, id, bytes)                                                          \
-    static void decode_##name(const uint8_t *values, uint8_t *out, bool streaming) {   \
-        for (int i = 0; i < TILE; i += LANES)                                           \
-            store_weights(out + i * 4, widen_##name(values + i * bytes), streaming);    \
+#define FLOAT(name, id, bytes)                                                                     \
+    static void decode_##name(const uint8_t *values, uint8_t *out, bool streaming) {               \
+        for (int i = 0; i < TILE; i += LANES)                                                      \
+            store_weights(out + i * 4, widen_##name(values + i * bytes), streaming);               \
     }
-#define BLOCK(name, id, size, bytes)                                                    \
-    static void decode_##name(const uint8_t *blocks, uint8_t *out, bool streaming) {   \
-        unpacked_tile tile;                                                             \
-        unpack_##name(blocks, &tile);                                                   \
-        if (streaming) expand_tile(&tile, name##_coding, out, true);                    \
-        else expand_tile(&tile, name##_coding, out, false);                             \
+#define BLOCK(name, id, size, bytes)                                                               \
+    static void decode_##name(const uint8_t *blocks, uint8_t *out, bool streaming) {               \
+        unpacked_tile tile;                                                                        \
+        unpack_##name(blocks, &tile);                                                              \
+        if (streaming) expand_tile(&tile, name##_coding, out, true);                               \
+        else expand_tile(&tile, name##_coding, out, false);                                        \
     }
 #include "formats.def"
 
 static const codec codecs[] = {
 #define FLOAT(name, id, bytes) [id] = {decode_##name, encode_##name, NULL, NULL},
-#define BLOCK(name, id, size, bytes) [id] = {decode_##name, encode_##name, unpack_##name, &name##_coding},
+#define BLOCK(name, id, size, bytes)                                                               \
+    [id] = {decode_##name, encode_##name, unpack_##name, &name##_coding},
 #include "formats.def"
 };
 
@@ -63,7 +64,8 @@ INLINE const uint8_t *next_blocks(tile_reader *reader) {
         memset(reader->padded.bytes, 0, reader->tile_bytes);
         return memcpy(reader->padded.bytes, blocks, left);
     }
-    for (int i = 0; i < (int)reader->tile_bytes; i += CACHE_LINE) prefetch_beyond(blocks, PREFETCH_DISTANCE + i);
+    for (int i = 0; i < (int)reader->tile_bytes; i += CACHE_LINE)
+        prefetch_beyond(blocks, PREFETCH_DISTANCE + i);
     reader->next += reader->tile_bytes;
     return blocks;
 }
@@ -82,7 +84,8 @@ INLINE const float *tile_importance(ggmlq_importance importance, size_t at, tile
     size_t column = at % importance.columns;
     if (importance.columns - column >= TILE) return importance.values + column;
     for (size_t filled = 0, count; filled < TILE; filled += count, column = 0) {
-        count = importance.columns - column < TILE - filled ? importance.columns - column : TILE - filled;
+        count = importance.columns - column < TILE - filled ? importance.columns - column
+                                                            : TILE - filled;
         memcpy(buffer->weights + filled, importance.values + column, count * sizeof(float));
     }
     return buffer->weights;

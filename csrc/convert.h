@@ -6,7 +6,8 @@ static void decode_all(weight_run source, uint8_t *out, bool streaming) {
     streaming = streaming && (uintptr_t)out % 16 == 0;
     for (size_t tiles = source.count / TILE; tiles > 0; tiles--, out += TILE * sizeof(float))
         reader.codec->decode(next_blocks(&reader), out, streaming);
-    if (source.count % TILE) memcpy(out, next_weights(&reader), source.count % TILE * sizeof(float));
+    if (source.count % TILE)
+        memcpy(out, next_weights(&reader), source.count % TILE * sizeof(float));
     if (streaming) vec_end_streaming();
 }
 
@@ -33,7 +34,8 @@ static ggmlq_status find_culprit(const float *x, const encode_options *options,
 }
 
 /* How many tiles a classic formula has encoded. The general loop takes over from there. */
-static size_t try_formula(weight_run source, int type, const encode_options *options, uint8_t *out) {
+static size_t try_formula(weight_run source, int type, const encode_options *options,
+                          uint8_t *out) {
     const float_source x = {source.data, (format_id)source.format->id};
     const size_t tiles = source.count / TILE;
     if (source.format->block_size > 1 || (type != q8_0_id && wants_search(options))) return 0;
@@ -58,12 +60,15 @@ static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8
     tile_reader reader;
     tile_buffer wrapped_importance, last_blocks;
     start_reading(&reader, source);
-    const size_t done = try_formula(source, target->id, &(encode_options){importance.values, effort}, out);
+    const size_t done =
+        try_formula(source, target->id, &(encode_options){importance.values, effort}, out);
     if (done) reader.next += done * reader.tile_bytes;
-    for (size_t at = done * TILE, written = done * tile_bytes; at < source.count; at += TILE, written += tile_bytes) {
+    for (size_t at = done * TILE, written = done * tile_bytes; at < source.count;
+         at += TILE, written += tile_bytes) {
         const bool whole = source.count - at >= TILE;
         const float *x = next_weights(&reader);
-        const encode_options options = {tile_importance(importance, at, &wrapped_importance), effort};
+        const encode_options options = {tile_importance(importance, at, &wrapped_importance),
+                                        effort};
         if (!codecs[target->id].encode(x, &options, whole ? out + written : last_blocks.bytes)) {
             const ggmlq_status status = find_culprit(x, &options, target, culprit);
             *culprit += at;

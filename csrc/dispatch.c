@@ -102,8 +102,8 @@ static bool can_pair(weight_run a, weight_run b, ggmlq_importance importance) {
 }
 
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
-                           size_t out_bytes, ggmlq_importance importance, int effort,
-                           int streaming, size_t *culprit) {
+                           size_t out_bytes, ggmlq_importance importance, int effort, int streaming,
+                           size_t *culprit) {
     const weight_run from = checked(source), to = checked((ggmlq_blocks){type, out, out_bytes});
     if (!can_pair(from, to, importance) || effort < 0 || effort >= GGMLQ_EFFORTS)
         return GGMLQ_BAD_ARGUMENT;

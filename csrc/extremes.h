@@ -2,14 +2,18 @@
 
 INLINE vi largest_magnitude_bits(const float *x, int count) {
     vi largest = vi_magnitude(vi_load(x));
-    UNROLL for (int i = LANES; i < count; i += LANES) largest = vi_max(largest, vi_magnitude(vi_load(x + i)));
+    UNROLL
+    for (int i = LANES; i < count; i += LANES)
+        largest = vi_max(largest, vi_magnitude(vi_load(x + i)));
     return largest;
 }
 
 /* Of eight consecutive parts. Floats are compared as integers, so a NaN wins and is noticed. */
 INLINE vf largest_magnitudes(const float *x, int part_size) {
     vi largest[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) largest[i] = largest_magnitude_bits(x + i * part_size, part_size);
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        largest[i] = largest_magnitude_bits(x + i * part_size, part_size);
     return vf_from_bits(vi_max_each(largest));
 }
 
@@ -26,7 +30,9 @@ typedef struct {
 
 INLINE float_source from_f32(const float *x) { return (float_source){(const uint8_t *)x, f32_id}; }
 INLINE int width_of(format_id type) { return type == f32_id ? 4 : 2; }
-INLINE float_source advanced(float_source x, int weights) { return (float_source){x.data + weights * width_of(x.type), x.type}; }
+INLINE float_source advanced(float_source x, int weights) {
+    return (float_source){x.data + weights * width_of(x.type), x.type};
+}
 
 INLINE vf load_weights(float_source x, int at) {
     const uint8_t *p = advanced(x, at).data;
@@ -35,7 +41,8 @@ INLINE vf load_weights(float_source x, int at) {
 
 static float first_with_magnitude(float_source x, float magnitude) {
     float lanes[LANES], *lane = lanes;
-    while (!vi_any(vf_equal(vf_abs(load_weights(x, 0)), vf_splat(magnitude)))) x = advanced(x, LANES);
+    while (!vi_any(vf_equal(vf_abs(load_weights(x, 0)), vf_splat(magnitude))))
+        x = advanced(x, LANES);
     vf_store(lanes, load_weights(x, 0));
     while (fabsf(*lane) != magnitude) lane++;
     return *lane;
@@ -48,7 +55,8 @@ INLINE vf first_of_equals(float_source x, vf values, vi mask) {
     float lanes[RUNS];
     vf_store(lanes, values);
     for (int run = 0; run < RUNS; run++)
-        if (runs >> run & 1) lanes[run] = first_with_magnitude(advanced(x, run * RUN), fabsf(lanes[run]));
+        if (runs >> run & 1)
+            lanes[run] = first_with_magnitude(advanced(x, run * RUN), fabsf(lanes[run]));
     return vf_load(lanes);
 }
 
@@ -68,7 +76,8 @@ INLINE vf widen_upper_halves(vi bits, format_id type) {
 
 INLINE outermost outermost_weights(float_source x) {
     vi positives[RUNS], negatives[RUNS];
-    UNROLL for (int run = 0; run < RUNS; run++) {
+    UNROLL
+    for (int run = 0; run < RUNS; run++) {
         const uint8_t *p = advanced(x, run * RUN).data;
         const vi a = vi_load(p), b = vi_load(p + 32);
         if (x.type == f32_id) {
@@ -80,21 +89,24 @@ INLINE outermost outermost_weights(float_source x) {
         }
     }
     if (x.type == f32_id)
-        return (outermost){vf_from_bits(vi_max_each(positives)), vf_from_bits(vi_max_unsigned_each(negatives))};
+        return (outermost){vf_from_bits(vi_max_each(positives)),
+                           vf_from_bits(vi_max_unsigned_each(negatives))};
     const vi positive = vi_max_i16_each(positives), negative = vi_max_u16_each(negatives);
     return (outermost){widen_upper_halves(vi_max_i16(positive, vi_shl(positive, 16)), x.type),
                        widen_upper_halves(vi_max_u16(negative, vi_shl(negative, 16)), x.type)};
 }
 
 INLINE vf larger_in_magnitude(outermost outer) {
-    const vi positive = vi_magnitude(vf_bits(outer.positive)), negative = vi_magnitude(vf_bits(outer.negative));
+    const vi positive = vi_magnitude(vf_bits(outer.positive)),
+             negative = vi_magnitude(vf_bits(outer.negative));
     return vf_select(vi_less(positive, negative), outer.negative, outer.positive);
 }
 
 /* The first weight of largest magnitude, with its sign; +0 for a run of zeros. */
 INLINE vf signed_peaks(float_source x) {
     const outermost outer = outermost_weights(x);
-    const vi tied = vi_and(vf_less(vf_zero(), outer.positive), vf_equal(outer.positive, vf_negate(outer.negative)));
+    const vi tied = vi_and(vf_less(vf_zero(), outer.positive),
+                           vf_equal(outer.positive, vf_negate(outer.negative)));
     return vf_add(first_of_equals(x, larger_in_magnitude(outer), tied), vf_zero());
 }
 
@@ -103,12 +115,14 @@ static void one_sided_ranges(float_source x, vf *lo, vf *hi) {
     vf lows[RUNS], highs[RUNS];
     for (int run = 0; run < RUNS; run++) {
         const int at = run * RUN;
-        const vf a = load_weights(x, at), b = load_weights(x, at + 8), c = load_weights(x, at + 16), d = load_weights(x, at + 24);
+        const vf a = load_weights(x, at), b = load_weights(x, at + 8), c = load_weights(x, at + 16),
+                 d = load_weights(x, at + 24);
         lows[run] = vf_min(vf_min(a, b), vf_min(c, d));
         highs[run] = vf_max(vf_max(a, b), vf_max(c, d));
     }
     const vf minima = vf_min_each(lows);
-    *lo = first_of_equals(x, minima, vf_equal(minima, vf_zero())); /* the sign of a zero is stored */
+    *lo =
+        first_of_equals(x, minima, vf_equal(minima, vf_zero())); /* the sign of a zero is stored */
     *hi = vf_max_each(highs);
 }
 
@@ -136,10 +150,13 @@ INLINE vi too_small_to_invert(vf d, vf reciprocal) {
 }
 
 /* To nearest, ties away from zero. Adding 0.5 itself would round 0.49999997 up. */
-INLINE vi round_away(vf v) { return vf_truncate(vf_add(v, vf_flip(vf_splat(0.49999997f), vf_sign(v)))); }
+INLINE vi round_away(vf v) {
+    return vf_truncate(vf_add(v, vf_flip(vf_splat(0.49999997f), vf_sign(v))));
+}
 
 INLINE vb round_run_away(float_source x, vf factor) {
     vi q[4];
-    UNROLL for (int i = 0; i < 4; i++) q[i] = round_away(vf_mul(load_weights(x, i * LANES), factor));
+    UNROLL
+    for (int i = 0; i < 4; i++) q[i] = round_away(vf_mul(load_weights(x, i * LANES), factor));
     return vb_narrow(q[0], q[1], q[2], q[3]);
 }

@@ -13,7 +13,8 @@ typedef struct {
 enum { FORMULA_BATCH = 4 };
 
 INLINE void prefetch_run(float_source x) {
-    UNROLL for (int line = 0; line < RUN * width_of(x.type); line += CACHE_LINE)
+    UNROLL
+    for (int line = 0; line < RUN * width_of(x.type); line += CACHE_LINE)
         prefetch_beyond(x.data, 2 * FORMULA_BATCH * TILE * width_of(x.type) + line);
 }
 
@@ -23,7 +24,8 @@ INLINE void prefetch_run(float_source x) {
         for (size_t done = 0; done < tiles;) {                                                     \
             const int batch = tiles - done < FORMULA_BATCH ? (int)(tiles - done) : FORMULA_BATCH;  \
             for (int t = 0; t < batch; t++)                                                        \
-                if (!scan_##family(advanced(x, t * TILE), bits, out + t * RUNS * bytes, rules + t))\
+                if (!scan_##family(advanced(x, t * TILE), bits, out + t * RUNS * bytes,            \
+                                   rules + t))                                                     \
                     return done;                                                                   \
             for (int t = 0; t < batch; t++, done++) {                                              \
                 for (int run = 0; run < RUNS; run++, x = advanced(x, RUN), out += bytes) {         \
@@ -41,4 +43,6 @@ INLINE void prefetch_run(float_source x) {
     }
 
 /* Q4_0, Q4_1, Q5_0 and Q5_1 have a search too. The formula gives ggml's bytes. */
-INLINE bool wants_search(const encode_options *options) { return options->importance || options->effort == GGMLQ_BEST; }
+INLINE bool wants_search(const encode_options *options) {
+    return options->importance || options->effort == GGMLQ_BEST;
+}

@@ -6,12 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum {
-    GGMLQ_OK,
-    GGMLQ_BAD_ARGUMENT,
-    GGMLQ_NOT_FINITE,
-    GGMLQ_TOO_LARGE
-} ggmlq_status;
+typedef enum { GGMLQ_OK, GGMLQ_BAD_ARGUMENT, GGMLQ_NOT_FINITE, GGMLQ_TOO_LARGE } ggmlq_status;
 
 typedef enum { GGMLQ_FAST, GGMLQ_NORMAL, GGMLQ_BEST, GGMLQ_EFFORTS } ggmlq_effort;
 
@@ -56,8 +51,8 @@ const ggmlq_format *ggmlq_format_at(size_t index);
  * `streaming` says that the output is too large for the cache. When a value is refused,
  * `*culprit` is its index. */
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
-                           size_t out_bytes, ggmlq_importance importance, int effort,
-                           int streaming, size_t *culprit);
+                           size_t out_bytes, ggmlq_importance importance, int effort, int streaming,
+                           size_t *culprit);
 
 ggmlq_status ggmlq_compare(const ggmlq_backend *backend, ggmlq_blocks a, ggmlq_blocks b,
                            ggmlq_importance importance, ggmlq_difference *difference);

@@ -35,7 +35,8 @@
 #include "measure.h"
 #include "algebra.h"
 
-#define DEFINE_BACKEND_NAMED(name) \
-    const ggmlq_backend ggmlq_##name = {#name, convert, compare, histogram, add_product, row_energies}
+#define DEFINE_BACKEND_NAMED(name)                                                                 \
+    const ggmlq_backend ggmlq_##name = {#name,     convert,     compare,                           \
+                                        histogram, add_product, row_energies}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);

@@ -1,9 +1,11 @@
 /* Error sums and histograms, for reports and for planning. */
 
 /* Weights whose squares are NaN, overflow or underflow in float32 take this path. */
-static void compare_exactly(const float *a, const float *b, const float *importance, ggmlq_difference *total) {
+static void compare_exactly(const float *a, const float *b, const float *importance,
+                            ggmlq_difference *total) {
     for (int i = 0; i < TILE; i++) {
-        const double x = a[i], error = fabs(x - (double)b[i]), weight = importance ? (double)importance[i] : 1;
+        const double x = a[i], error = fabs(x - (double)b[i]),
+                     weight = importance ? (double)importance[i] : 1;
         if (!(error <= DBL_MAX)) {
             total->not_finite++;
             continue;
@@ -14,10 +16,12 @@ static void compare_exactly(const float *a, const float *b, const float *importa
     }
 }
 
-INLINE void compare_tile(const float *a, const float *b, const float *importance, ggmlq_difference *total) {
+INLINE void compare_tile(const float *a, const float *b, const float *importance,
+                         ggmlq_difference *total) {
     vf signals[2] = {vf_zero(), vf_zero()}, noises[2] = {vf_zero(), vf_zero()}, largest = vf_zero();
     for (int i = 0; i < TILE; i += 2 * LANES) {
-        UNROLL for (int k = 0; k < 2; k++) {
+        UNROLL
+        for (int k = 0; k < 2; k++) {
             const vf x = vf_load(a + i + k * LANES), error = vf_sub(x, vf_load(b + i + k * LANES));
             const vf weight = importance ? vf_load(importance + i + k * LANES) : vf_splat(1);
             signals[k] = vf_mul_add(vf_square(x), weight, signals[k]);
@@ -37,7 +41,8 @@ INLINE void compare_tile(const float *a, const float *b, const float *importance
     if (largest_error > total->largest_error) total->largest_error = largest_error;
 }
 
-static void compare(weight_run a, weight_run b, ggmlq_importance importance, ggmlq_difference *difference) {
+static void compare(weight_run a, weight_run b, ggmlq_importance importance,
+                    ggmlq_difference *difference) {
     const bool same = a.data == b.data && a.format == b.format;
     tile_reader first, second;
     tile_buffer wrapped_importance;
@@ -78,10 +83,12 @@ static void histogram(weight_run source, uint64_t counts[GGMLQ_BINS]) {
         for (int bin = 0; bin < GGMLQ_BINS; bin += BINS_AT_ONCE) {
             vb hits[BINS_AT_ONCE] = {vb_splat(0), vb_splat(0), vb_splat(0), vb_splat(0)};
             for (size_t run = 0; run < runs; run++) {
-                UNROLL for (int k = 0; k < BINS_AT_ONCE; k++)
+                UNROLL
+                for (int k = 0; k < BINS_AT_ONCE; k++)
                     hits[k] = vb_sub(hits[k], vb_equal(bins[run], vb_splat(bin + k)));
             }
-            UNROLL for (int k = 0; k < BINS_AT_ONCE; k++) counts[bin + k] += vb_sum(hits[k]);
+            UNROLL
+            for (int k = 0; k < BINS_AT_ONCE; k++) counts[bin + k] += vb_sum(hits[k]);
         }
     }
 }

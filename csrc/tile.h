@@ -39,7 +39,9 @@ typedef struct {
 enum { CACHE_LINE = 64 };
 
 /* In integers, because the address may lie outside the array. */
-INLINE void prefetch_beyond(const uint8_t *p, int bytes) { vec_prefetch((const void *)((uintptr_t)p + (uintptr_t)bytes)); }
+INLINE void prefetch_beyond(const uint8_t *p, int bytes) {
+    vec_prefetch((const void *)((uintptr_t)p + (uintptr_t)bytes));
+}
 
 INLINE void store_weights(uint8_t *out, vf y, bool streaming) {
     if (streaming) vf_stream((float *)(void *)out, y);
@@ -55,7 +57,8 @@ INLINE void expand_tile(unpacked_tile *tile, coding coding, uint8_t *out, bool s
     for (int part = 0; part < TILE / coding.span; part++) {
         const vf scale = vf_splat(tile->scales[part]);
         const vf offset = coding.has_offset ? vf_splat(tile->offsets[part]) : vf_zero();
-        UNROLL for (int i = 0; i < coding.span; i += LANES, levels += LANES, out += sizeof(vf)) {
+        UNROLL
+        for (int i = 0; i < coding.span; i += LANES, levels += LANES, out += sizeof(vf)) {
             const vf y = vf_mul(vf_load_i8(levels), scale);
             store_weights(out, coding.has_offset ? vf_add(y, offset) : y, streaming);
         }
@@ -65,7 +68,8 @@ INLINE void expand_tile(unpacked_tile *tile, coding coding, uint8_t *out, bool s
 /* For formats with one fp16 scale per block, at byte `at`. */
 INLINE void unpack_block_scales(const uint8_t *blocks, int block_size, int block_bytes, int at,
                                 float scales[RUNS]) {
-    UNROLL for (int run = 0; run < RUNS; run++)
+    UNROLL
+    for (int run = 0; run < RUNS; run++)
         scales[run] = load_f16(blocks + run * RUN / block_size * block_bytes + at);
 }
 
@@ -73,7 +77,8 @@ INLINE void unpack_block_scales(const uint8_t *blocks, int block_size, int block
 INLINE void store_block_scales(uint8_t *blocks, int block_bytes, vf scales) {
     uint16_t halves[LANES];
     vf_store_f16(halves, scales);
-    UNROLL for (int i = 0; i < LANES; i++) memcpy(blocks + i * block_bytes, &halves[i], 2);
+    UNROLL
+    for (int i = 0; i < LANES; i++) memcpy(blocks + i * block_bytes, &halves[i], 2);
 }
 
 INLINE void store_block_scale_pairs(uint8_t *blocks, int block_bytes, vf first, vf second) {

@@ -1,33 +1,30 @@
-"""Tests marked `peer` skip when what they need is missing, unless GGMLQ_REQUIRE_PEERS is set."""
+"""Tests marked `peer` run only when GGMLQ_REQUIRE_PEERS is set; then a missing peer fails them."""
 
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks.peers import UnavailableError
+WITH_PEERS = bool(os.environ.get("GGMLQ_REQUIRE_PEERS"))
+REASON = "needs another program or a download; .ci/run installs those and runs it"
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=30,
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
     suppress_health_check=list(HealthCheck),
-)  # fmt: skip
+)
 settings.load_profile("seeded")
 
 
-def _skipping_if_unavailable(item):
-    try:
-        return (yield)
-    except (UnavailableError, ModuleNotFoundError) as error:
-        if os.environ.get("GGMLQ_REQUIRE_PEERS") or not item.get_closest_marker("peer"):
-            raise
-        pytest.skip(str(error))
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("peer") and not WITH_PEERS:
+            item.add_marker(pytest.mark.skip(reason=REASON))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item):
-    return (yield from _skipping_if_unavailable(item))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    return (yield from _skipping_if_unavailable(item))
+def pytest_terminal_summary(terminalreporter):
+    if not WITH_PEERS:
+        terminalreporter.write_line(f"Skipped: each test marked `peer` {REASON}.")

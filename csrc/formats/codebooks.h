@@ -1,5 +1,7 @@
 /* The codebooks, which are part of the formats. A pattern holds one digit per weight, first weight
- * lowest: eight digits of 2 bits, or for IQ3 four of 4 bits. A digit numbers the format's levels. */
+ * lowest: eight digits of 2 bits, or for IQ3 four of 4 bits. A digit numbers the format's levels.
+ */
+/* clang-format off */
 
 static const uint16_t iq1_patterns[2048 + 1] = {
     0x0000,0x0002,0x0005,0x0008,0x000A,0x0011,0x0015,0x0020,0x0022,0x0028,0x002A,0x0045,0x0051,0x0054,0x0056,0x0065,

@@ -2,7 +2,8 @@
  *   IQ1_S: fp16 d, 32 low index bytes, a word per run of top index bits, 3-bit scale and shift
  *   IQ1_M: 32 low index bytes, 32 nibbles of top index bits and shift, four words of four 3-bit
  *          scales and a nibble of d
- * As in all codebook formats, a code is the weight's digit, plus 8 if its sign or shift bit is set. */
+ * As in all codebook formats, a code is the weight's digit, plus 8 if its sign or shift bit is set.
+ */
 
 static const codebook iq1_book = {iq1_patterns, 2048, 2, {0, 8, 16}};
 static const int8_t iq1_levels[16] = {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7};
@@ -12,6 +13,7 @@ static const coding iq1_m_coding = {.span = 16, .code_bits = 4, .levels = iq1_le
 /* GPU kernels form 1.125 * d * 15 in fp16. */
 #define IQ1_LARGEST_D 3880.0f
 
+/* clang-format off */
 static const codebook_format iq1_s_search = {
     .book = &iq1_book, .span = 32, .signs = SHIFT_PER_RUN, .unit = 0.125f, .top_multiplier = 15,
     .per_rms = 0.14f, .per_peak = 0, .largest_d = IQ1_LARGEST_D, .emphasis = {0.5f, 0.1f},
@@ -25,6 +27,7 @@ static const codebook_format iq1_m_search = {
     .efforts = {{{1, 0.95f, 0}, 0, {4, 15, 0.5f}, 1},
                 {{2, 0.8f, 0.25f}, 0, {8, 13.5f, 0.5f}, 2},
                 {{5, 0.6f, 0.17f}, 1, {16, 12, 0.3f}, 3}}};
+/* clang-format on */
 
 /* Patterns are followed by 8 spare bytes, which spread_two_bit_fields reads. */
 typedef struct {
@@ -33,10 +36,13 @@ typedef struct {
 } codebook_entries;
 
 INLINE void unpack_entries(const codebook_entries *entries, int digit_bits, unpacked_tile *tile) {
-    UNROLL for (int run = 0; run < RUNS; run++) {
+    UNROLL
+    for (int run = 0; run < RUNS; run++) {
         const uint16_t *patterns = entries->patterns + run * 2 * digit_bits;
-        const vb digits = digit_bits == 2 ? spread_two_bit_fields(patterns) : spread_nibbles(patterns);
-        tile->codes[run] = vb_or(digits, vb_and(vb_from_bits(load_u32(entries->flags + run * GROUPS)), vb_splat(8)));
+        const vb digits =
+            digit_bits == 2 ? spread_two_bit_fields(patterns) : spread_nibbles(patterns);
+        tile->codes[run] = vb_or(
+            digits, vb_and(vb_from_bits(load_u32(entries->flags + run * GROUPS)), vb_splat(8)));
     }
 }
 
@@ -49,8 +55,10 @@ static void unpack_iq1_s(const uint8_t *block, unpacked_tile *tile) {
         const unsigned word = load_u16(block + 34 + 2 * run);
         tile->scales[run] = odd_multiple(step, word >> 12 & 7);
         store_u32(entries.flags + run * GROUPS, 0u - (word >> 15));
-        UNROLL for (int l = 0; l < GROUPS; l++)
-            entries.patterns[run * GROUPS + l] = iq1_patterns[block[2 + run * GROUPS + l] | (word >> 3 * l & 7) << 8];
+        UNROLL
+        for (int l = 0; l < GROUPS; l++)
+            entries.patterns[run * GROUPS + l] =
+                iq1_patterns[block[2 + run * GROUPS + l] | (word >> 3 * l & 7) << 8];
     }
     unpack_entries(&entries, 2, tile);
 }
@@ -70,12 +78,15 @@ static bool encode_iq1_s(const float *x, const encode_options *options, uint8_t 
 
 static void unpack_iq1_m(const uint8_t *block, unpacked_tile *tile) {
     const uint64_t words = load_u64(block + 48);
-    const uint16_t d = (uint16_t)((words >> 12 & 0xF) | (words >> 24 & 0xF0) | (words >> 36 & 0xF00) | (words >> 48 & 0xF000));
+    const uint16_t d = (uint16_t)((words >> 12 & 0xF) | (words >> 24 & 0xF0) |
+                                  (words >> 36 & 0xF00) | (words >> 48 & 0xF000));
     const float step = load_f16(&d) * 0.125f;
     codebook_entries entries = {{0}, {0}};
-    UNROLL for (int j = 0; j < 16; j++) {
+    UNROLL
+    for (int j = 0; j < 16; j++) {
         tile->scales[j] = odd_multiple(step, words >> (j / 4 * 16 + j % 4 * 3) & 7);
-        UNROLL for (int g = 2 * j; g < 2 * j + 2; g++) {
+        UNROLL
+        for (int g = 2 * j; g < 2 * j + 2; g++) {
             const unsigned nibble = get_field(block + 32, 4, g);
             entries.patterns[g] = iq1_patterns[block[g] | (nibble & 7) << 8];
             entries.flags[g] = (uint8_t)(0u - (nibble >> 3));

@@ -11,6 +11,7 @@ static const coding iq2_xxs_coding = {.span = 32, .code_bits = 4, .levels = iq2_
 static const coding iq2_xs_coding = {.span = 16, .code_bits = 4, .levels = iq2_levels};
 static const coding iq2_s_coding = {.span = 16, .code_bits = 4, .levels = iq2_levels};
 
+/* clang-format off */
 #define IQ2_EFFORTS \
     {{{2, 0.77f, 0.24f}, 0, {4, 28, 2}, 1}, \
      {{4, 0.64f, 0.18f}, 0, {8, 26, 1.4f}, 2}, \
@@ -30,6 +31,7 @@ static const codebook_format iq2_s_search = {
     .book = &iq2_s_book, .span = 16, .signs = ALL_SIGNS, .unit = 0.125f, .top_multiplier = 31,
     .per_rms = 0.02f, .per_peak = 0.012f, .largest_d = F16_MAX, .emphasis = {0.5f, 0.1f},
     .efforts = IQ2_EFFORTS};
+/* clang-format on */
 
 /* Each byte holds 7 signs, and gets the eighth that makes their number even. */
 INLINE uint32_t with_parity(uint32_t bytes) {
@@ -39,20 +41,25 @@ INLINE uint32_t with_parity(uint32_t bytes) {
 }
 
 /* The XXS formats' word: four 7-bit sign fields, then the scale. */
-INLINE void unpack_sign_word(uint32_t word, float step, int run, codebook_entries *entries, unpacked_tile *tile) {
-    const uint32_t bytes = (word & 0x7F) | (word << 1 & 0x7F00) | (word << 2 & 0x7F0000) | (word << 3 & 0x7F000000);
+INLINE void unpack_sign_word(uint32_t word, float step, int run, codebook_entries *entries,
+                             unpacked_tile *tile) {
+    const uint32_t bytes =
+        (word & 0x7F) | (word << 1 & 0x7F00) | (word << 2 & 0x7F0000) | (word << 3 & 0x7F000000);
     store_u32(entries->flags + run * GROUPS, with_parity(bytes));
     tile->scales[run] = odd_multiple(step, word >> 28);
 }
 
 INLINE uint32_t sign_word(const codebook_result *result, int run) {
     uint32_t word = (uint32_t)result->scales[run] << 28;
-    for (int l = 0; l < GROUPS; l++) word |= (uint32_t)(result->flags[run * GROUPS + l] & 0x7F) << 7 * l;
+    for (int l = 0; l < GROUPS; l++)
+        word |= (uint32_t)(result->flags[run * GROUPS + l] & 0x7F) << 7 * l;
     return word;
 }
 
-INLINE void unpack_scale_nibbles(const uint8_t *nibbles, int count, float step, unpacked_tile *tile) {
-    UNROLL for (int j = 0; j < count; j++) tile->scales[j] = odd_multiple(step, get_field(nibbles, 4, j));
+INLINE void unpack_scale_nibbles(const uint8_t *nibbles, int count, float step,
+                                 unpacked_tile *tile) {
+    UNROLL
+    for (int j = 0; j < count; j++) tile->scales[j] = odd_multiple(step, get_field(nibbles, 4, j));
 }
 
 static void unpack_iq2_xxs(const uint8_t *block, unpacked_tile *tile) {
@@ -60,7 +67,9 @@ static void unpack_iq2_xxs(const uint8_t *block, unpacked_tile *tile) {
     codebook_entries entries = {{0}, {0}};
     for (int run = 0; run < RUNS; run++) {
         const uint8_t *record = block + 2 + 8 * run;
-        UNROLL for (int l = 0; l < GROUPS; l++) entries.patterns[run * GROUPS + l] = iq2_xxs_patterns[record[l]];
+        UNROLL
+        for (int l = 0; l < GROUPS; l++)
+            entries.patterns[run * GROUPS + l] = iq2_xxs_patterns[record[l]];
         unpack_sign_word(load_u32(record + 4), step, run, &entries, tile);
     }
     unpack_entries(&entries, 2, tile);
@@ -81,7 +90,8 @@ static void unpack_iq2_xs(const uint8_t *block, unpacked_tile *tile) {
     codebook_entries entries = {{0}, {0}};
     for (int run = 0; run < RUNS; run++) {
         uint32_t signs = 0;
-        UNROLL for (int l = 0; l < GROUPS; l++) {
+        UNROLL
+        for (int l = 0; l < GROUPS; l++) {
             const uint32_t word = load_u16(block + 2 + 2 * (run * GROUPS + l));
             entries.patterns[run * GROUPS + l] = iq2_xs_patterns[word & 511];
             signs |= word >> 9 << 8 * l;
@@ -96,14 +106,17 @@ static bool encode_iq2_xs(const float *x, const encode_options *options, uint8_t
     codebook_result result;
     if (!search_codebook(x, options, &iq2_xs_search, &result)) return false;
     store_f16(out, result.d);
-    for (int g = 0; g < 32; g++) store_u16(out + 2 + 2 * g, (uint32_t)(result.indices[g] | result.flags[g] << 9));
+    for (int g = 0; g < 32; g++)
+        store_u16(out + 2 + 2 * g, (uint32_t)(result.indices[g] | result.flags[g] << 9));
     pack_fields(out + 66, 4, result.scales, 16, 0);
     return true;
 }
 
 static void unpack_iq2_s(const uint8_t *block, unpacked_tile *tile) {
     codebook_entries entries = {{0}, {0}};
-    UNROLL for (int g = 0; g < 32; g++) entries.patterns[g] = iq2_s_patterns[block[2 + g] | get_field(block + 66, 2, g) << 8];
+    UNROLL
+    for (int g = 0; g < 32; g++)
+        entries.patterns[g] = iq2_s_patterns[block[2 + g] | get_field(block + 66, 2, g) << 8];
     memcpy(entries.flags, block + 34, sizeof entries.flags);
     unpack_scale_nibbles(block + 74, 16, load_f16(block) * 0.125f, tile);
     unpack_entries(&entries, 2, tile);

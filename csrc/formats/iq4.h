@@ -5,13 +5,17 @@
 static const coding iq4_nl_coding = {.span = 32, .code_bits = 4, .levels = iq4_levels};
 static const coding iq4_xs_coding = {.span = 32, .code_bits = 4, .levels = iq4_levels};
 
+/* clang-format off */
 static const symmetric_format iq4_search = {
     .span = 32, .lowest = -127, .highest = 113, .iq4 = true, .multipliers = {-32, 31, 1}, .emphasis = {0.3f, 0.1f},
     .efforts = {{{4, -108, -10}, {3, 104, 12}, 0, {1, -32, 0}, 0},
                 {{8, -100, -6.5f}, {6, 96, 7.5f}, 2, {6, -32, 0.5f}, 2},
                 {{48, -78, -1.8f}, {40, 76, 2}, 2, {32, -33, 0.2f}, 4}}};
+/* clang-format on */
 
-static void unpack_iq4_nl(const uint8_t *blocks, unpacked_tile *tile) { unpack_small_symmetric(blocks, 4, tile); }
+static void unpack_iq4_nl(const uint8_t *blocks, unpacked_tile *tile) {
+    unpack_small_symmetric(blocks, 4, tile);
+}
 
 static bool encode_iq4_nl(const float *x, const encode_options *options, uint8_t *out) {
     return search_small_symmetric(x, options, &iq4_search, 4, out);
@@ -19,8 +23,11 @@ static bool encode_iq4_nl(const float *x, const encode_options *options, uint8_t
 
 static void unpack_iq4_xs(const uint8_t *block, unpacked_tile *tile) {
     const float d = load_f16(block);
-    UNROLL for (int run = 0; run < RUNS; run++) {
-        tile->scales[run] = d * (float)((int)(get_field(block + 4, 4, run) | get_field(block + 2, 2, run) << 4) - 32);
+    UNROLL
+    for (int run = 0; run < RUNS; run++) {
+        tile->scales[run] =
+            d *
+            (float)((int)(get_field(block + 4, 4, run) | get_field(block + 2, 2, run) << 4) - 32);
         tile->codes[run] = vb_load_nibbles(block + 8 + 16 * run);
     }
 }

@@ -5,6 +5,7 @@
 static const coding q3_k_coding = {.span = 16, .code_bits = 3, .bias = 4};
 static const coding q6_k_coding = {.span = 16, .code_bits = 6, .bias = 32};
 
+/* clang-format off */
 static const symmetric_format q3_k_search = {
     .span = 16, .lowest = -4, .highest = 3, .multipliers = {-32, 31, 1}, .emphasis = {0.8f, 0.05f},
     .efforts = {{{3, -3.9f, -0.6f}, {1, 3.2f, 0}, 0, {1, -32, 0}, 0},
@@ -16,16 +17,20 @@ static const symmetric_format q6_k_search = {
     .efforts = {{{3, -31, -0.75f}, {0, 0, 0}, 0, {1, -128, 0}, 0},
                 {{10, -27, -0.65f}, {0, 0, 0}, 0, {4, -128, 1}, 0},
                 {{40, -22, -0.28f}, {4, 29.5f, 0.6f}, 1, {16, -128, 0.6f}, 3}}};
+/* clang-format on */
 
 static void unpack_q3_k(const uint8_t *block, unpacked_tile *tile) {
-    const uint64_t low = load_u64(block + 96), top = load_u32(block + 104), tops = top | top >> 2 << 32;
+    const uint64_t low = load_u64(block + 96), top = load_u32(block + 104),
+                   tops = top | top >> 2 << 32;
     const uint64_t nibbles = 15 * EACH_BYTE, fifth_and_sixth = 0x30 * EACH_BYTE;
     const vb raised = vb_from_words((low & nibbles) | (tops << 4 & fifth_and_sixth),
                                     (low >> 4 & nibbles) | (tops & fifth_and_sixth), 0, 0);
     const vb c = vb_sub(raised, vb_splat(32));
     scale_multipliers(tile->scales, load_f16(block + 108), &c, 16);
-    UNROLL for (int run = 0; run < RUNS; run++)
-        tile->codes[run] = vb_or(load_plane(block + 32, 2, run), vb_shl(load_plane(block, 1, run), 2));
+    UNROLL
+    for (int run = 0; run < RUNS; run++)
+        tile->codes[run] =
+            vb_or(load_plane(block + 32, 2, run), vb_shl(load_plane(block, 1, run), 2));
 }
 
 static bool encode_q3_k(const float *x, const encode_options *options, uint8_t *out) {
@@ -34,7 +39,8 @@ static bool encode_q3_k(const float *x, const encode_options *options, uint8_t *
     if (!search_symmetric_tile(x, options, &q3_k_search, &result)) return false;
     store_planes(out, 1, result.codes, 2);
     store_planes(out + 32, 2, result.codes, 0);
-    UNROLL for (int j = 0; j < 16; j++) {
+    UNROLL
+    for (int j = 0; j < 16; j++) {
         const int raised = result.multipliers[j] + 32;
         scales[j % 8] |= (uint8_t)((raised & 15) << j / 8 * 4);
         scales[8 + j % 4] |= (uint8_t)(raised >> 4 << j / 4 * 2);
@@ -49,15 +55,18 @@ INLINE int q6_k_nibble_run(int run) { return (run & 4) | (run & 1) << 1 | (run >
 
 static void unpack_q6_k(const uint8_t *block, unpacked_tile *tile) {
     scale_multipliers(tile->scales, load_f16(block + 208), block + 192, 16);
-    UNROLL for (int run = 0; run < RUNS; run++)
-        tile->codes[run] = vb_or(load_plane(block, 4, q6_k_nibble_run(run)), vb_shl(load_plane(block + 128, 2, run), 4));
+    UNROLL
+    for (int run = 0; run < RUNS; run++)
+        tile->codes[run] = vb_or(load_plane(block, 4, q6_k_nibble_run(run)),
+                                 vb_shl(load_plane(block + 128, 2, run), 4));
 }
 
 static bool encode_q6_k(const float *x, const encode_options *options, uint8_t *out) {
     symmetric_result result;
     vb paired[RUNS];
     if (!search_symmetric_tile(x, options, &q6_k_search, &result)) return false;
-    UNROLL for (int run = 0; run < RUNS; run++) paired[q6_k_nibble_run(run)] = result.codes[run];
+    UNROLL
+    for (int run = 0; run < RUNS; run++) paired[q6_k_nibble_run(run)] = result.codes[run];
     store_planes(out, 4, paired, 0);
     store_planes(out + 128, 2, result.codes, 4);
     for (int j = 0; j < 16; j++) out[192 + j] = (uint8_t)result.multipliers[j];

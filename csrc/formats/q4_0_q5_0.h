@@ -3,6 +3,7 @@
 static const coding q4_0_coding = {.span = 32, .code_bits = 4, .bias = 8};
 static const coding q5_0_coding = {.span = 32, .code_bits = 5, .bias = 16};
 
+/* clang-format off */
 static const symmetric_format q4_0_search = {
     .span = 32, .lowest = -8, .highest = 7, .emphasis = {0.3f, 0.05f},
     .efforts = {{{2, -8, -0.8f}, {1, 7, 0}, 0, {0, 0, 0}, 0},
@@ -14,20 +15,24 @@ static const symmetric_format q5_0_search = {
     .efforts = {{{3, -15, -0.95f}, {0, 0, 0}, 0, {0, 0, 0}, 0},
                 {{9, -13, -0.65f}, {1, 15.2f, 0}, 0, {0, 0, 0}, 0},
                 {{32, -11.6f, -0.22f}, {12, 12.6f, 0.3f}, 2, {0, 0, 0}, 0}}};
+/* clang-format on */
 
 INLINE void unpack_small_symmetric(const uint8_t *blocks, int code_bits, unpacked_tile *tile) {
     const int bytes = 2 + 4 * code_bits;
     unpack_block_scales(blocks, RUN, bytes, 0, tile->scales);
-    UNROLL for (int run = 0; run < RUNS; run++) tile->codes[run] = load_small_codes(blocks + run * bytes + 2, code_bits);
+    UNROLL
+    for (int run = 0; run < RUNS; run++)
+        tile->codes[run] = load_small_codes(blocks + run * bytes + 2, code_bits);
 }
 
-INLINE bool search_small_symmetric(const float *x, const encode_options *options, const symmetric_format *format,
-                                   int code_bits, uint8_t *out) {
+INLINE bool search_small_symmetric(const float *x, const encode_options *options,
+                                   const symmetric_format *format, int code_bits, uint8_t *out) {
     const int bytes = 2 + 4 * code_bits;
     symmetric_result result;
     if (!search_symmetric_blocks(x, options, format, &result)) return false;
     store_block_scales(out, bytes, result.d);
-    for (int run = 0; run < RUNS; run++) store_small_codes(out + run * bytes + 2, code_bits, result.codes[run]);
+    for (int run = 0; run < RUNS; run++)
+        store_small_codes(out + run * bytes + 2, code_bits, result.codes[run]);
     return true;
 }
 
@@ -40,23 +45,33 @@ INLINE bool scan_small_symmetric(float_source x, int code_bits, uint8_t *out, ro
     return vf_all_below(d, F16_OVERFLOW);
 }
 
-INLINE void round_small_symmetric(float_source x, int code_bits, const rounding_rule *rule, int run, uint8_t *out) {
+INLINE void round_small_symmetric(float_source x, int code_bits, const rounding_rule *rule, int run,
+                                  uint8_t *out) {
     const vf factor = vf_splat(rule->factor[run]), shift = vf_splat(rule->shift[run]);
     vi q[4];
-    UNROLL for (int i = 0; i < 4; i++) q[i] = vf_truncate(vf_mul_add(load_weights(x, i * LANES), factor, shift));
-    store_small_codes(out + 2, code_bits, vb_min(vb_narrow(q[0], q[1], q[2], q[3]), vb_splat((1 << code_bits) - 1)));
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        q[i] = vf_truncate(vf_mul_add(load_weights(x, i * LANES), factor, shift));
+    store_small_codes(out + 2, code_bits,
+                      vb_min(vb_narrow(q[0], q[1], q[2], q[3]), vb_splat((1 << code_bits) - 1)));
 }
 
 DEFINE_FORMULA(q4_0, small_symmetric, 4, 18)
 DEFINE_FORMULA(q5_0, small_symmetric, 5, 22)
 
-static void unpack_q4_0(const uint8_t *blocks, unpacked_tile *tile) { unpack_small_symmetric(blocks, 4, tile); }
-static void unpack_q5_0(const uint8_t *blocks, unpacked_tile *tile) { unpack_small_symmetric(blocks, 5, tile); }
+static void unpack_q4_0(const uint8_t *blocks, unpacked_tile *tile) {
+    unpack_small_symmetric(blocks, 4, tile);
+}
+static void unpack_q5_0(const uint8_t *blocks, unpacked_tile *tile) {
+    unpack_small_symmetric(blocks, 5, tile);
+}
 
 static bool encode_q4_0(const float *x, const encode_options *options, uint8_t *out) {
-    return wants_search(options) ? search_small_symmetric(x, options, &q4_0_search, 4, out) : formula_q4_0(from_f32(x), 1, out) == 1;
+    return wants_search(options) ? search_small_symmetric(x, options, &q4_0_search, 4, out)
+                                 : formula_q4_0(from_f32(x), 1, out) == 1;
 }
 
 static bool encode_q5_0(const float *x, const encode_options *options, uint8_t *out) {
-    return wants_search(options) ? search_small_symmetric(x, options, &q5_0_search, 5, out) : formula_q5_0(from_f32(x), 1, out) == 1;
+    return wants_search(options) ? search_small_symmetric(x, options, &q5_0_search, 5, out)
+                                 : formula_q5_0(from_f32(x), 1, out) == 1;
 }

@@ -9,11 +9,17 @@ static const coding q8_k_coding = {.span = 32, .code_bits = 8};
 
 INLINE void unpack_byte_blocks(const uint8_t *blocks, int header, unpacked_tile *tile) {
     unpack_block_scales(blocks, RUN, header + RUN, 0, tile->scales);
-    UNROLL for (int run = 0; run < RUNS; run++) tile->codes[run] = vb_load(blocks + run * (header + RUN) + header);
+    UNROLL
+    for (int run = 0; run < RUNS; run++)
+        tile->codes[run] = vb_load(blocks + run * (header + RUN) + header);
 }
 
-static void unpack_q8_0(const uint8_t *blocks, unpacked_tile *tile) { unpack_byte_blocks(blocks, 2, tile); }
-static void unpack_q8_1(const uint8_t *blocks, unpacked_tile *tile) { unpack_byte_blocks(blocks, 4, tile); }
+static void unpack_q8_0(const uint8_t *blocks, unpacked_tile *tile) {
+    unpack_byte_blocks(blocks, 2, tile);
+}
+static void unpack_q8_1(const uint8_t *blocks, unpacked_tile *tile) {
+    unpack_byte_blocks(blocks, 4, tile);
+}
 
 static void unpack_q8_k(const uint8_t *block, unpacked_tile *tile) {
     vf_store(tile->scales, vf_splat(float_from_bits(load_u32(block))));
@@ -31,7 +37,8 @@ INLINE bool scan_byte_blocks(float_source x, int code_bits, uint8_t *out, roundi
     return vf_all_below(d, F16_OVERFLOW);
 }
 
-INLINE void round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule, int run, uint8_t *out) {
+INLINE void round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule, int run,
+                              uint8_t *out) {
     (void)code_bits;
     vb_store(out + 2, round_run_away(x, vf_splat(rule->factor[run])));
 }
@@ -74,11 +81,14 @@ static bool encode_q8_k(const float *x, const encode_options *options, uint8_t *
     store_u32(out, float_bits(d));
     for (int run = 0; run < RUNS; run++) {
         vi q[4];
-        UNROLL for (int i = 0; i < 4; i++)
-            q[i] = vf_truncate(vf_nearest(vf_mul(vf_load(x + run * RUN + i * LANES), factor), vf_splat(-127), vf_splat(127)));
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            q[i] = vf_truncate(vf_nearest(vf_mul(vf_load(x + run * RUN + i * LANES), factor),
+                                          vf_splat(-127), vf_splat(127)));
         vb_store(out + 4 + run * RUN, vb_narrow(q[0], q[1], q[2], q[3]));
         sums[2 * run] = vi_add(q[0], q[1]), sums[2 * run + 1] = vi_add(q[2], q[3]);
     }
-    for (int k = 0; k < 2; k++) vi_store_u16(out + 260 + 16 * k, vi_and(vi_add_each(sums + k * LANES), vi_splat(0xFFFF)));
+    for (int k = 0; k < 2; k++)
+        vi_store_u16(out + 260 + 16 * k, vi_and(vi_add_each(sums + k * LANES), vi_splat(0xFFFF)));
     return true;
 }

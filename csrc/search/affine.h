@@ -5,11 +5,12 @@
  * rounding of both to a super-block's integers, need no further pass over the weights. */
 
 typedef struct {
-    trials widths;       /* steps of the grid that the range covers */
-    trials shifts;       /* of the grid from the middle of the range, in steps; at most TRIALS_AT_ONCE */
-    int refits;          /* rounds of re-rounding on the best grid so far */
-    trials top_margins;  /* by which the largest scale, and then offset, stays under its top integer */
-    int neighbours;      /* integer pairs tried on each sub-block's weights */
+    trials widths; /* steps of the grid that the range covers */
+    trials shifts; /* of the grid from the middle of the range, in steps; at most TRIALS_AT_ONCE */
+    int refits;    /* rounds of re-rounding on the best grid so far */
+    trials
+        top_margins; /* by which the largest scale, and then offset, stays under its top integer */
+    int neighbours;  /* integer pairs tried on each sub-block's weights */
 } affine_effort;
 
 typedef struct {
@@ -64,13 +65,15 @@ static centred_part centre_part(lane_tile *tile, int part, int span) {
 }
 
 /* The codes are round(x * inverse + centre). They are summed less the code of the mean. */
-INLINE code_moments affine_pass(const centred_part *part, const affine_format *format, vf inverse, vf centre) {
+INLINE code_moments affine_pass(const centred_part *part, const affine_format *format, vf inverse,
+                                vf centre) {
     const vf top = vf_splat(format->top_code), base = vf_nearest(centre, vf_zero(), top);
     const vf rest = vf_sub(centre, base), lowest = vf_negate(base), highest = vf_sub(top, base);
     vf sum = vf_zero(), qq = vf_zero(), qx = vf_zero();
     for (int i = 0; i < format->span; i += 2) {
         const vf x0 = part->x[i], q0 = vf_nearest(vf_mul_add(x0, inverse, rest), lowest, highest);
-        const vf x1 = part->x[i + 1], q1 = vf_nearest(vf_mul_add(x1, inverse, rest), lowest, highest);
+        const vf x1 = part->x[i + 1],
+                 q1 = vf_nearest(vf_mul_add(x1, inverse, rest), lowest, highest);
         const vf wq0 = vf_mul(part->w[i], q0), wq1 = vf_mul(part->w[i + 1], q1);
         sum = vf_add(sum, vf_add(wq0, wq1));
         qq = vf_add(qq, vf_add(vf_mul(wq0, q0), vf_mul(wq1, q1)));
@@ -89,12 +92,14 @@ INLINE code_moments pass_on_grid(const centred_part *part, const affine_format *
 /* The error less a constant. */
 INLINE vf grid_loss(const centred_part *part, code_moments m, grid grid) {
     const vf bias = vf_sub(vf_mul_add(grid.scale, m.mean, grid.offset), part->mean);
-    return vf_mul_add(vf_square(bias), part->weight, loss_at((moments){m.spread, m.qx}, grid.scale));
+    return vf_mul_add(vf_square(bias), part->weight,
+                      loss_at((moments){m.spread, m.qx}, grid.scale));
 }
 
 INLINE vf scale_for_offset(const centred_part *part, code_moments m, vf offset) {
     const vf pull = vf_mul(part->weight, m.mean);
-    return vf_ratio(vf_mul_add(pull, vf_sub(part->mean, offset), m.qx), vf_mul_add(pull, m.mean, m.spread));
+    return vf_ratio(vf_mul_add(pull, vf_sub(part->mean, offset), m.qx),
+                    vf_mul_add(pull, m.mean, m.spread));
 }
 
 INLINE vf offset_for_scale(const centred_part *part, code_moments m, vf scale) {
@@ -115,14 +120,16 @@ typedef struct {
     vf loss;
 } grid_fit;
 
-INLINE void consider_codes(grid_fit *fit, const centred_part *part, const affine_format *format, code_moments m) {
+INLINE void consider_codes(grid_fit *fit, const centred_part *part, const affine_format *format,
+                           code_moments m) {
     const vf loss = grid_loss(part, m, best_grid(part, format, m));
     fit->best = select_code_moments(vf_less(loss, fit->loss), m, fit->best);
     fit->loss = vf_min(loss, fit->loss);
 }
 
 /* A few trials' passes run before any is judged, so that their divisions overlap. */
-static code_moments fit_affine(const centred_part *part, const affine_format *format, const affine_effort *effort) {
+static code_moments fit_affine(const centred_part *part, const affine_format *format,
+                               const affine_effort *effort) {
     const vf lo = format->top_multiplier == 0 ? part->lo : vf_min(part->lo, vf_zero());
     const vf per_range = vf_ratio(vf_splat(1), vf_sub(part->hi, lo));
     const vf from_middle = vf_sub(part->mean, vf_scale(vf_add(lo, part->hi), 0.5f));
@@ -133,32 +140,39 @@ static code_moments fit_affine(const centred_part *part, const affine_format *fo
         const vf inverse = vf_scale(per_range, trial_value(effort->widths, k));
         for (int j = 0; j < effort->shifts.count; j++) {
             const vf middle = vf_splat(0.5f * format->top_code + trial_value(effort->shifts, j));
-            results[waiting++] = affine_pass(part, format, inverse, vf_mul_add(from_middle, inverse, middle));
+            results[waiting++] =
+                affine_pass(part, format, inverse, vf_mul_add(from_middle, inverse, middle));
         }
-        if (k + 1 < effort->widths.count && waiting + effort->shifts.count <= TRIALS_AT_ONCE) continue;
+        if (k + 1 < effort->widths.count && waiting + effort->shifts.count <= TRIALS_AT_ONCE)
+            continue;
         for (int j = 0; j < waiting; j++) consider_codes(&fit, part, format, results[j]);
         waiting = 0;
     }
     for (int k = 0; k < effort->refits; k++)
-        consider_codes(&fit, part, format, pass_on_grid(part, format, best_grid(part, format, fit.best)));
+        consider_codes(&fit, part, format,
+                       pass_on_grid(part, format, best_grid(part, format, fit.best)));
     return fit.best;
 }
 
-INLINE void round_affine(const centred_part *part, const affine_format *format, grid grid, vi *lanes) {
-    const vf inverse = vf_ratio(vf_splat(1), grid.scale), centre = vf_mul(vf_sub(part->mean, grid.offset), inverse);
+INLINE void round_affine(const centred_part *part, const affine_format *format, grid grid,
+                         vi *lanes) {
+    const vf inverse = vf_ratio(vf_splat(1), grid.scale),
+             centre = vf_mul(vf_sub(part->mean, grid.offset), inverse);
     for (int i = 0; i < format->span; i++)
-        lanes[i] = vf_truncate(vf_nearest(vf_mul_add(part->x[i], inverse, centre), vf_zero(), vf_splat(format->top_code)));
+        lanes[i] = vf_truncate(vf_nearest(vf_mul_add(part->x[i], inverse, centre), vf_zero(),
+                                          vf_splat(format->top_code)));
 }
 
 /* Eight blocks of 32, each with an fp16 scale and offset. */
-static bool search_affine_blocks(const float *x, const encode_options *options, const affine_format *format,
-                                 affine_result *result) {
+static bool search_affine_blocks(const float *x, const encode_options *options,
+                                 const affine_format *format, affine_result *result) {
     const float widest = F16_OVERFLOW * format->top_code;
     lane_tile tile;
     vi lanes[RUN];
     if (!load_lanes(&tile, x, options->importance, RUN, format->emphasis, 2 * widest)) return false;
     const centred_part part = centre_part(&tile, 0, RUN);
-    if (!vf_all_below(part.lo, F16_OVERFLOW) || !vf_all_below(vf_sub(part.hi, part.lo), widest)) return false;
+    if (!vf_all_below(part.lo, F16_OVERFLOW) || !vf_all_below(vf_sub(part.hi, part.lo), widest))
+        return false;
     const code_moments m = fit_affine(&part, format, &format->efforts[options->effort]);
     result->minimum = storable(best_grid(&part, format, m).offset, F16_MAX);
     result->d = storable(scale_for_offset(&part, m, result->minimum), F16_MAX);

@@ -35,7 +35,8 @@ INLINE grid_multipliers nearby_multipliers(const affine_tile *tile, int part, su
     const vf c = c_rank ? kth_rung(ladder, ideal_c, c_rank) : nearest_rung(ladder, ideal_c);
     const vf offset = offset_for_scale(&tile->parts[part], tile->fits[part], vf_mul(super.d, c));
     const vf ideal_m = vf_mul(vf_negate(offset), inverse.dmin);
-    return (grid_multipliers){c, m_rank ? kth_rung(ladder, ideal_m, m_rank) : nearest_rung(ladder, ideal_m)};
+    return (grid_multipliers){c, m_rank ? kth_rung(ladder, ideal_m, m_rank)
+                                        : nearest_rung(ladder, ideal_m)};
 }
 
 INLINE super_grid inverse_of(super_grid super) {
@@ -47,8 +48,10 @@ INLINE vf rounding_loss(const affine_tile *tile, super_grid super) {
     vf loss = vf_zero();
     for (int part = 0; part < tile->count; part++) {
         vf least = vf_splat(FLT_MAX);
-        UNROLL for (int rank = 0; rank < 2; rank++) {
-            const grid grid = multiplied(super, nearby_multipliers(tile, part, super, inverse, rank, 0));
+        UNROLL
+        for (int rank = 0; rank < 2; rank++) {
+            const grid grid =
+                multiplied(super, nearby_multipliers(tile, part, super, inverse, rank, 0));
             least = vf_min(grid_loss(&tile->parts[part], tile->fits[part], grid), least);
         }
         loss = vf_add(loss, least);
@@ -57,7 +60,8 @@ INLINE vf rounding_loss(const affine_tile *tile, super_grid super) {
 }
 
 /* Tries each margin on d, then on dmin. */
-static super_grid choose_super_grid(const affine_tile *tile, vf top_scale, vf top_depth, trials margins) {
+static super_grid choose_super_grid(const affine_tile *tile, vf top_scale, vf top_depth,
+                                    trials margins) {
     super_grid best = {vf_zero(), vf_zero()};
     vf least = vf_splat(FLT_MAX);
     for (int axis = 0; axis < 2; axis++) {
@@ -65,12 +69,14 @@ static super_grid choose_super_grid(const affine_tile *tile, vf top_scale, vf to
         for (int k = axis; k < margins.count; k++) {
             const float first = 1 / (tile->format->top_multiplier - margins.first);
             const float trial = 1 / (tile->format->top_multiplier - trial_value(margins, k));
-            const super_grid super = {axis ? settled_d : storable_super_scale(vf_scale(top_scale, trial), tile->limit),
-                                      storable_super_scale(vf_scale(top_depth, axis ? trial : first), tile->limit)};
+            const super_grid super = {
+                axis ? settled_d : storable_super_scale(vf_scale(top_scale, trial), tile->limit),
+                storable_super_scale(vf_scale(top_depth, axis ? trial : first), tile->limit)};
             if (margins.count == 1) return super;
             const vf loss = rounding_loss(tile, super);
             const vi better = vf_less(loss, least);
-            best = (super_grid){vf_select(better, super.d, best.d), vf_select(better, super.dmin, best.dmin)};
+            best = (super_grid){vf_select(better, super.d, best.d),
+                                vf_select(better, super.dmin, best.dmin)};
             least = vf_min(loss, least);
         }
     }
@@ -79,15 +85,18 @@ static super_grid choose_super_grid(const affine_tile *tile, vf top_scale, vf to
 
 /* With no neighbours to try on the weights, the two closest are judged on the fit's codes. */
 static void choose_multipliers(affine_tile *tile, int part, super_grid super, int neighbours) {
-    static const uint8_t ranks[][2] = {{0, 0}, {1, 0}, {0, 1}, {2, 0}, {1, 1}, {3, 0}, {2, 1}, {0, 2}, {4, 0}, {1, 2}};
+    static const uint8_t ranks[][2] = {{0, 0}, {1, 0}, {0, 1}, {2, 0}, {1, 1},
+                                       {3, 0}, {2, 1}, {0, 2}, {4, 0}, {1, 2}};
     const super_grid inverse = inverse_of(super);
     code_moments best = tile->fits[part];
     grid_multipliers chosen = {vf_zero(), vf_zero()};
     vf least = vf_splat(FLT_MAX);
     for (int k = 0; k < (neighbours ? neighbours : 2); k++) {
-        const grid_multipliers by = nearby_multipliers(tile, part, super, inverse, ranks[k][0], ranks[k][1]);
+        const grid_multipliers by =
+            nearby_multipliers(tile, part, super, inverse, ranks[k][0], ranks[k][1]);
         const grid grid = multiplied(super, by);
-        const code_moments m = neighbours ? pass_on_grid(&tile->parts[part], tile->format, grid) : tile->fits[part];
+        const code_moments m =
+            neighbours ? pass_on_grid(&tile->parts[part], tile->format, grid) : tile->fits[part];
         const vf loss = grid_loss(&tile->parts[part], m, grid);
         const vi better = vf_less(loss, least);
         best = select_code_moments(better, m, best);
@@ -101,7 +110,8 @@ static void choose_multipliers(affine_tile *tile, int part, super_grid super, in
 INLINE vf tile_loss(const affine_tile *tile, super_grid super) {
     vf loss = vf_zero();
     for (int part = 0; part < tile->count; part++)
-        loss = vf_add(loss, grid_loss(&tile->parts[part], tile->fits[part], multiplied(super, tile->multipliers[part])));
+        loss = vf_add(loss, grid_loss(&tile->parts[part], tile->fits[part],
+                                      multiplied(super, tile->multipliers[part])));
     return vf_add_across(loss);
 }
 
@@ -110,9 +120,11 @@ static super_grid refit_super_grid(const affine_tile *tile, super_grid super) {
     vf dd = vf_zero(), dm = vf_zero(), mm = vf_zero(), dx = vf_zero(), mx = vf_zero();
     for (int k = 0; k < tile->count; k++) {
         const centred_part *part = &tile->parts[k];
-        const vf c = tile->multipliers[k].c, m = tile->multipliers[k].m, level = vf_mul(c, tile->fits[k].mean);
+        const vf c = tile->multipliers[k].c, m = tile->multipliers[k].m,
+                 level = vf_mul(c, tile->fits[k].mean);
         const vf weighted_level = vf_mul(part->weight, level), weighted_m = vf_mul(part->weight, m);
-        dd = vf_add(dd, vf_mul_add(vf_square(c), tile->fits[k].spread, vf_mul(weighted_level, level)));
+        dd = vf_add(dd,
+                    vf_mul_add(vf_square(c), tile->fits[k].spread, vf_mul(weighted_level, level)));
         dx = vf_add(dx, vf_mul_add(c, tile->fits[k].qx, vf_mul(weighted_level, part->mean)));
         dm = vf_mul_add(weighted_level, m, dm);
         mm = vf_mul_add(weighted_m, m, mm);
@@ -123,12 +135,13 @@ static super_grid refit_super_grid(const affine_tile *tile, super_grid super) {
     const vf coupling = vf_ratio(dm, mm);
     const vf d = vf_ratio(vf_sub(dx, vf_mul(coupling, mx)), vf_sub(dd, vf_mul(coupling, dm)));
     super_grid refit = {storable(vf_max(d, vf_zero()), tile->limit), vf_zero()};
-    refit.dmin = storable(vf_max(vf_ratio(vf_sub(vf_mul(refit.d, dm), mx), mm), vf_zero()), tile->limit);
+    refit.dmin =
+        storable(vf_max(vf_ratio(vf_sub(vf_mul(refit.d, dm), mx), mm), vf_zero()), tile->limit);
     return vi_any(vf_less(tile_loss(tile, refit), tile_loss(tile, super))) ? refit : super;
 }
 
-static bool search_affine_tile(const float *x, const encode_options *options, const affine_format *format,
-                               affine_result *result) {
+static bool search_affine_tile(const float *x, const encode_options *options,
+                               const affine_format *format, affine_result *result) {
     const affine_effort *effort = &format->efforts[options->effort];
     lane_tile lanes;
     affine_tile tile;
@@ -137,7 +150,8 @@ static bool search_affine_tile(const float *x, const encode_options *options, co
     tile.format = format;
     tile.count = parts_of(format->span);
     tile.limit = (float)(4 * (int)(F16_MAX / format->top_multiplier / 4)); /* exact in fp16 */
-    if (!load_lanes(&lanes, x, options->importance, format->span, format->emphasis, F16_OVERFLOW)) return false;
+    if (!load_lanes(&lanes, x, options->importance, format->span, format->emphasis, F16_OVERFLOW))
+        return false;
     for (int part = 0; part < tile.count; part++) {
         tile.parts[part] = centre_part(&lanes, part, format->span);
         tile.fits[part] = fit_affine(&tile.parts[part], format, effort);
@@ -146,11 +160,14 @@ static bool search_affine_tile(const float *x, const encode_options *options, co
         top_scale = vf_max(fit.scale, top_scale);
         top_depth = vf_max(vf_negate(fit.offset), top_depth);
     }
-    super_grid super = choose_super_grid(&tile, vf_max_across(top_scale), vf_max_across(top_depth), effort->top_margins);
-    for (int part = 0; part < tile.count; part++) choose_multipliers(&tile, part, super, effort->neighbours);
+    super_grid super = choose_super_grid(&tile, vf_max_across(top_scale), vf_max_across(top_depth),
+                                         effort->top_margins);
+    for (int part = 0; part < tile.count; part++)
+        choose_multipliers(&tile, part, super, effort->neighbours);
     super = refit_super_grid(&tile, super);
     for (int part = 0; part < tile.count; part++) {
-        round_affine(&tile.parts[part], format, multiplied(super, tile.multipliers[part]), codes + part * format->span);
+        round_affine(&tile.parts[part], format, multiplied(super, tile.multipliers[part]),
+                     codes + part * format->span);
         c[part] = tile.multipliers[part].c, m[part] = tile.multipliers[part].m;
     }
     result->d = super.d, result->minimum = super.dmin;

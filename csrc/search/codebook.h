@@ -6,9 +6,9 @@
 enum { GROUP = 8, GROUPS = RUN / GROUP };
 
 typedef enum {
-    ALL_SIGNS,       /* the entry holds magnitudes, and each weight has a sign bit */
-    EVEN_SIGNS,      /* likewise, but each group of 8 has an even number of negatives */
-    SHIFT_PER_RUN,   /* the entry holds -1, 0 or 1, and a bit adds or subtracts 1/8 */
+    ALL_SIGNS,     /* the entry holds magnitudes, and each weight has a sign bit */
+    EVEN_SIGNS,    /* likewise, but each group of 8 has an even number of negatives */
+    SHIFT_PER_RUN, /* the entry holds -1, 0 or 1, and a bit adds or subtracts 1/8 */
     SHIFT_PER_GROUP
 } sign_rule;
 
@@ -23,8 +23,8 @@ typedef struct {
     const codebook *book;
     int span;
     sign_rule signs;
-    float unit;            /* y = d * multiplier * unit * level */
-    float top_multiplier;  /* the multipliers are odd */
+    float unit;              /* y = d * multiplier * unit * level */
+    float top_multiplier;    /* the multipliers are odd */
     float per_rms, per_peak; /* the first guess at a scale */
     float largest_d;
     emphasis emphasis;
@@ -60,7 +60,8 @@ INLINE void choose_entries(const lane_tile *tile, const codebook_format *format,
         for (int e = 0; e < BATCH_OF_ENTRIES; e++) {
             const int at = (first + e) * size;
             vf levels[8];
-            UNROLL for (int v = 0; v < alphabet; v++)
+            UNROLL
+            for (int v = 0; v < alphabet; v++)
                 levels[v] = vf_scale(scales[at / format->span], (float)book->levels[v] + shift);
             nibble_costs(costs[e], tile->x + at, tile->w + at, levels, digit_bits);
         }
@@ -69,8 +70,10 @@ INLINE void choose_entries(const lane_tile *tile, const codebook_format *format,
             const int at = (first + e) * size;
             group_choice *group = &groups[at / GROUP];
             group->patterns[(first + e) % per_group] = patterns[e];
-            UNROLL for (int i = 0; i < size; i++) {
-                const vi digit = vi_and(vi_shr(patterns[e], i * digit_bits), vi_splat((1 << digit_bits) - 1));
+            UNROLL
+            for (int i = 0; i < size; i++) {
+                const vi digit =
+                    vi_and(vi_shr(patterns[e], i * digit_bits), vi_splat((1 << digit_bits) - 1));
                 const vf q = vf_add(vf_from_int(vi_lookup(book->levels, digit)), vf_splat(shift));
                 const vf wq = vf_mul(tile->w[at + i], q);
                 group->moments.qq = vf_mul_add(wq, q, group->moments.qq);
@@ -81,8 +84,8 @@ INLINE void choose_entries(const lane_tile *tile, const codebook_format *format,
 }
 
 /* The best entries at these scales, for levels + shift. */
-static void codebook_pass(const lane_tile *tile, const codebook_format *format, const vf scales[], float shift,
-                          group_choice groups[GROUPS]) {
+static void codebook_pass(const lane_tile *tile, const codebook_format *format, const vf scales[],
+                          float shift, group_choice groups[GROUPS]) {
     if (format->book->digit_bits == 4) choose_entries(tile, format, 4, scales, shift, groups);
     else choose_entries(tile, format, 2, scales, shift, groups);
 }
@@ -96,14 +99,15 @@ INLINE moments sum_moments(const group_choice *groups, int count) {
 
 static void adopt_groups(vi mask, group_choice *best, const group_choice *rivals, int count) {
     for (int g = 0; g < count; g++) {
-        for (int k = 0; k < 2; k++) best[g].patterns[k] = vi_select(mask, rivals[g].patterns[k], best[g].patterns[k]);
+        for (int k = 0; k < 2; k++)
+            best[g].patterns[k] = vi_select(mask, rivals[g].patterns[k], best[g].patterns[k]);
         best[g].flags = vi_select(mask, rivals[g].flags, best[g].flags);
         best[g].moments = select_moments(mask, rivals[g].moments, best[g].moments);
     }
 }
 
-static void pass_with_shifts(const lane_tile *tile, const codebook_format *format, const vf scales[],
-                             group_choice groups[GROUPS]) {
+static void pass_with_shifts(const lane_tile *tile, const codebook_format *format,
+                             const vf scales[], group_choice groups[GROUPS]) {
     codebook_pass(tile, format, scales, is_shifted(format) ? 1 - SHIFTED_CENTRE : 0, groups);
     if (!is_shifted(format)) return;
     const int sharing = format->signs == SHIFT_PER_RUN ? GROUPS : 1;
@@ -112,7 +116,8 @@ static void pass_with_shifts(const lane_tile *tile, const codebook_format *forma
     for (int g = 0; g < GROUPS; g++) lowered[g].flags = vi_splat(1);
     for (int g = 0; g < GROUPS; g += sharing) {
         const vf scale = scales[g * GROUP / format->span];
-        const vi better = vf_less(loss_at(sum_moments(lowered + g, sharing), scale), loss_at(sum_moments(groups + g, sharing), scale));
+        const vi better = vf_less(loss_at(sum_moments(lowered + g, sharing), scale),
+                                  loss_at(sum_moments(groups + g, sharing), scale));
         adopt_groups(better, groups + g, lowered + g, sharing);
     }
 }
@@ -143,12 +148,13 @@ static vf guess_scale(const lane_tile *tile, int part, const codebook_format *fo
         weight = vf_add(weight, tile->w[i]);
         peak = vf_max(vf_abs(tile->x[i]), peak);
     }
-    return vf_add(vf_scale(vf_sqrt(vf_div(energy, weight)), format->per_rms), vf_scale(peak, format->per_peak));
+    return vf_add(vf_scale(vf_sqrt(vf_div(energy, weight)), format->per_rms),
+                  vf_scale(peak, format->per_peak));
 }
 
 /* The shift barely moves the best scale, unless one weight dominates; and it doubles the work. */
-static void try_scales(const lane_tile *tile, const codebook_format *format, const vf scales[], bool with_shifts,
-                       scale_fit fits[]) {
+static void try_scales(const lane_tile *tile, const codebook_format *format, const vf scales[],
+                       bool with_shifts, scale_fit fits[]) {
     const int parts = parts_of(format->span), per_part = GROUPS / parts;
     group_choice groups[GROUPS];
     if (with_shifts) pass_with_shifts(tile, format, scales, groups);
@@ -162,31 +168,36 @@ static void try_scales(const lane_tile *tile, const codebook_format *format, con
 static void fit_codebook_scales(const lane_tile *tile, const codebook_format *format,
                                 const codebook_effort *effort, moments best[MOST_PARTS]) {
     const int parts = parts_of(format->span);
-    const bool anchored = is_shifted(format) && vi_any(vi_or(tile->dominated[0], tile->dominated[parts - 1]));
+    const bool anchored =
+        is_shifted(format) && vi_any(vi_or(tile->dominated[0], tile->dominated[parts - 1]));
     vf guesses[MOST_PARTS], scales[MOST_PARTS];
     scale_fit fits[MOST_PARTS] = {no_fit(), no_fit()};
     for (int part = 0; part < parts; part++) guesses[part] = guess_scale(tile, part, format);
     for (int k = 0; k < effort->scales.count + effort->refits; k++) {
         for (int part = 0; part < parts; part++)
-            scales[part] = k < effort->scales.count ? vf_scale(guesses[part], trial_value(effort->scales, k))
-                                                    : best_scale(fits[part].best);
+            scales[part] = k < effort->scales.count
+                               ? vf_scale(guesses[part], trial_value(effort->scales, k))
+                               : best_scale(fits[part].best);
         try_scales(tile, format, scales, anchored, fits);
     }
     if (anchored) { /* the heaviest weight on the smallest level, which is 1 */
-        for (int part = 0; part < parts; part++) scales[part] = vf_abs(heaviest_weight(tile, part, format->span));
+        for (int part = 0; part < parts; part++)
+            scales[part] = vf_abs(heaviest_weight(tile, part, format->span));
         try_scales(tile, format, scales, true, fits);
     }
     for (int part = 0; part < parts; part++) best[part] = fits[part].best;
 }
 
-static void store_entries(const codebook *book, const group_choice groups[GROUPS], codebook_result *result) {
+static void store_entries(const codebook *book, const group_choice groups[GROUPS],
+                          codebook_result *result) {
     const int per_group = book->digit_bits / 2, per_run = GROUPS * per_group;
     for (int e = 0; e < per_run; e++) {
         int32_t patterns[LANES], flags[LANES], found[LANES] = {0};
         vi_store(patterns, groups[e / per_group].patterns[e % per_group]);
         vi_store(flags, groups[e / per_group].flags);
         for (int step = book->count / 2; step > 0; step /= 2) {
-            UNROLL for (int run = 0; run < RUNS; run++)
+            UNROLL
+            for (int run = 0; run < RUNS; run++)
                 found[run] += step & -(book->patterns[found[run] + step] <= patterns[run]);
         }
         for (int run = 0; run < RUNS; run++) {
@@ -200,24 +211,31 @@ INLINE moments with_levels_times(moments m, float factor) {
     return (moments){vf_scale(m.qq, factor * factor), vf_scale(m.qx, factor)};
 }
 
-static bool search_codebook(const float *x, const encode_options *options, const codebook_format *format,
-                            codebook_result *result) {
+static bool search_codebook(const float *x, const encode_options *options,
+                            const codebook_format *format, codebook_result *result) {
     const codebook_effort *effort = &format->efforts[options->effort];
     const int parts = parts_of(format->span), per_part = GROUPS / parts;
     const ladder ladder = {1, format->top_multiplier, 2};
-    const int top_level = is_shifted(format) ? SHIFTED_CENTRE : format->book->levels[format->book->digit_bits == 4 ? 7 : 2];
-    const float limit = format->largest_d * format->top_multiplier * format->unit * (float)top_level;
+    const int top_level = is_shifted(format)
+                              ? SHIFTED_CENTRE
+                              : format->book->levels[format->book->digit_bits == 4 ? 7 : 2];
+    const float limit =
+        format->largest_d * format->top_multiplier * format->unit * (float)top_level;
     lane_tile tile;
     vi signs[GROUPS];
     moments fits[MOST_PARTS], per_d[MOST_PARTS];
-    vf multipliers[MOST_PARTS] = {vf_zero(), vf_zero()}, least[MOST_PARTS] = {vf_splat(FLT_MAX), vf_splat(FLT_MAX)};
+    vf multipliers[MOST_PARTS] = {vf_zero(), vf_zero()},
+       least[MOST_PARTS] = {vf_splat(FLT_MAX), vf_splat(FLT_MAX)};
     group_choice best[GROUPS], groups[GROUPS];
     memset(best, 0, sizeof best);
-    if (!load_lanes(&tile, x, options->importance, format->span, format->emphasis, limit)) return false;
+    if (!load_lanes(&tile, x, options->importance, format->span, format->emphasis, limit))
+        return false;
     if (!is_shifted(format)) take_signs(&tile, format->signs, signs);
     fit_codebook_scales(&tile, format, effort, fits);
-    for (int part = 0; part < parts; part++) per_d[part] = with_levels_times(fits[part], format->unit);
-    const vf d = vf_min(choose_super_scale(per_d, parts, ladder, effort->top_multipliers), vf_splat(format->largest_d));
+    for (int part = 0; part < parts; part++)
+        per_d[part] = with_levels_times(fits[part], format->unit);
+    const vf d = vf_min(choose_super_scale(per_d, parts, ladder, effort->top_multipliers),
+                        vf_splat(format->largest_d));
     for (int k = 0; k < effort->rungs; k++) {
         vf rungs[MOST_PARTS], scales[MOST_PARTS];
         for (int part = 0; part < parts; part++) {
@@ -234,8 +252,10 @@ static bool search_codebook(const float *x, const encode_options *options, const
         }
     }
     for (int part = 0; part < parts; part++)
-        per_d[part] = with_levels_times(sum_moments(best + part * per_part, per_part), format->unit);
-    result->d = vf_first(vf_max(refit_super_scale(per_d, multipliers, parts, format->largest_d), vf_zero()));
+        per_d[part] =
+            with_levels_times(sum_moments(best + part * per_part, per_part), format->unit);
+    result->d = vf_first(
+        vf_max(refit_super_scale(per_d, multipliers, parts, format->largest_d), vf_zero()));
     for (int part = 0; part < parts; part++) multipliers[part] = vf_scale(multipliers[part], 0.5f);
     store_parts(result->scales, multipliers, parts);
     if (!is_shifted(format))

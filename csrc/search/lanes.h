@@ -5,7 +5,7 @@ enum { MOST_PARTS = 2 };
 
 typedef struct {
     vf x[RUN];
-    vf w[RUN]; /* every search minimises the sum of w * (y - x)^2 */
+    vf w[RUN];                /* every search minimises the sum of w * (y - x)^2 */
     vi dominated[MOST_PARTS]; /* where one weight has most of a sub-block's importance */
 } lane_tile;
 
@@ -20,21 +20,26 @@ INLINE int parts_of(int span) { return span == RUN ? 1 : MOST_PARTS; }
 INLINE void transpose_in(vf lanes[RUN], const float *values) {
     for (int i = 0; i < RUN; i += LANES) {
         vi square[LANES];
-        UNROLL for (int run = 0; run < RUNS; run++) square[run] = vi_load(values + run * RUN + i);
+        UNROLL
+        for (int run = 0; run < RUNS; run++) square[run] = vi_load(values + run * RUN + i);
         vi_transpose(square);
-        UNROLL for (int k = 0; k < LANES; k++) lanes[i + k] = vf_from_bits(square[k]);
+        UNROLL
+        for (int k = 0; k < LANES; k++) lanes[i + k] = vf_from_bits(square[k]);
     }
 }
 
 /* Each code is in 0..255. */
 INLINE void transpose_out(vb codes[RUNS], const vi lanes[RUN]) {
     vi square[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) {
+    UNROLL
+    for (int i = 0; i < LANES; i++) {
         const vi *four = lanes + 4 * i;
-        square[i] = vi_or(vi_or(four[0], vi_shl(four[1], 8)), vi_or(vi_shl(four[2], 16), vi_shl(four[3], 24)));
+        square[i] = vi_or(vi_or(four[0], vi_shl(four[1], 8)),
+                          vi_or(vi_shl(four[2], 16), vi_shl(four[3], 24)));
     }
     vi_transpose(square);
-    UNROLL for (int run = 0; run < RUNS; run++) vi_store(&codes[run], square[run]);
+    UNROLL
+    for (int run = 0; run < RUNS; run++) vi_store(&codes[run], square[run]);
 }
 
 /* In sub-block order. */
@@ -42,7 +47,8 @@ INLINE void store_parts(int32_t *out, const vf values[], int parts) {
     for (int part = 0; part < parts; part++) {
         int32_t lanes[LANES];
         vi_store(lanes, vf_truncate(values[part]));
-        UNROLL for (int j = 0; j < LANES; j++) out[j * parts + part] = lanes[j];
+        UNROLL
+        for (int j = 0; j < LANES; j++) out[j * parts + part] = lanes[j];
     }
 }
 
@@ -57,7 +63,8 @@ INLINE void part_range(const vf *x, int span, vf *lo, vf *hi) {
 INLINE vi weigh_part(vf *x, vf *w, int span, float emphasis, bool has_importance) {
     vf energies[2] = {vf_zero(), vf_zero()}, heaviest = vf_zero(), total = vf_zero();
     for (int i = 0; i < span; i += 2) {
-        UNROLL for (int k = 0; k < 2; k++) {
+        UNROLL
+        for (int k = 0; k < 2; k++) {
             /* No fp16 scale reaches these, and their reciprocals would overflow. */
             x[i + k] = vf_keep(vf_less(vf_splat(0x1p-40f), vf_abs(x[i + k])), x[i + k]);
             energies[k] = vf_mul_add(x[i + k], x[i + k], energies[k]);
@@ -84,8 +91,9 @@ static bool load_lanes(lane_tile *tile, const float *x, const float *importance,
     if (importance) transpose_in(tile->w, importance);
     for (int part = 0; part < parts_of(span); part++) {
         vf *xs = tile->x + part * span, *ws = tile->w + part * span;
-        tile->dominated[part] = importance ? weigh_part(xs, ws, span, emphasis.with_importance, true)
-                                           : weigh_part(xs, ws, span, emphasis.plain, false);
+        tile->dominated[part] = importance
+                                    ? weigh_part(xs, ws, span, emphasis.with_importance, true)
+                                    : weigh_part(xs, ws, span, emphasis.plain, false);
     }
     return true;
 }
@@ -112,7 +120,9 @@ enum { TRIALS_AT_ONCE = 12 };
 INLINE float trial_value(trials trials, int k) { return trials.first + trials.step * (float)k; }
 
 /* The nearest finite fp16. */
-INLINE vf storable(vf v, float limit) { return vf_round_to_f16(vf_clamp(v, vf_splat(-limit), vf_splat(limit))); }
+INLINE vf storable(vf v, float limit) {
+    return vf_round_to_f16(vf_clamp(v, vf_splat(-limit), vf_splat(limit)));
+}
 
 /* Likewise, but below 2^-19 rounding away from zero: there fp16 is so coarse that rounding a
  * super-block's scale down would clip its largest sub-block. */

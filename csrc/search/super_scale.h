@@ -32,11 +32,14 @@ INLINE void consider(scale_fit *fit, moments m) {
 }
 
 /* The error less the sum of w*x*x, which no choice changes. */
-INLINE vf loss_at(moments m, vf scale) { return vf_mul(scale, vf_sub(vf_mul(scale, m.qq), vf_add(m.qx, m.qx))); }
+INLINE vf loss_at(moments m, vf scale) {
+    return vf_mul(scale, vf_sub(vf_mul(scale, m.qq), vf_add(m.qx, m.qx)));
+}
 
 INLINE vf nearest_rung(ladder ladder, vf multiplier) {
-    const vf rung = vf_nearest(vf_scale(vf_sub(multiplier, vf_splat(ladder.lowest)), 1 / ladder.step), vf_zero(),
-                               vf_splat((ladder.highest - ladder.lowest) / ladder.step));
+    const vf rung =
+        vf_nearest(vf_scale(vf_sub(multiplier, vf_splat(ladder.lowest)), 1 / ladder.step),
+                   vf_zero(), vf_splat((ladder.highest - ladder.lowest) / ladder.step));
     return vf_mul_add(rung, vf_splat(ladder.step), vf_splat(ladder.lowest));
 }
 
@@ -45,12 +48,14 @@ INLINE vf kth_rung(ladder ladder, vf ideal, int k) {
     const vf nearest = nearest_rung(ladder, ideal);
     const vf away = vf_splat(ladder.step * (float)(k % 2 ? (k + 1) / 2 : -k / 2));
     const vf signed_away = vf_select(vf_less(ideal, nearest), vf_negate(away), away);
-    return vf_clamp(vf_add(nearest, signed_away), vf_splat(ladder.lowest), vf_splat(ladder.highest));
+    return vf_clamp(vf_add(nearest, signed_away), vf_splat(ladder.lowest),
+                    vf_splat(ladder.highest));
 }
 
 /* Gives the largest sub-scale each trial multiplier in turn, and keeps the d with which all the
  * sub-scales round best. */
-static vf choose_super_scale(const moments fits[], int parts, ladder ladder, trials top_multipliers) {
+static vf choose_super_scale(const moments fits[], int parts, ladder ladder,
+                             trials top_multipliers) {
     vf scales[MOST_PARTS], lo = vf_zero(), hi = vf_zero();
     for (int part = 0; part < parts; part++) {
         scales[part] = best_scale(fits[part]);
@@ -60,11 +65,13 @@ static vf choose_super_scale(const moments fits[], int parts, ladder ladder, tri
     const vf top = vf_select(vf_less(hi, vf_abs(lo)), lo, hi);
     vf best_d = vf_zero(), least = vf_splat(FLT_MAX);
     for (int k = 0; k < top_multipliers.count; k++) {
-        const vf d = storable_super_scale(vf_scale(top, 1 / trial_value(top_multipliers, k)), F16_MAX);
+        const vf d =
+            storable_super_scale(vf_scale(top, 1 / trial_value(top_multipliers, k)), F16_MAX);
         const vf inverse = vf_ratio(vf_splat(1), d);
         vf loss = vf_zero();
         for (int part = 0; part < parts; part++) {
-            const vf miss = vf_sub(vf_mul(d, nearest_rung(ladder, vf_mul(scales[part], inverse))), scales[part]);
+            const vf miss = vf_sub(vf_mul(d, nearest_rung(ladder, vf_mul(scales[part], inverse))),
+                                   scales[part]);
             loss = vf_mul_add(vf_square(miss), fits[part].qq, loss);
         }
         loss = vf_add_across(loss);

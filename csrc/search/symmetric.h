@@ -3,14 +3,15 @@
  * Each trial sends a sub-block's peak to some level, rounds the other weights, and is judged at
  * its least-squares scale. */
 
-static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
 
 typedef struct {
-    trials peaks;          /* where the peak goes; the longer side of the grid is the negative one */
+    trials peaks; /* where the peak goes; the longer side of the grid is the negative one */
     trials opposite_peaks; /* more of them, on the positive side */
     int refits;            /* rounds of re-rounding at the best scale so far */
     trials top_multipliers;
-    int rungs;             /* multipliers tried on each sub-block's weights */
+    int rungs; /* multipliers tried on each sub-block's weights */
 } symmetric_effort;
 
 typedef struct {
@@ -31,28 +32,36 @@ typedef struct {
 /* By a polynomial through the table's midpoints. It errs only within 0.03 steps of one, where
  * either neighbour will do for judging a scale. */
 INLINE vf iq4_level(vf t) {
-    static const uint8_t raised[16] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
+    static const uint8_t raised[16] = {0,   23,  44,  62,  78,  92,  105, 117,
+                                       128, 140, 152, 165, 180, 196, 216, 240};
     t = vf_clamp(t, vf_splat(-127), vf_splat(113));
     const vf square = vf_square(t);
-    const vf odd = vf_mul_add(vf_mul_add(square, vf_splat(8.468e-11f), vf_splat(-2.755e-6f)), square, vf_splat(0.08521f));
+    const vf odd = vf_mul_add(vf_mul_add(square, vf_splat(8.468e-11f), vf_splat(-2.755e-6f)),
+                              square, vf_splat(0.08521f));
     const vf even = vf_mul_add(square, vf_splat(-4.4e-6f), vf_splat(8.387f));
-    return vf_from_int(vi_sub(vi_lookup(raised, vf_truncate(vf_mul_add(odd, t, even))), vi_splat(127)));
+    return vf_from_int(
+        vi_sub(vi_lookup(raised, vf_truncate(vf_mul_add(odd, t, even))), vi_splat(127)));
 }
 
 INLINE vi iq4_code(vf t) {
     vi code = vi_splat(0);
-    UNROLL for (int k = 0; k < 15; k++)
-        code = vi_sub(code, vf_less(vf_splat(0.5f * (float)(iq4_levels[k] + iq4_levels[k + 1])), t));
+    UNROLL
+    for (int k = 0; k < 15; k++)
+        code =
+            vi_sub(code, vf_less(vf_splat(0.5f * (float)(iq4_levels[k] + iq4_levels[k + 1])), t));
     return code;
 }
 
-INLINE moments gather_moments(const vf *x, const vf *w, const symmetric_format *format, vf inverse, bool iq4) {
+INLINE moments gather_moments(const vf *x, const vf *w, const symmetric_format *format, vf inverse,
+                              bool iq4) {
     const vf lowest = vf_splat(format->lowest), highest = vf_splat(format->highest);
     moments sums[2] = {{vf_zero(), vf_zero()}, {vf_zero(), vf_zero()}}; /* two, to hide latency */
     for (int i = 0; i < format->span; i += 2) {
-        UNROLL for (int k = 0; k < 2; k++) {
+        UNROLL
+        for (int k = 0; k < 2; k++) {
             const vf t = vf_mul(x[i + k], inverse);
-            const vf q = iq4 ? iq4_level(t) : vf_nearest(t, lowest, highest), wq = vf_mul(w[i + k], q);
+            const vf q = iq4 ? iq4_level(t) : vf_nearest(t, lowest, highest),
+                     wq = vf_mul(w[i + k], q);
             sums[k].qq = vf_mul_add(wq, q, sums[k].qq);
             sums[k].qx = vf_mul_add(wq, x[i + k], sums[k].qx);
         }
@@ -60,31 +69,40 @@ INLINE moments gather_moments(const vf *x, const vf *w, const symmetric_format *
     return (moments){vf_add(sums[0].qq, sums[1].qq), vf_add(sums[0].qx, sums[1].qx)};
 }
 
-INLINE moments symmetric_pass(const lane_tile *tile, int part, const symmetric_format *format, vf inverse) {
+INLINE moments symmetric_pass(const lane_tile *tile, int part, const symmetric_format *format,
+                              vf inverse) {
     const vf *x = tile->x + part * format->span, *w = tile->w + part * format->span;
-    return format->iq4 ? gather_moments(x, w, format, inverse, true) : gather_moments(x, w, format, inverse, false);
+    return format->iq4 ? gather_moments(x, w, format, inverse, true)
+                       : gather_moments(x, w, format, inverse, false);
 }
 
 /* A few trials' passes run before any is judged, so that their divisions overlap. */
-static void try_inverses(const lane_tile *tile, int part, const symmetric_format *format, vf unit, trials factors,
-                         scale_fit *fit) {
+static void try_inverses(const lane_tile *tile, int part, const symmetric_format *format, vf unit,
+                         trials factors, scale_fit *fit) {
     for (int first = 0; first < factors.count; first += TRIALS_AT_ONCE) {
-        const int count = factors.count - first < TRIALS_AT_ONCE ? factors.count - first : TRIALS_AT_ONCE;
+        const int count =
+            factors.count - first < TRIALS_AT_ONCE ? factors.count - first : TRIALS_AT_ONCE;
         moments results[TRIALS_AT_ONCE];
         for (int k = 0; k < count; k++)
-            results[k] = symmetric_pass(tile, part, format, vf_scale(unit, trial_value(factors, first + k)));
+            results[k] =
+                symmetric_pass(tile, part, format, vf_scale(unit, trial_value(factors, first + k)));
         for (int k = 0; k < count; k++) consider(fit, results[k]);
     }
 }
 
-static void try_anchors(const lane_tile *tile, int part, const symmetric_format *format, vf per_peak, scale_fit *fit) {
+static void try_anchors(const lane_tile *tile, int part, const symmetric_format *format,
+                        vf per_peak, scale_fit *fit) {
     static const float stretches[] = {0.7f, 1.3f, -0.7f, -1.3f};
-    const vf anchor = heaviest_weight(tile, part, format->span), usual = vf_scale(per_peak, format->lowest);
-    const vf finest = vf_scale(vf_abs(usual), 1.5f); /* a finer grid would erase the other weights */
+    const vf anchor = heaviest_weight(tile, part, format->span),
+             usual = vf_scale(per_peak, format->lowest);
+    const vf finest =
+        vf_scale(vf_abs(usual), 1.5f); /* a finer grid would erase the other weights */
     scale_fit anchored = *fit;
     for (int k = 0; k < 4; k++) {
         const vf t = vf_scale(vf_mul(anchor, usual), stretches[k]);
-        const vf level = format->iq4 ? iq4_level(t) : vf_nearest(t, vf_splat(format->lowest), vf_splat(format->highest));
+        const vf level = format->iq4
+                             ? iq4_level(t)
+                             : vf_nearest(t, vf_splat(format->lowest), vf_splat(format->highest));
         const vf inverse = vf_clamp(vf_ratio(level, anchor), vf_negate(finest), finest);
         try_inverses(tile, part, format, inverse, (trials){1, 1, 0}, &anchored);
     }
@@ -102,18 +120,21 @@ static moments fit_symmetric(const lane_tile *tile, int part, const symmetric_fo
     try_inverses(tile, part, format, per_peak, effort->opposite_peaks, &fit);
     if (vi_any(tile->dominated[part])) try_anchors(tile, part, format, per_peak, &fit);
     for (int k = 0; k < effort->refits; k++)
-        try_inverses(tile, part, format, vf_ratio(fit.best.qq, fit.best.qx), (trials){1, 1, 0}, &fit);
+        try_inverses(tile, part, format, vf_ratio(fit.best.qq, fit.best.qx), (trials){1, 1, 0},
+                     &fit);
     return fit.best;
 }
 
-static void round_symmetric(const lane_tile *tile, const symmetric_format *format, const vf scales[], vb codes[RUNS]) {
+static void round_symmetric(const lane_tile *tile, const symmetric_format *format,
+                            const vf scales[], vb codes[RUNS]) {
     const vf lowest = vf_splat(format->lowest), highest = vf_splat(format->highest);
     vi lanes[RUN];
     for (int part = 0, i = 0; i < RUN; part++) {
         const vf inverse = vf_ratio(vf_splat(1), scales[part]);
         for (const int end = i + format->span; i < end; i++) {
             const vf t = vf_mul(tile->x[i], inverse);
-            lanes[i] = format->iq4 ? iq4_code(t) : vf_truncate(vf_sub(vf_nearest(t, lowest, highest), lowest));
+            lanes[i] = format->iq4 ? iq4_code(t)
+                                   : vf_truncate(vf_sub(vf_nearest(t, lowest, highest), lowest));
         }
     }
     transpose_out(codes, lanes);
@@ -123,8 +144,11 @@ static void round_symmetric(const lane_tile *tile, const symmetric_format *forma
 static bool search_symmetric_blocks(const float *x, const encode_options *options,
                                     const symmetric_format *format, symmetric_result *result) {
     lane_tile tile;
-    if (!load_lanes(&tile, x, options->importance, RUN, format->emphasis, F16_OVERFLOW * -format->lowest)) return false;
-    result->d = storable(best_scale(fit_symmetric(&tile, 0, format, &format->efforts[options->effort])), F16_MAX);
+    if (!load_lanes(&tile, x, options->importance, RUN, format->emphasis,
+                    F16_OVERFLOW * -format->lowest))
+        return false;
+    result->d = storable(
+        best_scale(fit_symmetric(&tile, 0, format, &format->efforts[options->effort])), F16_MAX);
     round_symmetric(&tile, format, &result->d, result->codes);
     return true;
 }
@@ -138,15 +162,18 @@ static bool search_symmetric_tile(const float *x, const encode_options *options,
     lane_tile tile;
     moments fits[MOST_PARTS];
     vf multipliers[MOST_PARTS], scales[MOST_PARTS];
-    if (!load_lanes(&tile, x, options->importance, format->span, format->emphasis, limit)) return false;
-    for (int part = 0; part < parts; part++) fits[part] = fit_symmetric(&tile, part, format, effort);
+    if (!load_lanes(&tile, x, options->importance, format->span, format->emphasis, limit))
+        return false;
+    for (int part = 0; part < parts; part++)
+        fits[part] = fit_symmetric(&tile, part, format, effort);
     vf d = choose_super_scale(fits, parts, format->multipliers, effort->top_multipliers);
     for (int part = 0; part < parts; part++) {
         const vf ideal = vf_ratio(best_scale(fits[part]), d);
         vf least = vf_splat(FLT_MAX);
         multipliers[part] = nearest_rung(format->multipliers, ideal);
         for (int k = 0; k < effort->rungs; k++) {
-            const vf multiplier = kth_rung(format->multipliers, ideal, k), scale = vf_mul(d, multiplier);
+            const vf multiplier = kth_rung(format->multipliers, ideal, k),
+                     scale = vf_mul(d, multiplier);
             const moments m = symmetric_pass(&tile, part, format, vf_ratio(vf_splat(1), scale));
             const vf loss = loss_at(m, scale);
             const vi better = vf_less(loss, least);

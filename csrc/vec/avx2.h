@@ -5,7 +5,9 @@ typedef __m256i vi;
 typedef __m256i vb;
 
 INLINE __m128i load_16_bytes(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
-INLINE vb load_16_bytes_twice(const void *p) { return _mm256_broadcastsi128_si256(load_16_bytes(p)); }
+INLINE vb load_16_bytes_twice(const void *p) {
+    return _mm256_broadcastsi128_si256(load_16_bytes(p));
+}
 INLINE __m128i low_half(vi v) { return _mm256_castsi256_si128(v); }
 INLINE __m128i high_half(vi v) { return _mm256_extracti128_si256(v, 1); }
 
@@ -32,8 +34,8 @@ INLINE vf vf_load_i8(const void *p) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
 }
 INLINE vf vf_load_bf16(const void *p) {
-    const vb high_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,
-                                             -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
+    const vb high_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
+                                             -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(load_16_bytes_twice(p), high_halves));
 }
 INLINE void vi_store_u16(void *p, vi v) {
@@ -59,7 +61,8 @@ INLINE vf vf_sqrt(vf v) { return _mm256_sqrt_ps(v); }
 INLINE vf vf_min(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf vf_nearest(vf v, vf lo, vf hi) {
-    return _mm256_round_ps(vf_min(vf_max(v, lo), hi), _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm256_round_ps(vf_min(vf_max(v, lo), hi),
+                           _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 INLINE vi vf_less(vf a, vf b) { return vf_bits(_mm256_cmp_ps(a, b, _CMP_LT_OQ)); }
 INLINE vi vf_equal(vf a, vf b) { return vf_bits(_mm256_cmp_ps(a, b, _CMP_EQ_OQ)); }
@@ -86,8 +89,12 @@ INLINE vi vi_lookup(const uint8_t table[16], vi v) {
     return vi_and(_mm256_shuffle_epi8(load_16_bytes_twice(table), v), vi_splat(0xFF));
 }
 
-INLINE vi vi_evens(vi a, vi b) { return vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0x88)); }
-INLINE vi vi_odds(vi a, vi b) { return vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0xDD)); }
+INLINE vi vi_evens(vi a, vi b) {
+    return vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0x88));
+}
+INLINE vi vi_odds(vi a, vi b) {
+    return vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0xDD));
+}
 INLINE vi vi_low_halves(vi a, vi b) { return _mm256_inserti128_si256(a, low_half(b), 1); }
 INLINE vi vi_high_halves(vi a, vi b) { return _mm256_permute2x128_si256(a, b, 0x31); }
 
@@ -97,14 +104,18 @@ INLINE vb vb_and(vb a, vb b) { return vi_and(a, b); }
 INLINE vb vb_or(vb a, vb b) { return vi_or(a, b); }
 INLINE vb vb_min(vb a, vb b) { return _mm256_min_epu8(a, b); }
 INLINE vb vb_equal(vb a, vb b) { return _mm256_cmpeq_epi8(a, b); }
-INLINE vb vb_shl(vb v, int n) { return vb_and(_mm256_slli_epi16(v, n), vb_splat(0xFF << n & 0xFF)); }
+INLINE vb vb_shl(vb v, int n) {
+    return vb_and(_mm256_slli_epi16(v, n), vb_splat(0xFF << n & 0xFF));
+}
 INLINE vb vb_shr(vb v, int n) { return vb_and(_mm256_srli_epi16(v, n), vb_splat(0xFF >> n)); }
 INLINE uint32_t vb_sum(vb v) {
     const vi quarters = _mm256_sad_epu8(v, _mm256_setzero_si256());
     const __m128i halves = _mm_add_epi32(low_half(quarters), high_half(quarters));
     return (uint32_t)(_mm_cvtsi128_si32(halves) + _mm_extract_epi32(halves, 2));
 }
-INLINE vb vb_lookup(const void *table, vb v) { return _mm256_shuffle_epi8(load_16_bytes_twice(table), v); }
+INLINE vb vb_lookup(const void *table, vb v) {
+    return _mm256_shuffle_epi8(load_16_bytes_twice(table), v);
+}
 INLINE vb vb_narrow(vi a, vi b, vi c, vi d) {
     const vb interleaved = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
     return _mm256_permutevar8x32_epi32(interleaved, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
@@ -121,7 +132,8 @@ INLINE void vb_store_nibbles(void *p, vb v) {
 }
 INLINE vb vb_from_bits(uint32_t word) {
     const uint64_t ones = 0x0101010101010101;
-    const vb bytes = _mm256_shuffle_epi8(vi_splat((int32_t)word), vb_from_words(0, ones, 2 * ones, 3 * ones));
+    const vb bytes =
+        _mm256_shuffle_epi8(vi_splat((int32_t)word), vb_from_words(0, ones, 2 * ones, 3 * ones));
     const vb bit = _mm256_set1_epi64x((int64_t)0x8040201008040201);
     return vb_equal(vb_and(bytes, bit), bit);
 }

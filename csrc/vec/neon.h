@@ -1,19 +1,27 @@
 /* The vector layer on AArch64 NEON, two registers to a vector. vec.h has the contract. */
 
-typedef struct { float32x4_t lo, hi; } vf;
-typedef struct { int32x4_t lo, hi; } vi;
-typedef struct { uint8x16_t lo, hi; } vb;
+typedef struct {
+    float32x4_t lo, hi;
+} vf;
+typedef struct {
+    int32x4_t lo, hi;
+} vi;
+typedef struct {
+    uint8x16_t lo, hi;
+} vb;
 
-#define UNARY(name, result, type, op) \
+#define UNARY(name, result, type, op)                                                              \
     INLINE result name(type v) { return (result){op(v.lo), op(v.hi)}; }
-#define BINARY(name, result, type, op) \
+#define BINARY(name, result, type, op)                                                             \
     INLINE result name(type a, type b) { return (result){op(a.lo, b.lo), op(a.hi, b.hi)}; }
 #define AS_SIGNED vreinterpretq_s32_u32
 #define AS_UNSIGNED vreinterpretq_u32_s32
 
 /* Memory is accessed as bytes, because the wider intrinsics assume alignment. */
 INLINE uint8x16_t load_16_bytes(const void *p) { return vld1q_u8((const uint8_t *)p); }
-INLINE vb vb_load(const void *p) { return (vb){load_16_bytes(p), load_16_bytes((const uint8_t *)p + 16)}; }
+INLINE vb vb_load(const void *p) {
+    return (vb){load_16_bytes(p), load_16_bytes((const uint8_t *)p + 16)};
+}
 INLINE void vb_store(void *p, vb v) {
     vst1q_u8((uint8_t *)p, v.lo);
     vst1q_u8((uint8_t *)p + 16, v.hi);
@@ -53,8 +61,12 @@ INLINE vf vf_load_bf16(const void *p) {
     return (vf){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(words), 16)),
                 vreinterpretq_f32_u32(vshll_high_n_u16(words, 16))};
 }
-INLINE int16x8_t narrow_to_16(vi v) { return vuzp1q_s16(vreinterpretq_s16_s32(v.lo), vreinterpretq_s16_s32(v.hi)); }
-INLINE void vi_store_u16(void *p, vi v) { vst1q_u8((uint8_t *)p, vreinterpretq_u8_s16(narrow_to_16(v))); }
+INLINE int16x8_t narrow_to_16(vi v) {
+    return vuzp1q_s16(vreinterpretq_s16_s32(v.lo), vreinterpretq_s16_s32(v.hi));
+}
+INLINE void vi_store_u16(void *p, vi v) {
+    vst1q_u8((uint8_t *)p, vreinterpretq_u8_s16(narrow_to_16(v)));
+}
 INLINE vf vf_load_f16(const void *p) {
     const float16x8_t halves = vreinterpretq_f16_u8(load_16_bytes(p));
     return (vf){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
@@ -90,8 +102,10 @@ INLINE vf vf_nearest(vf v, vf lo, vf hi) {
 #define WRAPPING_ADD(a, b) AS_SIGNED(vaddq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define WRAPPING_SUB(a, b) AS_SIGNED(vsubq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define UNSIGNED_MAX(a, b) AS_SIGNED(vmaxq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
-#define SIGNED_MAX_16(a, b) vreinterpretq_s32_s16(vmaxq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)))
-#define UNSIGNED_MAX_16(a, b) vreinterpretq_s32_u16(vmaxq_u16(vreinterpretq_u16_s32(a), vreinterpretq_u16_s32(b)))
+#define SIGNED_MAX_16(a, b)                                                                        \
+    vreinterpretq_s32_s16(vmaxq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)))
+#define UNSIGNED_MAX_16(a, b)                                                                      \
+    vreinterpretq_s32_u16(vmaxq_u16(vreinterpretq_u16_s32(a), vreinterpretq_u16_s32(b)))
 #define INT_EQUAL(a, b) AS_SIGNED(vceqq_s32(a, b))
 #define INT_LESS(a, b) AS_SIGNED(vcltq_s32(a, b))
 BINARY(vi_add, vi, vi, WRAPPING_ADD)
@@ -108,11 +122,13 @@ BINARY(vi_equal, vi, vi, INT_EQUAL)
 BINARY(vi_less, vi, vi, INT_LESS)
 INLINE vi vi_shl(vi v, int n) {
     const int32x4_t count = vdupq_n_s32(n);
-    return (vi){AS_SIGNED(vshlq_u32(AS_UNSIGNED(v.lo), count)), AS_SIGNED(vshlq_u32(AS_UNSIGNED(v.hi), count))};
+    return (vi){AS_SIGNED(vshlq_u32(AS_UNSIGNED(v.lo), count)),
+                AS_SIGNED(vshlq_u32(AS_UNSIGNED(v.hi), count))};
 }
 INLINE vi vi_shr(vi v, int n) { return vi_shl(v, -n); }
 INLINE vi vi_select(vi mask, vi a, vi b) {
-    return (vi){vbslq_s32(AS_UNSIGNED(mask.lo), a.lo, b.lo), vbslq_s32(AS_UNSIGNED(mask.hi), a.hi, b.hi)};
+    return (vi){vbslq_s32(AS_UNSIGNED(mask.lo), a.lo, b.lo),
+                vbslq_s32(AS_UNSIGNED(mask.hi), a.hi, b.hi)};
 }
 INLINE unsigned vi_mask_bits(vi mask) {
     static const int16_t bit[LANES] = {1, 2, 4, 8, 16, 32, 64, 128};
@@ -147,13 +163,16 @@ INLINE uint8x16_t narrow_to_8(vi a, vi b) {
 }
 INLINE vb vb_narrow(vi a, vi b, vi c, vi d) { return (vb){narrow_to_8(a, b), narrow_to_8(c, d)}; }
 INLINE vb vb_from_words(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
-    return (vb){vcombine_u8(vcreate_u8(a), vcreate_u8(b)), vcombine_u8(vcreate_u8(c), vcreate_u8(d))};
+    return (vb){vcombine_u8(vcreate_u8(a), vcreate_u8(b)),
+                vcombine_u8(vcreate_u8(c), vcreate_u8(d))};
 }
 INLINE vb vb_load_nibbles(const void *p) {
     return (vb){vandq_u8(load_16_bytes(p), vdupq_n_u8(15)), vshrq_n_u8(load_16_bytes(p), 4)};
 }
 INLINE void vb_store_nibbles(void *p, vb v) { vst1q_u8((uint8_t *)p, vsliq_n_u8(v.lo, v.hi, 4)); }
-INLINE uint8x16_t bit_of_lane(void) { return vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201)); }
+INLINE uint8x16_t bit_of_lane(void) {
+    return vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+}
 INLINE vb vb_from_bits(uint32_t word) {
     const uint64_t ones = 0x0101010101010101;
     const uint8x16_t bytes = vreinterpretq_u8_u32(vdupq_n_u32(word));

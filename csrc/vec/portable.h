@@ -1,8 +1,14 @@
 /* The vector layer in plain C, as loops that compilers vectorize. vec.h has the contract. */
 
-typedef struct { float lane[LANES]; } vf;
-typedef struct { uint32_t lane[LANES]; } vi;
-typedef struct { uint8_t lane[32]; } vb;
+typedef struct {
+    float lane[LANES];
+} vf;
+typedef struct {
+    uint32_t lane[LANES];
+} vi;
+typedef struct {
+    uint8_t lane[32];
+} vb;
 
 /* GCC vectorizes these loops well only if it has not unrolled them first. */
 #if defined(__GNUC__) && !defined(__clang__)
@@ -14,14 +20,15 @@ typedef struct { uint8_t lane[32]; } vb;
 #undef UNROLL
 #define UNROLL
 
-#define RETURN_LANES(type, expression)                                      \
-    type result;                                                            \
-    KEEP_LOOP for (int i = 0; i < (int)(sizeof result / sizeof *result.lane); i++) \
-        result.lane[i] = (expression);                                      \
+#define RETURN_LANES(type, expression)                                                             \
+    type result;                                                                                   \
+    KEEP_LOOP                                                                                      \
+    for (int i = 0; i < (int)(sizeof result / sizeof *result.lane); i++)                           \
+        result.lane[i] = (expression);                                                             \
     return result
-#define RETURN_COPY(type, pointer)          \
-    type result;                            \
-    memcpy(&result, pointer, sizeof result); \
+#define RETURN_COPY(type, pointer)                                                                 \
+    type result;                                                                                   \
+    memcpy(&result, pointer, sizeof result);                                                       \
     return result
 #define A a.lane[i]
 #define B b.lane[i]
@@ -45,7 +52,8 @@ INLINE float half_to_float(uint32_t half) {
     const uint32_t shifted = (half & 0x7FFF) << 13, sign = (half & 0x8000) << 16;
     const uint32_t subnormal = float_bits((float)(int32_t)(half & 0x3FF) * 0x1p-24f);
     const uint32_t is_subnormal = MASK(shifted < 0x00800000);
-    const uint32_t special = (MASK(shifted >= 0x0F800000) & 0x7F800000) | (MASK(shifted > 0x0F800000) & 0x400000);
+    const uint32_t special =
+        (MASK(shifted >= 0x0F800000) & 0x7F800000) | (MASK(shifted > 0x0F800000) & 0x400000);
     const uint32_t normal = (shifted + 0x38000000) | special;
     return float_from_bits(sign | (subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
@@ -116,12 +124,13 @@ INLINE vi vi_xor(vi a, vi b) { RETURN_LANES(vi, A ^ B); }
 INLINE vi vi_min(vi a, vi b) { RETURN_LANES(vi, (int32_t)A < (int32_t)B ? A : B); }
 INLINE vi vi_max(vi a, vi b) { RETURN_LANES(vi, (int32_t)A > (int32_t)B ? A : B); }
 INLINE vi vi_max_unsigned(vi a, vi b) { RETURN_LANES(vi, A > B ? A : B); }
-#define DEFINE_MAX_16(name, type)                                             \
-    INLINE vi name(vi a, vi b) {                                              \
-        type x[2 * LANES], y[2 * LANES];                                      \
-        vi_store(x, a), vi_store(y, b);                                       \
-        KEEP_LOOP for (int i = 0; i < 2 * LANES; i++) x[i] = x[i] > y[i] ? x[i] : y[i]; \
-        return vi_load(x);                                                    \
+#define DEFINE_MAX_16(name, type)                                                                  \
+    INLINE vi name(vi a, vi b) {                                                                   \
+        type x[2 * LANES], y[2 * LANES];                                                           \
+        vi_store(x, a), vi_store(y, b);                                                            \
+        KEEP_LOOP                                                                                  \
+        for (int i = 0; i < 2 * LANES; i++) x[i] = x[i] > y[i] ? x[i] : y[i];                      \
+        return vi_load(x);                                                                         \
     }
 DEFINE_MAX_16(vi_max_i16, int16_t)
 DEFINE_MAX_16(vi_max_u16, uint16_t)
@@ -138,10 +147,12 @@ INLINE unsigned vi_mask_bits(vi v) {
 INLINE vi vi_lookup(const uint8_t table[16], vi v) { RETURN_LANES(vi, table[V]); }
 
 INLINE vi vi_evens(vi a, vi b) {
-    return (vi){{a.lane[0], a.lane[2], b.lane[0], b.lane[2], a.lane[4], a.lane[6], b.lane[4], b.lane[6]}};
+    return (vi){
+        {a.lane[0], a.lane[2], b.lane[0], b.lane[2], a.lane[4], a.lane[6], b.lane[4], b.lane[6]}};
 }
 INLINE vi vi_odds(vi a, vi b) {
-    return (vi){{a.lane[1], a.lane[3], b.lane[1], b.lane[3], a.lane[5], a.lane[7], b.lane[5], b.lane[7]}};
+    return (vi){
+        {a.lane[1], a.lane[3], b.lane[1], b.lane[3], a.lane[5], a.lane[7], b.lane[5], b.lane[7]}};
 }
 INLINE vi vi_low_halves(vi a, vi b) {
     memcpy(a.lane + 4, b.lane, sizeof a / 2);

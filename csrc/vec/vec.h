@@ -117,7 +117,8 @@ INLINE void store_f16(void *p, float value) {
 
 INLINE void vi_transpose(vi v[LANES]) {
     vi quads[LANES];
-    UNROLL for (int i = 0; i < LANES; i += 4) {
+    UNROLL
+    for (int i = 0; i < LANES; i += 4) {
         const vi even01 = vi_evens(v[i], v[i + 1]), even23 = vi_evens(v[i + 2], v[i + 3]);
         const vi odd01 = vi_odds(v[i], v[i + 1]), odd23 = vi_odds(v[i + 2], v[i + 3]);
         quads[i] = vi_evens(even01, even23);
@@ -125,7 +126,8 @@ INLINE void vi_transpose(vi v[LANES]) {
         quads[i + 2] = vi_odds(even01, even23);
         quads[i + 3] = vi_odds(odd01, odd23);
     }
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
         v[i] = vi_low_halves(quads[i], quads[i + 4]);
         v[i + 4] = vi_high_halves(quads[i], quads[i + 4]);
     }

@@ -11,7 +11,8 @@
 enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES };
 
 typedef struct {
-    uint32_t operation, a_type, b_type, effort, misalignment, a_bytes, b_bytes, floats, out_bytes, rows;
+    uint32_t operation, a_type, b_type, effort, misalignment, a_bytes, b_bytes, floats, out_bytes,
+        rows;
 } call;
 
 static uint8_t *allocate(size_t size, size_t misalignment) {
@@ -26,15 +27,18 @@ static uint8_t *read_buffer(size_t size, size_t misalignment) {
     return buffer;
 }
 
-static void make_call(const ggmlq_backend *backend, call c, const void *a, const void *b, const float *floats) {
-    const ggmlq_blocks first = {(int)c.a_type, a, c.a_bytes}, second = {(int)c.b_type, b, c.b_bytes};
+static void make_call(const ggmlq_backend *backend, call c, const void *a, const void *b,
+                      const float *floats) {
+    const ggmlq_blocks first = {(int)c.a_type, a, c.a_bytes},
+                       second = {(int)c.b_type, b, c.b_bytes};
     const ggmlq_importance importance = {c.floats ? floats : NULL, c.floats};
     void *out = allocate(c.out_bytes, c.misalignment);
     size_t culprit = 0;
     ggmlq_difference difference;
     uint64_t counts[GGMLQ_BINS], refusal = 0;
     if (c.operation == CONVERT) {
-        if (ggmlq_convert(backend, first, second.type, out, c.out_bytes, importance, (int)c.effort, 1, &culprit))
+        if (ggmlq_convert(backend, first, second.type, out, c.out_bytes, importance, (int)c.effort,
+                          1, &culprit))
             refusal = culprit + 1;
     } else if (c.operation == COMPARE) {
         refusal = ggmlq_compare(backend, first, second, importance, &difference);
@@ -54,12 +58,15 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
 }
 
 int main(void) {
-    for (size_t i = 0; ggmlq_backend_at(i); i++) printf("%s ", ggmlq_backend_name(ggmlq_backend_at(i)));
+    for (size_t i = 0; ggmlq_backend_at(i); i++)
+        printf("%s ", ggmlq_backend_name(ggmlq_backend_at(i)));
     printf("\n");
     for (call c; fread(&c, sizeof c, 1, stdin) == 1;) {
-        uint8_t *a = read_buffer(c.a_bytes, c.misalignment), *b = read_buffer(c.b_bytes, c.misalignment);
+        uint8_t *a = read_buffer(c.a_bytes, c.misalignment),
+                *b = read_buffer(c.b_bytes, c.misalignment);
         void *floats = read_buffer(c.floats * sizeof(float), 0);
-        for (size_t i = 0; ggmlq_backend_at(i); i++) make_call(ggmlq_backend_at(i), c, a, b, floats);
+        for (size_t i = 0; ggmlq_backend_at(i); i++)
+            make_call(ggmlq_backend_at(i), c, a, b, floats);
         free(a - c.misalignment), free(b - c.misalignment), free(floats);
     }
     return 0;

@@ -1,0 +1,52 @@
+"""Speed and memory, as ratios from one run, beside whichever peers are installed.
+
+    python -m benchmarks [PART...] [--chart FILE]
+
+Run it when the machine is otherwise idle. `python -m benchmarks.quality` measures KL divergence.
+"""
+
+import argparse
+import platform
+
+import numpy as np
+
+from ggmlq.codec import backend
+
+from . import files, kernels
+from .peers import UnavailableError
+
+PARTS = {
+    "formulas": kernels.formulas,
+    "decoders": kernels.decoders,
+    "searches": kernels.searches,
+    "efforts": kernels.efforts,
+    "threads": kernels.threads,
+    "files": files.beside_peers,
+    "large": files.large_files,
+    "checkpoints": files.checkpoints,
+    "planning": files.planning,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--chart", metavar="FILE", help="draw the searches' speed and error")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    versions = f"Python {platform.python_version()}, NumPy {np.__version__}"
+    print(f"{platform.system()} {platform.machine()}, {backend().name} kernels, {versions}")
+    steps = {name: PARTS[name] for name in arguments.parts or PARTS}
+    if arguments.chart:
+        steps["chart"] = lambda: kernels.draw_chart(arguments.chart)
+    for name, step in steps.items():
+        try:
+            step()
+        except UnavailableError as reason:
+            print(f"\nSkipped {name}: {reason}")
+
+
+main()
