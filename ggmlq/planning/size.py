@@ -20,6 +20,7 @@ from .sensitivity import sensitivities
 from .trial import Choice, measure_choices
 
 _BITS_PER_WEIGHT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *bpw", re.I)
+_MOST_RESTARTS = 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def fit_to_size(
     """Set the decisions' types so that `total_size()` comes just under the target."""
     weights = sum(tensor.size for tensor in model.tensors)
     budget = target.bytes or int(target.bits_per_weight * weights / 8)
-    matters = sensitivities(model, [decision.tensor for decision in decisions], importances.estimator)
+    matters = sensitivities(
+        model, [decision.tensor for decision in decisions], importances.estimator
+    )
     ladders: list[list[Choice]] = []
     run_jobs(
         lambda d: measure_choices(d.tensor, matters[d.tensor], importances, options.effort),
@@ -76,13 +79,40 @@ def fit_to_size(
             f"{low} to {high}.{hint}"
         )
     spare = budget - smallest
-    while (excess := size_with(_allocate(ladders, spare)) - budget) > 0:
+    while (excess := size_with(_fill(ladders, spare, budget // 100)) - budget) > 0:
         spare -= excess  # padding, or one more shard's header
 
 
-def _allocate(ladders: list[list[Choice]], spare: int) -> list[int]:
+def _fill(ladders: list[list[Choice]], spare: int, tolerance: int) -> list[int]:
+    """If small upgrades have crowded out a large one and left bytes over, start with that one."""
+
+    def rank(picks: list[int]) -> tuple[int, float]:
+        loss = sum(ladder[pick].loss for ladder, pick in zip(ladders, picks, strict=True))
+        return max(spare - _cost(ladders, picks), tolerance), loss
+
+    plain = _allocate(ladders, spare, [0] * len(ladders))
+    if rank(plain)[0] == tolerance:
+        return plain
+    below_top = [t for t, ladder in enumerate(ladders) if plain[t] + 1 < len(ladder)]
+    starts = [
+        [plain[t] + 1 if t == tensor else 0 for t in range(len(ladders))]
+        for tensor in below_top[:_MOST_RESTARTS]
+    ]
+    rivals = [
+        _allocate(ladders, spare, start) for start in starts if _cost(ladders, start) <= spare
+    ]
+    return min([plain, *(picks for picks in rivals if rank(picks)[0] == tolerance)], key=rank)
+
+
+def _cost(ladders: list[list[Choice]], picks: list[int]) -> int:
+    return sum(
+        ladder[pick].size - ladder[0].size for ladder, pick in zip(ladders, picks, strict=True)
+    )
+
+
+def _allocate(ladders: list[list[Choice]], spare: int, start: list[int]) -> list[int]:
     """Repeatedly take the upgrade that removes the most error per byte, among those that fit."""
-    picks = [0] * len(ladders)
+    picks, spare = list(start), spare - _cost(ladders, start)
     queue: list[tuple[float, int, int]] = []
 
     def offer(tensor: int) -> None:
