@@ -42,6 +42,7 @@ class Conversion:
     pre_tokenizer: str | None = None
     mapping: Any = None
     warnings: list[str] = field(default_factory=list)
+    _weights: tuple[dict[str, str], list[LazyTensor]] | None = None
 
     def of_converted_file(self, model: LazyModel) -> LazyModel:
         self._refuse(["arch", "pre_tokenizer", "mapping"], "is already converted")
@@ -101,12 +102,21 @@ class Conversion:
         self.files.append(InputFile(as_path(self.mapping, "mapping")))
         return read_mapping(self.files[-1].path)
 
+    def _stored(
+        self, folder: Folder, config: Settings, name: str | None
+    ) -> tuple[dict[str, str], list[LazyTensor]]:
+        """The header's notes, and the tensors under their own names."""
+        if self._weights is None:
+            notes, entries = read_weights(folder, name or weights_name(folder))
+            self._weights = notes, as_tensors(entries, config, self.warnings)
+        return self._weights
+
     def _bare(self, folder: Folder, config: Settings, name: str | None = None) -> LazyModel:
         self._refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
         architecture = "unknown" if self.arch is None else checked_name(self.arch, "--arch")
         adapters = self._adapters()
-        notes, entries = read_weights(folder, name or weights_name(folder))
-        tensors = {tensor.name: tensor for tensor in as_tensors(entries, config, self.warnings)}
+        notes, stored = self._stored(folder, config, name)
+        tensors = {tensor.name: tensor for tensor in stored}
         for adapter in adapters:
             tensors |= merge(tensors, adapter, BaseLayout())
         texts = {"general.architecture": architecture}
@@ -150,8 +160,7 @@ class Conversion:
             except GgmlqError as refusal:
                 flaw = self._deferred(refusal)
 
-        entries = read_weights(folder, name or weights_name(folder))[1]
-        stored = as_tensors(entries, config, self.warnings)
+        stored = self._stored(folder, config, name)[1]
         try:
             tensors, config = self._placed(stored, mapping, config, adapters)
         except GgmlqError as refusal:

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -90,7 +89,7 @@ def test_a_transpose_holds_a_few_bands_however_large_the_tensor(tmp_path):
     with path.open("r+b") as file:
         file.truncate(path.stat().st_size + size)
     with ggmlq.open_model(path) as model:
-        flipped = views.transposed(replace(model.tensors[0]._tensor))
+        flipped = views.transposed(model.tensors[0]._tensor)
         tracemalloc.start()
         try:
             assert sum(flipped.read(piece).size for piece in pieces(flipped.shape)) == size

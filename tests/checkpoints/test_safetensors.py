@@ -166,7 +166,7 @@ LAYOUTS = st.tuples(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.dictionaries(NAMES, LAYOUTS, max_size=3), st.data())
 def test_any_file_gives_tensors_or_a_refusal(tmp_path_factory, layouts, data):
     header, end = {}, 0

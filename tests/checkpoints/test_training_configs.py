@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ggmlq
+from benchmarks.peers import real_file
 
 from .building import checkpoint, read_all, write_json
 
@@ -122,8 +123,6 @@ def test_a_bare_file_is_matched_by_its_own_names(llama, run):
 
 @pytest.mark.peer
 def test_a_legacy_file_takes_one_type(refused, out):
-    from benchmarks.peers import real_file
-
     whisper = real_file("whisper-tiny-f16.bin")
     report = ggmlq.quantize_file(whisper, out, deepspeed((5, ["fc1", "q_proj"])), dry_run=True)
     assert report.target == "Q5_0"

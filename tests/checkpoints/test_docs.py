@@ -1,0 +1,76 @@
+"""The examples of docs/checkpoints.md and docs/training-configs.md, run as they are written."""
+
+import re
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import save_file
+
+import ggmlq
+from ggmlq.cli import main
+
+from .building import adapter, checkpoint, metadata_of, random_tensors
+from .oracles import download, logit_error, random_model
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Saves a page's files, and runs those of its commands that have these words."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(page, words):
+        text = (DOCS / page).read_text("utf-8")
+        for name, content in re.findall(r"^```\w+ file=(\S+)\n(.*?)^```", text, re.M | re.S):
+            Path(name).write_text(content)
+        commands = [line.split()[1:] for line in re.findall("^ggmlq (?:q|c)\\w+ .*", text, re.M)]
+        chosen = [command for command in commands if words in " ".join(command)]
+        assert chosen and [main(command) for command in chosen] == [0] * len(chosen)
+
+    return run
+
+
+def types_in(path):
+    with ggmlq.open_model(path) as model:
+        return {tensor.name: tensor.qtype.name for tensor in model.tensors}
+
+
+def test_a_folder_with_and_without_adapters(follow, capsys):
+    checkpoint(Path("my-model"))
+    for name in ("my-adapter", "my-other-adapter"):
+        adapter(Path(name), {"lm_head.lora_A.weight": (4, 64), "lm_head.lora_B.weight": (300, 4)})
+    follow("checkpoints.md", "my-model model.gguf")
+    assert "; 0 were not compared" in capsys.readouterr().out
+    assert "output.weight" in types_in("model.gguf")
+
+
+def test_a_bare_file(follow):
+    save_file(random_tensors({"w": (4, 32)}), Path("unet.safetensors"))
+    follow("checkpoints.md", "--arch")
+    assert types_in("unet.gguf") == {"w": "Q8_0"}
+
+
+@pytest.mark.peer
+def test_the_hub(follow):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    follow("checkpoints.md", "hf://")
+    assert metadata_of("smol.gguf")["tokenizer.ggml.pre"] == "smollm"
+
+
+@pytest.mark.peer
+def test_the_mapping_gives_a_working_model(follow, out):
+    model = random_model(Path("my-phi3"), "phi3", pad_token_id=1)
+    follow("checkpoints.md", "--mapping")
+    assert types_in("phi3.gguf")["blk.1.attn_qkv.weight"] == "Q8_0"
+    ggmlq.quantize_file("my-phi3", out, "f32", mapping="phi3.toml")
+    assert logit_error(out, model) < 1e-3
+
+
+def test_training_configs(follow):
+    checkpoint(Path("my-model"))
+    names = ("blk.1.attn_q.weight", "blk.1.ffn_down.weight", "blk.2.ffn_up.weight")
+    follow("training-configs.md", "deepspeed.json")
+    assert list(map(types_in("model.gguf").get, names)) == ["Q8_0", "Q4_0", None]
+    follow("training-configs.md", "paddle.json")
+    assert list(map(types_in("model.gguf").get, names)) == ["Q8_0", "F32", "Q8_0"]
