@@ -13,7 +13,7 @@ from ..text import compile_pattern
 from .layers import keep_layers, layers_to_keep
 from .recipe import Recipe, Rule, format_layers
 from .roles import why_not_converted
-from .rules import exact_pattern
+from .rules import pattern_in_any_layer
 
 APPLIED, APPROXIMATED, IGNORED = "applied", "approximated", "ignored"
 
@@ -279,9 +279,7 @@ def _rules(types: dict[str, QType], model: LazyModel) -> list[Rule]:
     """One rule serves a tensor in all layers where it can, so --prune-layers still works."""
     by_pattern: dict[str, dict[QType | None, list[int]]] = {}
     for tensor in model.tensors:
-        block, pattern = block_number(tensor.name), exact_pattern(tensor.name)
-        if block is not None:
-            pattern = r"^blk\.\d+\." + exact_pattern(tensor.name.split(".", 2)[2])[1:]
+        block, pattern = block_number(tensor.name), pattern_in_any_layer(tensor.name)
         by_pattern.setdefault(pattern, {}).setdefault(types.get(tensor.name), []).append(block or 0)
     return [
         Rule(pattern, qtype, format_layers(sorted(layers)) if len(by_type) > 1 else None)
