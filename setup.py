@@ -12,6 +12,8 @@ STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 # These come after the user's CFLAGS, because fused or reordered arithmetic changes the bytes.
 GCC_FLAGS = ["-std=c11", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
+# Without this, GCC 12 for AArch64 misorders the portable back end's accesses to shared stack slots.
+GCC_FLAGS += ["-fno-strict-aliasing"]
 COMPILE_FLAGS = {
     "msvc": ["/std:c11", "/O2", "/fp:precise"],
     # GCC does not align the stack for AVX on Windows.

@@ -1,4 +1,4 @@
-/* The matrix arithmetic behind merged adapters and estimated importance. */
+/* The matrix arithmetic behind checkpoints, merged adapters and estimated importance. */
 
 static void add_product(float *matrix, const float *left, const float *right, size_t rows,
                         size_t rank, size_t columns) {
@@ -45,4 +45,50 @@ static void row_energies(const float *matrix, const float *weights, size_t rows,
         for (; column < columns; column++) sum += matrix[column] * matrix[column] * weights[column];
         energies[row] = sum;
     }
+}
+
+/* A square of one vector's width. Items of 2 bytes are moved as pairs, and then unzipped. */
+INLINE void transpose_square(const uint8_t *in, size_t stride, uint8_t *out, size_t out_stride,
+                             size_t item_bytes) {
+    const size_t per_lane = 4 / item_bytes;
+    vi squares[2][LANES];
+    for (size_t k = 0; k < per_lane; k++) {
+        UNROLL
+        for (size_t i = 0; i < LANES; i++)
+            squares[k][i] = vi_load(in + (i * per_lane + k) * stride);
+        vi_transpose(squares[k]);
+    }
+    UNROLL
+    for (size_t i = 0; i < LANES; i++) {
+        if (per_lane == 1) {
+            vi_store(out + i * out_stride, squares[0][i]);
+            continue;
+        }
+        const vi even = squares[0][i], odd = squares[1][i], low = vi_splat(0xFFFF);
+        vi_store(out + 2 * i * out_stride, vi_or(vi_and(even, low), vi_shl(odd, 16)));
+        vi_store(out + (2 * i + 1) * out_stride,
+                 vi_or(vi_shr(even, 16), vi_and(odd, vi_splat(~0xFFFF))));
+    }
+}
+
+INLINE void transpose_items(const uint8_t *matrix, size_t stride, uint8_t *out, size_t out_stride,
+                            size_t rows, size_t columns, size_t item_bytes) {
+    const size_t side = sizeof(vi) / item_bytes, strip = 8 * side; /* whole cache lines of `out` */
+    const size_t whole_rows = rows - rows % side, whole_columns = columns - columns % side;
+    for (size_t top = 0; top < whole_rows; top += strip)
+        for (size_t column = 0; column < whole_columns; column += side)
+            for (size_t row = top; row < top + strip && row < whole_rows; row += side)
+                transpose_square(matrix + row * stride + column * item_bytes, stride,
+                                 out + column * out_stride + row * item_bytes, out_stride,
+                                 item_bytes);
+    for (size_t row = 0; row < rows; row++)
+        for (size_t column = row < whole_rows ? whole_columns : 0; column < columns; column++)
+            memcpy(out + column * out_stride + row * item_bytes,
+                   matrix + row * stride + column * item_bytes, item_bytes);
+}
+
+static void transpose(const uint8_t *matrix, size_t stride, uint8_t *out, size_t out_stride,
+                      size_t rows, size_t columns, size_t item_bytes) {
+    if (item_bytes == 2) transpose_items(matrix, stride, out, out_stride, rows, columns, 2);
+    else transpose_items(matrix, stride, out, out_stride, rows, columns, 4);
 }

@@ -42,6 +42,8 @@ struct ggmlq_backend {
                         size_t rank, size_t columns);
     void (*row_energies)(const float *matrix, const float *weights, size_t rows, size_t columns,
                          float *energies);
+    void (*transpose)(const uint8_t *matrix, size_t stride, uint8_t *out, size_t out_stride,
+                      size_t rows, size_t columns, size_t item_bytes);
 };
 
 extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_neon;

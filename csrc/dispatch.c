@@ -147,3 +147,8 @@ void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const
     backend->row_energies(matrix, weights, rows, columns, energies);
     restore_mode(mode);
 }
+
+void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t stride, void *out,
+                     size_t out_stride, size_t rows, size_t columns, size_t item_bytes) {
+    backend->transpose(matrix, stride, out, out_stride, rows, columns, item_bytes);
+}

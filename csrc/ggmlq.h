@@ -71,4 +71,8 @@ void ggmlq_add_product(const ggmlq_backend *backend, float *matrix, const float 
 void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const float *weights,
                         size_t rows, size_t columns, float *energies);
 
+/* out[column][row] = matrix[row][column], for items of 2 or 4 bytes. Strides are in bytes. */
+void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t stride, void *out,
+                     size_t out_stride, size_t rows, size_t columns, size_t item_bytes);
+
 #endif

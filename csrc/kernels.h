@@ -36,7 +36,7 @@
 #include "algebra.h"
 
 #define DEFINE_BACKEND_NAMED(name)                                                                 \
-    const ggmlq_backend ggmlq_##name = {#name,     convert,     compare,                           \
-                                        histogram, add_product, row_energies}
+    const ggmlq_backend ggmlq_##name = {#name,       convert,      compare,  histogram,            \
+                                        add_product, row_energies, transpose}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);

@@ -4,7 +4,7 @@
 static void compare_exactly(const float *a, const float *b, const float *importance,
                             ggmlq_difference *total) {
     for (int i = 0; i < TILE; i++) {
-        const double x = a[i], error = fabs(x - (double)b[i]),
+        const double x = (double)a[i], error = fabs(x - (double)b[i]),
                      weight = importance ? (double)importance[i] : 1;
         if (!(error <= DBL_MAX)) {
             total->not_finite++;
@@ -35,7 +35,7 @@ INLINE void compare_tile(const float *a, const float *b, const float *importance
         compare_exactly(a, b, importance, total);
         return;
     }
-    const double largest_error = vf_first(vf_max_across(largest));
+    const double largest_error = (double)vf_first(vf_max_across(largest));
     total->signal += (double)signal;
     total->noise += (double)noise;
     if (largest_error > total->largest_error) total->largest_error = largest_error;

@@ -36,6 +36,8 @@ cdef extern from "ggmlq.h" nogil:
                            size_t, size_t)
     void ggmlq_row_energies(const ggmlq_backend *, const float *, const float *, size_t, size_t,
                             float *)
+    void ggmlq_transpose(const ggmlq_backend *, const void *, size_t, void *, size_t, size_t, size_t,
+                         size_t)
 
 
 class RefusedValue(Exception):
@@ -130,3 +132,15 @@ cdef class Backend:
             check(GGMLQ_BAD_ARGUMENT)
         with nogil:
             ggmlq_row_energies(self.kernels, &matrix[0, 0], &weights[0], rows, columns, &out[0])
+
+    def transpose(self, const uint8_t[:, :] matrix not None, uint8_t[:, :] out not None,
+                  size_t item_bytes):
+        """Both are rows of bytes, which may lie any distance apart."""
+        cdef size_t rows = matrix.shape[0], columns = out.shape[0]
+        sizes = (matrix.shape[1], out.shape[1]) == (columns * item_bytes, rows * item_bytes)
+        dense = matrix.strides[1] == out.strides[1] == 1 and min(matrix.strides[0], out.strides[0]) >= 0
+        if not (item_bytes in (2, 4) and sizes and dense):
+            check(GGMLQ_BAD_ARGUMENT)
+        with nogil:
+            ggmlq_transpose(self.kernels, &matrix[0, 0], <size_t>matrix.strides[0], &out[0, 0],
+                            <size_t>out.strides[0], rows, columns, item_bytes)

@@ -64,7 +64,7 @@ class HubFolder(Folder):
             import huggingface_hub.utils
         except ImportError:
             raise MissingExtraError(
-                f"{printable(path)} needs huggingface_hub: pip install 'ggmlq[hub]'."
+                f"{printable(path)} needs ggmlq's `hub` extra: pip install huggingface_hub"
             ) from None
         self._hub: Any = huggingface_hub
         self._found: dict[str, str | None] = {}

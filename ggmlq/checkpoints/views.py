@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import Bytes, Floats
+from ..codec import backend
 from ..jobs import Piece, pieces
 from ..model import LazyTensor
 from ..qtype import QType, is_quantized, nbytes
@@ -26,8 +27,6 @@ _BAND_BYTES = 12 << 20
 _BANDS_KEPT = 3
 _READ_BYTES = 1 << 20
 _GAP_WORTH_A_READ = 32 << 10  # reading this much costs about as much as one more call
-_TILE_ROWS = 256
-_CACHE_LINE = 64
 
 
 def row_width(shape: tuple[int, ...]) -> int:
@@ -146,14 +145,10 @@ def transposed(matrix: LazyTensor) -> LazyTensor:
 
 
 def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
-    """By way of rows an odd number of cache lines long: the usual lengths share one cache set."""
-    (height, width), per_line = columns.shape, _CACHE_LINE // columns.itemsize
-    padded = (-(-width // per_line) | 1) * per_line
-    staging = np.empty((min(height, _TILE_ROWS), padded), columns.dtype)[:, :width]
-    for top in range(0, height, _TILE_ROWS):
-        tile = staging[: height - top]
-        tile[...] = columns[top : top + _TILE_ROWS]
-        out[:, top : top + _TILE_ROWS] = tile.T
+    if columns.itemsize in (2, 4):
+        backend().transpose(columns.view(np.uint8), out.view(np.uint8), columns.itemsize)
+    else:
+        out[...] = columns.T
 
 
 class _Transposer:

@@ -64,4 +64,4 @@ def test_failures_are_explained(hub, llama, refused, monkeypatch):
     hub.unreachable.append("tokenizer.json")
     refused(r"tokenizer.json could not be fetched \(no connection\)", "hf://owner/name")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    refused(r"ggmlq\[hub\]", "hf://owner/name")
+    refused("`hub` extra", "hf://owner/name")

@@ -8,7 +8,7 @@
 
 #include "ggmlq.h"
 
-enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES };
+enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE };
 
 typedef struct {
     uint32_t operation, a_type, b_type, effort, misalignment, a_bytes, b_bytes, floats, out_bytes,
@@ -49,6 +49,9 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
     } else if (c.operation == ADD_PRODUCT) {
         memcpy(out, floats, c.out_bytes);
         ggmlq_add_product(backend, out, a, b, c.rows, c.a_bytes / 4 / c.rows, c.floats / c.rows);
+    } else if (c.operation == TRANSPOSE) {
+        const size_t item = c.a_type == 0 ? 4 : 2, stride = c.a_bytes / c.rows;
+        ggmlq_transpose(backend, a, stride, out, c.rows * item, c.rows, stride / item, item);
     } else {
         ggmlq_row_energies(backend, a, floats, c.rows, c.floats, out);
     }

@@ -18,10 +18,10 @@ from ggmlq.qtype import SEARCHED, nbytes
 from .samples import BLOCK_TYPES, ENCODABLE, bell, corner_cases, random_blocks, skewed_importance
 
 CSRC = Path(__file__).parents[2] / "csrc"
-FLAGS = "-std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno"
+FLAGS = "-std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
 WARNINGS = "-Wall -Wextra -Wpedantic -Wconversion -Wdouble-promotion -Wvla -Werror"
 SANITIZERS = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES = range(5)
+CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE = range(6)
 
 
 def raw(array):
@@ -46,7 +46,8 @@ class Call:
             )
         if self.operation == ADD_PRODUCT:
             return self.floats.nbytes
-        return {COMPARE: 32, HISTOGRAM: 128, ROW_ENERGIES: 4 * len(self.a)}[self.operation]
+        sizes = {COMPARE: 32, HISTOGRAM: 128, ROW_ENERGIES: 4 * len(self.a)}
+        return sizes.get(self.operation, self.a.nbytes)
 
     def request(self, number):
         floats = b"" if self.floats is None else self.floats.tobytes()
@@ -72,6 +73,9 @@ class Call:
             out = struct.pack("<16Q", *backend.histogram(a, self.a_type))
         elif self.operation == ADD_PRODUCT:
             backend.add_product(out := self.floats.copy(), self.a, self.b)
+        elif self.operation == TRANSPOSE:
+            backend.transpose(self.a.view(np.uint8), out.reshape(self.a.shape[1], -1), self.a.itemsize)
+            assert out.tobytes() == self.a.T.tobytes()
         else:
             backend.row_energies(self.a, self.floats, out.view(np.float32))
         return bytes(8) + bytes(out)
@@ -116,6 +120,8 @@ def calls():
     found.append(Call(COMPARE, patterns, QType.BF16, QType.F16, patterns))
     found.append(Call(ADD_PRODUCT, bell(5, 3), b=bell(3, 77), floats=bell(5, 77)))
     found.append(Call(ROW_ENERGIES, bell(5, 77), floats=np.abs(bell(1, 77)[0])))
+    found.append(Call(TRANSPOSE, bell(147, 35)))
+    found.append(Call(TRANSPOSE, bell(147, 35).astype(np.float16), QType.F16))
     return found
 
 
