@@ -1,5 +1,6 @@
 """Whole files and whole processes: CPU time and peak memory."""
 
+import compileall
 import os
 import struct
 import subprocess
@@ -44,6 +45,7 @@ def usages(*commands: Command, rounds: int = 3) -> list[Usage]:
     """The commands take turns; each one's least time and greatest memory count."""
     if not hasattr(os, "wait4"):
         raise UnavailableError("measuring a process needs wait4")
+    compileall.compile_dir(Path(ggmlq.__file__).parent, quiet=2)  # as pip does on installing
     runs: list[list[Usage]] = [[] for _ in commands]
     for _ in range(rounds):
         for command, results in zip(commands, runs, strict=True):

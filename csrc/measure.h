@@ -32,7 +32,9 @@ INLINE void compare_tile(const float *a, const float *b, const float *importance
     const float signal = vf_first(vf_add_across(vf_add(signals[0], signals[1])));
     const float noise = vf_first(vf_add_across(vf_add(noises[0], noises[1])));
     if (!(signal > 1e-25f && signal + noise <= FLT_MAX)) {
-        compare_exactly(a, b, importance, total);
+        const bool zeros = signal + noise == 0 &&
+                           !vi_any(vf_less(vf_zero(), vf_max(largest, largest_magnitude(a, TILE))));
+        if (!zeros) compare_exactly(a, b, importance, total);
         return;
     }
     const double largest_error = (double)vf_first(vf_max_across(largest));

@@ -2,6 +2,7 @@
 """The C kernels: buffers in, the GIL released, a status turned into an exception."""
 
 from libc.stdint cimport uint8_t, uint64_t
+from libc.string cimport memcpy
 
 cdef extern from "ggmlq.h" nogil:
     ctypedef enum ggmlq_status:
@@ -61,6 +62,24 @@ def backends():
         wrapper.name = ggmlq_backend_name(backend).decode()
         found.append(wrapper)
     return found
+
+
+def skip_strings(const uint8_t[::1] data not None, size_t at, size_t count, size_t width):
+    """Step over strings with `width`-byte lengths, while `data` holds those. A vocabulary is long.
+
+    Returns the position reached, which may be beyond the data, and how many strings are left.
+    """
+    cdef size_t size = data.shape[0]
+    cdef uint64_t length = 0
+    if width > sizeof(length):
+        check(GGMLQ_BAD_ARGUMENT)
+    while count and at <= size and width <= size - at:
+        memcpy(&length, &data[at], width)
+        count -= 1
+        if length > size:
+            return at + width + <object>length, count
+        at += width + <size_t>length
+    return at, count
 
 
 cdef ggmlq_blocks as_blocks(const uint8_t[::1] data, int type) noexcept:

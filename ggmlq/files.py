@@ -103,6 +103,9 @@ def quantize_file(
     source, path = as_path(source, "source"), _optional_path(destination, "destination")
     recipe_out, notices = _optional_path(save_recipe, "save_recipe"), list[str]()
 
+    if source.startswith("hf://"):  # find the usual slips before a long download
+        targets.check_spelling(target)
+        check_destinations([FileLayout(path)] if path and not dry_run else [], [])
     opened = open_source(source, lora=lora, arch=arch, pre_tokenizer=pre_tokenizer, mapping=mapping)
     with closing(opened) as model:
         source_nbytes = sum(file.size for file in model.files)

@@ -33,6 +33,7 @@ class LazyTensor:
     section: str | None = None  # in a Bark bundle, where names repeat
     shard: int = 0
     former_name: str | None = None  # before layers were renumbered; an imatrix knows this one
+    decoded_from: QType | None = None  # the stored type, if an adapter was merged into it
     checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from
 
     @property

@@ -165,6 +165,20 @@ static void try_scales(const lane_tile *tile, const codebook_format *format, con
     }
 }
 
+/* Equal magnitudes fit entry 0, which repeats the smallest level, at a scale beyond the trials. */
+static moments unless_flat(const lane_tile *tile, int part, const codebook_format *format,
+                           moments fit) {
+    const vf *x = tile->x + part * format->span, *w = tile->w + part * format->span;
+    vf lo, hi;
+    part_range(x, format->span, &lo, &hi);
+    const vi flat = vf_less(hi, vf_scale(lo, 1.25f));
+    if (is_shifted(format) || !vi_any(flat)) return fit;
+    moments ones = {vf_zero(), vf_zero()};
+    for (int i = 0; i < format->span; i++)
+        ones = (moments){vf_add(ones.qq, w[i]), vf_mul_add(w[i], x[i], ones.qx)};
+    return select_moments(flat, with_levels_times(ones, format->book->levels[0]), fit);
+}
+
 static void fit_codebook_scales(const lane_tile *tile, const codebook_format *format,
                                 const codebook_effort *effort, moments best[MOST_PARTS]) {
     const int parts = parts_of(format->span);
@@ -185,7 +199,8 @@ static void fit_codebook_scales(const lane_tile *tile, const codebook_format *fo
             scales[part] = vf_abs(heaviest_weight(tile, part, format->span));
         try_scales(tile, format, scales, true, fits);
     }
-    for (int part = 0; part < parts; part++) best[part] = fits[part].best;
+    for (int part = 0; part < parts; part++)
+        best[part] = unless_flat(tile, part, format, fits[part].best);
 }
 
 static void store_entries(const codebook *book, const group_choice groups[GROUPS],
@@ -205,10 +220,6 @@ static void store_entries(const codebook *book, const group_choice groups[GROUPS
             result->flags[run * GROUPS + e / per_group] = flags[run];
         }
     }
-}
-
-INLINE moments with_levels_times(moments m, float factor) {
-    return (moments){vf_scale(m.qq, factor * factor), vf_scale(m.qx, factor)};
 }
 
 static bool search_codebook(const float *x, const encode_options *options,

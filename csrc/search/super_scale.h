@@ -15,6 +15,10 @@ INLINE moments select_moments(vi mask, moments a, moments b) {
     return (moments){vf_select(mask, a.qq, b.qq), vf_select(mask, a.qx, b.qx)};
 }
 
+INLINE moments with_levels_times(moments m, float factor) {
+    return (moments){vf_scale(m.qq, factor * factor), vf_scale(m.qx, factor)};
+}
+
 INLINE vf best_scale(moments m) { return vf_ratio(m.qx, m.qq); }
 
 /* The best levels so far, and the error that they remove at their best scale. */

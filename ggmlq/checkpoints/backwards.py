@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ..errors import BadValueError, printable, quoted
 from ..model import LazyModel, LazyTensor
-from ..qtype import is_quantized
 from .adapters import Adapter
 from .architectures import MODEL_TYPE_KEY, TABLES, built_in
 from .mapping import TensorMapping, captures_of
@@ -75,20 +74,15 @@ def merged_into_gguf(
         changed |= merge(sources | changed, adapter, layout)
     sources |= changed
 
-    rounded = []
     for name, placement in placements.items():
         if not changed.keys().isdisjoint(placement.sources):
-            rounded += [stored[name]] if is_quantized(stored[name].qtype) else []
             merged = placer.build(placement, sources)
-            stored[name] = replace(merged, name=name, shard=stored[name].shard)
+            stored[name] = replace(
+                merged, name=name, shard=stored[name].shard, decoded_from=stored[name].qtype
+            )
     if tied:
         output = placements["output.weight"]
         untouched = changed.keys().isdisjoint([*output.sources, *layout.ties.values()])
         if untouched or placer.is_shared(output, sources, warnings):
             del stored["output.weight"]
-    if rounded:
-        warnings.append(
-            f"The adapter is merged into weights that were already quantized ({rounded[0].label} "
-            f"is {rounded[0].qtype.name}), and errors add up. Start from the float model."
-        )
     return replace(model, tensors=list(stored.values()), warnings=[*model.warnings, *warnings])

@@ -1,9 +1,11 @@
 """The `ggmlq` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from ..errors import GgmlqError, printable
 from .arguments import parse_arguments
@@ -17,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             reconfigure(errors="backslashreplace")
     try:
         command, arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
-        import_module(f".{command}", __name__).run(arguments)
+        _load(command).run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("ggmlq: interrupted", file=sys.stderr)
@@ -29,6 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ggmlq: error: {printable(_describe(error))}", file=sys.stderr)
         return 1
     return 0
+
+
+def _load(command: str) -> ModuleType:
+    """Modules live until exit, so searching them for garbage would be a tenth of a small job."""
+    gc.disable()
+    try:
+        return import_module(f".{command}", __name__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _describe(error: Exception) -> str:

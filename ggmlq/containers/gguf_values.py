@@ -27,17 +27,27 @@ class Kind(IntEnum):
 
 
 _CODES = {Kind(number): code for number, code in enumerate("BbHhIif?  Qqd") if code != " "}
+_LENGTH = struct.Struct("<Q")
 _ARRAY_HEAD = struct.Struct("<IQ")
 
 
-def pack_string(text: str | bytes) -> bytes:
-    data = encode_name(text) if isinstance(text, str) else text
-    return struct.pack("<Q", len(data)) + data
+def _pack_strings(texts: Sequence[str]) -> bytes:
+    try:  # in bulk, since a vocabulary is long
+        encoded = list(map(str.encode, texts))
+    except UnicodeEncodeError:
+        encoded = list(map(encode_name, texts))
+    parts = encoded * 2
+    parts[::2], parts[1::2] = map(_LENGTH.pack, map(len, encoded)), encoded
+    return b"".join(parts)
+
+
+def pack_string(text: str) -> bytes:
+    return _pack_strings([text])
 
 
 def _pack(kind: Kind, items: Sequence[Any]) -> bytes:
     if kind is Kind.STRING:
-        return b"".join(map(pack_string, items))
+        return _pack_strings(items)
     try:
         return struct.pack(f"<{len(items)}{_CODES[kind]}", *items)
     except (struct.error, OverflowError):
@@ -98,7 +108,7 @@ def read_value(cursor: Cursor, what: str) -> Value:
 
     def read_items(kind: Kind, count: int) -> bytes:
         if kind is Kind.STRING:
-            return cursor.take_strings(count, "Q", what)
+            return cursor.take_strings(count, 8, what)
         return cursor.take(count * struct.calcsize("<" + _CODES[kind]), what)
 
     kind = read_kind()

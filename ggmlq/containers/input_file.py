@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._kernels import skip_strings
 from ..checks import Bytes
 from ..errors import BadValueError, printable
 from ..jobs import Piece
@@ -124,18 +125,14 @@ class Cursor:
         self.position += count
         return self.position - count
 
-    def take_strings(self, count: int, length_code: str, what: str) -> bytes:
-        """The raw bytes of `count` length-prefixed strings."""
-        prefix = struct.Struct("<" + length_code)
-        unpack, width, start = prefix.unpack_from, prefix.size, self.position
+    def take_strings(self, count: int, width: int, what: str) -> bytes:
+        """The raw bytes of `count` strings, each after a length of `width` bytes."""
+        start = self.position
         self.bounded(count, MAX_STRINGS, f"the length of {what}")
         while count:
             self._check_span(start, self.position - start + count * width, what)
             at = self._load(width, what, ahead=1 << 20)
-            window, last = self._window, len(self._window) - width
-            while count and at <= last:
-                at += unpack(window, at)[0] + width
-                count -= 1
+            at, count = skip_strings(self._window, at, count, width)
             self.position = self._window_start + at
         size, self.position = self.position - start, start
         return self.take(size, what)

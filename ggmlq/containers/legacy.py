@@ -84,7 +84,7 @@ class _Walk:
 
     def vocabulary(self) -> None:
         (count,) = struct.unpack("<i", self.take(4))
-        self._header += self.cursor.take_strings(count, "I", "the vocabulary")
+        self._header += self.cursor.take_strings(count, 4, "the vocabulary")
 
     def records(self, section: str | None = None, count: int | None = None) -> None:
         """`count` of them, or all to the end of the file."""

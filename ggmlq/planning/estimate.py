@@ -4,11 +4,13 @@ An imatrix holds the mean square of each matrix's inputs. Taking a norm's input 
 its output has gain² + bias², and a matrix's output has its squared rows weighted by that.
 """
 
+import threading
+
 import numpy as np
 
 from ..checks import Floats
 from ..codec import backend
-from ..jobs import PIECE_WEIGHTS, pieces
+from ..jobs import PIECE_WEIGHTS, Piece, pieces, run_jobs
 from ..model import LazyModel, LazyTensor, block_number
 from ..qtype import INTEGERS
 from .mixtures import is_tied
@@ -23,12 +25,13 @@ _NORM_BEFORE = {
 
 
 class Estimator:
-    def __init__(self, model: LazyModel) -> None:
+    def __init__(self, model: LazyModel, threads: int | None) -> None:
         known = model.architecture in KNOWN_ARCHITECTURES and not model.bare
         usable = (t for t in model.tensors if t.qtype not in INTEGERS and t.size)
         self._tensors = {tensor.name: tensor for tensor in usable if known}
         self._output = "token_embd.weight" if is_tied(model) else OUTPUT
         self._down_inputs: dict[LazyTensor, Floats] = {}
+        self._threads, self._one_at_a_time = threads, threading.Lock()
 
     def covers(self, tensor: LazyTensor) -> bool:
         return bool(self._norm_before(tensor) or self._matrices_before(tensor))
@@ -54,9 +57,13 @@ class Estimator:
         """The mean square of each row's output."""
         inputs, columns = self.inputs(matrix), matrix.columns
         energies = np.empty(matrix.size // columns, np.float32)
-        for piece in pieces(matrix.shape):
+
+        def work(piece: Piece) -> None:
             rows = matrix.read_floats(piece).reshape(-1, columns)
             backend().row_energies(rows, inputs, energies[piece.start // columns :][: len(rows)])
+
+        with self._one_at_a_time:  # the caller's other threads wait for this, so it uses as many
+            run_jobs(work, pieces(matrix.shape), self._threads)
         return energies
 
     def _sibling(self, tensor: LazyTensor, part: str) -> LazyTensor | None:

@@ -33,7 +33,7 @@ class Importances:
         self._model, self._options, self._warnings = model, options, warnings
         self._sizes: dict[str, int] = {}
         self.imatrix: Imatrix | None = None
-        self.estimator = Estimator(model)
+        self.estimator = Estimator(model, options.threads)
         if options.imatrix is not None:
             model.files.append(file := InputFile(options.imatrix))
             self._use(read_imatrix(file))

@@ -55,9 +55,11 @@ def listed(tensors: list[LazyTensor], most: int = 3) -> str:
 def check_requantizing(model: LazyModel, decisions: list[Decision], options: Options) -> None:
     for decision in decisions:
         tensor = decision.tensor
-        if decision.converts and is_quantized(tensor.qtype) and not options.allow_requantize:
+        stored = tensor.qtype if tensor.decoded_from is None else tensor.decoded_from
+        changes = decision.converts or tensor.decoded_from is not None
+        if changes and is_quantized(stored) and not options.allow_requantize:
             raise BadValueError(
                 f"{printable(model.path)} is already quantized ({tensor.label} is "
-                f"{tensor.qtype.name}), and errors add up. Start from the float model, or pass "
+                f"{stored.name}), and errors add up. Start from the float model, or pass "
                 "--allow-requantize."
             )

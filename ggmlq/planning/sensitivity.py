@@ -31,7 +31,10 @@ def sensitivities(
 ) -> dict[LazyTensor, float]:
     roles = {tensor: None if model.bare else role_of(tensor.name) for tensor in model.tensors}
     # Every token passes through a shared expert, but through only some of the stacked ones.
-    shares = {tensor: math.prod(tensor.shape[-2:]) * math.sqrt(math.prod(tensor.shape[:-2])) for tensor in roles}
+    shares = {
+        tensor: math.prod(tensor.shape[-2:]) * math.sqrt(math.prod(tensor.shape[:-2]))
+        for tensor in roles
+    }
     totals: Counter[str | None] = Counter()
     for tensor, role in roles.items():
         totals[role] += math.ceil(shares[tensor])
@@ -45,7 +48,11 @@ def sensitivities(
             return _of_output(tensor, estimator)
         if role == "embedding":
             return _INPUT_EMBEDDING + (_of_output(tensor, estimator) if tied else 0)
-        value = (_FUSED_QKV if "attn_qkv" in tensor.name else _BY_ROLE[role]) * shares[tensor] / totals[role]
+        value = (
+            (_FUSED_QKV if "attn_qkv" in tensor.name else _BY_ROLE[role])
+            * shares[tensor]
+            / totals[role]
+        )
         from_end = last - (block_number(tensor.name) or 0)
         return value * (_LAST_LAYERS.get(from_end, 1) if role in ("gate", "up", "down") else 1)
 

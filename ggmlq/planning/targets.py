@@ -16,7 +16,7 @@ from .layers import layers_to_keep
 from .legacy_plan import plan_legacy
 from .options import Options
 from .plan import Plan
-from .presets import find_preset, usual_name
+from .presets import as_preset, find_preset, usual_name
 from .recipe import Recipe, read_recipe, recipe_from_mapping
 from .size import parse_size
 
@@ -46,6 +46,15 @@ def recipe_path(target: Target) -> str | None:
     if isinstance(target, (Recipe, Mapping)) or is_named_target(text):
         return None
     return text if text.lower().endswith((".toml", ".json")) or os.path.isfile(text) else None
+
+
+def check_spelling(target: Target) -> None:
+    """What can be told without the model."""
+    text, path = target_text(target), recipe_path(target)
+    if path is not None:
+        os.stat(path)
+    elif not (isinstance(target, (Recipe, Mapping)) or is_named_target(text) or text.isdigit()):
+        as_preset(text)
 
 
 def as_recipe(target: Target, model: LazyModel, notices: list[str]) -> Recipe:

@@ -19,7 +19,9 @@ def _types(names: str) -> list[QType]:
 
 # By the block size that the rows fit. All run on llama.cpp's CPU, CUDA, Metal and Vulkan back ends.
 _CANDIDATES = {
-    256: _types("IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS Q4_K Q5_K Q6_K Q8_0"),
+    256: _types(
+        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS Q4_K Q5_K Q6_K Q8_0"
+    ),
     32: _types("Q4_0 IQ4_NL Q4_1 Q5_0 Q5_1 Q8_0"),
 }
 _SAMPLE_RUNS = 16
@@ -44,13 +46,17 @@ def sample_of(tensor: LazyTensor) -> list[tuple[Piece, Floats]]:
     return [(piece, tensor.read_floats(piece)) for piece in found]
 
 
-def _sample_importance(tensor: LazyTensor, runs: list[Piece], importances: Importances) -> Floats | None:
+def _sample_importance(
+    tensor: LazyTensor, runs: list[Piece], importances: Importances
+) -> Floats | None:
     """Weight by weight, since the runs may be of different experts."""
     importance = importances.for_tensor(tensor, QType.Q4_K)
     if importance is None:
         return None
     whole = Conversion(tensor.shape, tensor.qtype, QType.Q4_K, importance.load())
-    return np.concatenate([np.resize(np.asarray(whole.importance_of(run)), run.size) for run in runs])
+    return np.concatenate(
+        [np.resize(np.asarray(whole.importance_of(run)), run.size) for run in runs]
+    )
 
 
 def _trial_effort(qtype: QType, effort: Effort) -> int:
@@ -69,7 +75,9 @@ def measure_choices(
     as_float = QType.BF16 if tensor.qtype is QType.BF16 else QType.F16
     types = next((found for block, found in _CANDIDATES.items() if tensor.columns % block == 0), [])
     sample = sample_of(tensor)
-    values = np.concatenate([run for _, run in sample]).view(np.uint8)
+    weights = np.concatenate([run for _, run in sample])
+    weights[~np.isfinite(weights)] = 0  # the run refuses these, whether or not they are sampled
+    values = weights.view(np.uint8)
     whole = Piece(0, values.size // 4)
     importance = _sample_importance(tensor, [piece for piece, _ in sample], importances)
 
@@ -82,7 +90,7 @@ def measure_choices(
         trial = Conversion((whole.size,), QType.F32, qtype, weighting, _trial_effort(qtype, effort))
         try:
             blocks = trial.convert(values, whole)
-        except BadValueError:  # too large for this type, or not finite, which the run reports
+        except BadValueError:  # too large for this type
             continue
         error = difference(values, QType.F32, blocks, qtype, importance).relative_rmse
         choices.append(Choice(nbytes(qtype, tensor.size), sensitivity * error * error, qtype))

@@ -81,6 +81,9 @@ def search_codebook(
     if anchored.any():  # the heaviest weight on the smallest level
         error, levels = trial(np.abs(weights.heaviest()) / IQ1_SHIFT)
         best = least([best, (np.where(anchored, error, np.inf), levels)])
+    if not shifted:  # equal magnitudes fit entry 0, at a scale beyond the trials
+        flat = x.max(axis=-1, keepdims=True) < 1.25 * x.min(axis=-1, keepdims=True)
+        best = best[0], np.where(flat, book[0, 0], best[1])
     scales = np.maximum(weights.best_scale(unit * best[1]), 0)
     d = np.minimum(
         weights.choose_super_scale(scales, unit * best[1], ladder, effort.top_multipliers), limit

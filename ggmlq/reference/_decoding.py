@@ -91,5 +91,7 @@ def _scales(fields: Fields, qtype: QType) -> Floats:
 def decode(fields: Fields, qtype: QType) -> Floats:
     weights: Floats = _per_weight(_scales(fields, qtype), qtype) * _levels(fields, qtype)
     if "n" in fields:
-        return weights - _per_weight(fields["m"] * fields["n"].astype(np.float32), qtype)
-    return weights + fields["m"] if "m" in fields else weights
+        weights -= _per_weight(fields["m"] * fields["n"].astype(np.float32), qtype)
+    elif "m" in fields:
+        weights += fields["m"]
+    return weights

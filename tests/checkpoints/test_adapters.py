@@ -44,11 +44,15 @@ def test_a_checkpoint_without_the_prefix_of_its_adapter(folder, lora, convert):
     np.testing.assert_allclose(merged, weight.T + 2 * b @ a, atol=1e-6)
 
 
-def test_a_quantized_base_is_warned_of(llama, lora, tmp_path, out):
+def test_a_quantized_base_needs_allow_requantize(llama, lora, tmp_path, out):
     adapter(lora, FACTORS)
     ggmlq.quantize_file(llama, tmp_path / "q8.gguf", "q8_0")
-    report = ggmlq.quantize_file(tmp_path / "q8.gguf", out, "q8_0", lora=lora)
-    assert "already quantized" in report.warnings[0]
+    for target in ("q8_0", "copy"):
+        with pytest.raises(ggmlq.GgmlqError, match="--allow-requantize"):
+            ggmlq.quantize_file(tmp_path / "q8.gguf", out, target, lora=lora)
+    report = ggmlq.quantize_file(
+        tmp_path / "q8.gguf", out, "q8_0", lora=lora, allow_requantize=True
+    )
     merged = [t.name for t in report.tensors if t.source_qtype is not t.qtype]
     assert merged == ["blk.1.ffn_up.weight"]
 

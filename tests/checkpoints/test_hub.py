@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import ggmlq
+
 from .building import assert_close, checkpoint, edit_json, read_all, shard
 
 
@@ -65,3 +67,11 @@ def test_failures_are_explained(hub, llama, refused, monkeypatch):
     refused(r"tokenizer.json could not be fetched \(no connection\)", "hf://owner/name")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     refused("`hub` extra", "hf://owner/name")
+
+
+def test_slips_in_the_command_come_before_any_download(hub, llama, tmp_path):
+    with pytest.raises(ggmlq.GgmlqError, match="Closest: Q4_"):
+        ggmlq.quantize_file("hf://owner/name", tmp_path / "out.gguf", "q4_9")
+    with pytest.raises(ggmlq.GgmlqError, match="does not exist"):
+        ggmlq.quantize_file("hf://owner/name", tmp_path / "absent" / "out.gguf", "q4_0")
+    assert hub.asked == []

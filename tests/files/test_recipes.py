@@ -258,3 +258,22 @@ def test_impossible_sizes_give_the_reachable_range(sized):
         assert 0.99 * size <= plan("in.gguf", f"{size}B").nbytes <= size
     with refused("--pure"):
         plan("in.gguf", "5bpw", pure=True)
+
+
+def test_a_size_refuses_a_nan_that_the_sample_meets():
+    tensors = {f"blk.{n}.ffn_up.weight": weights(4, 256) for n in range(40)}
+    tensors["blk.3.ffn_up.weight"][:, 7] = float("nan")
+    write_gguf("in.gguf", tensors)
+    with refused("blk.3.ffn_up.weight", "NaN"):
+        quantize_file("in.gguf", "out.gguf", "7bpw")
+
+
+def test_a_size_makes_room_for_a_large_step():
+    """The small tensors all at F16 fall short; the large one at F16 needs them smaller."""
+    tensors = {f"blk.{n}.attn_v.weight": weights(4, 256) for n in range(100)}
+    write_gguf(
+        "in.gguf",
+        tensors | {"token_embd.weight": weights(800, 256), "output.weight": weights(2, 256)},
+    )
+    limit = 13 / 8 * 1202 * 256
+    assert 0.99 * limit <= plan("in.gguf", "13bpw").nbytes <= limit

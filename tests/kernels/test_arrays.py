@@ -200,9 +200,20 @@ def test_the_first_bad_value_is_named_whichever_thread_finds_one(small_pieces):
 @BOTH
 @pytest.mark.parametrize(
     ("qtype", "value", "holder"),
-    [("q4_0", 1e6, "Q8_0"), ("q8_0", 1e7, "BF16"), ("f16", 1e5, "BF16"), ("q4_1", -7e4, "Q8_0"), ("nvfp4", 4000, "Q8_0"),
-     ("q4_k", 1e5, "Q8_0"), ("q6_k", 1e9, "BF16"), ("iq2_xs", 1e30, "BF16"), ("bf16", 3.4e38, "F32"), ("f32", 1e39, "rescale"), ("q8_0", 1e300, "rescale")],
-)  # fmt: skip
+    [
+        ("q4_0", 1e6, "Q8_0"),
+        ("q8_0", 1e7, "BF16"),
+        ("f16", 1e5, "BF16"),
+        ("q4_1", -7e4, "Q8_0"),
+        ("nvfp4", 4000, "Q8_0"),
+        ("q4_k", 1e5, "Q8_0"),
+        ("q6_k", 1e9, "BF16"),
+        ("iq2_xs", 1e30, "BF16"),
+        ("bf16", 3.4e38, "F32"),
+        ("f32", 1e39, "rescale"),
+        ("q8_0", 1e300, "rescale"),
+    ],
+)
 def test_too_large_values_are_refused_naming_a_type_that_holds_them(module, qtype, value, holder):
     x = bell(2).astype(np.float64)
     x[1, 40] = value
@@ -227,7 +238,7 @@ def test_zeros_constants_and_tiny_rows(qtype, effort):
     x = np.concatenate([constants, tiny]).astype(np.float32)
     y = dequantize_array(quantize_array(x, qtype, effort=effort), qtype)
     assert (y[:2] == 0).all()
-    assert y[4:6] == pytest.approx(x[4:6], rel=0.5 if qtype in CODEBOOKS else 0.02)
+    assert y[4:6] == pytest.approx(x[4:6], rel=0.02)
     assert (np.abs(y - x).max(axis=1) <= 2 * np.abs(x).max(axis=1) + 1e-38).all()
 
 

@@ -1,4 +1,4 @@
-"""Every back end, compiler and CPU gives the same bytes, with no warning and no undefined behaviour."""
+"""Every back end, compiler and CPU gives the same bytes, without warnings or sanitizer reports."""
 
 import platform
 import shutil
@@ -74,7 +74,9 @@ class Call:
         elif self.operation == ADD_PRODUCT:
             backend.add_product(out := self.floats.copy(), self.a, self.b)
         elif self.operation == TRANSPOSE:
-            backend.transpose(self.a.view(np.uint8), out.reshape(self.a.shape[1], -1), self.a.itemsize)
+            backend.transpose(
+                self.a.view(np.uint8), out.reshape(self.a.shape[1], -1), self.a.itemsize
+            )
             assert out.tobytes() == self.a.T.tobytes()
         else:
             backend.row_energies(self.a, self.floats, out.view(np.float32))
@@ -131,7 +133,7 @@ def expected_replies():
 
 
 def describe(call):
-    return f"operation {call.operation}, {call.a_type.name} to {call.b_type.name}, effort {call.effort}"
+    return call.operation, call.a_type.name, call.b_type.name, call.effort
 
 
 def test_the_portable_back_end_agrees():
