@@ -149,6 +149,12 @@ INLINE vi too_small_to_invert(vf d, vf reciprocal) {
     return vi_and(vf_less(vf_zero(), vf_abs(d)), vf_equal(reciprocal, vf_zero()));
 }
 
+/* For |v| < 2^22: a sum with 1.5 * 2^23 has no fraction, and holds the integer in its low bits. */
+INLINE vi round_to_even(vf v) {
+    const vf no_fraction = vf_splat(0x1.8p23f);
+    return vi_sub(vf_bits(vf_add(v, no_fraction)), vf_bits(no_fraction));
+}
+
 /* To nearest, ties away from zero. Adding 0.5 itself would round 0.49999997 up. */
 INLINE vi round_away(vf v) {
     return vf_truncate(vf_add(v, vf_flip(vf_splat(0.49999997f), vf_sign(v))));

@@ -6,7 +6,7 @@ static const coding q2_k_coding = {.span = 16, .code_bits = 2, .has_offset = tru
 static const affine_format q2_k_search = {
     .span = 16, .top_code = 3, .top_multiplier = 15, .emphasis = {1.0f, 0.1f},
     .efforts = {{{1, 3.4f, 0}, {2, -0.22f, 0.44f}, 0, {1, -0.2f, 0}, 0},
-                {{2, 2.9f, 1.1f}, {2, -0.23f, 0.46f}, 1, {3, -0.4f, 0.5f}, 2},
+                {{2, 2.9f, 1.1f}, {2, -0.23f, 0.46f}, 1, {3, -0.4f, 0.5f}, 0},
                 {{9, 2.2f, 0.35f}, {5, -0.5f, 0.25f}, 2, {10, -1, 0.3f}, 10}}};
 /* clang-format on */
 

@@ -8,13 +8,13 @@ static const coding q5_k_coding = {.span = 32, .code_bits = 5, .has_offset = tru
 static const affine_format q4_k_search = {
     .span = 32, .top_code = 15, .top_multiplier = 63, .emphasis = {0.4f, 0.1f},
     .efforts = {{{2, 14.2f, 1.3f}, {2, -0.22f, 0.44f}, 0, {1, 0, 0}, 0},
-                {{3, 13.9f, 1}, {3, -0.31f, 0.31f}, 1, {3, 0, 1}, 2},
+                {{3, 13.9f, 1}, {3, -0.31f, 0.31f}, 0, {2, 0, 1}, 2},
                 {{15, 12.2f, 0.36f}, {7, -0.66f, 0.22f}, 2, {16, -0.5f, 0.3f}, 10}}};
 
 static const affine_format q5_k_search = {
     .span = 32, .top_code = 31, .top_multiplier = 63, .emphasis = {0.5f, 0.1f},
     .efforts = {{{1, 30.6f, 0}, {3, -0.33f, 0.33f}, 0, {1, 0.3f, 0}, 0},
-                {{3, 28.7f, 1.25f}, {2, -0.23f, 0.46f}, 0, {3, 0, 0.9f}, 3},
+                {{3, 28.7f, 1.25f}, {2, -0.23f, 0.46f}, 0, {2, 0, 1}, 2},
                 {{19, 26, 0.37f}, {5, -0.44f, 0.22f}, 2, {16, -0.5f, 0.3f}, 10}}};
 /* clang-format on */
 

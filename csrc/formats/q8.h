@@ -83,8 +83,7 @@ static bool encode_q8_k(const float *x, const encode_options *options, uint8_t *
         vi q[4];
         UNROLL
         for (int i = 0; i < 4; i++)
-            q[i] = vf_truncate(vf_nearest(vf_mul(vf_load(x + run * RUN + i * LANES), factor),
-                                          vf_splat(-127), vf_splat(127)));
+            q[i] = round_to_even(vf_mul(vf_load(x + run * RUN + i * LANES), factor));
         vb_store(out + 4 + run * RUN, vb_narrow(q[0], q[1], q[2], q[3]));
         sums[2 * run] = vi_add(q[0], q[1]), sums[2 * run + 1] = vi_add(q[2], q[3]);
     }

@@ -43,7 +43,10 @@
  *   vb_top_bits(v)              bit i from the top bit of lane i
  */
 
-#if defined(_MSC_VER) && !defined(__clang__)
+#if defined(GGMLQ_SMALL_CODE) /* sanitizers take many minutes to compile everything inlined */
+#define INLINE static __attribute__((noinline, unused))
+#define UNROLL
+#elif defined(_MSC_VER) && !defined(__clang__)
 #define INLINE static __forceinline
 #define UNROLL
 #elif defined(__clang__)

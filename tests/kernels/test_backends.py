@@ -20,7 +20,10 @@ from .samples import BLOCK_TYPES, ENCODABLE, bell, corner_cases, random_blocks, 
 CSRC = Path(__file__).parents[2] / "csrc"
 FLAGS = "-std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
 WARNINGS = "-Wall -Wextra -Wpedantic -Wconversion -Wdouble-promotion -Wvla -Werror"
-SANITIZERS = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+SANITIZERS = (
+    "-O1 -DGGMLQ_SMALL_CODE -fsanitize=address,undefined,float-cast-overflow "
+    "-fno-sanitize-recover=all"
+)
 CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE = range(6)
 
 
