@@ -55,10 +55,10 @@ INLINE void store_small_codes(uint8_t *p, int code_bits, vb codes) {
 
 INLINE vb vb_repeat_word(uint64_t word) { return vb_from_words(word, word, word, word); }
 
-/* 32 consecutive 2-bit fields. Reads 16 bytes, of which the first 8 count. */
-INLINE vb spread_two_bit_fields(const void *p) {
+/* Of the 64 consecutive 2-bit fields in 16 bytes, half 0 or 1. */
+INLINE vb spread_two_bit_fields(const void *p, int half) {
     static const uint8_t value_of_nibble[16] = {0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0};
-    const uint64_t first = 0x0101010100000000, step = 2 * EACH_BYTE;
+    const uint64_t first = 0x0101010100000000 + (half ? 8 * EACH_BYTE : 0), step = 2 * EACH_BYTE;
     const vb bytes =
         vb_lookup(p, vb_from_words(first, first + step, first + 2 * step, first + 3 * step));
     const vb alone = vb_and(bytes, vb_repeat_word(0xC0300C03C0300C03));

@@ -29,18 +29,17 @@ static const codebook_format iq1_m_search = {
                 {{5, 0.6f, 0.17f}, 1, {16, 12, 0.3f}, 3}}};
 /* clang-format on */
 
-/* Patterns are followed by 8 spare bytes, which spread_two_bit_fields reads. */
 typedef struct {
-    uint16_t patterns[TILE / 4 + 4];
+    uint16_t patterns[TILE / 4];
     uint8_t flags[TILE / GROUP];
 } codebook_entries;
 
 INLINE void unpack_entries(const codebook_entries *entries, int digit_bits, unpacked_tile *tile) {
     UNROLL
     for (int run = 0; run < RUNS; run++) {
-        const uint16_t *patterns = entries->patterns + run * 2 * digit_bits;
-        const vb digits =
-            digit_bits == 2 ? spread_two_bit_fields(patterns) : spread_nibbles(patterns);
+        const vb digits = digit_bits == 2
+                              ? spread_two_bit_fields(entries->patterns + run / 2 * 8, run % 2)
+                              : spread_nibbles(entries->patterns + run * 8);
         tile->codes[run] = vb_or(
             digits, vb_and(vb_from_bits(load_u32(entries->flags + run * GROUPS)), vb_splat(8)));
     }
@@ -50,7 +49,7 @@ INLINE float odd_multiple(float step, unsigned scale) { return step * (float)(in
 
 static void unpack_iq1_s(const uint8_t *block, unpacked_tile *tile) {
     const float step = load_f16(block) * 0.125f;
-    codebook_entries entries = {{0}, {0}};
+    codebook_entries entries;
     for (int run = 0; run < RUNS; run++) {
         const unsigned word = load_u16(block + 34 + 2 * run);
         tile->scales[run] = odd_multiple(step, word >> 12 & 7);
@@ -81,7 +80,7 @@ static void unpack_iq1_m(const uint8_t *block, unpacked_tile *tile) {
     const uint16_t d = (uint16_t)((words >> 12 & 0xF) | (words >> 24 & 0xF0) |
                                   (words >> 36 & 0xF00) | (words >> 48 & 0xF000));
     const float step = load_f16(&d) * 0.125f;
-    codebook_entries entries = {{0}, {0}};
+    codebook_entries entries;
     UNROLL
     for (int j = 0; j < 16; j++) {
         tile->scales[j] = odd_multiple(step, words >> (j / 4 * 16 + j % 4 * 3) & 7);

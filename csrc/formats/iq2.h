@@ -64,7 +64,7 @@ INLINE void unpack_scale_nibbles(const uint8_t *nibbles, int count, float step,
 
 static void unpack_iq2_xxs(const uint8_t *block, unpacked_tile *tile) {
     const float step = load_f16(block) * 0.125f;
-    codebook_entries entries = {{0}, {0}};
+    codebook_entries entries;
     for (int run = 0; run < RUNS; run++) {
         const uint8_t *record = block + 2 + 8 * run;
         UNROLL
@@ -87,7 +87,7 @@ static bool encode_iq2_xxs(const float *x, const encode_options *options, uint8_
 }
 
 static void unpack_iq2_xs(const uint8_t *block, unpacked_tile *tile) {
-    codebook_entries entries = {{0}, {0}};
+    codebook_entries entries;
     for (int run = 0; run < RUNS; run++) {
         uint32_t signs = 0;
         UNROLL
@@ -113,7 +113,7 @@ static bool encode_iq2_xs(const float *x, const encode_options *options, uint8_t
 }
 
 static void unpack_iq2_s(const uint8_t *block, unpacked_tile *tile) {
-    codebook_entries entries = {{0}, {0}};
+    codebook_entries entries;
     UNROLL
     for (int g = 0; g < 32; g++)
         entries.patterns[g] = iq2_s_patterns[block[2 + g] | get_field(block + 66, 2, g) << 8];

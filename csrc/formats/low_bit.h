@@ -50,10 +50,8 @@ static bool encode_q1_0(const float *x, const encode_options *options, uint8_t *
 static void unpack_q2_0(const uint8_t *blocks, unpacked_tile *tile) {
     unpack_block_scales(blocks, 64, 18, 0, tile->scales);
     UNROLL
-    for (int run = 0; run < RUNS; run++) {
-        const uint64_t fields[2] = {load_u64(blocks + run / 2 * 18 + 2 + run % 2 * 8), 0};
-        tile->codes[run] = spread_two_bit_fields(fields);
-    }
+    for (int run = 0; run < RUNS; run++)
+        tile->codes[run] = spread_two_bit_fields(blocks + run / 2 * 18 + 2, run % 2);
 }
 
 static bool encode_q2_0(const float *x, const encode_options *options, uint8_t *out) {
