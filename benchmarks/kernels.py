@@ -252,4 +252,5 @@ def draw_chart(path: str) -> None:
     speed.invert_yaxis()
     for axes in (speed, error):
         axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(x=0.1)
     figure.savefig(path, dpi=100)
