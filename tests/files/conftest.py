@@ -29,6 +29,7 @@ def cli(capsys):
     """Runs the command in this process. A string is split at spaces; a path is one argument."""
 
     def run(*parts):
+        capsys.readouterr()  # drop what came before, such as a download's progress
         words = [w for part in parts for w in (part.split() if isinstance(part, str) else [part])]
         try:
             status = main(list(map(str, words)))

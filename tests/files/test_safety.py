@@ -287,7 +287,7 @@ OVER_LIMITS = {
 OPEN_UNDER_A_CAP = """
 import resource
 quantize = ggmlq.quantize_file
-resource.setrlimit(resource.RLIMIT_AS, ((kib("VmSize") + 64 * 1024) * 1024, -1))
+resource.setrlimit(resource.RLIMIT_AS, ((kib("VmSize") + 64 * 1024) * 1024, resource.RLIM_INFINITY))
 for path in sys.argv[1:]:
     source, imatrix = ("in.gguf", path) if path == "imatrix" else (path, None)
     try:
