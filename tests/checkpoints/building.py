@@ -6,8 +6,6 @@ import struct
 import numpy as np
 from safetensors.numpy import save_file
 
-import ggmlq
-
 WIDTH, INNER, HEADS, KV_HEADS, LAYERS, TOKENS = 64, 96, 4, 2, 3, 300
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 
@@ -133,16 +131,6 @@ def adapter(folder, shapes, seed=1, **settings):
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, **settings}
     write_json(folder / "adapter_config.json", config)
     return tensors
-
-
-def read_all(path):
-    with ggmlq.open_model(path) as model:
-        return {tensor.name: tensor.read() for tensor in model.tensors}
-
-
-def metadata_of(path):
-    with ggmlq.open_model(path) as model:
-        return dict(model.metadata)
 
 
 def assert_close(actual, expected, tolerance=0.0):

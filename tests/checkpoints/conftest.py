@@ -2,7 +2,8 @@ import pytest
 
 import ggmlq
 
-from .building import checkpoint, read_all
+from ..files.support import float_tensors
+from .building import checkpoint
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def convert(out):
 
     def run(source, target="f32", **options):
         ggmlq.quantize_file(source, out, target, threads=1, **options)
-        return read_all(out)
+        return float_tensors(out)
 
     return run
 

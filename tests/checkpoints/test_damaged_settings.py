@@ -9,7 +9,8 @@ import pytest
 import ggmlq
 from ggmlq.checkpoints.architectures import TABLES
 
-from .building import adapter, checkpoint, read_all, shard, write_json
+from ..files.support import float_tensors
+from .building import adapter, checkpoint, shard, write_json
 from .test_training_configs import REDUCTION, deepspeed
 
 ODD_VALUES = [
@@ -75,4 +76,4 @@ def test_no_value_causes_a_traceback(name, tmp_path, out):
         except ggmlq.GgmlqError as refusal:
             assert str(refusal).isprintable() and not out.exists()
         else:
-            assert read_all(out)
+            assert float_tensors(out)

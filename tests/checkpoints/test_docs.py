@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 import ggmlq
 from ggmlq.cli import main
 
-from .building import adapter, checkpoint, metadata_of, random_tensors
+from ..files.support import metadata_of
+from .building import adapter, checkpoint, random_tensors
 from .oracles import download, logit_error, random_model
 
 DOCS = Path(__file__).parents[2] / "docs"

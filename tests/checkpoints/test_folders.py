@@ -13,6 +13,7 @@ import ggmlq
 from ggmlq.checkpoints import views
 from ggmlq.jobs import Piece, pieces
 
+from ..files.support import float_tensors, metadata_of
 from .building import (
     BYTE_LEVEL,
     LAYOUTS,
@@ -20,9 +21,7 @@ from .building import (
     checkpoint,
     edit_json,
     framed,
-    metadata_of,
     random_tensors,
-    read_all,
     shard,
     write_json,
 )
@@ -107,7 +106,7 @@ def test_shards_and_editors_encodings_change_nothing(folder, tmp_path, out):
         path.write_text(text, encoding, newline="\r\n")
     ggmlq.quantize_file(folder, out, "q8_0")
     assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
-    assert_close(read_all(index), tensors)
+    assert_close(float_tensors(index), tensors)
 
 
 def test_bad_shards(folder, refused):
@@ -226,7 +225,7 @@ def test_special_tokens_padding_and_templates(llama):
 def test_an_unknown_pre_tokenizer_needs_the_flag(change, llama, refused, convert, out):
     edit_json(llama / "tokenizer.json", **change)
     refused("--pre-tokenizer", llama)
-    assert_close(convert(llama, pre_tokenizer="falcon"), read_all(llama))
+    assert_close(convert(llama, pre_tokenizer="falcon"), float_tensors(llama))
     assert metadata_of(out)["tokenizer.ggml.pre"] == "falcon"
 
 
@@ -256,7 +255,7 @@ def test_tokens_that_llama_cpp_would_not_load(llama, refused):
 def test_an_unsupported_architecture_can_be_read_or_taken_bare(folder, convert, refused):
     tensors = checkpoint(folder)
     edit_json(folder / "config.json", model_type="mamba")
-    assert_close(read_all(folder), tensors)
+    assert_close(float_tensors(folder), tensors)
     assert_close(convert(folder, arch="mamba"), tensors)
     refused("--arch takes a name", folder, arch="")
 

@@ -7,7 +7,8 @@ import pytest
 
 import ggmlq
 
-from .building import assert_close, checkpoint, edit_json, read_all, shard
+from ..files.support import float_tensors
+from .building import assert_close, checkpoint, edit_json, shard
 
 
 class EntryNotFoundError(Exception):
@@ -43,7 +44,7 @@ def test_only_the_needed_files_are_fetched(hub, folder, convert):
     needed = sorted(path.name for path in folder.iterdir())
     for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.json", "README.md"):
         (folder / name).touch()
-    assert_close(convert("hf://owner/name@refs/pr/1"), read_all(folder))
+    assert_close(convert("hf://owner/name@refs/pr/1"), float_tensors(folder))
     assert sorted(hub.asked) == [("owner/name", name, "refs/pr/1") for name in needed]
 
 

@@ -14,7 +14,8 @@ from benchmarks.peers import UnavailableError, program, real_file, run
 from ggmlq.checkpoints.pre_tokenizers import SPLIT_PATTERNS
 from ggmlq.checkpoints.whisper import mel_filters
 
-from .building import edit_json, metadata_of, write_json
+from ..files.support import metadata_of
+from .building import edit_json, write_json
 from .oracles import (
     MIXED_TEXT,
     bpe_tokenizer,

@@ -15,7 +15,8 @@ from safetensors.numpy import save_file
 import ggmlq
 from ggmlq.containers import safetensors
 
-from .building import assert_close, framed, random_tensors, raw_safetensors, read_all, write_json
+from ..files.support import float_tensors
+from .building import assert_close, framed, random_tensors, raw_safetensors, write_json
 
 FP8 = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -37,7 +38,7 @@ def test_every_type_of_the_reference_writer_reads_back(path):
     tensors = {f"t{n}": np.arange(250).reshape(10, 25).astype(t) for n, t in enumerate(types)}
     tensors |= {"scalar": np.array(3, np.float32), "empty": np.zeros((0, 4), np.float32)}
     save_file(tensors, path, {"format": "pt"})
-    assert_close(read_all(path), {name: x.astype(np.float32) for name, x in tensors.items()})
+    assert_close(float_tensors(path), {name: x.astype(np.float32) for name, x in tensors.items()})
     with ggmlq.open_model(path) as model:
         assert (model.format, model.metadata["safetensors.format"]) == ("safetensors", "pt")
 
@@ -60,7 +61,9 @@ def test_a_bare_file_keeps_its_names_and_quantizes_what_fits(path, out):
 def test_all_fp8_codes(dtype, path):
     codes = np.arange(256, dtype=np.uint8)
     raw_safetensors(path, {"w": (dtype, (256,), codes.tobytes())})
-    np.testing.assert_array_equal(read_all(path)["w"], codes.view(FP8[dtype]).astype(np.float32))
+    np.testing.assert_array_equal(
+        float_tensors(path)["w"], codes.view(FP8[dtype]).astype(np.float32)
+    )
 
 
 def fp8_file(path, shape, scale_name, scale_shape):

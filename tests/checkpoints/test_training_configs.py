@@ -6,7 +6,8 @@ import pytest
 import ggmlq
 from benchmarks.peers import real_file
 
-from .building import checkpoint, read_all, write_json
+from ..files.support import float_tensors
+from .building import checkpoint, write_json
 
 
 def deepspeed(*groups, shared=None, **sections):
@@ -97,7 +98,7 @@ def test_layer_reduction_renumbers_before_patterns_match(folder, run, out):
     reduction = {"enabled": True, "module_name_prefix": "transformer.h", "teacher_layer": [2, 0]}
     types, _ = run(folder, deepspeed((8, [r"^h\.1\.mlp.c_fc", "wpe"]), layer_reduction=reduction))
     assert types == {"blk.1.ffn_up": "Q8_0"}
-    written = read_all(out)
+    written = float_tensors(out)
     assert np.array_equal(written["blk.0.ffn_up.weight"], source["h.2.mlp.c_fc.weight"].T)
     assert "blk.2.ffn_up.weight" not in written
 
