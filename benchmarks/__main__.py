@@ -11,9 +11,9 @@ import platform
 import numpy as np
 
 from ggmlq.codec import backend
+from testkit.peers import UnavailableError
 
 from . import files, kernels
-from .peers import UnavailableError
 
 PARTS = {
     "formulas": kernels.formulas,

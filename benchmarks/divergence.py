@@ -4,7 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
-from .peers import cached, real_file, run
+from testkit.cache import cached
+from testkit.peers import run
+from testkit.real import real_file
 
 CHUNKS = {"evaluation.txt": 6, "code.txt": 4}
 

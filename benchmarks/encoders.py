@@ -7,9 +7,8 @@ from typing import Any
 
 from ggmlq import QType, reference
 from ggmlq.qtype import ALWAYS_SEARCHED
-
-from .peers import Ggml, UnavailableError, ggml
-from .weights import Floats
+from testkit.peers import Ggml, UnavailableError, ggml
+from testkit.weights import Floats
 
 Encoder = Callable[[Floats, Floats | None, Any], Any]  # weights, importance, a buffer it may use
 _GGUF_ENCODES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4")

@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 import ggmlq
+from testkit.cache import download
+from testkit.peers import UnavailableError, program
+from testkit.real import real_file, real_imatrix
+from testkit.weights import REAL, synthetic
 
-from .peers import UnavailableError, program, real_file, real_imatrix
 from .tables import print_table
-from .weights import REAL, synthetic
 
 # A child inherits its parent's peak memory, so a small process starts it.
 _LAUNCHER = """
@@ -147,10 +149,6 @@ def checkpoints() -> None:
         ("GPT-2", "openai-community/gpt2"),
     ):
         gguf = real_file(REAL[model])
-        try:
-            from .models import download
-        except ImportError as error:
-            raise UnavailableError(f"needs the bench extra: {error}") from error
         with scratch() as folder:
             direct, converted = usages(
                 *(ours(s, folder / "out", "q4_k_m") for s in (download(repository), gguf))

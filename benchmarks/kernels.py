@@ -12,12 +12,12 @@ import numpy as np
 
 from ggmlq import QType, dequantize_array, quantize_array, reference
 from ggmlq.qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, SEARCHED_ON_REQUEST
+from testkit import weights
+from testkit.peers import UnavailableError
+from testkit.weights import Floats, relative_rmse
 
-from . import weights
 from .encoders import ggml_if_installed, peer_encoders
-from .peers import UnavailableError
 from .tables import print_table
-from .weights import Floats, relative_rmse
 
 CLASSIC = (QType.Q4_0, QType.Q4_1, QType.Q5_0, QType.Q5_1, QType.Q8_0)
 BLOCK_TYPES = [qtype for qtype in QType if qtype.block_size > 1]

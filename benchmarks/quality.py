@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ggmlq
+from testkit.cache import cached
+from testkit.peers import run
+from testkit.real import real_file, real_imatrix
+from testkit.weights import REAL
 
 from .divergence import CHUNKS, mean_kld
-from .peers import cached, real_file, real_imatrix, run
 from .tables import print_table
-from .weights import REAL
 
 PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "Q4_0")
 SIZES_OF = ("Q3_K_M", "Q4_K_M", "Q5_K_M")

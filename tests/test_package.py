@@ -12,8 +12,7 @@ import gguf
 import pytest
 
 import ggmlq
-
-from .files.builders import transformer, write_gguf
+from testkit.builders import transformer, write_gguf
 
 ROOT = Path(__file__).parents[1]
 

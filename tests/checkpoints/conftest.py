@@ -1,9 +1,8 @@
 import pytest
 
 import ggmlq
-
-from ..files.support import float_tensors
-from .building import checkpoint
+from testkit.checkpoints import checkpoint
+from testkit.support import float_tensors
 
 
 @pytest.fixture

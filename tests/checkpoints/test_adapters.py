@@ -5,8 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-
-from .building import adapter, assert_close, checkpoint, random_tensors
+from testkit.checkpoints import adapter, assert_close, checkpoint, random_tensors
 
 MODULE = "model.layers.1.mlp.up_proj"
 A, B = f"{MODULE}.lora_A.weight", f"{MODULE}.lora_B.weight"

@@ -8,9 +8,9 @@ import pytest
 
 import ggmlq
 from ggmlq.checkpoints.architectures import TABLES
+from testkit.checkpoints import adapter, checkpoint, shard, write_json
+from testkit.support import float_tensors
 
-from ..files.support import float_tensors
-from .building import adapter, checkpoint, shard, write_json
 from .test_training_configs import REDUCTION, deepspeed
 
 ODD_VALUES = [

@@ -8,10 +8,10 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from ggmlq.cli import main
-
-from ..files.support import metadata_of
-from .building import adapter, checkpoint, random_tensors
-from .oracles import download, logit_error, random_model
+from testkit.cache import download
+from testkit.checkpoints import adapter, checkpoint, random_tensors
+from testkit.oracles import logit_error, random_model
+from testkit.support import metadata_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -12,9 +12,7 @@ from safetensors.numpy import save_file
 import ggmlq
 from ggmlq.checkpoints import views
 from ggmlq.jobs import Piece, pieces
-
-from ..files.support import float_tensors, metadata_of
-from .building import (
+from testkit.checkpoints import (
     BYTE_LEVEL,
     LAYOUTS,
     assert_close,
@@ -25,6 +23,7 @@ from .building import (
     shard,
     write_json,
 )
+from testkit.support import float_tensors, metadata_of
 
 
 def test_llama_interleaves_each_heads_rows(folder, convert):

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import ggmlq
-
-from ..files.support import float_tensors
-from .building import assert_close, checkpoint, edit_json, shard
+from testkit.checkpoints import assert_close, checkpoint, edit_json, shard
+from testkit.support import float_tensors
 
 
 class EntryNotFoundError(Exception):

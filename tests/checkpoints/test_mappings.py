@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ..files.support import metadata_of
-from .building import assert_close, random_tensors, write_json
+from testkit.checkpoints import assert_close, random_tensors, write_json
+from testkit.support import metadata_of
 
 SHAPES = {"emb.weight": (6, 32), "l.0.kv.weight": (8, 32), "l.1.kv.weight": (8, 32), "step": (1,)}
 RULES = [

@@ -3,9 +3,8 @@
 import pytest
 
 import ggmlq
-
-from .building import assert_close
-from .oracles import bpe_tokenizer, logit_error, random_model
+from testkit.checkpoints import assert_close
+from testkit.oracles import bpe_tokenizer, logit_error, random_model
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::UserWarning")]
 

@@ -4,27 +4,26 @@ import io
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ggmlq
-from benchmarks.peers import UnavailableError, program, real_file, run
 from ggmlq.checkpoints.pre_tokenizers import SPLIT_PATTERNS
 from ggmlq.checkpoints.whisper import mel_filters
-
-from ..files.support import metadata_of
-from .building import edit_json, write_json
-from .oracles import (
+from testkit.cache import download
+from testkit.checkpoints import edit_json, write_json
+from testkit.oracles import (
     MIXED_TEXT,
     bpe_tokenizer,
     corpus,
-    download,
     llama_cpp_tokens,
     logit_error,
     random_model,
 )
+from testkit.peers import UnavailableError, program, run
+from testkit.real import real_file
+from testkit.support import metadata_of
 
 pytestmark = pytest.mark.peer
 
@@ -226,7 +225,7 @@ def _system(name, *arguments):
 
 def test_whisper_as_newer_transformers_saves_it(tmp_path):
     """Without vocab.json, and without mel filters."""
-    original, folder = Path(download("openai/whisper-tiny")), tmp_path / "model"
+    original, folder = download("openai/whisper-tiny"), tmp_path / "model"
     folder.mkdir()
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
         (folder / name).write_bytes((original / name).read_bytes())

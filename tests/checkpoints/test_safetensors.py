@@ -14,9 +14,8 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from ggmlq.containers import safetensors
-
-from ..files.support import float_tensors
-from .building import assert_close, framed, random_tensors, raw_safetensors, write_json
+from testkit.checkpoints import assert_close, framed, random_tensors, raw_safetensors, write_json
+from testkit.support import float_tensors
 
 FP8 = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import ggmlq
-from benchmarks.peers import real_file
-
-from ..files.support import float_tensors
-from .building import checkpoint, write_json
+from testkit.checkpoints import checkpoint, write_json
+from testkit.real import real_file
+from testkit.support import float_tensors
 
 
 def deepspeed(*groups, shared=None, **sections):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .builders import ints
+from testkit.builders import ints
 
 Spec = tuple[str, tuple[int, ...]]  # tensor name, shape with the row length first
 MAGIC, CONTEXT = 0x67676D6C, 24

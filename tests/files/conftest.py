@@ -8,8 +8,7 @@ import pytest
 
 import ggmlq
 from ggmlq.cli import main
-
-from . import builders
+from testkit import builders
 
 
 class Finished(NamedTuple):

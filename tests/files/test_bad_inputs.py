@@ -11,9 +11,8 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, open_model, quantize_file
-
-from .builders import Stored, legacy_bytes, weights, write_gguf
-from .support import (
+from testkit.builders import Stored, legacy_bytes, weights, write_gguf
+from testkit.support import (
     contents,
     encoded,
     entry,

@@ -13,9 +13,8 @@ import pytest
 import ggmlq
 from ggmlq import QType, quantize_file
 from ggmlq.planning.presets import PRESETS
-
-from .builders import legacy_bytes, transformer, weights, write_gguf
-from .support import COMMAND, contents, float_tensors, needs_posix, relative_rmse, run_python
+from testkit.builders import legacy_bytes, transformer, weights, write_gguf
+from testkit.support import COMMAND, contents, float_tensors, needs_posix, relative_rmse, run_python
 
 
 def widest(text):

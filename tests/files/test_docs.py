@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from ggmlq import open_model
-
-from .builders import transformer, write_gguf
-from .support import types_in
+from testkit.builders import transformer, write_gguf
+from testkit.support import types_in
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE, RECIPES = (

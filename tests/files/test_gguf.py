@@ -8,9 +8,8 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, open_model, quantize_file
-
-from . import builders
-from .builders import (
+from testkit import builders
+from testkit.builders import (
     Stored,
     Typed,
     gguf_entry,
@@ -21,7 +20,7 @@ from .builders import (
     write_gguf,
     write_shards,
 )
-from .support import encoded, metadata_of, raw_tensors, refused, warned
+from testkit.support import encoded, metadata_of, raw_tensors, refused, warned
 
 MATRIX = {"a.weight": weights(3, 32)}
 EVERY_KIND = {f"one.{kind}": Typed(kind, 1) for kind in range(13) if kind not in (8, 9)}

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from ggmlq import QType, open_model, quantize_file
-
-from . import bark
-from .builders import (
+from testkit.builders import (
     LEGACY_DIALECTS,
     Stored,
     ints,
@@ -18,7 +16,9 @@ from .builders import (
     vocabulary,
     weights,
 )
-from .support import encoded, entry, refused, types_in, warned
+from testkit.support import encoded, entry, refused, types_in, warned
+
+from . import bark
 
 GOLDEN = [
     line.split()

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import peers
 from ggmlq import quantize_file
 from ggmlq.planning.presets import PRESETS
-
-from . import builders
-from .builders import Typed, transformer, weights, write_gguf, write_imatrix, write_shards
-from .support import contents, float_tensors, plan, types_in
+from testkit import builders, peers
+from testkit.builders import Typed, transformer, weights, write_gguf, write_imatrix, write_shards
+from testkit.real import real_file, real_imatrix
+from testkit.support import contents, float_tensors, plan, types_in
 
 pytestmark = pytest.mark.peer
 
@@ -59,10 +58,10 @@ def test_mixtures_of_synthetic_models(kind, with_imatrix):
 @pytest.mark.parametrize("with_imatrix", [False, True])
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_mixtures_of_real_models(name, with_imatrix):
-    imatrix = peers.real_imatrix(name) if with_imatrix else None
+    imatrix = real_imatrix(name) if with_imatrix else None
     # SmolLM2's rows do not fit Q1_0, for which llama-quantize has no fallback and fails.
     presets = SHARED_PRESETS - {"Q1_0"} if name.startswith("smollm2") else SHARED_PRESETS
-    assert_same_mixtures(peers.real_file(name), imatrix, presets)
+    assert_same_mixtures(real_file(name), imatrix, presets)
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
@@ -142,7 +141,7 @@ def test_names_that_are_never_converted(cli):
 
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_real_q8_0_is_byte_identical(cli, name):
-    assert_same_files(cli, "", peers.real_file(name), "q8_0")
+    assert_same_files(cli, "", real_file(name), "q8_0")
 
 
 def test_shards_of_llama_gguf_split_both_ways(model):
@@ -196,8 +195,6 @@ def continuation(path, prompt):
     ids=str,
 )  # fmt: skip
 def test_llama_cpp_generates_sensible_text(name, target, options):
-    imatrix = peers.real_imatrix(name) if options.get("imatrix") else None
-    report = quantize_file(
-        peers.real_file(name), "out.gguf", target, **options | {"imatrix": imatrix}
-    )
+    imatrix = real_imatrix(name) if options.get("imatrix") else None
+    report = quantize_file(real_file(name), "out.gguf", target, **options | {"imatrix": imatrix})
     assert "Friday" in continuation(report.destinations[0], "Monday, Tuesday, Wednesday, Thursday,")

@@ -7,9 +7,8 @@ import pytest
 
 from ggmlq import quantize_file
 from ggmlq.planning.presets import PRESETS
-
-from .builders import importances, transformer, weights, write_gguf, write_imatrix
-from .support import (
+from testkit.builders import importances, transformer, weights, write_gguf, write_imatrix
+from testkit.support import (
     encoded,
     entry,
     float_tensors,

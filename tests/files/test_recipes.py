@@ -7,11 +7,26 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import peers
 from ggmlq import QType, Recipe, Rule, quantize_file
-
-from .builders import importances, legacy_bytes, transformer, weights, write_gguf, write_imatrix
-from .support import encoded, entry, metadata_of, plan, raw_tensors, refused, types_in, warned
+from testkit.builders import (
+    importances,
+    legacy_bytes,
+    transformer,
+    weights,
+    write_gguf,
+    write_imatrix,
+)
+from testkit.real import real_file
+from testkit.support import (
+    encoded,
+    entry,
+    metadata_of,
+    plan,
+    raw_tensors,
+    refused,
+    types_in,
+    warned,
+)
 
 # A recipe of version 1, which every later ggmlq must read with the same result.
 STORED = """\
@@ -228,7 +243,7 @@ def test_a_size_is_never_exceeded_and_is_met_within_1_percent(sized, target, opt
 @pytest.mark.parametrize("name", ["gpt2-f16.gguf", "smollm2-bf16.gguf"])
 def test_sizes_of_real_models(name):
     for size in (85e6, 97e6, 123e6, 150e6):
-        assert 0.99 * size <= plan(peers.real_file(name), f"{size / 1e6}MB").nbytes <= size
+        assert 0.99 * size <= plan(real_file(name), f"{size / 1e6}MB").nbytes <= size
 
 
 def test_rules_come_before_a_size(sized):

@@ -15,10 +15,9 @@ import ggmlq
 from ggmlq import QType, _kernels, jobs, quantize_file
 from ggmlq.containers.layout import FileLayout
 from ggmlq.containers.output_file import writing
-
-from . import builders
-from .builders import Stored, gguf_entry, gguf_head, ints, string, weights, write_gguf
-from .support import contents, encoded, needs_linux, needs_posix, plan, refused, run_python
+from testkit import builders
+from testkit.builders import Stored, gguf_entry, gguf_head, ints, string, weights, write_gguf
+from testkit.support import contents, encoded, needs_linux, needs_posix, plan, refused, run_python
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import peers
 from ggmlq import QType, quantize_file
 from ggmlq.containers.legacy import FTYPES
-
-from .builders import ints, record, vocabulary, weights
-from .support import refused
+from testkit import peers
+from testkit.builders import ints, record, vocabulary, weights
+from testkit.real import real_file
+from testkit.support import refused
 
 pytestmark = pytest.mark.peer
 
@@ -46,7 +46,7 @@ def assert_transcribes(model, speech):
 
 @pytest.mark.parametrize("qtype", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
 def test_tiny_is_byte_identical_and_transcribes(cli, speech, qtype):
-    source = peers.real_file("whisper-tiny-f16.bin")
+    source = real_file("whisper-tiny-f16.bin")
     peers.run("whisper-quantize", source, "theirs.bin", qtype)
     assert cli("quantize", source, "ours.bin", qtype)[::2] == (0, "")
     assert filecmp.cmp("ours.bin", "theirs.bin", shallow=False)
@@ -55,13 +55,13 @@ def test_tiny_is_byte_identical_and_transcribes(cli, speech, qtype):
 
 def test_base_as_q4_k_transcribes_and_tiny_is_refused(speech):
     with refused("384", "Q4_K"):
-        quantize_file(peers.real_file("whisper-tiny-f16.bin"), "out.bin", "q4_k")
-    quantize_file(peers.real_file("whisper-base-f16.bin"), "out.bin", "q4_k")
+        quantize_file(real_file("whisper-tiny-f16.bin"), "out.bin", "q4_k")
+    quantize_file(real_file("whisper-base-f16.bin"), "out.bin", "q4_k")
     assert_transcribes("out.bin", speech)
 
 
 def test_float32_source_gives_a_file_that_loads(speech):
-    quantize_file(peers.real_file("whisper-tiny-f16.bin"), "wide.bin", "f32")
+    quantize_file(real_file("whisper-tiny-f16.bin"), "wide.bin", "f32")
     quantize_file("wide.bin", "out.bin", "q8_0")
     assert_transcribes("out.bin", speech)
 

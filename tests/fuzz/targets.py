@@ -11,9 +11,8 @@ import numpy as np
 import ggmlq
 from ggmlq import GgmlqError, QType
 from ggmlq.cli.report_text import print_report
-
-from ..files import builders
-from ..files.builders import Stored, Typed, weights
+from testkit import builders
+from testkit.builders import Stored, Typed, weights
 
 RECIPES = [
     'version = 1\nbase = "q4_k_m"\n',

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.peers import UnavailableError
 from ggmlq import QType, _kernels, quantize_array
 from ggmlq.qtype import SEARCHED, nbytes
+from testkit.peers import UnavailableError
 
 from .samples import BLOCK_TYPES, ENCODABLE, bell, corner_cases, random_blocks, skewed_importance
 

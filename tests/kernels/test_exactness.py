@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 
 import ggmlq
-from benchmarks.peers import ggml
 from ggmlq import QType, _kernels, reference
+from testkit.peers import ggml
 
 from .samples import (
     BLOCK_TYPES,

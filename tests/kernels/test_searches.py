@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ggmlq
-from benchmarks import weights
-from benchmarks.peers import ggml
 from ggmlq import QType, reference
 from ggmlq.qtype import SEARCHED_ON_REQUEST
 from ggmlq.reference import _layouts
+from testkit import weights
+from testkit.peers import ggml
 
 from .samples import EFFORTS, SEARCHES, bell, corner_cases, name_of, skewed_importance, weight_rows
 

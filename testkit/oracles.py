@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from benchmarks.peers import UnavailableError, run
+from .peers import run
 
 MIXED_TEXT = (
     "Hello, world! It's 2024: we've 1234567 items,  two  spaces\tand a tab. DON'T McDonald\n\n"
@@ -18,15 +18,6 @@ PROMPT = "The value of an assignment is bound to the name in the current block o
 
 def corpus():
     return [*topics["assignment"].splitlines(), *MIXED_TEXT.splitlines() * 5]
-
-
-def download(repository):
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
-    except OSError as error:
-        raise UnavailableError(f"{repository} cannot be downloaded: {error}") from error
 
 
 @cache

@@ -7,7 +7,6 @@ import ctypes
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,43 +38,6 @@ def run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
     return done
-
-
-def cached(name: str, build: Callable[[Path], object]) -> Path:
-    folder = Path(os.environ.get("GGMLQ_MODELS") or Path.home() / ".cache" / "ggmlq")
-    target, temporary = folder / name, folder / f"{os.getpid()}.tmp.{name}"
-    if not target.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            build(temporary)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    return target
-
-
-def real_file(name: str) -> Path:
-    """A model or text of `benchmarks.models`, downloaded and built on first use."""
-
-    def build(path: Path) -> None:
-        try:
-            from .models import BUILDERS
-
-            BUILDERS[name](path)
-        except (ImportError, OSError) as error:
-            raise UnavailableError(
-                f"{name} needs the bench extra and a download: {error}"
-            ) from error
-
-    return cached(name, build)
-
-
-def real_imatrix(model: str) -> Path:
-    def build(path: Path) -> None:
-        inputs = ("-m", real_file(model), "-f", real_file("calibration.txt"))
-        run("llama-imatrix", *inputs, "-o", path, "-c", 512, "-b", 512, "--chunks", 16, "--no-ppl")
-
-    return cached(model.replace(".gguf", ".imatrix.gguf"), build)
 
 
 class Ggml:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import ggmlq
 
-from .peers import real_file, real_imatrix
+from .real import real_file, real_imatrix
 
 Floats = NDArray[np.float32]
 SYNTHETIC = ("normal", "heavy-tailed", "shifted", "sparse")

@@ -1,14 +1,10 @@
 """Small, real, unquantized models and three texts, built without ggmlq.
 
-    python -m benchmarks.models [NAME...]
-
-They are kept in the folder that GGMLQ_MODELS names, by default ~/.cache/ggmlq. Weights come from
-huggingface.co (about 1.3 GB). The texts come from the running Python, and are the same on every
-run of one release: calibration.txt from docstrings, evaluation.txt from the language reference,
-and code.txt from the source of a few modules.
+Weights come from huggingface.co (about 1.3 GB). The texts come from the running Python, and are the
+same on every run of one release: calibration.txt from docstrings, evaluation.txt from the language
+reference, and code.txt from the source of a few modules.
 """
 
-import argparse
 import ast
 import hashlib
 import json
@@ -24,11 +20,10 @@ from typing import Any
 import gguf
 import ml_dtypes  # importing it also lets safetensors load bfloat16 into numpy
 import numpy as np
-from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
-from .peers import cached
+from .cache import download
 
 Array = NDArray[Any]
 MIN_TEXT_BYTES = 150_000
@@ -53,10 +48,6 @@ WHISPER_RENAMES = (
     (r"fc1", "mlp.0"),
     (r"fc2", "mlp.2"),
 )
-
-
-def download(repo: str) -> Path:
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def read_json(path: Path) -> Any:
@@ -242,17 +233,3 @@ BUILDERS: dict[str, Callable[[Path], None]] = {
     "evaluation.txt": build_evaluation,
     "code.txt": build_code,
 }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Build real models and texts for testing.")
-    parser.add_argument("names", metavar="NAME", nargs="*", help=", ".join(BUILDERS))
-    names = parser.parse_args().names or list(BUILDERS)
-    if unknown := [name for name in names if name not in BUILDERS]:
-        parser.error(f"unknown: {', '.join(unknown)} (choose from {', '.join(BUILDERS)})")
-    for name in names:
-        print(cached(name, BUILDERS[name]))
-
-
-if __name__ == "__main__":
-    main()
