@@ -29,8 +29,8 @@ class BuildWithExactArithmetic(build_ext):
 
 
 kernels = Extension(
-    "ggmlq._kernels",
-    sources=["ggmlq/_kernels.pyx", *sorted(glob("csrc/*.c"))],
+    "ggmlq.encoding._kernels",
+    sources=["ggmlq/encoding/_kernels.pyx", *sorted(glob("csrc/*.c"))],
     depends=sorted(glob("csrc/**/*.h", recursive=True) + glob("csrc/*.def")),
     include_dirs=["csrc"],
     libraries=[] if os.name == "nt" else ["m"],

@@ -7,7 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 try:
-    _import_module("._kernels", __name__)
+    _import_module(".encoding._kernels", __name__)
 except ModuleNotFoundError as _error:
     raise ImportError(
         "ggmlq's C extension is not built in this checkout. Run `pip install -e .` there, "
@@ -34,24 +34,24 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from . import reference
-    from .arrays import dequantize_array, histogram, quantize_array
+    from .api.arrays import dequantize_array, histogram, quantize_array
+    from .api.open_model import Model, Tensor, open_model
+    from .api.quantize_file import quantize_file
+    from .api.report import Report, TensorReport
     from .errors import GgmlqError
-    from .files import quantize_file
-    from .opening import Model, Tensor, open_model
-    from .planning.recipe import Recipe, Rule
+    from .planning.recipes.recipe import Recipe, Rule
     from .qtype import QType
-    from .report import Report, TensorReport
 else:
     # Names load on first use, so that the command can configure NumPy before importing it, and
     # array users do not pay for the file code.
     _HOMES = {
-        "arrays": ("dequantize_array", "histogram", "quantize_array"),
+        "api.arrays": ("dequantize_array", "histogram", "quantize_array"),
         "errors": ("GgmlqError",),
-        "files": ("quantize_file",),
-        "opening": ("Model", "Tensor", "open_model"),
-        "planning.recipe": ("Recipe", "Rule"),
+        "api.quantize_file": ("quantize_file",),
+        "api.open_model": ("Model", "Tensor", "open_model"),
+        "planning.recipes.recipe": ("Recipe", "Rule"),
         "qtype": ("QType",),
-        "report": ("Report", "TensorReport"),
+        "api.report": ("Report", "TensorReport"),
     }
 
     def __getattr__(name: str) -> object:

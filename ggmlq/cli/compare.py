@@ -3,9 +3,9 @@
 import argparse
 from contextlib import closing
 
-from ..comparison import Comparison, compare_models, full_name
+from ..api.comparison import Comparison, compare_models, full_name
 from ..errors import BadValueError, printable
-from ..sources import open_source
+from ..sources.spec import open_source
 from . import plot
 from .arguments import thread_count
 from .tables import print_json, print_table, shape_text

@@ -5,10 +5,10 @@ from collections import Counter
 from contextlib import closing
 from typing import Any
 
-from ..comparison import full_name
-from ..containers.gguf_values import Kind, Value
+from ..api.comparison import full_name
 from ..errors import printable
-from ..sources import open_source
+from ..model.metadata import Kind, Value
+from ..sources.spec import open_source
 from .tables import print_json, print_table, shape_text, size_text
 
 _ITEMS_SHOWN = 4

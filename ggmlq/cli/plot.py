@@ -5,11 +5,11 @@ import os
 import re
 from importlib.util import find_spec
 
-from ..comparison import Comparison, full_name
+from ..api.comparison import Comparison, full_name
 from ..containers.layout import FileLayout
 from ..containers.output_file import check_destinations, writing
 from ..errors import BadValueError, MissingExtraError, printable
-from ..model import layer_number
+from ..model.model import layer_number
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_ROLES = 20

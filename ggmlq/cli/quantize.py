@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..api.quantize_file import quantize_file
 from ..errors import printable
-from ..files import quantize_file
-from ..pipeline import Progress
 from ..planning.targets import is_named_target
+from ..run.local import Progress
 from .arguments import thread_count
 from .report_text import print_report
 from .tables import print_json

@@ -5,10 +5,10 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from ..comparison import full_name
+from ..api.comparison import full_name
+from ..api.report import Report, TensorReport
 from ..errors import printable
-from ..planning.recipe import format_layers
-from ..report import Report, TensorReport
+from ..parsing.layer_lists import format_layers
 from .tables import WIDTH, print_table, shape_text, size_text, sparkline
 
 _MOST_LINES_UNGROUPED = 60

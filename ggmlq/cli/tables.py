@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 from unicodedata import east_asian_width
 
+from ..api.report import JSON_VERSION, plain_data
 from ..errors import printable
-from ..report import JSON_VERSION, plain_data
 
 WIDTH = 100
 

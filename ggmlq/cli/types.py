@@ -2,10 +2,10 @@
 
 import argparse
 
-from ..codec import backend
 from ..containers.legacy import FTYPES
+from ..encoding.codec import backend
 from ..planning.importance import needs_imatrix
-from ..planning.presets import ALIASES, PRESETS
+from ..planning.presets.table import ALIASES, PRESETS
 from ..qtype import ACTIVATIONS, ALWAYS_SEARCHED, COPY_ONLY, SEARCHED_ON_REQUEST, QType
 from .tables import print_table
 

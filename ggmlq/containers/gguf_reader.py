@@ -2,13 +2,14 @@
 
 import os
 import re
+import struct
 from contextlib import ExitStack
 from itertools import pairwise
 
 from ..errors import BadValueError, MissingPathError, printable, quoted
-from ..model import LazyModel, LazyTensor
+from ..model.metadata import ARRAY_HEAD, STRUCT_CODES, Kind, Value
+from ..model.model import LazyModel, LazyTensor
 from ..qtype import BY_NUMBER
-from .gguf_values import Kind, Value, read_value
 from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile
 
 MAGIC = b"GGUF"
@@ -126,3 +127,21 @@ def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], li
         LazyTensor(name, shape, qtype, file.tensor_reader(start + offset, qtype), shard=shard)
         for offset, _, name, shape, qtype in entries
     ]
+
+
+def read_value(cursor: Cursor, what: str) -> Value:
+    def read_kind() -> Kind:
+        return Kind(cursor.bounded(cursor.unpack("I")[0], max(Kind), f"the type of {what}"))
+
+    def read_items(kind: Kind, count: int) -> bytes:
+        if kind is Kind.STRING:
+            return cursor.take_strings(count, 8, what)
+        return cursor.take(count * struct.calcsize("<" + STRUCT_CODES[kind]), what)
+
+    kind = read_kind()
+    if kind is not Kind.ARRAY:
+        return Value(kind, read_items(kind, 1))
+    element, (count,) = read_kind(), cursor.unpack("Q")
+    if element is Kind.ARRAY:
+        raise cursor.file.error(f"has nested arrays in {what}, which ggml does not load either")
+    return Value(kind, ARRAY_HEAD.pack(element, count) + read_items(element, count))

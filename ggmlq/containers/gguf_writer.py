@@ -4,10 +4,9 @@ import struct
 from collections.abc import Sequence
 
 from ..errors import BadValueError
+from ..model.metadata import Kind, Value, encode_name, pack_string
 from ..qtype import nbytes
 from .gguf_reader import MAGIC, SPLIT_KEYS, alignment_of, shard_path
-from .gguf_values import Kind, Value, pack_string
-from .input_file import encode_name
 from .layout import FileLayout, Typed
 
 _LOADER_NAME_BYTES = 63

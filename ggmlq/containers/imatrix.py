@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from ..checks import Floats
+from ..encoding.array_checks import Floats
 from ..errors import quoted
-from ..model import LazyTensor
+from ..model.metadata import Kind
+from ..model.model import LazyTensor
 from ..qtype import QType
 from .gguf_reader import MAGIC, read_one_file
-from .gguf_values import Kind
 from .input_file import MAX_NAME_BYTES, MAX_TENSORS, Cursor, InputFile
 from .recognise import refuse_impostors
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import skip_strings
-from ..checks import Bytes
+from ..encoding._kernels import skip_strings
+from ..encoding.array_checks import Bytes
+from ..encoding.pieces import Piece
 from ..errors import BadValueError, printable
-from ..jobs import Piece
+from ..parsing.paths import StrPath
 from ..qtype import QType, nbytes
-from ..text import StrPath
 
 # Far above any real model's, and low enough that a corrupt header costs little.
 MAX_HEADER_BYTES = 256 << 20
@@ -148,10 +148,3 @@ class Cursor:
                 f"is corrupt: {label} has shape {shape}, which is not whole {qtype.name} blocks"
             )
         return 0 if 0 in shape else nbytes(qtype, elements)
-
-
-def encode_name(name: str) -> bytes:
-    try:
-        return name.encode("utf-8", "surrogateescape")
-    except UnicodeEncodeError:
-        raise BadValueError(f"'{printable(name)}' cannot be stored as UTF-8.") from None

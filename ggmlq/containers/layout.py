@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..model import LazyTensor
+from ..model.model import LazyTensor
 from ..qtype import QType
 
 Typed = tuple[LazyTensor, QType]

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import BadValueError, quoted
-from ..model import LazyModel, LazyTensor
+from ..model.metadata import Kind, Value, encode_name
+from ..model.model import LazyModel, LazyTensor
 from ..qtype import BY_NUMBER, QType, is_quantized, nbytes
-from .gguf_values import Kind, Value
-from .input_file import MAX_TENSORS, Cursor, InputFile, encode_name
+from .input_file import MAX_TENSORS, Cursor, InputFile
 from .layout import FileLayout, Typed
 
 MAGIC = b"lmgg"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from ..checks import Bytes
+from ..encoding.array_checks import Bytes
 from ..errors import BadValueError, MissingPathError, NoSpaceError, printable
 from .layout import FileLayout
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import BadValueError, printable, quoted
+from ..parsing.text_files import parse_json
 from ..qtype import QType
-from ..text import parse_json
 from .input_file import MAX_KEYS, MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS, Cursor, InputFile
 
 INDEX_ENDING = ".safetensors.index.json"  # of the file that lists a sharded model's files

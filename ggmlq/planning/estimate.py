@@ -8,12 +8,13 @@ import threading
 
 import numpy as np
 
-from ..checks import Floats
-from ..codec import backend
-from ..jobs import PIECE_WEIGHTS, Piece, pieces, run_jobs
-from ..model import LazyModel, LazyTensor, block_number
+from ..encoding.array_checks import Floats
+from ..encoding.codec import backend
+from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces
+from ..encoding.threads import run_jobs
+from ..model.model import LazyModel, LazyTensor, block_number
 from ..qtype import INTEGERS
-from .mixtures import is_tied
+from .presets.mixtures import is_tied
 from .roles import OUTPUT
 
 # Those that normalise before attention and before the feed-forward block, with these names.

@@ -7,19 +7,19 @@ from typing import Any
 from ..containers import gguf_writer
 from ..containers.layout import FileLayout, Typed
 from ..errors import BadValueError, printable
-from ..model import LazyModel, LazyTensor
+from ..model.model import LazyModel, LazyTensor
 from ..qtype import QType, is_quantized
+from ..transforms.layers import keep_layers
 from .importance import Importances
-from .layers import keep_layers
 from .metadata import output_metadata, parse_overrides
-from .mixtures import Mixture, is_tied, layer_count
 from .options import Options
 from .plan import Decision, Plan, check_requantizing, listed
-from .presets import PRESETS, Preset, as_preset
-from .recipe import Recipe
+from .presets.mixtures import Mixture, is_tied, layer_count
+from .presets.table import PRESETS, Preset, as_preset
+from .recipes.recipe import Recipe
+from .recipes.rules import first_match, ordered_rules, unselected_tensors
 from .roles import fitting_type, output_order, why_not_converted
-from .rules import first_match, ordered_rules, unselected_tensors
-from .size import fit_to_size, parse_size, preset_like
+from .size.fitting import fit_to_size, parse_size, preset_like
 
 
 def plan_gguf(

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..checks import Floats, importance_problem, normalised_importance
 from ..containers.imatrix import Imatrix, read_imatrix
 from ..containers.input_file import InputFile
+from ..encoding.array_checks import Floats, importance_problem, normalised_importance
 from ..errors import BadValueError, printable, quoted, suggestion
-from ..model import LazyModel, LazyTensor
+from ..model.model import LazyModel, LazyTensor
+from ..parsing.layer_lists import format_layers
 from ..qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, QType
 from .estimate import Estimator
 from .options import Options
 from .plan import Decision, Importance, listed
-from .recipe import format_layers
 from .roles import EMBEDDINGS, OUTPUT
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, fields
 
 from ..containers.legacy import FTYPES, lay_out_legacy
 from ..errors import BadValueError, printable, quoted, suggestion
-from ..model import LazyModel, LazyTensor
+from ..model.model import LazyModel, LazyTensor
 from ..qtype import INTEGERS, QType, spelling_key
 from .importance import Importances
 from .options import Options
 from .plan import Decision, Plan, check_requantizing, listed
-from .recipe import Recipe
-from .rules import first_match, ordered_rules, unselected_tensors
+from .recipes.recipe import Recipe
+from .recipes.rules import first_match, ordered_rules, unselected_tensors
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..containers.gguf_reader import SPLIT_KEYS
-from ..containers.gguf_values import Kind, Value, set_last
 from ..containers.imatrix import Imatrix
-from ..containers.input_file import encode_name
 from ..errors import BadValueError, quoted
+from ..model.metadata import Kind, Value, encode_name, set_last
 from ..qtype import QType
-from .presets import Preset, find_preset
+from .presets.table import Preset, find_preset
 
 _QUANTIZATION_VERSION = 2
 _GUESSED_FILE_TYPE = 1024

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checks import Effort
+from ..encoding.array_checks import Effort
 from ..errors import BadTypeError, BadValueError, quoted
+from ..parsing.paths import StrPath
 from ..qtype import QType
-from ..text import StrPath
 
 
 @dataclass(frozen=True)

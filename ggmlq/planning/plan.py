@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..checks import Floats
 from ..containers.layout import FileLayout, Typed
+from ..encoding.array_checks import Floats
 from ..errors import BadValueError, printable
-from ..model import LazyModel, LazyTensor
+from ..model.model import LazyModel, LazyTensor
 from ..qtype import QType, is_quantized
 from .options import Options
 

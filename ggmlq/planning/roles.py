@@ -3,8 +3,8 @@
 import math
 import re
 
-from ..containers.input_file import encode_name
-from ..model import LazyTensor, block_number
+from ..model.metadata import encode_name
+from ..model.model import LazyTensor, block_number
 from ..qtype import INTEGERS, QType
 
 OUTPUT = "output.weight"

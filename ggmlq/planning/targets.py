@@ -6,19 +6,20 @@ from enum import Enum
 from numbers import Integral
 from typing import Any
 
-from ..checkpoints.unconvertible import UnconvertibleModel
 from ..errors import BadTypeError, BadValueError, GgmlqError, printable
-from ..model import LazyModel
+from ..model.model import LazyModel
+from ..parsing.paths import StrPath
+from ..parsing.text_files import parse_json, read_text
 from ..qtype import QType
-from ..text import StrPath, parse_json, read_text
+from ..sources.unconvertible import UnconvertibleModel
+from ..transforms.layers import layers_to_keep
 from .gguf_plan import plan_gguf
-from .layers import layers_to_keep
 from .legacy_plan import plan_legacy
 from .options import Options
 from .plan import Plan
-from .presets import as_preset, find_preset, usual_name
-from .recipe import Recipe, read_recipe, recipe_from_mapping
-from .size import parse_size
+from .presets.table import as_preset, find_preset, usual_name
+from .recipes.recipe import Recipe, read_recipe, recipe_from_mapping
+from .size.fitting import parse_size
 
 Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
 
@@ -76,7 +77,7 @@ def _from_document(
     document: Mapping[str, Any], path: str | None, model: LazyModel, notices: list[str]
 ) -> Recipe:
     if "compression_training" in document or "qat" in document:
-        from .training_configs import translate  # late, since it loads the checkpoint code
+        from .recipes.training_configs import translate  # late, since it loads the checkpoint code
 
         return translate(document, path or "the training config", model, notices)
     if path is None:

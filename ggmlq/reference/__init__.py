@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from .. import checks
-from ..checks import Bytes, Effort, Floats
+from ..encoding import array_checks as checks
+from ..encoding.array_checks import Bytes, Effort, Floats
 from ..errors import BadValueError
 from ..qtype import ALWAYS_SEARCHED, FLOATS, SEARCHED_ON_REQUEST, QType, as_encodable
 from . import _decoding, _floats, _formulas, _layouts, _searches

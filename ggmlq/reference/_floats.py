@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import Bytes, Floats, widen_bfloat16
+from ..encoding.array_checks import Bytes, Floats, widen_bfloat16
 from ..qtype import QType
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import Floats
+from ..encoding.array_checks import Floats
 from ..qtype import QType
 from ._decoding import FP4_LEVELS, TRIT_BYTES, TRIT_DIGITS, mxfp4_scales, nvfp4_scales
 from ._layouts import Fields

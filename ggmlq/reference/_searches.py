@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import Floats
+from ..encoding.array_checks import Floats
 from ..qtype import CODEBOOKS, QType
 from ._affine import AffineEffort, search_affine
 from ._codebook_search import IQ1_LARGEST_D, CodebookEffort, search_codebook

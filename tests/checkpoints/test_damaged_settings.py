@@ -7,7 +7,7 @@ import random
 import pytest
 
 import ggmlq
-from ggmlq.checkpoints.architectures import TABLES
+from ggmlq.families.architectures import TABLES
 from testkit.checkpoints import adapter, checkpoint, shard, write_json
 from testkit.support import float_tensors
 

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from ggmlq.checkpoints import views
-from ggmlq.jobs import Piece, pieces
+from ggmlq.encoding.pieces import Piece, pieces
+from ggmlq.model import views
 from testkit.checkpoints import (
     BYTE_LEVEL,
     LAYOUTS,
@@ -272,7 +272,7 @@ def test_other_sources_do_not_load_the_checkpoint_code(llama, convert, out):
     convert(llama)
     script = (
         "import sys, ggmlq; ggmlq.quantize_file(sys.argv[1], None, 'q8_0', dry_run=True);"
-        "print('ggmlq.checkpoints.settings' in sys.modules)"
+        "print('ggmlq.families.mapper' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script, out], capture_output=True, text=True)
     assert done.stdout.strip() == "False"

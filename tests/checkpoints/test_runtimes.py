@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq.checkpoints.pre_tokenizers import SPLIT_PATTERNS
-from ggmlq.checkpoints.whisper import mel_filters
+from ggmlq.families.whisper import mel_filters
+from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
 from testkit.cache import download
 from testkit.checkpoints import edit_json, write_json
 from testkit.oracles import (

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq import QType, _kernels, jobs, quantize_file
+from ggmlq import QType, quantize_file
 from ggmlq.containers.layout import FileLayout
 from ggmlq.containers.output_file import writing
+from ggmlq.encoding import _kernels, pieces
 from testkit import builders
 from testkit.builders import Stored, gguf_entry, gguf_head, ints, string, weights, write_gguf
 from testkit.support import contents, encoded, needs_linux, needs_posix, plan, refused, run_python
@@ -41,7 +42,7 @@ def output_of(run, name="out.gguf", **options):
 def test_same_bytes_for_any_thread_count_and_piece_size(experts, monkeypatch, target):
     expected = output_of(experts, target=target, threads=1)
     for piece, threads in [(256, 3), (768, 2), (2048, 1), (1 << 19, 7)]:
-        monkeypatch.setattr(jobs, "PIECE_WEIGHTS", piece)
+        monkeypatch.setattr(pieces, "PIECE_WEIGHTS", piece)
         assert output_of(experts, target=target, threads=threads) == expected
 
 
@@ -56,7 +57,7 @@ def test_same_bytes_without_positioned_reads_and_writes(experts, monkeypatch):
     expected = output_of(experts)
     monkeypatch.delattr(os, "preadv", raising=False)
     monkeypatch.delattr(os, "pwrite", raising=False)
-    monkeypatch.setattr(jobs, "PIECE_WEIGHTS", 256)
+    monkeypatch.setattr(pieces, "PIECE_WEIGHTS", 256)
     assert output_of(experts, threads=4) == expected
 
 

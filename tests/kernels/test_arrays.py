@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq import GgmlqError, QType, dequantize_array, jobs, quantize_array, reference
+from ggmlq import GgmlqError, QType, dequantize_array, quantize_array, reference
+from ggmlq.encoding import pieces
 from ggmlq.qtype import CODEBOOKS
 from ggmlq.reference import _layouts
 
@@ -38,7 +39,7 @@ BOTH = pytest.mark.parametrize("module", [ggmlq, reference], ids=["kernels", "re
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(jobs, "PIECE_WEIGHTS", 256)
+    monkeypatch.setattr(pieces, "PIECE_WEIGHTS", 256)
 
 
 def same(a, b):
@@ -114,7 +115,7 @@ def test_threads_and_pieces_do_not_change_the_bytes(qtype, monkeypatch):
     expected = quantize_array(x, qtype, importance=importance, threads=1)
     decoded = dequantize_array(expected, qtype, threads=1)
     for weights, threads in ((256, 1), (256, 3), (1024, 7)):
-        monkeypatch.setattr(jobs, "PIECE_WEIGHTS", weights)
+        monkeypatch.setattr(pieces, "PIECE_WEIGHTS", weights)
         assert same(quantize_array(x, qtype, importance=importance, threads=threads), expected)
         assert same(dequantize_array(expected, qtype, threads=threads), decoded)
 

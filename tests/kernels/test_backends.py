@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggmlq import QType, _kernels, quantize_array
+from ggmlq import QType, quantize_array
+from ggmlq.encoding import _kernels
 from ggmlq.qtype import SEARCHED, nbytes
 from testkit.peers import UnavailableError
 

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 
 import ggmlq
-from ggmlq import QType, _kernels, reference
+from ggmlq import QType, reference
+from ggmlq.encoding import _kernels
 from testkit.peers import ggml
 
 from .samples import (

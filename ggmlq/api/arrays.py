@@ -1,0 +1,150 @@
+"""The public functions on arrays."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..encoding import array_checks as checks
+from ..encoding import pieces
+from ..encoding.array_checks import Bytes, Effort
+from ..encoding.codec import Conversion, backend
+from ..encoding.pieces import Piece
+from ..encoding.threads import check_threads, run_jobs
+from ..errors import BadTypeError, BadValueError
+from ..qtype import SEARCHED, QType, as_encodable, is_quantized, nbytes
+
+# Outputs this large would only push other data out of the cache, so they are written past it.
+_STREAMING_BYTES = 32 << 20
+# Formulas and decoders are so quick that small pieces would spend their time in Python.
+_QUICK_PIECE_SCALE = 4
+
+
+def quantize_array(
+    x: ArrayLike,
+    qtype: QType | str | int,
+    *,
+    importance: ArrayLike | None = None,
+    effort: Effort = "normal",
+    threads: int | None = None,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """Encode `x` in blocks along its last axis.
+
+    The result is uint8, of shape `(*x.shape[:-1], bytes per row)`; for F32 and F16 it has that
+    dtype and `x`'s shape. `importance` has one value per column, or per expert and column for a
+    3-D `x`. `threads=None` means every CPU that this process may use.
+    """
+    target = as_encodable(qtype)
+    array, source = checks.as_weights(x, target)
+    weighting = None if importance is None else checks.as_importance(importance, array.shape)
+    conversion = Conversion(array.shape, source, target, weighting, checks.effort_number(effort))
+    return _convert(array, conversion, threads, out)
+
+
+def dequantize_array(
+    blocks: ArrayLike,
+    qtype: QType | str | int,
+    *,
+    dtype: DTypeLike = np.float32,
+    threads: int | None = None,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """Decode blocks to float32 or float16: the inverse of `quantize_array`."""
+    source, target = as_encodable(qtype), checks.decoded_type(dtype)
+    array, shape = checks.as_blocks(blocks, source)
+    # The system zeroes a new array's pages through the cache, so there streaming gains nothing.
+    streaming = out is not None and 4 * math.prod(shape) >= _STREAMING_BYTES
+    return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
+
+
+def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
+    """Count the stored codes, one per weight, in 16 bins."""
+    source = as_encodable(qtype)
+    if not is_quantized(source):
+        raise BadValueError(f"{source.name} stores floats, not codes, so it has no histogram.")
+    array, shape = checks.as_blocks(blocks, source)
+    read = _piece_reader(array, source)
+    counts = np.zeros(16, np.int64)
+    for piece in pieces.pieces(shape):
+        counts += backend().histogram(read(piece), source)
+    return counts
+
+
+def _convert(
+    array: NDArray[Any], conversion: Conversion, threads: int | None, out: NDArray[Any] | None
+) -> NDArray[Any]:
+    check_threads(threads)
+    target, total = conversion.target, math.prod(conversion.shape)
+    shape, dtype = checks.stored_form(target, conversion.shape)
+    if out is None:
+        out = np.empty(shape, dtype)
+    else:
+        _check_out(out, shape, dtype, array)
+    if total == 0:
+        return out
+    read, written = _piece_reader(array, conversion.source), _flat_bytes(out)
+
+    def work(piece: Piece) -> None:
+        part = written[nbytes(target, piece.start) : nbytes(target, piece.start + piece.size)]
+        conversion.convert(read(piece), piece, part)
+
+    searched = target in SEARCHED and (target.block_size > 32 or conversion.importance is not None)
+    quick = array.flags.c_contiguous and not searched and conversion.source is not QType.F64
+    scale = _QUICK_PIECE_SCALE if quick else 1
+    if total <= pieces.PIECE_WEIGHTS and not conversion.by_matrix:
+        work(Piece(0, total))
+    else:
+        parts = pieces.pieces(conversion.shape, by_matrix=conversion.by_matrix, scale=scale)
+        run_jobs(work, parts, threads)
+    return out
+
+
+def _check_out(
+    out: object, shape: tuple[int, ...], dtype: np.dtype[Any], array: NDArray[Any]
+) -> None:
+    if not isinstance(out, np.ndarray) or out.dtype != dtype:
+        found = getattr(out, "dtype", type(out).__name__)
+        raise BadTypeError(f"out must be a NumPy array of {dtype}, not {found}.")
+    if out.shape != shape:
+        raise BadValueError(f"out must have shape {shape}, not {out.shape}.")
+    if not (out.flags.c_contiguous and out.flags.writeable):
+        raise BadValueError("out must be C-contiguous and writable.")
+    if np.may_share_memory(out, array):
+        raise BadValueError("out must not overlap the input.")
+
+
+def _flat_bytes(array: NDArray[Any]) -> Bytes:
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def _piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
+    """Pieces as little-endian bytes: views where the layout allows, else small copies."""
+    if array.flags.c_contiguous and array.dtype.isnative:
+        data = _flat_bytes(array)
+        return lambda p: data[nbytes(qtype, p.start) : nbytes(qtype, p.start + p.size)]
+
+    def gather(piece: Piece) -> Bytes:
+        items = np.empty(nbytes(qtype, piece.size) // array.itemsize, array.dtype.newbyteorder("="))
+        _copy_flat(np.atleast_1d(array), nbytes(qtype, piece.start) // array.itemsize, items)
+        return items.view(np.uint8)
+
+    return gather
+
+
+def _copy_flat(array: NDArray[Any], start: int, out: NDArray[Any]) -> None:
+    """Fill `out` from `array.flat[start:]`, at the speed of slicing."""
+    if array.ndim == 1:
+        out[:] = array[start : start + len(out)]
+        return
+    inner = array[0].size
+    first, skipped = divmod(start, inner)
+    if skipped:
+        _copy_flat(array[first], skipped, out[: inner - skipped])
+        out, first = out[inner - skipped :], first + 1
+    whole, rest = divmod(len(out), inner)
+    out[: whole * inner].reshape(whole, *array.shape[1:])[...] = array[first : first + whole]
+    if rest:
+        _copy_flat(array[first + whole], 0, out[whole * inner :])

@@ -1,1 +1,0 @@
-"""Hugging Face checkpoints and PEFT adapters, as lazy models in GGML's names and layout."""

@@ -1,0 +1,1 @@
+"""The kernels, and the pieces and threads that they work on."""

@@ -1,0 +1,177 @@
+"""Checks of array arguments, shared by the kernels' front end and the NumPy reference."""
+
+import math
+import sys
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import BadTypeError, BadValueError
+from ..qtype import QType, nbytes, types_that_fit
+
+Effort = Literal["fast", "normal", "best"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+_STORED_AS_NUMBERS = {
+    QType.F32: "f4",
+    QType.F16: "f2",
+    QType.F64: "f8",
+    QType.I8: "i1",
+    QType.I16: "i2",
+    QType.I32: "i4",
+    QType.I64: "i8",
+}
+_FLOAT_TYPES = {"f": QType.F32, "e": QType.F16, "d": QType.F64}
+
+
+def effort_number(effort: object) -> int:
+    if not isinstance(effort, str) or effort not in EFFORTS:
+        raise BadValueError(f"effort must be 'fast', 'normal' or 'best', not {effort!r}.")
+    return EFFORTS.index(effort)
+
+
+def stored_form(qtype: QType, shape: tuple[int, ...]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype that the `gguf` package uses for a tensor's data."""
+    if qtype in _STORED_AS_NUMBERS:
+        return shape, np.dtype(_STORED_AS_NUMBERS[qtype])
+    return (*shape[:-1], nbytes(qtype, shape[-1] if shape else 1)), np.dtype(np.uint8)
+
+
+def as_array(value: Any, role: str) -> tuple[NDArray[Any], bool]:
+    """Without copying. The flag says that the array holds bfloat16 bits, as 16-bit integers."""
+    if type(value).__name__ == "MaskedArray":  # by name, since numpy.ma is slow to import
+        raise BadTypeError(f"{role} is a masked array; call .filled() on it first.")
+    if not isinstance(value, np.ndarray) and hasattr(value, "detach"):
+        return _from_torch(value, role)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise BadTypeError(f"{role} is not an array: {error}") from None
+    if array.dtype.kind not in "fui" and array.dtype.name == "bfloat16":
+        return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder)), True
+    return array, False
+
+
+def _from_torch(tensor: Any, role: str) -> tuple[NDArray[Any], bool]:
+    if tensor.device.type != "cpu":
+        raise BadTypeError(f"{role} is on {tensor.device}; call .cpu() on it first.")
+    bfloat16 = str(tensor.dtype) == "torch.bfloat16"
+    try:
+        tensor = tensor.detach().resolve_neg()
+        if bfloat16:
+            return tensor.view(sys.modules["torch"].int16).numpy().view(np.uint16), True
+        return tensor.numpy(), False
+    except (TypeError, RuntimeError) as error:
+        raise BadTypeError(f"{role} cannot be read as an array: {error}") from None
+
+
+def widen_bfloat16(bits: NDArray[Any]) -> Floats:
+    return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
+
+
+def as_weights(x: Any, qtype: QType) -> tuple[NDArray[Any], QType]:
+    """The array, and the type of its elements."""
+    array, bfloat16 = as_array(x, "x")
+    source = QType.BF16 if bfloat16 else _FLOAT_TYPES.get(array.dtype.char)
+    if source is None:
+        raise BadTypeError(
+            f"x has dtype {array.dtype}, which is not weights: pass float32, float16, bfloat16 or "
+            "float64. For blocks that are already quantized, use dequantize_array first."
+        )
+    columns = array.shape[-1] if array.ndim else 1
+    if columns % qtype.block_size:
+        raise BadValueError(
+            f"Shape {array.shape} has rows of {columns}, and {qtype.name} needs a multiple of "
+            f"{qtype.block_size}. Types that fit: {types_that_fit(columns)}."
+        )
+    return array, source
+
+
+def as_blocks(blocks: Any, qtype: QType) -> tuple[NDArray[Any], tuple[int, ...]]:
+    """The array, and the shape of the weights it holds."""
+    if isinstance(blocks, (bytes, bytearray)):
+        blocks = np.frombuffer(blocks, np.uint8)
+    array, bfloat16 = as_array(blocks, "blocks")
+    if qtype is QType.BF16 and (bfloat16 or array.dtype.char == "H"):
+        return array, array.shape
+    if _FLOAT_TYPES.get(array.dtype.char) is qtype:
+        return array, array.shape
+    if array.dtype != np.uint8 or array.ndim == 0:
+        expected = stored_form(qtype, ())[1]
+        raise BadTypeError(f"{qtype.name} data is an array of {expected}, not of {array.dtype}.")
+    count, rest = divmod(array.shape[-1], qtype.block_bytes)
+    if rest:
+        raise BadValueError(
+            f"Rows of {array.shape[-1]} bytes are not whole {qtype.name} blocks, which have "
+            f"{qtype.block_bytes} bytes each. Is that the type they were quantized to?"
+        )
+    return array, (*array.shape[:-1], count * qtype.block_size)
+
+
+def decoded_type(dtype: Any) -> QType:
+    for qtype, choice in ((QType.F32, np.float32), (QType.F16, np.float16)):
+        try:
+            if dtype is choice or (dtype is not None and np.dtype(dtype) == choice):
+                return qtype
+        except TypeError:
+            break
+    raise BadTypeError(f"dtype must be float32 or float16, not {dtype!r}.")
+
+
+def as_importance(importance: Any, shape: tuple[int, ...]) -> Floats:
+    """Checked and normalised, with one row per expert."""
+    values, bfloat16 = as_array(importance, "importance")
+    if values.dtype.kind not in "fuib":
+        raise BadTypeError(f"importance must hold numbers, not {values.dtype}.")
+    columns = shape[-1] if shape else 1
+    allowed = [(columns,), *([(shape[0], columns)] if len(shape) == 3 else [])]
+    if values.shape not in (*allowed, (1, columns), (math.prod(allowed[-1]),)):
+        raise BadValueError(
+            f"importance has shape {values.shape}, but weights of shape {shape} need "
+            f"{' or '.join(map(str, allowed))}."
+        )
+    values = widen_bfloat16(values) if bfloat16 else values
+    if problem := importance_problem(values):
+        raise BadValueError(
+            f"importance of shape {values.shape}, for weights of shape {shape}, {problem}."
+        )
+    return normalised_importance(values.reshape(values.size // max(columns, 1), columns))
+
+
+def importance_problem(values: NDArray[Any]) -> str | None:
+    usable = np.isfinite(values) & (values >= 0)
+    if usable.all():
+        return None
+    index = int(np.argmin(usable))
+    return f"has {values.flat[index]} at index {index}; it must be finite and not negative"
+
+
+def normalised_importance(values: NDArray[Any]) -> Floats:
+    """Scale each row to a maximum of 1. A zero means unseen, so it gets a modest share."""
+    result = np.ones(values.shape, np.float32)
+    for row, out in zip(values, result, strict=True):
+        seen = row[row > 0].astype(np.float64)
+        if seen.size:
+            unseen = np.partition(seen, seen.size // 2)[seen.size // 2] / 16
+            with np.errstate(under="ignore"):
+                out[:] = np.maximum(np.where(row > 0, row, unseen) / seen.max(), 2.0**-30)
+    return result
+
+
+def refused_value(value: float, index: int, shape: tuple[int, ...], qtype: QType) -> str:
+    """Say why a weight cannot be encoded, and what to do."""
+    position = tuple(int(i) for i in np.unravel_index(index, shape)) if shape else ()
+    where = f"at index {position[0] if len(position) == 1 else position}"
+    if not math.isfinite(value):
+        name = "NaN" if math.isnan(value) else "infinity"
+        return f"{name} {where} cannot be stored in {qtype.name}; repair it, or keep a float type."
+    limits = ((8.3e6, "Q8_0 or BF16"), (3.38e38, "BF16 or F32"), (3.4028235e38, "F32"))
+    for limit, holder in limits:
+        if abs(value) <= limit:
+            holder = "BF16 or F32" if qtype is QType.F16 else holder
+            return f"{value:.6g} {where} is too large for {qtype.name}; {holder} would hold it."
+    return f"{value:.6g} {where} is too large for {qtype.name}, and even for F32; rescale it."

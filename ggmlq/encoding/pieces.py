@@ -1,0 +1,29 @@
+"""Cutting tensors into pieces."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+PIECE_WEIGHTS = 1 << 19  # a multiple of every block size
+
+
+class Piece(NamedTuple):
+    """Consecutive weights: whole rows, or part of one long row."""
+
+    start: int
+    size: int
+
+
+def pieces(shape: tuple[int, ...], *, by_matrix: bool = False, scale: int = 1) -> Iterator[Piece]:
+    """With `by_matrix`, no piece spans two experts. `scale` makes pieces larger."""
+    total, most = math.prod(shape), PIECE_WEIGHTS * scale
+    if total == 0:
+        return
+    row = shape[-1] if shape else 1
+    if row > most:
+        unbroken, step = row, most
+    else:
+        unbroken, step = math.prod(shape[-2:]) if by_matrix else total, most // row * row
+    for first in range(0, total, unbroken):
+        for offset in range(0, unbroken, step):
+            yield Piece(first + offset, min(step, unbroken - offset))

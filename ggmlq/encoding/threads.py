@@ -1,0 +1,101 @@
+"""Running jobs on threads that end with the call."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import TypeVar
+
+from ..errors import BadTypeError, BadValueError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def check_threads(threads: object) -> None:
+    if threads is None:
+        return
+    if not isinstance(threads, Integral) or isinstance(threads, bool):
+        raise BadTypeError(f"threads must be an integer or None, not {threads!r}.")
+    if int(threads) < 1:
+        raise BadValueError(f"threads must be at least 1, or None for all CPUs, not {threads}.")
+
+
+def usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def run_jobs(
+    work: Callable[[Job], Result],
+    jobs: Iterable[Job],
+    threads: int | None,
+    collect: Callable[[Result], object] = lambda result: None,
+) -> None:
+    """Call `work` on each job, and `collect` on each result, in order and in this thread.
+
+    This thread works too, so Ctrl-C lands between jobs. The others end with the call, so forking
+    is safe. Of several failures the earliest job's is raised, whatever the timing.
+    """
+    queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+    results: dict[int, Result] = {}
+    failures: dict[int, BaseException] = {}
+    helpers: list[threading.Thread] = []
+    wanted, taken, collected = threads or usable_cpus(), 0, 0
+
+    def work_one() -> bool:
+        nonlocal taken
+        number = -1
+        try:
+            with lock:
+                if stop.is_set():
+                    return False
+                number, taken = taken, taken + 1
+                try:
+                    job = next(queue)
+                except StopIteration:
+                    stop.set()
+                    return False
+                if len(helpers) + 1 < wanted:
+                    recruit()
+            results[number] = work(job)
+        except Exception as error:
+            failures[number] = error
+            stop.set()
+        return True
+
+    def keep_working() -> None:
+        try:
+            while work_one():
+                pass
+        except BaseException as error:  # or the job would be lost without a word
+            failures[-1] = error
+            stop.set()
+
+    def recruit() -> None:
+        nonlocal wanted
+        helpers.append(threading.Thread(target=keep_working, name="ggmlq"))
+        try:
+            helpers[-1].start()
+        except RuntimeError:  # the system has no more threads to give
+            wanted = 0
+
+    def collect_ready() -> None:
+        nonlocal collected
+        while collected in results:
+            collect(results.pop(collected))
+            collected += 1
+
+    try:
+        while work_one():
+            collect_ready()
+    finally:
+        with lock:
+            stop.set()
+        for helper in helpers:
+            if helper.ident is not None:
+                helper.join()
+    if failures:
+        raise failures[min(failures)]
+    collect_ready()

@@ -1,0 +1,1 @@
+"""A model as metadata, and tensors that hand out pieces on demand."""

@@ -1,0 +1,206 @@
+"""Lazy rearrangements of a tensor. Each reads only what a piece needs.
+
+A row here is a slice along the first axis, so the same operations serve weights and biases.
+"""
+
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..encoding.array_checks import Bytes, Floats
+from ..encoding.codec import backend
+from ..encoding.pieces import Piece, pieces
+from ..qtype import QType, is_quantized, nbytes
+from .model import LazyTensor
+
+Rows = Callable[[int, int], NDArray[Any]]  # from the first row and the one after the last
+
+_BAND_BYTES = 12 << 20
+_BANDS_KEPT = 3
+_READ_BYTES = 1 << 20
+_GAP_WORTH_A_READ = 32 << 10  # reading this much costs about as much as one more call
+
+
+def row_width(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[1:])
+
+
+def from_rows(like: LazyTensor, shape: tuple[int, ...], qtype: QType, rows: Rows) -> LazyTensor:
+    return replace(like, shape=shape, qtype=qtype, read=_reader(row_width(shape), qtype, rows))
+
+
+def _reader(width: int, qtype: QType, rows: Rows) -> Callable[[Piece], Bytes]:
+    def read(piece: Piece) -> Bytes:
+        if not piece.size:
+            return np.empty(0, np.uint8)
+        first, skipped = divmod(piece.start, width)
+        data = rows(first, -(-(piece.start + piece.size) // width)).reshape(-1).view(np.uint8)
+        return data[nbytes(qtype, skipped) :][: nbytes(qtype, piece.size)]
+
+    return read
+
+
+def stored_rows(tensor: LazyTensor, first: int, stop: int) -> Bytes:
+    width = row_width(tensor.shape)
+    return tensor.read(Piece(first * width, (stop - first) * width)).reshape(stop - first, -1)
+
+
+def float_rows(tensor: LazyTensor, first: int = 0, stop: int | None = None) -> Floats:
+    """A new array, which the caller may change."""
+    width, count = row_width(tensor.shape), (tensor.shape[0] if stop is None else stop) - first
+    return tensor.read_floats(Piece(first * width, count * width)).reshape(count, width)
+
+
+def constant(name: str, values: Floats) -> LazyTensor:
+    flat = values.reshape(-1)
+    return LazyTensor(
+        name, values.shape, QType.F32, lambda p: flat[p.start :][: p.size].copy().view(np.uint8)
+    )
+
+
+def zeros(name: str, shape: tuple[int, ...]) -> LazyTensor:
+    return LazyTensor(name, shape, QType.F32, lambda piece: np.zeros(4 * piece.size, np.uint8))
+
+
+def as_float32(tensor: LazyTensor) -> LazyTensor:
+    if tensor.qtype is QType.F32:
+        return tensor
+    return replace(tensor, qtype=QType.F32, read=lambda p: tensor.read_floats(p).view(np.uint8))
+
+
+def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
+    def read(piece: Piece) -> Bytes:
+        values = tensor.read_floats(piece)
+        with np.errstate(all="ignore"):  # the encoder refuses what is not finite
+            values *= np.float32(factor)
+        return values.view(np.uint8)
+
+    return tensor if factor == 1 else replace(tensor, qtype=QType.F32, read=read)
+
+
+def sliced(tensor: LazyTensor, first: int, stop: int) -> LazyTensor:
+    skipped = first * row_width(tensor.shape)
+    return replace(
+        tensor,
+        shape=(stop - first, *tensor.shape[1:]),
+        read=lambda piece: tensor.read(Piece(piece.start + skipped, piece.size)),
+    )
+
+
+def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.qtype for part in parts}) > 1:
+        parts = [as_float32(part) for part in parts]
+    starts = list(accumulate((part.size for part in parts), initial=0))
+
+    def read(piece: Piece) -> Bytes:
+        chunks = [np.empty(0, np.uint8)]
+        for part, start in zip(parts, starts, strict=False):
+            first = max(piece.start - start, 0)
+            stop = min(piece.start + piece.size - start, part.size)
+            chunks += [part.read(Piece(first, stop - first))] if first < stop else []
+        return chunks[1] if len(chunks) == 2 else np.concatenate(chunks)
+
+    rows = sum(part.shape[0] for part in parts)
+    return replace(parts[0], shape=(rows, *parts[0].shape[1:]), read=read)
+
+
+def rotary_order(tensor: LazyTensor, heads: int, *, undo: bool = False) -> LazyTensor:
+    """transformers rotates a head's rows i and i + size/2 together, and GGML 2i and 2i + 1."""
+    size = tensor.shape[0] // heads
+
+    def rows(first: int, stop: int) -> Bytes:
+        head, row = np.divmod(np.arange(first, stop), size)
+        outer, inner = np.divmod(row, size // 2 if undo else 2)
+        wanted = head * size + outer + inner * (2 if undo else size // 2)
+        low = int(wanted.min())
+        return np.asarray(stored_rows(tensor, low, int(wanted.max()) + 1)[wanted - low])
+
+    return from_rows(tensor, tensor.shape, tensor.qtype, rows)
+
+
+def same_values(a: LazyTensor, b: LazyTensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    if a.qtype is not b.qtype:
+        a, b = as_float32(a), as_float32(b)
+    return a.read is b.read or all(np.array_equal(a.read(p), b.read(p)) for p in pieces(a.shape))
+
+
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    if isinstance(matrix.read, _Transposer):
+        source = matrix.read.source
+        return replace(matrix, shape=source.shape, read=source.read)
+    matrix = as_float32(matrix) if is_quantized(matrix.qtype) else matrix
+    return replace(matrix, shape=matrix.shape[::-1], read=_Transposer(matrix))
+
+
+def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
+    if columns.itemsize in (2, 4):
+        backend().transpose(columns.view(np.uint8), out.view(np.uint8), columns.itemsize)
+    else:
+        out[...] = columns.T
+
+
+class _Transposer:
+    """A row of the result is spread over the whole source, so columns are read a band at a time.
+
+    Only the last few bands of all tensors are kept, and they go when their tensor does.
+    """
+
+    _loaded: "deque[tuple[weakref.ref[_Transposer], int]]" = deque()  # noqa: RUF012
+
+    def __init__(self, source: LazyTensor) -> None:
+        self.source = source
+        self._element = np.dtype(f"u{source.qtype.block_bytes}")
+        self._band_width = max(1, _BAND_BYTES // max(nbytes(source.qtype, source.shape[0]), 1))
+        self._bands: dict[int, NDArray[Any]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, piece: Piece) -> Bytes:
+        return _reader(self.source.shape[0], self.source.qtype, self._rows)(piece)
+
+    def _rows(self, first: int, stop: int) -> NDArray[Any]:
+        height, width = self.source.shape[0], self._band_width
+        out = np.empty((stop - first, height), self._element)
+        for start in range(first - first % width, stop, width):
+            columns = self._band(start)[:, max(first - start, 0) : stop - start]
+            _transpose_into(out[max(start - first, 0) :][: columns.shape[1]], columns)
+        return out
+
+    def _band(self, start: int) -> NDArray[Any]:
+        with self._lock:
+            band = self._bands.get(start)
+            if band is None:
+                self._loaded.append((weakref.ref(self), start))
+                if len(self._loaded) > _BANDS_KEPT:
+                    reference, oldest = self._loaded.popleft()
+                    if owner := reference():
+                        owner._bands.pop(oldest, None)
+                band = self._bands[start] = self._load(start)
+        return band
+
+    def _load(self, start: int) -> NDArray[Any]:
+        source, (height, columns) = self.source, self.source.shape
+        width = min(self._band_width, columns - start)
+        if width == columns:
+            return stored_rows(source, 0, height).view(self._element)
+        band = np.empty((height, width), self._element)
+        if nbytes(source.qtype, columns - width) > _GAP_WORTH_A_READ:
+            for row in range(height):
+                band[row] = source.read(Piece(row * columns + start, width)).view(self._element)
+            return band
+        step = max(1, _READ_BYTES // nbytes(source.qtype, columns))
+        for top in range(0, height, step):
+            rows = stored_rows(source, top, min(top + step, height)).view(self._element)
+            band[top : top + step] = rows[:, start : start + width]
+        return band

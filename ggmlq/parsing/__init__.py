@@ -1,0 +1,1 @@
+"""Reading what people type, or save from an editor."""

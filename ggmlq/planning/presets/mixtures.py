@@ -1,0 +1,196 @@
+"""The presets' mixtures of types, which are llama-quantize's.
+
+Each row of MIXTURES says: for these presets, a tensor of these roles gets this type if the
+condition holds. The first row that applies wins; with none, the tensor gets the base type.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...model.model import LazyModel, LazyTensor, block_number
+from ...qtype import QType
+from ..roles import OUTPUT, role_of
+from .table import Preset
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor stands, and in what kind of model."""
+
+    architecture: str
+    layers: int  # before any were pruned
+    experts: int
+    grouped: bool  # at least four query heads share a key head
+    imatrix: bool
+    value_tensors: int
+    rank: int  # how many tensors of its role came before it
+    layer: int  # for models with experts, from its name; else the same as `rank`
+    stacked: bool
+    rows_fit_base: bool
+
+
+def _extra_bits(index: int, count: int) -> bool:
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+CONDITIONS: dict[str, Callable[[Place], bool]] = {
+    "falcon": lambda p: p.architecture == "falcon",
+    "odd rows": lambda p: not p.rows_fit_base,
+    "stacked experts": lambda p: p.stacked,
+    "8 experts": lambda p: p.experts == 8,
+    "4+ experts": lambda p: p.experts >= 4,
+    "grouped queries": lambda p: p.grouped,
+    "imatrix": lambda p: p.imatrix,
+    "no imatrix": lambda p: not p.imatrix,
+    "first 2": lambda p: p.rank < 2,
+    "first 4": lambda p: p.rank < 4,
+    "first 1/16": lambda p: p.layer < p.layers // 16,
+    "first 1/8": lambda p: p.layer < p.layers // 8,
+    "earliest 1/8": lambda p: p.rank < p.layers // 8,
+    "middle layers": lambda p: p.layers // 8 <= p.layer < 7 * p.layers // 8,
+    "ends or each 3rd": lambda p: _extra_bits(p.layer, p.layers),
+    "ends or each 3rd V": lambda p: _extra_bits(p.rank, p.value_tensors),
+}
+
+_ALL = "*"
+_IQ1 = "IQ1_S IQ1_M"
+_IQ1_IQ2 = f"{_IQ1} IQ2_XXS IQ2_XS IQ2_S IQ2_M"
+_BASE = "base"
+
+# presets, roles, conditions that must all hold, type
+MIXTURES = [
+    # The output matrix, which a tied embedding also is.
+    (_ALL, "output", "falcon", "Q8_0"),
+    (_ALL, "output", "odd rows", "Q8_0"),
+    (f"{_IQ1_IQ2} IQ3_XXS", "output", "", "Q5_K"),
+    ("Q8_0 MXFP4_MOE", "output embedding", "", "Q8_0"),
+    (_ALL, "output", "", "Q6_K"),
+    (f"{_IQ1} IQ2_XXS IQ2_XS", "embedding", "", "Q2_K"),
+    ("IQ2_S IQ2_M IQ3_XXS", "embedding", "", "IQ3_S"),
+    ("TQ1_0 TQ2_0", "embedding", "", "Q4_K"),
+    # Presets that the later rows do not touch.
+    ("MXFP4_MOE", _ALL, "stacked experts", "MXFP4"),
+    ("MXFP4_MOE", _ALL, "", "Q8_0"),
+    (_IQ1_IQ2, "V", "grouped queries", "Q4_K"),
+    (_IQ1_IQ2, "V", "4+ experts", "Q4_K"),
+    (_IQ1_IQ2, "K", "8 experts", "Q4_K"),
+    (_IQ1_IQ2, "O", "8 experts", "Q5_K"),
+    ("IQ2_S IQ2_M", "V O", "", "IQ3_S"),
+    ("IQ2_S IQ2_M", "down", "earliest 1/8", "IQ3_S"),
+    (_IQ1_IQ2, "V", "", "Q2_K"),
+    (_IQ1_IQ2, "down", "earliest 1/8", "Q2_K"),
+    (_IQ1, "O", "", "IQ2_XXS"),
+    (_IQ1_IQ2, _ALL, "", _BASE),
+    # Exceptions for Falcon and for models of eight experts.
+    ("Q3_K_L", "O down", "falcon", "Q4_K"),
+    (_ALL, "O", "falcon", _BASE),
+    ("Q3_K_M", "down", "falcon, first 1/16", "Q5_K"),
+    ("Q3_K_M", "down", "falcon, ends or each 3rd", "Q4_K"),
+    ("Q4_K_M", "down", "falcon, first 1/16", "Q6_K"),
+    ("Q4_K_M", "down", "falcon, ends or each 3rd", "Q5_K"),
+    ("Q3_K_M Q4_K_S Q4_K_M", "down", "falcon", _BASE),
+    (_ALL, "V K", "8 experts", "Q8_0"),
+    ("Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", "O", "8 experts", "Q5_K"),
+    ("IQ3_XXS IQ3_XS IQ3_S IQ3_M IQ4_NL IQ4_XS", "O", "8 experts", "Q5_K"),
+    (_ALL, "O", "8 experts", _BASE),
+    # The usual mixtures.
+    ("Q4_0", "down", "imatrix, first 1/8", "Q4_1"),
+    ("Q5_0", "down", "imatrix, first 1/8", "Q5_1"),
+    ("Q2_K Q2_K_S IQ3_XXS IQ3_XS IQ3_S", "V", "grouped queries", "Q4_K"),
+    ("Q2_K", "V down O", "", "Q3_K"),
+    ("Q2_K_S IQ3_M", "down", "first 1/8", "Q4_K"),
+    ("Q3_K_M", "V", "first 2", "Q5_K"),
+    ("Q3_K_M", "down", "first 1/16", "Q5_K"),
+    ("Q3_K_M", "V down O", "", "Q4_K"),
+    ("Q3_K_L", "V down O", "", "Q5_K"),
+    ("Q4_K_S", "V", "first 4", "Q5_K"),
+    ("Q4_K_S", "down", "first 1/8", "Q5_K"),
+    ("Q4_K_M Q5_K_M", "V", "ends or each 3rd V", "Q6_K"),
+    ("Q4_K_M Q5_K_M", "down", "ends or each 3rd", "Q6_K"),
+    ("IQ3_XXS", "V", "no imatrix", "IQ3_S"),
+    ("IQ3_XXS", "down", "no imatrix, first 1/8", "Q4_K"),
+    ("IQ3_XXS", "down", "no imatrix", "Q3_K"),
+    ("IQ3_XXS", "O", "", "IQ3_S"),
+    ("IQ3_XXS", "Q K", "", "IQ2_S"),
+    ("IQ3_XS", "Q K", "", "IQ3_XXS"),
+    ("IQ3_XS", "up gate", "middle layers", "IQ3_XXS"),
+    ("IQ3_M", "V O", "", "Q4_K"),
+    ("IQ3_M", "down", "8 experts, ends or each 3rd", "Q4_K"),
+    ("IQ4_NL IQ4_XS", "V", "grouped queries", "Q5_K"),
+    ("IQ4_NL IQ4_XS", "down", "no imatrix, first 1/8", "Q5_K"),
+]
+
+# The layer counts of "70B" models, whose V is small enough to be worth Q5_K.
+_LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "olmo": 80, "deci": 80, "jais2": 68}
+
+
+def count_setting(model: LazyModel, key: str, default: int) -> int:
+    """One of the architecture's integer keys; of a per-layer array, the first element."""
+    stored = model.metadata.get(f"{model.architecture}.{key}")
+    value = stored.decode(1) if stored else default
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, int) else default
+
+
+def layer_count(model: LazyModel) -> int:
+    blocks = [n for tensor in model.tensors if (n := block_number(tensor.name)) is not None]
+    return count_setting(model, "block_count", max(blocks, default=-1) + 1)
+
+
+def is_tied(model: LazyModel) -> bool:
+    return all(tensor.name != OUTPUT for tensor in model.tensors)
+
+
+class Mixture:
+    """Call `choose` on the tensors in their output order, since some rows count them."""
+
+    def __init__(
+        self, preset: Preset, base: QType, model: LazyModel, layers: int, imatrix: bool
+    ) -> None:
+        self._preset, self._base, self._layers, self._imatrix = preset, base, layers, imatrix
+        self._architecture, self._tied = model.architecture, is_tied(model)
+        self._experts = count_setting(model, "expert_count", 0)
+        heads = count_setting(model, "attention.head_count", 0)
+        key_heads = count_setting(model, "attention.head_count_kv", heads)
+        self._grouped = key_heads > 0 and heads // key_heads >= 4
+        self._is_70b = _LAYERS_OF_70B.get(self._architecture) == layers and (
+            self._architecture != "llama" or heads != key_heads
+        )
+        self._value_tensors = sum(role_of(tensor.name) == "V" for tensor in model.tensors)
+        self._seen: Counter[str | None] = Counter()
+        self._rows = [row for row in MIXTURES if row[0] == _ALL or preset.name in row[0].split()]
+
+    def choose(self, tensor: LazyTensor) -> tuple[QType, str]:
+        role = role_of(tensor.name)
+        role = "output" if role == "embedding" and self._tied else role
+        place = self._place(tensor, role)
+        qtype, reason = self._base, "base type"
+        for _, roles, conditions, name in self._rows:
+            applies = roles == _ALL or role in roles.split()
+            if applies and all(CONDITIONS[c](place) for c in conditions.split(", ") if c):
+                if name != _BASE:
+                    qtype = QType[name]
+                    reason = "mixture: " + ", ".join(filter(None, (role or "other", conditions)))
+                break
+        exempt = self._preset.name in _IQ1_IQ2.split()
+        if role == "V" and self._is_70b and qtype in (QType.Q3_K, QType.Q4_K) and not exempt:
+            qtype, reason = QType.Q5_K, "mixture: V, 70B model"
+        return qtype, reason
+
+    def _place(self, tensor: LazyTensor, role: str | None) -> Place:
+        rank, block = self._seen[role], block_number(tensor.name)
+        self._seen[role] += 1
+        return Place(
+            architecture=self._architecture,
+            layers=self._layers,
+            experts=self._experts,
+            grouped=self._grouped,
+            imatrix=self._imatrix,
+            value_tensors=self._value_tensors,
+            rank=rank,
+            layer=block if self._experts >= 2 and block is not None else rank,
+            stacked=math.prod(tensor.shape[-3:-2]) > 1,
+            rows_fit_base=tensor.columns % self._base.block_size == 0,
+        )

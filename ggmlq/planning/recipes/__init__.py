@@ -1,0 +1,1 @@
+"""Choosing types by rule: recipes, flags and training configs."""

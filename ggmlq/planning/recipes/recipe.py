@@ -1,0 +1,166 @@
+"""Recipes: a base preset or size, and ordered rules. As objects, and as TOML."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from enum import Enum
+from numbers import Integral
+from typing import Any
+
+from ...errors import BadTypeError, BadValueError, GgmlqError, printable, quoted, suggestion
+from ...parsing.layer_lists import format_layers, layer_spans, parse_layers
+from ...parsing.paths import StrPath
+from ...parsing.patterns import compile_pattern
+from ...parsing.text_files import read_text
+from ...qtype import ACTIVATIONS, QType, as_encodable
+from ..options import as_strings
+
+VERSION = 1
+KEEP = "keep"
+# Python's TOML reader takes quadratic time and memory for a key with many dots.
+_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}"""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Tensors whose name contains the regular expression `pattern` get `type`, or "keep" theirs.
+
+    `layers` limits the rule to a layer, a `range`, or text such as "0-3,7".
+    """
+
+    pattern: str
+    type: QType | str
+    layers: int | str | range | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise BadTypeError(f"A rule's pattern is a string, not {quoted(self.pattern)}.")
+        compile_pattern(self.pattern, "pattern")
+        rule_type(self.type)
+        if not isinstance(self.layers, (Integral, str, range, type(None))):
+            raise BadTypeError(
+                f'A rule\'s layers look like 3 or "0-3,7", not {quoted(self.layers)}.'
+            )
+        if self.layers is not None:
+            layer_spans(self.layers, "layers")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A tensor gets the type of the first rule that matches it, or else what `base` gives it.
+
+    `base` is a preset, a size, or "copy". `keep_layers` lists the source's layers in their new
+    order. `include` has patterns for tensors that would otherwise never be converted.
+    """
+
+    base: QType | str
+    rules: Sequence[Rule] = ()
+    keep_layers: Sequence[int] | str | None = None
+    include: Sequence[str] = ()
+    version: int = VERSION
+
+    def __post_init__(self) -> None:
+        if type(self.version) is not int:
+            raise BadTypeError(f"version is a whole number without quotes: version = {VERSION}.")
+        if self.version != VERSION:
+            raise BadValueError(
+                f"version is {quoted(self.version)}, and this ggmlq reads recipes of version "
+                f"{VERSION}. For a later one, upgrade ggmlq."
+            )
+        if not isinstance(self.base, (str, Enum)):
+            raise BadTypeError(f'base looks like "q4_k_m" or "4.5bpw", not {quoted(self.base)}.')
+        rules = tuple(self.rules) if isinstance(self.rules, Iterable) else (self.rules,)
+        if not all(isinstance(rule, Rule) for rule in rules):
+            raise BadTypeError("rules must be a list of Rule objects.")
+        object.__setattr__(self, "rules", rules)
+        object.__setattr__(self, "include", tuple(as_strings(self.include, "include")))
+        if self.keep_layers is not None:
+            layers = tuple(parse_layers(self.keep_layers, "keep_layers"))
+            object.__setattr__(self, "keep_layers", layers)
+
+
+def storable_type(value: object) -> QType:
+    qtype = as_encodable(value)
+    if qtype in ACTIVATIONS:
+        raise BadValueError(f"{qtype.name} holds activations, not a file's weights; use Q8_0.")
+    return qtype
+
+
+def rule_type(value: object) -> QType | None:
+    """None stands for "keep"."""
+    if isinstance(value, str) and value.strip().lower() == KEEP:
+        return None
+    try:
+        return storable_type(value)
+    except BadValueError as error:
+        raise BadValueError(f'{error} To leave a tensor as it is, write "{KEEP}".') from None
+
+
+def recipe_from_mapping(document: Mapping[str, Any]) -> Recipe:
+    if "version" in document:  # first, because a later version may have other keys
+        Recipe("copy", version=document["version"])
+    _check_keys(document, Recipe, required=("version", "base"))
+    tables = document.get("rules", [])
+    if not isinstance(tables, (list, tuple)):
+        raise BadValueError("rules must be a list of tables: start each with [[rules]].")
+    rules = []
+    for number, table in enumerate(tables, start=1):
+        try:
+            _check_keys(table, Rule, required=("pattern", "type"))
+            rules.append(Rule(**table))
+        except GgmlqError as error:
+            raise BadValueError(f"rule {number}: {error}") from None
+    return Recipe(**{**document, "rules": rules})
+
+
+def _check_keys(table: object, kind: type[Recipe | Rule], required: Sequence[str]) -> None:
+    known = [field.name for field in fields(kind)]
+    if not isinstance(table, Mapping):
+        raise BadValueError(f"expected a table with {' and '.join(required)}.")
+    for key in table:
+        if key not in known:
+            outer = kind is Rule and key in Recipe.__dataclass_fields__
+            hint = " Put it above the first [[rules]]." if outer else suggestion(str(key), known)
+            raise BadValueError(f"unknown key {quoted(key)}.{hint}")
+    for key in required:
+        if key not in table:
+            example = f"; add `version = {VERSION}` at the top" if key == "version" else ""
+            raise BadValueError(f"the key '{key}' is missing{example}.")
+
+
+def read_recipe(path: StrPath) -> Recipe:
+    import tomllib
+
+    text = read_text(path)
+    try:
+        if re.search(_DEEP_KEY, text):
+            raise BadValueError("a key is nested more than 32 deep, and a recipe's keys are plain.")
+        return recipe_from_mapping(tomllib.loads(text))
+    except GgmlqError as error:
+        raise BadValueError(f"{printable(path)}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        hint = " Write patterns in single quotes." if "\\" in str(error) else ""
+        raise BadValueError(
+            f"{printable(path)} is not valid TOML: {printable(error)}.{hint}"
+        ) from None
+
+
+def recipe_as_toml(recipe: Recipe) -> str:
+    def string(value: object) -> str:
+        # Only patterns can hold control characters, and there their escapes mean the same.
+        text = value.name.lower() if isinstance(value, Enum) else printable(value)
+        if "\\" in text and "'" not in text:
+            return f"'{text}'"
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+    lines = [f"version = {recipe.version}", f"base = {string(recipe.base)}"]
+    if recipe.keep_layers is not None:
+        lines.append(f'keep_layers = "{format_layers(parse_layers(recipe.keep_layers, ""))}"')
+    if recipe.include:
+        lines.append(f"include = [{', '.join(map(string, recipe.include))}]")
+    for rule in recipe.rules:
+        lines += ["", "[[rules]]", f"pattern = {string(rule.pattern)}"]
+        if rule.layers is not None:
+            lines.append(f'layers = "{format_layers(parse_layers(rule.layers, ""))}"')
+        lines.append(f"type = {string(rule.type)}")
+    return "\n".join(lines) + "\n"

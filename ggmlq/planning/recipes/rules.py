@@ -1,0 +1,137 @@
+"""Flags and a recipe's rules as one ordered list, and a finished plan as a recipe."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from ...errors import BadValueError, printable, quoted, suggestion
+from ...model.model import LazyModel, LazyTensor, block_number, layer_number
+from ...parsing.layer_lists import format_layers, layer_spans
+from ...parsing.patterns import compile_pattern
+from ...qtype import INTEGERS, QType
+from ..options import Options
+from ..plan import Plan
+from ..roles import EMBEDDINGS, OUTPUT
+from .recipe import KEEP, Recipe, Rule, rule_type
+
+
+@dataclass(frozen=True)
+class ActiveRule:
+    origin: str  # as the report shows it
+    pattern: re.Pattern[str]
+    qtype: QType | None  # None keeps the tensor as it is
+    layers: Sequence[range] | None = None
+    must_match: bool = True
+
+    def matches(self, tensor: LazyTensor) -> bool:
+        if self.pattern.search(tensor.name) is None:
+            return False
+        if self.layers is None:
+            return True
+        layer = layer_number(tensor.name)
+        return layer is not None and any(layer in span for span in self.layers)
+
+
+def exact_pattern(name: str) -> str:
+    """Printable, so that it can be saved whatever the name holds."""
+    escaped = (re.escape(c) if c.isprintable() else printable(c) for c in name)
+    return f"^{''.join(escaped)}$"
+
+
+def pattern_in_any_layer(name: str) -> str:
+    if block_number(name) is None:
+        return exact_pattern(name)
+    return r"^blk\.\d+\." + exact_pattern(name.split(".", 2)[2])[1:]
+
+
+def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRule:
+    pattern = re.compile("|".join(map(exact_pattern, names)))
+    return ActiveRule(flag, pattern, qtype, must_match=False)
+
+
+def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> list[ActiveRule]:
+    """The first rule that matches a tensor decides its type."""
+    rules = [
+        ActiveRule(f"--exclude {pattern}", compile_pattern(pattern, "--exclude"), None)
+        for pattern in options.exclude
+    ]
+    if options.leave_output_tensor:
+        rules.append(_flag_rule("--leave-output-tensor", [OUTPUT], None))
+    if options.token_embedding_type is not None:
+        rules.append(_flag_rule("--token-embedding-type", EMBEDDINGS, options.token_embedding_type))
+    if options.output_tensor_type is not None:
+        rules.append(_flag_rule("--output-tensor-type", [OUTPUT], options.output_tensor_type))
+    for pattern, qtype in options.tensor_type:
+        compiled = compile_pattern(pattern, "--tensor-type", re.IGNORECASE)
+        rules.append(ActiveRule(f"--tensor-type {pattern}", compiled, rule_type(qtype)))
+    if tied and options.output_tensor_type is not None:
+        rules.append(_flag_rule("--output-tensor-type", EMBEDDINGS, options.output_tensor_type))
+    for number, rule in enumerate(recipe.rules, start=1):
+        layers = None if rule.layers is None else layer_spans(rule.layers, "layers")
+        pattern_of_rule = compile_pattern(rule.pattern, "pattern")
+        rules.append(ActiveRule(f"rule {number}", pattern_of_rule, rule_type(rule.type), layers))
+    return rules
+
+
+def first_match(rules: Sequence[ActiveRule], tensor: LazyTensor) -> ActiveRule | None:
+    return next((rule for rule in rules if rule.matches(tensor)), None)
+
+
+def unselected_tensors(
+    model: LazyModel,
+    why_not: Callable[[LazyTensor], str | None],
+    recipe: Recipe,
+    options: Options,
+    rules: Sequence[ActiveRule],
+) -> dict[LazyTensor, str]:
+    """Those that stay as they are, with the reason. Also refuses rules that would do nothing."""
+    includes = [
+        ActiveRule(f"--include {pattern}", compile_pattern(pattern, "--include"), None)
+        for pattern in (*options.include, *recipe.include)
+    ]
+    unselected = {
+        tensor: reason
+        for tensor in model.tensors
+        if (reason := why_not(tensor))
+        and (tensor.qtype in INTEGERS or first_match(includes, tensor) is None)
+    }
+    for rule in (*includes, *rules):
+        if rule.must_match:
+            _check_matches(rule, model, unselected)
+    return unselected
+
+
+def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTensor, str]) -> None:
+    matched = [tensor for tensor in model.tensors if rule.matches(tensor)]
+    shown = printable(rule.origin)
+    if rule.pattern.pattern not in rule.origin:
+        shown += f" ({quoted(rule.pattern.pattern)})"
+    if not matched:
+        where = "" if rule.layers is None else f" in layers {format_layers(chain(*rule.layers))}"
+        near = suggestion(
+            re.sub(r"[\\^$]", "", rule.pattern.pattern), (t.name for t in model.tensors)
+        )
+        raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
+    changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)
+    if changes and all(tensor in unselected for tensor in matched):
+        raise BadValueError(
+            f"{shown} matches only tensors that are never converted, such as {matched[0].label} "
+            f"({unselected[matched[0]]}). To convert them anyway, add --include."
+        )
+
+
+def plan_as_recipe(plan: Plan) -> Recipe:
+    """Every selected tensor gets a rule, so the types do not depend on presets or an imatrix."""
+    groups: dict[tuple[str, QType | str], list[int]] = {}
+    for decision in plan.decisions:
+        if decision.selected:
+            name = decision.tensor.name
+            block, pattern = block_number(name), pattern_in_any_layer(name)
+            layers = groups.setdefault((pattern, decision.qtype if decision.converts else KEEP), [])
+            layers += [] if block is None else [block]
+    rules = [
+        Rule(pattern, qtype, format_layers(sorted(layers)) or None)
+        for (pattern, qtype), layers in sorted(groups.items(), key=lambda item: item[0][0])
+    ]
+    return Recipe(plan.base.lower(), rules, plan.kept_layers, plan.included)

@@ -1,0 +1,1 @@
+"""Choosing types to fit a size."""

@@ -1,0 +1,1 @@
+"""Steps that turn one lazy model into another."""
