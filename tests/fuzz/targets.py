@@ -2,8 +2,10 @@
 
 import io
 import json
+import math
+import pickle
 import warnings
-from contextlib import redirect_stdout, suppress
+from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,11 @@ import numpy as np
 import ggmlq
 from ggmlq import GgmlqError, QType
 from ggmlq.cli.report_text import print_report
+from ggmlq.containers.input_file import InputFile
+from ggmlq.containers.torch_file import read_torch
 from testkit import builders
 from testkit.builders import Stored, Typed, weights
+from testkit.torch_files import Called, Raw, Saver
 
 RECIPES = [
     'version = 1\nbase = "q4_k_m"\n',
@@ -122,6 +127,24 @@ class Workbench:
         }
         return [builders.safetensors_bytes(plain), builders.safetensors_bytes(odd)]
 
+    def torch(self):
+        with closing(InputFile(self.input)) as file:
+            for entry in read_torch(file)[0]:
+                assert entry.read(0, math.prod(entry.shape)).nbytes == entry.nbytes
+
+    def torch_seeds(self):
+        def state(saver):
+            matrix = weights(4, 32).copy()
+            parameter = Called("torch._utils._rebuild_parameter", (saver.tensor(matrix), True, {}))
+            views = {"a.weight": parameter, "t": matrix.T, "s": matrix[1:, ::2]}
+            others = {"u": np.zeros(2, np.uint16), "e": np.zeros((0, 4)), "n": np.array(1)}
+            return {"model": views | others, "step": 2**40, "lr": [0.5, None], "ema": {1: matrix}}
+
+        seeds = [saver.bytes(state(saver)) for saver in (Saver(), Saver(old_form=True))]
+        shared = ["text", b"bytes", {1}, frozenset([2]), (1,), (1, 2), (1, 2, 3)]
+        later_protocol = Raw(pickle.dumps([shared, shared], 4)[2:-1])
+        return [*seeds, Saver().bytes({"w": np.zeros(2), "x": later_protocol})]
+
     def recipe(self):
         saved = self.folder / "saved.toml"
         first = self._quantize(self.model, self.input, dry_run=True, save_recipe=saved)
@@ -135,4 +158,4 @@ class Workbench:
         return [text.encode() for text in RECIPES]
 
 
-PARSERS = ("legacy", "gguf", "imatrix", "safetensors", "recipe")
+PARSERS = ("legacy", "gguf", "imatrix", "safetensors", "torch", "recipe")
