@@ -51,7 +51,7 @@ def _opcodes(value):
             return b"](" + b"".join(map(_opcodes, value)) + b"e"
         case dict():
             items = b"".join(_opcodes(key) + _opcodes(item) for key, item in value.items())
-            return _opcodes(Called("collections.OrderedDict", ())) + b"q\0(" + items + b"u"
+            return _opcodes(Called("collections.OrderedDict", ())) + b"(" + items + b"u"
         case str():
             return b"X" + struct.pack("<I", len(value.encode())) + value.encode()
     return pickle.dumps(value, 2)[2:-1]

@@ -142,8 +142,8 @@ class Workbench:
 
         seeds = [saver.bytes(state(saver)) for saver in (Saver(), Saver(old_form=True))]
         shared = ["text", b"bytes", {1}, frozenset([2]), (1,), (1, 2), (1, 2, 3)]
-        later_protocol = Raw(pickle.dumps([shared, shared], 4)[2:-1])
-        return [*seeds, Saver().bytes({"w": np.zeros(2), "x": later_protocol})]
+        plain = [Raw(pickle.dumps([shared, shared], protocol)[2:-1]) for protocol in (4, 2)]
+        return [*seeds, Saver().bytes({"w": np.zeros(2), "x": plain})]
 
     def recipe(self):
         saved = self.folder / "saved.toml"
