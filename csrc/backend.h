@@ -1,6 +1,5 @@
 /* What dispatch.c needs from each instruction set's build of the kernels. */
-#ifndef GGMLQ_BACKEND_H
-#define GGMLQ_BACKEND_H
+#pragma once
 
 #include <float.h>
 #include <math.h>
@@ -23,6 +22,12 @@
 #define GGMLQ_ARM 1
 #endif
 
+typedef enum {
+#define FLOAT(name, id, bytes) name##_id = id,
+#define BLOCK(name, id, size, bytes) name##_id = id,
+#include "formats.def"
+} format_id;
+
 /* Checked input: `count` weights of `format`. */
 typedef struct {
     const ggmlq_format *format;
@@ -33,7 +38,7 @@ typedef struct {
 struct ggmlq_backend {
     const char *name;
     ggmlq_status (*convert)(weight_run source, const ggmlq_format *target, uint8_t *out,
-                            ggmlq_importance importance, ggmlq_effort effort, bool streaming,
+                            ggmlq_importance importance, ggmlq_search search, bool streaming,
                             size_t *culprit);
     void (*compare)(weight_run a, weight_run b, ggmlq_importance importance,
                     ggmlq_difference *difference);
@@ -47,5 +52,3 @@ struct ggmlq_backend {
 };
 
 extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_neon;
-
-#endif

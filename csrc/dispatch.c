@@ -101,15 +101,24 @@ static bool can_pair(weight_run a, weight_run b, ggmlq_importance importance) {
     return a.format && b.format && a.count == b.count && (!importance.values || importance.columns);
 }
 
+/* Fills in the format's own tuning. False if the kernels could not follow the search. */
+static bool complete_search(ggmlq_search *search, int type) {
+    if (search->effort < 0 || search->effort >= GGMLQ_EFFORTS) return false;
+    if (!search->tuning) search->tuning = ggmlq_tuning_of(type);
+    if (!search->tuning) return true;
+    const ggmlq_trial_plan *plan = &search->tuning->efforts[search->effort];
+    return plan->shifts.count <= GGMLQ_MOST_SHIFTS && plan->neighbours <= GGMLQ_MOST_NEIGHBOURS;
+}
+
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
-                           size_t out_bytes, ggmlq_importance importance, int effort, int streaming,
-                           size_t *culprit) {
+                           size_t out_bytes, ggmlq_importance importance, ggmlq_search search,
+                           int streaming, size_t *culprit) {
     const weight_run from = checked(source), to = checked((ggmlq_blocks){type, out, out_bytes});
-    if (!can_pair(from, to, importance) || effort < 0 || effort >= GGMLQ_EFFORTS)
+    if (!can_pair(from, to, importance) || !complete_search(&search, type))
         return GGMLQ_BAD_ARGUMENT;
     const float_mode mode = enter_ieee_mode();
-    const ggmlq_status status = backend->convert(from, to.format, out, importance,
-                                                 (ggmlq_effort)effort, streaming != 0, culprit);
+    const ggmlq_status status =
+        backend->convert(from, to.format, out, importance, search, streaming != 0, culprit);
     restore_mode(mode);
     return status;
 }

@@ -1,4 +1,14 @@
 /* The extremes of a tile's eight runs, one run to a lane. */
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "backend.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 INLINE vi largest_magnitude_bits(const float *x, int count) {
     vi largest = vi_magnitude(vi_load(x));

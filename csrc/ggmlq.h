@@ -1,7 +1,6 @@
 /* The kernels' whole interface. Every function is single-threaded and re-entrant, allocates
  * nothing, accepts unaligned blocks, and gives the same bits on every back end. */
-#ifndef GGMLQ_H
-#define GGMLQ_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -33,6 +32,43 @@ typedef struct {
     size_t columns;
 } ggmlq_importance;
 
+/* Evenly spaced trial values. */
+typedef struct {
+    int count;
+    float first, step;
+} ggmlq_trials;
+
+enum { GGMLQ_MOST_SHIFTS = 12, GGMLQ_MOST_NEIGHBOURS = 10 };
+
+/* What a search tries at one effort. Fields that it does not use are zero. */
+typedef struct {
+    /* For each sub-block's own scale */
+    ggmlq_trials peaks;          /* symmetric: where the peak goes, on the longer, negative side */
+    ggmlq_trials opposite_peaks; /* symmetric: more of them, on the positive side */
+    ggmlq_trials widths;         /* affine: steps of the grid that the range covers */
+    ggmlq_trials shifts;         /* affine: of the grid from the middle of the range, in steps */
+    ggmlq_trials scales;         /* codebook: factors on the first guess */
+    int refits;                  /* rounds of re-rounding at the best scale so far */
+    /* For a tile's d and its sub-blocks' integer multipliers */
+    ggmlq_trials top_multipliers; /* symmetric, codebook: the multiplier of the largest scale */
+    ggmlq_trials top_margins;     /* affine: by which the largest stay under their top integer */
+    int rungs;                    /* symmetric, codebook: multipliers tried on the weights */
+    int neighbours;               /* affine: pairs of multipliers tried on the weights */
+} ggmlq_trial_plan;
+
+/* A searched format's tuned constants. */
+typedef struct {
+    float emphasis, emphasis_with_importance; /* on large weights: see search/fit_weights.h */
+    float scale_per_rms, scale_per_peak;      /* codebook: the first guess at a scale */
+    ggmlq_trial_plan efforts[GGMLQ_EFFORTS];
+} ggmlq_tuning;
+
+/* How hard to search. `tuning` is NULL for the format's own. */
+typedef struct {
+    int effort;
+    const ggmlq_tuning *tuning;
+} ggmlq_search;
+
 typedef struct {
     double signal;        /* sum of importance * a^2 */
     double noise;         /* sum of importance * (a - b)^2 */
@@ -47,12 +83,15 @@ const char *ggmlq_backend_name(const ggmlq_backend *backend);
 /* NULL past the last format. */
 const ggmlq_format *ggmlq_format_at(size_t index);
 
+/* NULL for a format that has no search. */
+const ggmlq_tuning *ggmlq_tuning_of(int type);
+
 /* Re-encodes `source` as `type`: quantizing, decoding and requantizing are all this call.
  * `streaming` says that the output is too large for the cache. When a value is refused,
  * `*culprit` is its index. */
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
-                           size_t out_bytes, ggmlq_importance importance, int effort, int streaming,
-                           size_t *culprit);
+                           size_t out_bytes, ggmlq_importance importance, ggmlq_search search,
+                           int streaming, size_t *culprit);
 
 ggmlq_status ggmlq_compare(const ggmlq_backend *backend, ggmlq_blocks a, ggmlq_blocks b,
                            ggmlq_importance importance, ggmlq_difference *difference);
@@ -74,5 +113,3 @@ void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const
 /* out[column][row] = matrix[row][column], for items of 2 or 4 bytes. Strides are in bytes. */
 void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t stride, void *out,
                      size_t out_stride, size_t rows, size_t columns, size_t item_bytes);
-
-#endif

@@ -11,7 +11,7 @@
 #endif
 
 #define BACKEND avx2
-#define BACKEND_HEADER "avx2.h"
+#define BACKEND_HEADER "vec/avx2.h"
 #include "kernels.h"
 
 #if defined(__clang__)

@@ -4,6 +4,6 @@
 #include <arm_neon.h>
 
 #define BACKEND neon
-#define BACKEND_HEADER "neon.h"
+#define BACKEND_HEADER "vec/neon.h"
 #include "kernels.h"
 #endif

@@ -1,4 +1,4 @@
 #define BACKEND portable
-#define BACKEND_HEADER "portable.h"
+#define BACKEND_HEADER "vec/portable.h"
 #include "backend.h"
 #include "kernels.h"

@@ -4,15 +4,18 @@
  *   name_coding                    what its codes mean
  *   unpack_name(blocks, tile)      its layout, read
  *   encode_name(x, options, out)   false if a weight is not finite or too large
- * and a block's bytes never depend on the other blocks of its tile. */
+ * and a searched one also name_search (search/format.h).
+ * A block's bytes never depend on the other blocks of its tile. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "ggmlq.h"
+#include "vec/vec.h"
 
 enum { TILE = 256, RUN = 32, RUNS = TILE / RUN };
-
-typedef enum {
-#define FLOAT(name, id, bytes) name##_id = id,
-#define BLOCK(name, id, size, bytes) name##_id = id,
-#include "formats.def"
-} format_id;
 
 #define F16_MAX 65504.0f
 #define F16_OVERFLOW 65520.0f /* the least magnitude that rounds to infinity */
@@ -33,8 +36,12 @@ typedef struct {
 
 typedef struct {
     const float *importance; /* one per weight of the tile, or NULL */
-    ggmlq_effort effort;
+    int effort;
+    const ggmlq_tuning *tuning; /* NULL if the format has no search */
 } encode_options;
+
+static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
 
 enum { CACHE_LINE = 64 };
 

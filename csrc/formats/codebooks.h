@@ -1,6 +1,12 @@
 /* The codebooks, which are part of the formats. A pattern holds one digit per weight, first weight
  * lowest: eight digits of 2 bits, or for IQ3 four of 4 bits. A digit numbers the format's levels.
  */
+#pragma once
+
+#include <stdint.h>
+
+#include "search/codebook.h"
+
 /* clang-format off */
 
 static const uint16_t iq1_patterns[2048 + 1] = {

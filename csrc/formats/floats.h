@@ -1,4 +1,14 @@
 /* F32, F16 and BF16. NaN and infinity pass through; a finite value must stay finite. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "extremes.h"
+#include "formats/bits.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 INLINE vf widen_f32(const uint8_t *p) { return vf_load(p); }
 INLINE vf widen_f16(const uint8_t *p) { return vf_load_f16(p); }

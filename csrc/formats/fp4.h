@@ -1,6 +1,16 @@
 /* 4-bit floats (E2M1), held here doubled so that they are integers; the scales are halved to match.
  *   MXFP4: a power-of-two scale byte, 32 codes
  *   NVFP4: four E4M3 scale bytes, then four times 16 codes */
+#pragma once
+
+#include <float.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "extremes.h"
+#include "formats/bits.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 static const int8_t fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 static const coding mxfp4_coding = {.span = 32, .code_bits = 4, .levels = fp4_levels};

@@ -3,6 +3,17 @@
  *   Q2_0:  d, 64 consecutive 2-bit codes
  *   TQ2_0: 256 codes in 2-bit planes, d
  *   TQ1_0: 48 bytes of five base-3 digits, 4 bytes of four, d */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "extremes.h"
+#include "formats/bits.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 static const int8_t sign_levels[16] = {-1, 1};
 static const coding q1_0_coding = {.span = 32, .code_bits = 1, .levels = sign_levels};

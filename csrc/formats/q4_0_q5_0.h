@@ -1,21 +1,19 @@
 /* Q4_0 and Q5_0: an fp16 d, then 32 codes. y = d * (code - half the range). */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "extremes.h"
+#include "formats/bits.h"
+#include "formats/formula.h"
+#include "search/format.h"
+#include "search/search.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 static const coding q4_0_coding = {.span = 32, .code_bits = 4, .bias = 8};
 static const coding q5_0_coding = {.span = 32, .code_bits = 5, .bias = 16};
-
-/* clang-format off */
-static const symmetric_format q4_0_search = {
-    .span = 32, .lowest = -8, .highest = 7, .emphasis = {0.3f, 0.05f},
-    .efforts = {{{2, -8, -0.8f}, {1, 7, 0}, 0, {0, 0, 0}, 0},
-                {{7, -7.2f, -0.5f}, {2, 6.4f, 0.8f}, 1, {0, 0, 0}, 0},
-                {{28, -6, -0.2f}, {16, 5.5f, 0.2f}, 2, {0, 0, 0}, 0}}};
-
-static const symmetric_format q5_0_search = {
-    .span = 32, .lowest = -16, .highest = 15, .emphasis = {0.3f, 0.05f},
-    .efforts = {{{3, -15, -0.95f}, {0, 0, 0}, 0, {0, 0, 0}, 0},
-                {{9, -13, -0.65f}, {1, 15.2f, 0}, 0, {0, 0, 0}, 0},
-                {{32, -11.6f, -0.22f}, {12, 12.6f, 0.3f}, 2, {0, 0, 0}, 0}}};
-/* clang-format on */
 
 INLINE void unpack_small_symmetric(const uint8_t *blocks, int code_bits, unpacked_tile *tile) {
     const int bytes = 2 + 4 * code_bits;
@@ -25,15 +23,12 @@ INLINE void unpack_small_symmetric(const uint8_t *blocks, int code_bits, unpacke
         tile->codes[run] = load_small_codes(blocks + run * bytes + 2, code_bits);
 }
 
-INLINE bool search_small_symmetric(const float *x, const encode_options *options,
-                                   const symmetric_format *format, int code_bits, uint8_t *out) {
+INLINE void pack_small_symmetric(const tile_scales *scales, const tile_codes *codes, int code_bits,
+                                 uint8_t *out) {
     const int bytes = 2 + 4 * code_bits;
-    symmetric_result result;
-    if (!search_symmetric_blocks(x, options, format, &result)) return false;
-    store_block_scales(out, bytes, result.d);
+    store_block_scales(out, bytes, scales->d);
     for (int run = 0; run < RUNS; run++)
-        store_small_codes(out + run * bytes + 2, code_bits, result.codes[run]);
-    return true;
+        store_small_codes(out + run * bytes + 2, code_bits, codes->runs[run]);
 }
 
 INLINE bool scan_small_symmetric(float_source x, int code_bits, uint8_t *out, rounding_rule *rule) {
@@ -66,12 +61,26 @@ static void unpack_q5_0(const uint8_t *blocks, unpacked_tile *tile) {
     unpack_small_symmetric(blocks, 5, tile);
 }
 
+static void pack_q4_0(const tile_scales *scales, const tile_codes *codes, uint8_t *out) {
+    pack_small_symmetric(scales, codes, 4, out);
+}
+
+static const searched_format q4_0_search = {
+    .kind = SYMMETRIC, .span = 32, .lowest = -8, .highest = 7, .pack = pack_q4_0};
+
 static bool encode_q4_0(const float *x, const encode_options *options, uint8_t *out) {
-    return wants_search(options) ? search_small_symmetric(x, options, &q4_0_search, 4, out)
+    return wants_search(options) ? search_tile(x, options, &q4_0_search, out)
                                  : formula_q4_0(from_f32(x), 1, out) == 1;
 }
 
+static void pack_q5_0(const tile_scales *scales, const tile_codes *codes, uint8_t *out) {
+    pack_small_symmetric(scales, codes, 5, out);
+}
+
+static const searched_format q5_0_search = {
+    .kind = SYMMETRIC, .span = 32, .lowest = -16, .highest = 15, .pack = pack_q5_0};
+
 static bool encode_q5_0(const float *x, const encode_options *options, uint8_t *out) {
-    return wants_search(options) ? search_small_symmetric(x, options, &q5_0_search, 5, out)
+    return wants_search(options) ? search_tile(x, options, &q5_0_search, out)
                                  : formula_q5_0(from_f32(x), 1, out) == 1;
 }

@@ -1,21 +1,19 @@
 /* Q4_1 and Q5_1: fp16 d and m, then 32 codes. y = d * code + m. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "extremes.h"
+#include "formats/bits.h"
+#include "formats/formula.h"
+#include "search/format.h"
+#include "search/search.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 static const coding q4_1_coding = {.span = 32, .code_bits = 4, .has_offset = true};
 static const coding q5_1_coding = {.span = 32, .code_bits = 5, .has_offset = true};
-
-/* clang-format off */
-static const affine_format q4_1_search = {
-    .span = 32, .top_code = 15, .emphasis = {0.3f, 0.05f},
-    .efforts = {{{2, 14.2f, 1.4f}, {2, -0.23f, 0.46f}, 1, {0, 0, 0}, 0},
-                {{5, 13.2f, 0.85f}, {3, -0.33f, 0.33f}, 1, {0, 0, 0}, 0},
-                {{17, 11.8f, 0.35f}, {7, -0.66f, 0.22f}, 2, {0, 0, 0}, 0}}};
-
-static const affine_format q5_1_search = {
-    .span = 32, .top_code = 31, .emphasis = {0.3f, 0.05f},
-    .efforts = {{{2, 29.7f, 1.5f}, {2, -0.23f, 0.46f}, 1, {0, 0, 0}, 0},
-                {{5, 27.6f, 1}, {3, -0.33f, 0.33f}, 0, {0, 0, 0}, 0},
-                {{23, 25.4f, 0.35f}, {5, -0.44f, 0.22f}, 2, {0, 0, 0}, 0}}};
-/* clang-format on */
 
 INLINE void unpack_small_affine(const uint8_t *blocks, int code_bits, unpacked_tile *tile) {
     const int bytes = 4 + 4 * code_bits;
@@ -26,15 +24,12 @@ INLINE void unpack_small_affine(const uint8_t *blocks, int code_bits, unpacked_t
         tile->codes[run] = load_small_codes(blocks + run * bytes + 4, code_bits);
 }
 
-INLINE bool search_small_affine(const float *x, const encode_options *options,
-                                const affine_format *format, int code_bits, uint8_t *out) {
+INLINE void pack_small_affine(const tile_scales *scales, const tile_codes *codes, int code_bits,
+                              uint8_t *out) {
     const int bytes = 4 + 4 * code_bits;
-    affine_result result;
-    if (!search_affine_blocks(x, options, format, &result)) return false;
-    store_block_scale_pairs(out, bytes, result.d, result.minimum);
+    store_block_scale_pairs(out, bytes, scales->d, scales->minimum);
     for (int run = 0; run < RUNS; run++)
-        store_small_codes(out + run * bytes + 4, code_bits, result.codes[run]);
-    return true;
+        store_small_codes(out + run * bytes + 4, code_bits, codes->runs[run]);
 }
 
 INLINE bool scan_small_affine(float_source x, int code_bits, uint8_t *out, rounding_rule *rule) {
@@ -68,12 +63,26 @@ static void unpack_q5_1(const uint8_t *blocks, unpacked_tile *tile) {
     unpack_small_affine(blocks, 5, tile);
 }
 
+static void pack_q4_1(const tile_scales *scales, const tile_codes *codes, uint8_t *out) {
+    pack_small_affine(scales, codes, 4, out);
+}
+
+static const searched_format q4_1_search = {
+    .kind = AFFINE, .span = 32, .highest = 15, .pack = pack_q4_1};
+
 static bool encode_q4_1(const float *x, const encode_options *options, uint8_t *out) {
-    return wants_search(options) ? search_small_affine(x, options, &q4_1_search, 4, out)
+    return wants_search(options) ? search_tile(x, options, &q4_1_search, out)
                                  : formula_q4_1(from_f32(x), 1, out) == 1;
 }
 
+static void pack_q5_1(const tile_scales *scales, const tile_codes *codes, uint8_t *out) {
+    pack_small_affine(scales, codes, 5, out);
+}
+
+static const searched_format q5_1_search = {
+    .kind = AFFINE, .span = 32, .highest = 31, .pack = pack_q5_1};
+
 static bool encode_q5_1(const float *x, const encode_options *options, uint8_t *out) {
-    return wants_search(options) ? search_small_affine(x, options, &q5_1_search, 5, out)
+    return wants_search(options) ? search_tile(x, options, &q5_1_search, out)
                                  : formula_q5_1(from_f32(x), 1, out) == 1;
 }

@@ -2,6 +2,19 @@
  *   Q8_0: fp16 d, 32 codes
  *   Q8_1: fp16 d, fp16 d * sum of the codes, 32 codes
  *   Q8_K: float32 d, 256 codes, an int16 sum of each 16 */
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "extremes.h"
+#include "formats/bits.h"
+#include "formats/formula.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 static const coding q8_0_coding = {.span = 32, .code_bits = 8};
 static const coding q8_1_coding = {.span = 32, .code_bits = 8};

@@ -2,15 +2,15 @@
  *
  * An entry is a 16-bit pattern of digits, and its error is the sum of its two bytes' errors. The
  * patterns are sorted, so those with one high byte are adjacent, and each costs one minimum. */
+#pragma once
 
-typedef struct {
-    const uint16_t *patterns; /* ascending, and followed by END_OF_CODEBOOK */
-    int count;
-    int digit_bits; /* 2, for 8 weights of 3 levels; or 4, for 4 weights of 8 levels */
-    uint8_t levels[16];
-} codebook;
+#include <float.h>
+#include <stdint.h>
 
-enum { END_OF_CODEBOOK = 0xFFFF, BATCH_OF_ENTRIES = 4 };
+#include "search/codebook.h"
+#include "vec/vec.h"
+
+enum { BATCH_OF_ENTRIES = 4 };
 
 /* costs[n][v]: the error if nibble n of an entry's pattern is v. */
 INLINE void nibble_costs(vf costs[4][16], const vf *x, const vf *w, const vf *levels,

@@ -1,4 +1,11 @@
 /* The vector layer on AVX2 with F16C. vec.h has the contract. */
+#pragma once
+
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "vec/base.h"
 
 typedef __m256 vf;
 typedef __m256i vi;

@@ -1,4 +1,11 @@
 /* The vector layer on AArch64 NEON, two registers to a vector. vec.h has the contract. */
+#pragma once
+
+#include <arm_neon.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "vec/base.h"
 
 typedef struct {
     float32x4_t lo, hi;

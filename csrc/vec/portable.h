@@ -1,4 +1,11 @@
 /* The vector layer in plain C, as loops that compilers vectorize. vec.h has the contract. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "vec/base.h"
 
 typedef struct {
     float lane[LANES];

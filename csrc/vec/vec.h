@@ -42,35 +42,17 @@
  *   vb_from_bits(word)          a mask with lane i from bit i
  *   vb_top_bits(v)              bit i from the top bit of lane i
  */
+#pragma once
 
-#if defined(GGMLQ_SMALL_CODE) /* sanitizers take many minutes to compile everything inlined */
-#define INLINE static __attribute__((noinline, unused))
-#define UNROLL
-#elif defined(_MSC_VER) && !defined(__clang__)
-#define INLINE static __forceinline
-#define UNROLL
-#elif defined(__clang__)
-#define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL
-#else
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "vec/base.h"
+
+#if !defined(BACKEND_HEADER)
+#define BACKEND_HEADER "vec/portable.h"
 #endif
-
-enum { LANES = 8 };
-
-INLINE uint32_t float_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-INLINE float float_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 #include BACKEND_HEADER
 
 #define SIGN_BIT INT32_MIN

@@ -1,7 +1,37 @@
+from typing import TypedDict, type_check_only
+
 import numpy as np
 from numpy.typing import NDArray
 
 class RefusedValue(Exception): ...
+
+# csrc/ggmlq.h says what these fields mean.
+@type_check_only
+class Trials(TypedDict):
+    count: int
+    first: float
+    step: float
+
+@type_check_only
+class TrialPlan(TypedDict):
+    peaks: Trials
+    opposite_peaks: Trials
+    widths: Trials
+    shifts: Trials
+    scales: Trials
+    refits: int
+    top_multipliers: Trials
+    top_margins: Trials
+    rungs: int
+    neighbours: int
+
+@type_check_only
+class Tuning(TypedDict):
+    emphasis: float
+    emphasis_with_importance: float
+    scale_per_rms: float
+    scale_per_peak: float
+    efforts: list[TrialPlan]
 
 class Backend:
     @property
@@ -15,6 +45,7 @@ class Backend:
         importance: NDArray[np.float32] | None = None,
         effort: int = 1,
         streaming: bool = False,
+        tuning: Tuning | None = None,
     ) -> None: ...
     def compare(
         self,
@@ -36,5 +67,6 @@ class Backend:
     ) -> None: ...
 
 def formats() -> list[tuple[str, int, int, int]]: ...
+def tuning(type: int) -> Tuning: ...
 def backends() -> list[Backend]: ...
 def skip_strings(data: bytes, at: int, count: int, width: int) -> tuple[int, int]: ...

@@ -21,6 +21,18 @@ cdef extern from "ggmlq.h" nogil:
     ctypedef struct ggmlq_importance:
         const float *values
         size_t columns
+    ctypedef struct ggmlq_trials:
+        int count
+        float first, step
+    ctypedef struct ggmlq_trial_plan:
+        ggmlq_trials peaks, opposite_peaks, widths, shifts, scales, top_multipliers, top_margins
+        int refits, rungs, neighbours
+    ctypedef struct ggmlq_tuning:
+        float emphasis, emphasis_with_importance, scale_per_rms, scale_per_peak
+        ggmlq_trial_plan efforts[3]
+    ctypedef struct ggmlq_search:
+        int effort
+        const ggmlq_tuning *tuning
     ctypedef struct ggmlq_difference:
         double signal, noise, largest_error
         uint64_t not_finite
@@ -28,8 +40,9 @@ cdef extern from "ggmlq.h" nogil:
     const ggmlq_backend *ggmlq_backend_at(size_t)
     const char *ggmlq_backend_name(const ggmlq_backend *)
     const ggmlq_format *ggmlq_format_at(size_t)
+    const ggmlq_tuning *ggmlq_tuning_of(int)
     ggmlq_status ggmlq_convert(const ggmlq_backend *, ggmlq_blocks, int, void *, size_t,
-                               ggmlq_importance, int, int, size_t *)
+                               ggmlq_importance, ggmlq_search, int, size_t *)
     ggmlq_status ggmlq_compare(const ggmlq_backend *, ggmlq_blocks, ggmlq_blocks, ggmlq_importance,
                                ggmlq_difference *)
     ggmlq_status ggmlq_histogram(const ggmlq_backend *, ggmlq_blocks, uint64_t *)
@@ -51,6 +64,15 @@ def formats():
     while (row := ggmlq_format_at(len(rows))) != NULL:
         rows.append((row.name.decode(), row.id, row.block_size, row.block_bytes))
     return rows
+
+
+def tuning(int type):
+    """A searched format's tuned constants, as nested dictionaries."""
+    cdef const ggmlq_tuning *found = ggmlq_tuning_of(type)
+    if found == NULL:
+        raise ValueError("this format has no search")
+    cdef ggmlq_tuning copy = found[0]
+    return copy
 
 
 def backends():
@@ -108,13 +130,19 @@ cdef class Backend:
 
     def convert(self, const uint8_t[::1] source not None, int source_type,
                 uint8_t[::1] out not None, int out_type, const float[::1] importance=None,
-                int effort=1, bint streaming=False):
+                int effort=1, bint streaming=False, dict tuning=None):
+        """`tuning` replaces the format's own, so that other constants can be tried."""
+        cdef ggmlq_search search = ggmlq_search(effort, NULL)
+        cdef ggmlq_tuning replacement
+        if tuning is not None:
+            replacement = <object>tuning
+            search.tuning = &replacement
         cdef ggmlq_blocks blocks = as_blocks(source, source_type)
         cdef ggmlq_importance weights = as_importance(importance)
         cdef size_t culprit = 0
         with nogil:
             status = ggmlq_convert(self.kernels, blocks, out_type, &out[0], <size_t>out.shape[0],
-                                   weights, effort, streaming, &culprit)
+                                   weights, search, streaming, &culprit)
         check(status, culprit)
 
     def compare(self, const uint8_t[::1] a not None, int a_type, const uint8_t[::1] b not None,

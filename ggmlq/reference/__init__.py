@@ -30,31 +30,22 @@ def quantize_array(
     """As `ggmlq.quantize_array`."""
     target, level = as_encodable(qtype), checks.effort_number(effort)
     array, source = checks.as_weights(x, target)
-    weighting = None
-    if importance is not None:
-        by_expert = checks.as_importance(importance, array.shape)
-        spread = by_expert[:, None] if len(by_expert) > 1 else by_expert.reshape(array.shape[-1:])
-        weighting = np.broadcast_to(spread, array.shape).reshape(-1, target.block_size)
+    weighting = None if importance is None else checks.as_importance(importance, array.shape)
     with np.errstate(all="ignore"):
         blocks = _floats.widen(array, source).reshape(-1, target.block_size)
         originals = array.reshape(blocks.shape) if source is QType.F64 else blocks
         if target in FLOATS:
             data = _floats.narrow(blocks, target)
-            held = np.isfinite(_floats.from_bytes(data, target)) | ~np.isfinite(originals)
-            _refuse_first(~held.ravel(), originals, array.shape, target)
+            overflowed = np.isfinite(originals) & ~np.isfinite(_floats.from_bytes(data, target))
+            _refuse_first(overflowed.ravel(), originals, array.shape, target)
+        elif _is_searched(target, weighting is not None or effort == "best"):
+            held = np.isfinite(blocks).all(axis=1) & _searches.holds(blocks, target)
+            _refuse_first(~held, originals, array.shape, target)
+            data = _search(blocks, target, _per_weight(weighting, array.shape), level)
         else:
-            requested = target in SEARCHED_ON_REQUEST and (
-                importance is not None or effort == "best"
-            )
-            searched = requested or target in ALWAYS_SEARCHED
-            holds = _searches.holds if searched else _formulas.holds
-            refused = ~(np.isfinite(blocks).all(axis=1) & holds(blocks, target))
-            _refuse_first(refused, originals, array.shape, target)
-            data = (
-                _search(blocks, target, weighting, level)
-                if searched
-                else _layouts.pack(_formulas.encode(blocks, target), target)
-            )
+            held = np.isfinite(blocks).all(axis=1) & _formulas.holds(blocks, target)
+            _refuse_first(~held, originals, array.shape, target)
+            data = _layouts.pack(_formulas.encode(blocks, target), target)
     shape, dtype = checks.stored_form(target, array.shape)
     return data.reshape(-1).view(dtype).reshape(shape)
 
@@ -75,10 +66,26 @@ def dequantize_array(
     return quantize_array(weights.reshape(shape), target)
 
 
+def _is_searched(qtype: QType, requested: bool) -> bool:
+    return qtype in ALWAYS_SEARCHED or (requested and qtype in SEARCHED_ON_REQUEST)
+
+
+def _per_weight(importance: Floats | None, shape: tuple[int, ...]) -> Floats | None:
+    """From one row, or one for each expert."""
+    if importance is None:
+        return None
+    if len(importance) > 1:
+        return np.broadcast_to(importance[:, None], shape)
+    return np.broadcast_to(importance.reshape(shape[-1:]), shape)
+
+
 def _search(blocks: Floats, qtype: QType, importance: Floats | None, effort: int) -> Bytes:
     data = np.empty((len(blocks), qtype.block_bytes), np.uint8)
+    if importance is not None:
+        importance = importance.reshape(blocks.shape)
     step = _SEARCH_WEIGHTS // qtype.block_size
-    for part in (slice(start, start + step) for start in range(0, len(blocks), step)):
+    for start in range(0, len(blocks), step):
+        part = slice(start, start + step)
         weighting = None if importance is None else importance[part]
         data[part] = _layouts.pack(_searches.encode(blocks[part], qtype, weighting, effort), qtype)
     return data
@@ -89,6 +96,7 @@ def _refuse_first(
 ) -> None:
     if refused.any():
         block = int(np.argmax(refused))
-        at = int(np.argmax(np.where(np.isfinite(blocks[block]), np.abs(blocks[block]), np.inf)))
+        magnitudes = np.where(np.isfinite(blocks[block]), np.abs(blocks[block]), np.inf)
+        at = int(np.argmax(magnitudes))
         index = block * qtype.block_size + at
         raise BadValueError(checks.refused_value(float(blocks[block, at]), index, shape, qtype))

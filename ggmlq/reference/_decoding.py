@@ -31,6 +31,7 @@ _LEVELS: dict[str, NDArray[Any]] = {
 CODEBOOK_UNITS = {"IQ2_XXS": 1 / 8, "IQ2_XS": 1 / 8, "IQ2_S": 1 / 8, "IQ3_XXS": 1 / 4}
 EVEN_SIGNS = ("IQ2_XXS", "IQ2_XS", "IQ3_XXS")  # the eighth sign makes the negatives even
 IQ1_SHIFT = 0.125
+SHIFT_SPANS = {QType.IQ1_S: 32, QType.IQ1_M: 8}  # weights that share a shift
 
 # TQ1_0: the byte, and the base-3 digit in it, of each weight.
 TRIT_BYTES = np.r_[
@@ -50,7 +51,7 @@ def nvfp4_scales(e4m3: NDArray[Any]) -> Floats:
 
 
 def entries_of(qtype: QType) -> Floats:
-    return codebook("iq1" if qtype.name.startswith("IQ1") else qtype.name.lower())
+    return codebook("iq1" if qtype in SHIFT_SPANS else qtype.name.lower())
 
 
 def _per_weight(values: NDArray[Any], qtype: QType) -> NDArray[Any]:
@@ -60,7 +61,7 @@ def _per_weight(values: NDArray[Any], qtype: QType) -> NDArray[Any]:
 def _levels(fields: Fields, qtype: QType) -> Floats:
     if qtype in CODEBOOKS:
         levels: Floats = entries_of(qtype)[fields["entry"]].reshape(-1, 256)
-        if qtype.name.startswith("IQ1"):
+        if qtype in SHIFT_SPANS:
             shifts = np.where(_per_weight(fields["flags"], qtype), -IQ1_SHIFT, IQ1_SHIFT)
             return levels + shifts.astype(np.float32)
         signs = fields["flags"][:, :, None] >> np.arange(8) & 1
@@ -69,7 +70,9 @@ def _levels(fields: Fields, qtype: QType) -> Floats:
         return np.where(signs.reshape(-1, 256), -levels, levels)
     codes = fields["q"]
     if qtype is QType.TQ1_0:
-        codes = codes[:, TRIT_BYTES] * 3**TRIT_DIGITS % 256 * 3 // 256
+        # A byte is a base-3 fraction of 256, so each tripling brings the next digit to the top.
+        fractions = codes[:, TRIT_BYTES] * 3**TRIT_DIGITS % 256
+        codes = fractions * 3 // 256
     return np.asarray(_LEVELS[qtype.name][codes] if qtype.name in _LEVELS else codes, np.float32)
 
 

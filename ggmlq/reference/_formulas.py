@@ -61,7 +61,8 @@ def _bytes(x: Floats) -> Fields:
 
 def _q8_1(x: Floats) -> Fields:
     fields = _bytes(x)
-    return fields | {"s": (fields["q"].sum(axis=1, keepdims=True) + 0.0).astype(F) * fields["d"]}
+    sums = fields["q"].sum(axis=1, keepdims=True) + 0.0  # an integer sum is never -0
+    return fields | {"s": sums.astype(F) * fields["d"]}
 
 
 def _q8_k(x: Floats) -> Fields:
@@ -99,9 +100,8 @@ def _q1_0(x: Floats) -> Fields:
 
 
 def _fp4_codes(x: Floats, scales: Floats) -> NDArray[Any]:
-    return np.asarray(
-        np.abs(FP4_LEVELS.astype(F) * scales[:, :, None] - x[:, :, None]).argmin(axis=2)
-    )
+    distances = np.abs(FP4_LEVELS.astype(F) * scales[:, :, None] - x[:, :, None])
+    return np.asarray(distances.argmin(axis=2))
 
 
 def _mxfp4(x: Floats) -> Fields:
@@ -151,6 +151,7 @@ def holds(x: Floats, qtype: QType) -> NDArray[np.bool_]:
     if qtype is QType.Q8_K:
         scales = fields["d"] * F(127)
     else:
-        scales = np.hstack([fields[name] for name in "dms" if name in fields]).astype(np.float16)
+        halves = [fields[name] for name in ("d", "m", "s") if name in fields]
+        scales = np.hstack(halves).astype(np.float16)
     held[large] = np.isfinite(scales).all(axis=1)
     return held

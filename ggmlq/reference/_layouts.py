@@ -132,10 +132,15 @@ LAYOUTS: dict[str, dict[str, Slices]] = {
 
 
 def _within_bytes(slices: Slices) -> Slices:
-    """Cut the slices that cross a byte's edge into single bits."""
+    """Cut the slices that cross a byte's edge into bytes, or single bits."""
     result = []
     for positions, width in slices:
-        step = width if (positions % 8 + width <= 8).all() else 8 if width % 8 == 0 else 1
+        if (positions % 8 + width <= 8).all():
+            step = width
+        elif width % 8 == 0:
+            step = 8
+        else:
+            step = 1
         result += [(positions + start, step) for start in range(0, width, step)]
     return result
 
@@ -150,7 +155,8 @@ def unpack(blocks: Bytes, qtype: QType) -> Fields:
     for name, slices in LAYOUTS[qtype.name].items():
         values, done = np.zeros((len(blocks), len(slices[0][0])), np.uint32), 0
         for positions, width in _within_bytes(slices):
-            bits = blocks[:, positions // 8] >> (positions % 8).astype(np.uint8) & (1 << width) - 1
+            shifted = blocks[:, positions // 8] >> (positions % 8).astype(np.uint8)
+            bits = shifted & ((1 << width) - 1)
             values |= bits.astype(np.uint32) << done
             done += width
         if name not in ("d", "m"):
@@ -171,7 +177,7 @@ def pack(fields: Fields, qtype: QType) -> Bytes:
             values = values.astype(f"f{size}").view(f"i{size}")
         values = values.astype(np.int32)
         for positions, width in _within_bytes(slices):
-            bits = (values & (1 << width) - 1).astype(np.uint8)
+            bits = (values & ((1 << width) - 1)).astype(np.uint8)
             for shift in sorted(set((positions % 8).tolist())):
                 here = positions % 8 == shift
                 blocks[:, positions[here] // 8] |= bits[:, here] << shift

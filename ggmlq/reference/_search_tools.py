@@ -1,18 +1,20 @@
 """What the searches share. Their arrays have the axes (block, sub-block, weight)."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from ..encoding._kernels import Trials
+
 Array = NDArray[Any]
-Trials = tuple[int, float, float]  # count, first, step
 F16_MAX = 65504.0
 
 
-def values_of(trials: Trials) -> list[float]:
-    return [trials[1] + trials[2] * k for k in range(trials[0])]
+def values_of(trials: "Trials") -> list[float]:
+    return [trials["first"] + trials["step"] * k for k in range(trials["count"])]
 
 
 def total(values: Array) -> Array:
@@ -49,7 +51,8 @@ def storable(values: Array, limit: float = F16_MAX) -> Array:
 def storable_super_scale(values: Array, limit: float = F16_MAX) -> Array:
     """The smallest round away from zero, or they would clip the largest sub-block."""
     coarse = np.abs(values) < 2.0**-19
-    return storable(values + coarse * np.sign(values) * 1.01 * 2.0**-25, limit)
+    over_half_a_step = np.sign(values) * 1.01 * 2.0**-25
+    return storable(np.where(coarse, values + over_half_a_step, values), limit)
 
 
 class Ladder(NamedTuple):
@@ -60,6 +63,7 @@ class Ladder(NamedTuple):
     step: int = 1
 
     def closest(self, ideal: Array, rank: int = 0) -> Array:
+        """Rank 0 is the closest rung; later ranks alternate between its two sides."""
         rung = np.rint((ideal - self.lowest) / self.step) * self.step + self.lowest
         nearest = np.clip(rung, self.lowest, self.highest)
         away = self.step * ((rank + 1) // 2 if rank % 2 else -(rank // 2))
@@ -75,16 +79,15 @@ class Weights(NamedTuple):
     dominated: Array  # where one weight has nearly all of its sub-block's importance
 
     @staticmethod
-    def of(
-        blocks: Array, importance: Array | None, span: int, emphasis: tuple[float, float]
-    ) -> "Weights":
+    def of(blocks: Array, importance: Array | None, span: int, emphasis: float) -> "Weights":
         """Large weights matter more to a model than RMSE says, so `emphasis` favours them."""
         x = blocks.reshape(len(blocks), -1, span).astype(np.float64)
         x[np.abs(x) <= 2.0**-40] = 0
         a = np.ones_like(x) if importance is None else importance.reshape(x.shape)
         heaviest = a.max(axis=-1, keepdims=True)
-        favour = 1 + emphasis[importance is not None] * ratio(x * x, total(x * x) / span)
-        return Weights(x, favour * np.maximum(a, heaviest * 2.0**-20), heaviest > 0.95 * total(a))
+        favour = 1 + emphasis * ratio(x * x, total(x * x) / span)
+        lightest = heaviest * 2.0**-20  # less would vanish from the kernels' float32 sums
+        return Weights(x, favour * np.maximum(a, lightest), dominated=heaviest > 0.95 * total(a))
 
     def heaviest(self) -> Array:
         return pick_along(self.x, self.w.argmax(axis=-1))
@@ -96,7 +99,7 @@ class Weights(NamedTuple):
         return ratio(total(self.w * levels * self.x), total(self.w * levels * levels))
 
     def choose_super_scale(
-        self, scales: Array, levels: Array, ladder: Ladder, tops: Trials
+        self, scales: Array, levels: Array, ladder: Ladder, tops: "Trials"
     ) -> Array:
         """Give the largest scale each trial multiplier, and keep the d that rounds all best."""
         top = pick_along(scales, np.abs(scales).argmax(axis=1), axis=1)
@@ -105,7 +108,8 @@ class Weights(NamedTuple):
             d = storable_super_scale(top / multiplier)
             return block_total(self.error(d * ladder.closest(ratio(scales, d)) * levels)), d
 
-        return least(map(trial, values_of(tops)))[1]
+        _, d = least(trial(multiplier) for multiplier in values_of(tops))
+        return d
 
     def refit_super_scale(self, multiplied_levels: Array, limit: float = F16_MAX) -> Array:
         weighted = self.w * multiplied_levels

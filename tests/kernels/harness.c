@@ -32,13 +32,14 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
     const ggmlq_blocks first = {(int)c.a_type, a, c.a_bytes},
                        second = {(int)c.b_type, b, c.b_bytes};
     const ggmlq_importance importance = {c.floats ? floats : NULL, c.floats};
+    const ggmlq_search search = {(int)c.effort, NULL};
     void *out = allocate(c.out_bytes, c.misalignment);
     size_t culprit = 0;
     ggmlq_difference difference;
     uint64_t counts[GGMLQ_BINS], refusal = 0;
     if (c.operation == CONVERT) {
-        if (ggmlq_convert(backend, first, second.type, out, c.out_bytes, importance, (int)c.effort,
-                          1, &culprit))
+        if (ggmlq_convert(backend, first, second.type, out, c.out_bytes, importance, search, 1,
+                          &culprit))
             refusal = culprit + 1;
     } else if (c.operation == COMPARE) {
         refusal = ggmlq_compare(backend, first, second, importance, &difference);

@@ -5,6 +5,17 @@
  *   scan_family(x, bits, out, rule)         stores a tile's scales; false if a weight is refused
  *   round_family(x, bits, rule, run, out)   stores a run's codes
  * and DEFINE_FORMULA makes formula_name, which returns how many tiles it could encode. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "backend.h"
+#include "extremes.h"
+#include "ggmlq.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 typedef struct {
     float factor[RUNS], shift[RUNS];

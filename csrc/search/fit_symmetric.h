@@ -1,33 +1,24 @@
-/* The search for y = scale * level, with evenly spaced levels or those of the IQ4 table.
+/* The fit for y = scale * level, with evenly spaced levels or those of the IQ4 table.
  *
  * Each trial sends a sub-block's peak to some level, rounds the other weights, and is judged at
  * its least-squares scale. */
+#pragma once
 
-static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+#include <float.h>
+#include <stdbool.h>
+#include <stdint.h>
 
-typedef struct {
-    trials peaks; /* where the peak goes; the longer side of the grid is the negative one */
-    trials opposite_peaks; /* more of them, on the positive side */
-    int refits;            /* rounds of re-rounding at the best scale so far */
-    trials top_multipliers;
-    int rungs; /* multipliers tried on each sub-block's weights */
-} symmetric_effort;
+#include "ggmlq.h"
+#include "search/fit_super_scale.h"
+#include "search/fit_trials.h"
+#include "search/fit_weights.h"
+#include "search/format.h"
+#include "search/lanes.h"
+#include "search/moments.h"
+#include "tile.h"
+#include "vec/vec.h"
 
-typedef struct {
-    int span;
-    float lowest, highest; /* levels */
-    bool iq4;
-    ladder multipliers;
-    emphasis emphasis;
-    symmetric_effort efforts[GGMLQ_EFFORTS];
-} symmetric_format;
-
-typedef struct {
-    vf d; /* per lane without multipliers, else the same in all */
-    int32_t multipliers[TILE / 16];
-    vb codes[RUNS];
-} symmetric_result;
+static const ggmlq_trials as_it_is = {.count = 1, .first = 1};
 
 /* By a polynomial through the table's midpoints. It errs only within 0.03 steps of one, where
  * either neighbour will do for judging a scale. */
@@ -43,16 +34,7 @@ INLINE vf iq4_level(vf t) {
         vi_sub(vi_lookup(raised, vf_truncate(vf_mul_add(odd, t, even))), vi_splat(127)));
 }
 
-INLINE vi iq4_code(vf t) {
-    vi code = vi_splat(0);
-    UNROLL
-    for (int k = 0; k < 15; k++)
-        code =
-            vi_sub(code, vf_less(vf_splat(0.5f * (float)(iq4_levels[k] + iq4_levels[k + 1])), t));
-    return code;
-}
-
-INLINE moments gather_moments(const vf *x, const vf *w, const symmetric_format *format, vf inverse,
+INLINE moments gather_moments(const vf *x, const vf *w, const searched_format *format, vf inverse,
                               bool iq4) {
     const vf lowest = vf_splat(format->lowest), highest = vf_splat(format->highest);
     moments sums[2] = {{vf_zero(), vf_zero()}, {vf_zero(), vf_zero()}}; /* two, to hide latency */
@@ -69,7 +51,7 @@ INLINE moments gather_moments(const vf *x, const vf *w, const symmetric_format *
     return (moments){vf_add(sums[0].qq, sums[1].qq), vf_add(sums[0].qx, sums[1].qx)};
 }
 
-INLINE moments symmetric_pass(const lane_tile *tile, int part, const symmetric_format *format,
+INLINE moments symmetric_pass(const lane_tile *tile, int part, const searched_format *format,
                               vf inverse) {
     const vf *x = tile->x + part * format->span, *w = tile->w + part * format->span;
     return format->iq4 ? gather_moments(x, w, format, inverse, true)
@@ -77,8 +59,8 @@ INLINE moments symmetric_pass(const lane_tile *tile, int part, const symmetric_f
 }
 
 /* A few trials' passes run before any is judged, so that their divisions overlap. */
-static void try_inverses(const lane_tile *tile, int part, const symmetric_format *format, vf unit,
-                         trials factors, scale_fit *fit) {
+static void try_inverses(const lane_tile *tile, int part, const searched_format *format, vf unit,
+                         ggmlq_trials factors, scale_fit *fit) {
     for (int first = 0; first < factors.count; first += TRIALS_AT_ONCE) {
         const int count =
             factors.count - first < TRIALS_AT_ONCE ? factors.count - first : TRIALS_AT_ONCE;
@@ -90,8 +72,8 @@ static void try_inverses(const lane_tile *tile, int part, const symmetric_format
     }
 }
 
-static void try_anchors(const lane_tile *tile, int part, const symmetric_format *format,
-                        vf per_peak, scale_fit *fit) {
+static void try_anchors(const lane_tile *tile, int part, const searched_format *format, vf per_peak,
+                        scale_fit *fit) {
     static const float stretches[] = {0.7f, 1.3f, -0.7f, -1.3f};
     const vf anchor = heaviest_weight(tile, part, format->span),
              usual = vf_scale(per_peak, format->lowest);
@@ -104,77 +86,56 @@ static void try_anchors(const lane_tile *tile, int part, const symmetric_format 
                              ? iq4_level(t)
                              : vf_nearest(t, vf_splat(format->lowest), vf_splat(format->highest));
         const vf inverse = vf_clamp(vf_ratio(level, anchor), vf_negate(finest), finest);
-        try_inverses(tile, part, format, inverse, (trials){1, 1, 0}, &anchored);
+        try_inverses(tile, part, format, inverse, as_it_is, &anchored);
     }
     fit->best = select_moments(tile->dominated[part], anchored.best, fit->best);
     fit->gain = vf_select(tile->dominated[part], anchored.gain, fit->gain);
 }
 
-static moments fit_symmetric(const lane_tile *tile, int part, const symmetric_format *format,
-                             const symmetric_effort *effort) {
+static moments fit_sub_block(const lane_tile *tile, int part, const searched_format *format,
+                             const ggmlq_trial_plan *plan) {
     vf lo, hi;
     part_range(tile->x + part * format->span, format->span, &lo, &hi);
     const vf per_peak = vf_ratio(vf_splat(1), vf_select(vf_less(hi, vf_negate(lo)), lo, hi));
     scale_fit fit = no_fit();
-    try_inverses(tile, part, format, per_peak, effort->peaks, &fit);
-    try_inverses(tile, part, format, per_peak, effort->opposite_peaks, &fit);
+    try_inverses(tile, part, format, per_peak, plan->peaks, &fit);
+    try_inverses(tile, part, format, per_peak, plan->opposite_peaks, &fit);
     if (vi_any(tile->dominated[part])) try_anchors(tile, part, format, per_peak, &fit);
-    for (int k = 0; k < effort->refits; k++)
-        try_inverses(tile, part, format, vf_ratio(fit.best.qq, fit.best.qx), (trials){1, 1, 0},
-                     &fit);
+    for (int k = 0; k < plan->refits; k++)
+        try_inverses(tile, part, format, vf_ratio(fit.best.qq, fit.best.qx), as_it_is, &fit);
     return fit.best;
 }
 
-static void round_symmetric(const lane_tile *tile, const symmetric_format *format,
-                            const vf scales[], vb codes[RUNS]) {
-    const vf lowest = vf_splat(format->lowest), highest = vf_splat(format->highest);
-    vi lanes[RUN];
-    for (int part = 0, i = 0; i < RUN; part++) {
-        const vf inverse = vf_ratio(vf_splat(1), scales[part]);
-        for (const int end = i + format->span; i < end; i++) {
-            const vf t = vf_mul(tile->x[i], inverse);
-            lanes[i] = format->iq4 ? iq4_code(t)
-                                   : vf_truncate(vf_sub(vf_nearest(t, lowest, highest), lowest));
-        }
-    }
-    transpose_out(codes, lanes);
-}
-
 /* Eight blocks of 32, each with an fp16 scale. */
-static bool search_symmetric_blocks(const float *x, const encode_options *options,
-                                    const symmetric_format *format, symmetric_result *result) {
-    lane_tile tile;
-    if (!load_lanes(&tile, x, options->importance, RUN, format->emphasis,
-                    F16_OVERFLOW * -format->lowest))
-        return false;
-    result->d = storable(
-        best_scale(fit_symmetric(&tile, 0, format, &format->efforts[options->effort])), F16_MAX);
-    round_symmetric(&tile, format, &result->d, result->codes);
+static bool fit_symmetric_blocks(const float *x, const encode_options *options,
+                                 const searched_format *format, lane_tile *tile,
+                                 tile_scales *result) {
+    if (!load_lanes(tile, x, options, RUN, F16_OVERFLOW * -format->lowest)) return false;
+    result->d = storable(best_scale(fit_sub_block(tile, 0, format, plan_of(options))), F16_MAX);
+    result->grids[0] = (grid){result->d, vf_zero()};
     return true;
 }
 
 /* One block of 256, with a multiplier per sub-block. */
-static bool search_symmetric_tile(const float *x, const encode_options *options,
-                                  const symmetric_format *format, symmetric_result *result) {
-    const symmetric_effort *effort = &format->efforts[options->effort];
+static bool fit_symmetric_tile(const float *x, const encode_options *options,
+                               const searched_format *format, lane_tile *tile,
+                               tile_scales *result) {
+    const ggmlq_trial_plan *plan = plan_of(options);
     const int parts = parts_of(format->span);
     const float limit = F16_MAX * format->lowest * format->multipliers.lowest;
-    lane_tile tile;
     moments fits[MOST_PARTS];
-    vf multipliers[MOST_PARTS], scales[MOST_PARTS];
-    if (!load_lanes(&tile, x, options->importance, format->span, format->emphasis, limit))
-        return false;
-    for (int part = 0; part < parts; part++)
-        fits[part] = fit_symmetric(&tile, part, format, effort);
-    vf d = choose_super_scale(fits, parts, format->multipliers, effort->top_multipliers);
+    vf multipliers[MOST_PARTS];
+    if (!load_lanes(tile, x, options, format->span, limit)) return false;
+    for (int part = 0; part < parts; part++) fits[part] = fit_sub_block(tile, part, format, plan);
+    vf d = choose_super_scale(fits, parts, format->multipliers, plan->top_multipliers);
     for (int part = 0; part < parts; part++) {
         const vf ideal = vf_ratio(best_scale(fits[part]), d);
         vf least = vf_splat(FLT_MAX);
         multipliers[part] = nearest_rung(format->multipliers, ideal);
-        for (int k = 0; k < effort->rungs; k++) {
+        for (int k = 0; k < plan->rungs; k++) {
             const vf multiplier = kth_rung(format->multipliers, ideal, k),
                      scale = vf_mul(d, multiplier);
-            const moments m = symmetric_pass(&tile, part, format, vf_ratio(vf_splat(1), scale));
+            const moments m = symmetric_pass(tile, part, format, vf_ratio(vf_splat(1), scale));
             const vf loss = loss_at(m, scale);
             const vi better = vf_less(loss, least);
             fits[part] = select_moments(better, m, fits[part]);
@@ -182,10 +143,10 @@ static bool search_symmetric_tile(const float *x, const encode_options *options,
             least = vf_min(loss, least);
         }
     }
-    if (effort->rungs) d = refit_super_scale(fits, multipliers, parts, F16_MAX);
-    for (int part = 0; part < parts; part++) scales[part] = vf_mul(d, multipliers[part]);
+    if (plan->rungs) d = refit_super_scale(fits, multipliers, parts, F16_MAX);
+    for (int part = 0; part < parts; part++)
+        result->grids[part] = (grid){vf_mul(d, multipliers[part]), vf_zero()};
     result->d = vf_add(d, vf_zero());
-    store_parts(result->multipliers, multipliers, parts);
-    round_symmetric(&tile, format, scales, result->codes);
+    store_parts(result->c, multipliers, parts);
     return true;
 }

@@ -1,4 +1,12 @@
 /* The matrix arithmetic behind checkpoints, merged adapters and estimated importance. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "tile.h"
+#include "vec/vec.h"
 
 static void add_product(float *matrix, const float *left, const float *right, size_t rows,
                         size_t rank, size_t columns) {

@@ -1,4 +1,19 @@
 /* Error sums and histograms, for reports and for planning. */
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "backend.h"
+#include "extremes.h"
+#include "ggmlq.h"
+#include "loops/reader.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 /* Weights whose squares are NaN, overflow or underflow in float32 take this path. */
 static void compare_exactly(const float *a, const float *b, const float *importance,

@@ -1,41 +1,27 @@
-/* The search for y = scale * code + offset.
+/* The fit for y = scale * code + offset.
  *
  * Each trial lays a grid over a sub-block's range and rounds the weights to it. Three sums then
  * give the error of those codes at any scale and offset, so the best of both, and the best
  * rounding of both to a super-block's integers, need no further pass over the weights. */
+#pragma once
 
-typedef struct {
-    trials widths; /* steps of the grid that the range covers */
-    trials shifts; /* of the grid from the middle of the range, in steps; at most TRIALS_AT_ONCE */
-    int refits;    /* rounds of re-rounding on the best grid so far */
-    trials
-        top_margins; /* by which the largest scale, and then offset, stays under its top integer */
-    int neighbours;  /* integer pairs tried on each sub-block's weights */
-} affine_effort;
+#include <float.h>
+#include <stdbool.h>
 
-typedef struct {
-    int span;
-    float top_code, top_multiplier;
-    emphasis emphasis;
-    affine_effort efforts[GGMLQ_EFFORTS];
-} affine_format;
-
-/* Per lane, y = d * code + minimum. With multipliers, y = (d * c) * code - minimum * m. */
-typedef struct {
-    vf d, minimum;
-    int32_t c[TILE / 16], m[TILE / 16];
-    vb codes[RUNS];
-} affine_result;
+#include "ggmlq.h"
+#include "search/fit_trials.h"
+#include "search/fit_weights.h"
+#include "search/format.h"
+#include "search/lanes.h"
+#include "search/moments.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 /* A sub-block whose weighted mean has been subtracted, which keeps float32 sums precise. */
 typedef struct {
     const vf *x, *w;
     vf mean, weight, per_weight, lo, hi;
 } centred_part;
-
-typedef struct {
-    vf scale, offset;
-} grid;
 
 /* Of codes q: their weighted mean, and the sums of w*(q - mean)^2 and of w*q*x. */
 typedef struct {
@@ -61,13 +47,14 @@ static centred_part centre_part(lane_tile *tile, int part, int span) {
     }
     const vf per_weight = vf_ratio(vf_splat(1), weight), mean = vf_mul_add(sum, per_weight, lo);
     for (int i = 0; i < span; i++) x[i] = vf_sub(x[i], mean);
+    tile->origins[part] = mean;
     return (centred_part){x, w, mean, weight, per_weight, lo, hi};
 }
 
 /* The codes are round(x * inverse + centre). They are summed less the code of the mean. */
-INLINE code_moments affine_pass(const centred_part *part, const affine_format *format, vf inverse,
+INLINE code_moments affine_pass(const centred_part *part, const searched_format *format, vf inverse,
                                 vf centre) {
-    const vf top = vf_splat(format->top_code), base = vf_nearest(centre, vf_zero(), top);
+    const vf top = vf_splat(format->highest), base = vf_nearest(centre, vf_zero(), top);
     const vf rest = vf_sub(centre, base), lowest = vf_negate(base), highest = vf_sub(top, base);
     vf sum = vf_zero(), qq = vf_zero(), qx = vf_zero();
     for (int i = 0; i < format->span; i += 2) {
@@ -84,7 +71,8 @@ INLINE code_moments affine_pass(const centred_part *part, const affine_format *f
     return (code_moments){vf_add(base, mean), vf_keep(varied, spread), vf_keep(varied, qx)};
 }
 
-INLINE code_moments pass_on_grid(const centred_part *part, const affine_format *format, grid grid) {
+INLINE code_moments pass_on_grid(const centred_part *part, const searched_format *format,
+                                 grid grid) {
     const vf inverse = vf_ratio(vf_splat(1), grid.scale);
     return affine_pass(part, format, inverse, vf_mul(vf_sub(part->mean, grid.offset), inverse));
 }
@@ -107,11 +95,11 @@ INLINE vf offset_for_scale(const centred_part *part, code_moments m, vf scale) {
 }
 
 /* Least squares. Formats with multipliers store no positive offset. */
-INLINE grid best_grid(const centred_part *part, const affine_format *format, code_moments m) {
+INLINE grid best_grid(const centred_part *part, const searched_format *format, code_moments m) {
     const vf scale = vf_max(vf_ratio(m.qx, m.spread), vf_zero());
     const grid free = {scale, offset_for_scale(part, m, scale)};
     const vi positive = vf_less(vf_zero(), free.offset);
-    if (format->top_multiplier == 0 || !vi_any(positive)) return free;
+    if (!has_multipliers(format) || !vi_any(positive)) return free;
     return select_grid(positive, (grid){scale_for_offset(part, m, vf_zero()), vf_zero()}, free);
 }
 
@@ -120,7 +108,7 @@ typedef struct {
     vf loss;
 } grid_fit;
 
-INLINE void consider_codes(grid_fit *fit, const centred_part *part, const affine_format *format,
+INLINE void consider_codes(grid_fit *fit, const centred_part *part, const searched_format *format,
                            code_moments m) {
     const vf loss = grid_loss(part, m, best_grid(part, format, m));
     fit->best = select_code_moments(vf_less(loss, fit->loss), m, fit->best);
@@ -128,55 +116,42 @@ INLINE void consider_codes(grid_fit *fit, const centred_part *part, const affine
 }
 
 /* A few trials' passes run before any is judged, so that their divisions overlap. */
-static code_moments fit_affine(const centred_part *part, const affine_format *format,
-                               const affine_effort *effort) {
-    const vf lo = format->top_multiplier == 0 ? part->lo : vf_min(part->lo, vf_zero());
+static code_moments fit_affine(const centred_part *part, const searched_format *format,
+                               const ggmlq_trial_plan *plan) {
+    const vf lo = !has_multipliers(format) ? part->lo : vf_min(part->lo, vf_zero());
     const vf per_range = vf_ratio(vf_splat(1), vf_sub(part->hi, lo));
     const vf from_middle = vf_sub(part->mean, vf_scale(vf_add(lo, part->hi), 0.5f));
     grid_fit fit = {{vf_zero(), vf_zero(), vf_zero()}, vf_splat(FLT_MAX)};
     code_moments results[TRIALS_AT_ONCE];
     int waiting = 0;
-    for (int k = 0; k < effort->widths.count; k++) {
-        const vf inverse = vf_scale(per_range, trial_value(effort->widths, k));
-        for (int j = 0; j < effort->shifts.count; j++) {
-            const vf middle = vf_splat(0.5f * format->top_code + trial_value(effort->shifts, j));
+    for (int k = 0; k < plan->widths.count; k++) {
+        const vf inverse = vf_scale(per_range, trial_value(plan->widths, k));
+        for (int j = 0; j < plan->shifts.count; j++) {
+            const vf middle = vf_splat(0.5f * format->highest + trial_value(plan->shifts, j));
             results[waiting++] =
                 affine_pass(part, format, inverse, vf_mul_add(from_middle, inverse, middle));
         }
-        if (k + 1 < effort->widths.count && waiting + effort->shifts.count <= TRIALS_AT_ONCE)
-            continue;
+        if (k + 1 < plan->widths.count && waiting + plan->shifts.count <= TRIALS_AT_ONCE) continue;
         for (int j = 0; j < waiting; j++) consider_codes(&fit, part, format, results[j]);
         waiting = 0;
     }
-    for (int k = 0; k < effort->refits; k++)
+    for (int k = 0; k < plan->refits; k++)
         consider_codes(&fit, part, format,
                        pass_on_grid(part, format, best_grid(part, format, fit.best)));
     return fit.best;
 }
 
-INLINE void round_affine(const centred_part *part, const affine_format *format, grid grid,
-                         vi *lanes) {
-    const vf inverse = vf_ratio(vf_splat(1), grid.scale),
-             centre = vf_mul(vf_sub(part->mean, grid.offset), inverse);
-    for (int i = 0; i < format->span; i++)
-        lanes[i] = vf_truncate(vf_nearest(vf_mul_add(part->x[i], inverse, centre), vf_zero(),
-                                          vf_splat(format->top_code)));
-}
-
 /* Eight blocks of 32, each with an fp16 scale and offset. */
-static bool search_affine_blocks(const float *x, const encode_options *options,
-                                 const affine_format *format, affine_result *result) {
-    const float widest = F16_OVERFLOW * format->top_code;
-    lane_tile tile;
-    vi lanes[RUN];
-    if (!load_lanes(&tile, x, options->importance, RUN, format->emphasis, 2 * widest)) return false;
-    const centred_part part = centre_part(&tile, 0, RUN);
+static bool fit_affine_blocks(const float *x, const encode_options *options,
+                              const searched_format *format, lane_tile *tile, tile_scales *result) {
+    const float widest = F16_OVERFLOW * format->highest;
+    if (!load_lanes(tile, x, options, RUN, 2 * widest)) return false;
+    const centred_part part = centre_part(tile, 0, RUN);
     if (!vf_all_below(part.lo, F16_OVERFLOW) || !vf_all_below(vf_sub(part.hi, part.lo), widest))
         return false;
-    const code_moments m = fit_affine(&part, format, &format->efforts[options->effort]);
+    const code_moments m = fit_affine(&part, format, plan_of(options));
     result->minimum = storable(best_grid(&part, format, m).offset, F16_MAX);
     result->d = storable(scale_for_offset(&part, m, result->minimum), F16_MAX);
-    round_affine(&part, format, (grid){result->d, result->minimum}, lanes);
-    transpose_out(result->codes, lanes);
+    result->grids[0] = (grid){result->d, result->minimum};
     return true;
 }

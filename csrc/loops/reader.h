@@ -1,32 +1,16 @@
-/* The table from a format's id to its functions. */
+/* Reading weights and their importance, a tile at a time. */
+#pragma once
 
-typedef struct {
-    void (*decode)(const uint8_t *blocks, uint8_t *out, bool streaming);
-    bool (*encode)(const float *x, const encode_options *options, uint8_t *out);
-    void (*unpack)(const uint8_t *blocks, unpacked_tile *tile);
-    const coding *coding;
-} codec;
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
 
-#define FLOAT(name, id, bytes)                                                                     \
-    static void decode_##name(const uint8_t *values, uint8_t *out, bool streaming) {               \
-        for (int i = 0; i < TILE; i += LANES)                                                      \
-            store_weights(out + i * 4, widen_##name(values + i * bytes), streaming);               \
-    }
-#define BLOCK(name, id, size, bytes)                                                               \
-    static void decode_##name(const uint8_t *blocks, uint8_t *out, bool streaming) {               \
-        unpacked_tile tile;                                                                        \
-        unpack_##name(blocks, &tile);                                                              \
-        if (streaming) expand_tile(&tile, name##_coding, out, true);                               \
-        else expand_tile(&tile, name##_coding, out, false);                                        \
-    }
-#include "formats.def"
-
-static const codec codecs[] = {
-#define FLOAT(name, id, bytes) [id] = {decode_##name, encode_##name, NULL, NULL},
-#define BLOCK(name, id, size, bytes)                                                               \
-    [id] = {decode_##name, encode_##name, unpack_##name, &name##_coding},
-#include "formats.def"
-};
+#include "backend.h"
+#include "formats/table.h"
+#include "ggmlq.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 enum { LARGEST_TILE_BYTES = TILE * 4 };
 

@@ -1,5 +1,19 @@
-/* The affine search's second stage: the sub-blocks' grids become integers c and m, times the
+/* The affine fit's second stage: the sub-blocks' grids become integers c and m, times the
  * tile's fp16 d and dmin. */
+#pragma once
+
+#include <float.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "ggmlq.h"
+#include "search/fit_affine.h"
+#include "search/fit_trials.h"
+#include "search/fit_weights.h"
+#include "search/format.h"
+#include "search/lanes.h"
+#include "tile.h"
+#include "vec/vec.h"
 
 typedef struct {
     vf d, dmin;
@@ -10,7 +24,7 @@ typedef struct {
 } grid_multipliers;
 
 typedef struct {
-    const affine_format *format;
+    const searched_format *format;
     int count;
     float limit; /* of d and dmin: GPU kernels form their products with c and m in fp16 */
     centred_part parts[MOST_PARTS];
@@ -30,7 +44,7 @@ INLINE grid_multipliers select_multipliers(vi mask, grid_multipliers a, grid_mul
 /* The c_rank-th closest c to the fit, with the m_rank-th closest m that makes up for it. */
 INLINE grid_multipliers nearby_multipliers(const affine_tile *tile, int part, super_grid super,
                                            super_grid inverse, int c_rank, int m_rank) {
-    const ladder ladder = {0, tile->format->top_multiplier, 1};
+    const ladder ladder = {0, tile->format->multipliers.highest, 1};
     const vf ideal_c = vf_mul(tile->scales[part], inverse.d);
     const vf c = c_rank ? kth_rung(ladder, ideal_c, c_rank) : nearest_rung(ladder, ideal_c);
     const vf offset = offset_for_scale(&tile->parts[part], tile->fits[part], vf_mul(super.d, c));
@@ -61,14 +75,14 @@ INLINE vf rounding_loss(const affine_tile *tile, super_grid super) {
 
 /* Tries each margin on d, then on dmin. */
 static super_grid choose_super_grid(const affine_tile *tile, vf top_scale, vf top_depth,
-                                    trials margins) {
+                                    ggmlq_trials margins) {
     super_grid best = {vf_zero(), vf_zero()};
     vf least = vf_splat(FLT_MAX);
     for (int axis = 0; axis < 2; axis++) {
         const vf settled_d = best.d;
         for (int k = axis; k < margins.count; k++) {
-            const float first = 1 / (tile->format->top_multiplier - margins.first);
-            const float trial = 1 / (tile->format->top_multiplier - trial_value(margins, k));
+            const float first = 1 / (tile->format->multipliers.highest - margins.first);
+            const float trial = 1 / (tile->format->multipliers.highest - trial_value(margins, k));
             const super_grid super = {
                 axis ? settled_d : storable_super_scale(vf_scale(top_scale, trial), tile->limit),
                 storable_super_scale(vf_scale(top_depth, axis ? trial : first), tile->limit)};
@@ -85,8 +99,8 @@ static super_grid choose_super_grid(const affine_tile *tile, vf top_scale, vf to
 
 /* With no neighbours to try on the weights, the two closest are judged on the fit's codes. */
 static void choose_multipliers(affine_tile *tile, int part, super_grid super, int neighbours) {
-    static const uint8_t ranks[][2] = {{0, 0}, {1, 0}, {0, 1}, {2, 0}, {1, 1},
-                                       {3, 0}, {2, 1}, {0, 2}, {4, 0}, {1, 2}};
+    static const uint8_t ranks[GGMLQ_MOST_NEIGHBOURS][2] = {{0, 0}, {1, 0}, {0, 1}, {2, 0}, {1, 1},
+                                                            {3, 0}, {2, 1}, {0, 2}, {4, 0}, {1, 2}};
     const super_grid inverse = inverse_of(super);
     code_moments best = tile->fits[part];
     grid_multipliers chosen = {vf_zero(), vf_zero()};
@@ -140,39 +154,34 @@ static super_grid refit_super_grid(const affine_tile *tile, super_grid super) {
     return vi_any(vf_less(tile_loss(tile, refit), tile_loss(tile, super))) ? refit : super;
 }
 
-static bool search_affine_tile(const float *x, const encode_options *options,
-                               const affine_format *format, affine_result *result) {
-    const affine_effort *effort = &format->efforts[options->effort];
-    lane_tile lanes;
+static bool fit_affine_tile(const float *x, const encode_options *options,
+                            const searched_format *format, lane_tile *lanes, tile_scales *result) {
+    const ggmlq_trial_plan *plan = plan_of(options);
     affine_tile tile;
     vf top_scale = vf_zero(), top_depth = vf_zero(), c[MOST_PARTS], m[MOST_PARTS];
-    vi codes[RUN];
     tile.format = format;
     tile.count = parts_of(format->span);
-    tile.limit = (float)(4 * (int)(F16_MAX / format->top_multiplier / 4)); /* exact in fp16 */
-    if (!load_lanes(&lanes, x, options->importance, format->span, format->emphasis, F16_OVERFLOW))
-        return false;
+    tile.limit = (float)(4 * (int)(F16_MAX / format->multipliers.highest / 4)); /* exact in fp16 */
+    if (!load_lanes(lanes, x, options, format->span, F16_OVERFLOW)) return false;
     for (int part = 0; part < tile.count; part++) {
-        tile.parts[part] = centre_part(&lanes, part, format->span);
-        tile.fits[part] = fit_affine(&tile.parts[part], format, effort);
+        tile.parts[part] = centre_part(lanes, part, format->span);
+        tile.fits[part] = fit_affine(&tile.parts[part], format, plan);
         const grid fit = best_grid(&tile.parts[part], format, tile.fits[part]);
         tile.scales[part] = fit.scale;
         top_scale = vf_max(fit.scale, top_scale);
         top_depth = vf_max(vf_negate(fit.offset), top_depth);
     }
     super_grid super = choose_super_grid(&tile, vf_max_across(top_scale), vf_max_across(top_depth),
-                                         effort->top_margins);
+                                         plan->top_margins);
     for (int part = 0; part < tile.count; part++)
-        choose_multipliers(&tile, part, super, effort->neighbours);
+        choose_multipliers(&tile, part, super, plan->neighbours);
     super = refit_super_grid(&tile, super);
     for (int part = 0; part < tile.count; part++) {
-        round_affine(&tile.parts[part], format, multiplied(super, tile.multipliers[part]),
-                     codes + part * format->span);
+        result->grids[part] = multiplied(super, tile.multipliers[part]);
         c[part] = tile.multipliers[part].c, m[part] = tile.multipliers[part].m;
     }
     result->d = super.d, result->minimum = super.dmin;
     store_parts(result->c, c, tile.count);
     store_parts(result->m, m, tile.count);
-    transpose_out(result->codes, codes);
     return true;
 }

@@ -1,4 +1,22 @@
 /* The loop that takes any format to any other, through a tile of float32. */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "backend.h"
+#include "extremes.h"
+#include "formats/formula.h"
+#include "formats/q4_0_q5_0.h"
+#include "formats/q4_1_q5_1.h"
+#include "formats/q8.h"
+#include "formats/table.h"
+#include "ggmlq.h"
+#include "loops/reader.h"
+#include "tile.h"
 
 static void decode_all(weight_run source, uint8_t *out, bool streaming) {
     tile_reader reader;
@@ -50,7 +68,7 @@ static size_t try_formula(weight_run source, int type, const encode_options *opt
 }
 
 static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8_t *out,
-                            ggmlq_importance importance, ggmlq_effort effort, bool streaming,
+                            ggmlq_importance importance, ggmlq_search search, bool streaming,
                             size_t *culprit) {
     if (target->id == f32_id) {
         decode_all(source, out, streaming);
@@ -60,15 +78,14 @@ static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8
     tile_reader reader;
     tile_buffer wrapped_importance, last_blocks;
     start_reading(&reader, source);
-    const size_t done =
-        try_formula(source, target->id, &(encode_options){importance.values, effort}, out);
+    encode_options options = {importance.values, search.effort, search.tuning};
+    const size_t done = try_formula(source, target->id, &options, out);
     if (done) reader.next += done * reader.tile_bytes;
     for (size_t at = done * TILE, written = done * tile_bytes; at < source.count;
          at += TILE, written += tile_bytes) {
         const bool whole = source.count - at >= TILE;
         const float *x = next_weights(&reader);
-        const encode_options options = {tile_importance(importance, at, &wrapped_importance),
-                                        effort};
+        options.importance = tile_importance(importance, at, &wrapped_importance);
         if (!codecs[target->id].encode(x, &options, whole ? out + written : last_blocks.bytes)) {
             const ggmlq_status status = find_culprit(x, &options, target, culprit);
             *culprit += at;

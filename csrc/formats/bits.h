@@ -1,4 +1,11 @@
 /* The bit layouts that the formats share. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include "tile.h"
+#include "vec/vec.h"
 
 #define DEFINE_WORD_ACCESS(bits)                                                                   \
     INLINE uint##bits##_t load_u##bits(const void *p) {                                            \
