@@ -1,6 +1,7 @@
 """The errors raised for bad input, and helpers for wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 
 
 class GgmlqError(Exception):
@@ -19,12 +20,29 @@ class MissingPathError(GgmlqError, FileNotFoundError):
     """A shard, or the destination's folder, found missing before any work."""
 
 
+class UnwritableError(GgmlqError, PermissionError):
+    pass
+
+
 class NoSpaceError(GgmlqError, OSError):
     pass
 
 
 class MissingExtraError(GgmlqError, ImportError):
     pass
+
+
+def _as_keyword(keyword: str, value: str | bool) -> str:
+    return f"{keyword}={value}"
+
+
+# The command line sets this, so that messages name its flags.
+option_spelling = ContextVar[Callable[[str, str | bool], str]]("spelling", default=_as_keyword)
+
+
+def option(keyword: str, value: str | bool = "") -> str:
+    """An option as the caller would write it: `arch=NAME` and `pure=True`, or as flags."""
+    return option_spelling.get()(keyword, value)
 
 
 def printable(text: object) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ..encoding.codec import Difference, difference
 from ..encoding.pieces import Piece, pieces
 from ..encoding.threads import run_jobs
-from ..model.model import LazyModel, LazyTensor
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor
 from ..qtype import QType
 
 

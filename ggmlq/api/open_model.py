@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from ..encoding.array_checks import stored_form
 from ..encoding.pieces import pieces
 from ..model.metadata import Value
-from ..model.model import LazyModel, LazyTensor
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor
 from ..parsing.paths import StrPath, as_path
 from ..qtype import QType, nbytes
-from ..sources.spec import open_source
+from ..sources.spec import SourceSpec
 
 
 class Tensor:
@@ -90,4 +91,4 @@ class Model:
 
 def open_model(path: StrPath) -> Model:
     """Open a model of any supported kind, reading and checking its header only."""
-    return Model(open_source(as_path(path, "path")))
+    return Model(SourceSpec(as_path(path, "path")).open())

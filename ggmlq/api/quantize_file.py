@@ -2,30 +2,35 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import closing
-from itertools import repeat
+from contextlib import ExitStack, closing
 from typing import Any
 
+from ..containers.destinations import check_destinations, check_folder, try_folder
 from ..containers.layout import FileLayout
-from ..containers.output_file import check_destinations, writing
+from ..containers.output_file import writing
 from ..encoding.array_checks import Effort, effort_number
 from ..encoding.codec import backend
 from ..encoding.threads import check_threads
-from ..errors import BadTypeError, BadValueError, quoted
+from ..errors import BadTypeError, BadValueError, UnwritableError, option, quoted
 from ..parsing.byte_sizes import parse_byte_size
 from ..parsing.layer_lists import parse_layers
 from ..parsing.paths import StrPath, as_path
 from ..parsing.text_files import read_words
 from ..planning import targets
 from ..planning.options import Options, as_pairs, as_strings
-from ..planning.plan import Decision, Plan, listed
-from ..planning.presets.table import find_preset
+from ..planning.planner import inputs_for, make_plan
 from ..planning.recipes.recipe import recipe_as_toml, storable_type
 from ..planning.recipes.rules import plan_as_recipe
-from ..qtype import QType, nbytes
-from ..run.local import Outcome, Progress, run_plan
-from ..sources.spec import Adapters, open_source
-from .report import Report, TensorReport
+from ..qtype import QType
+from ..remarks import collecting, warn
+from ..run.local import Progress, run_plans
+from ..sources.adapter_list import Adapters
+from ..sources.conversion_options import conversion_options
+from ..sources.hub import HUB
+from ..sources.spec import SourceSpec
+from ..stages import watching
+from .make_report import make_report
+from .report import Report
 
 Strings = str | Iterable[str] | None
 
@@ -72,7 +77,8 @@ def quantize_file(
     `ggmlq quantize`. Nothing is printed: warnings are in the report.
     """
     started = time.perf_counter()
-    effort_level, target_text = effort_number(effort), targets.target_text(target)
+    target_text = targets.target_text(target)
+    effort_number(effort)
     check_threads(threads)
     backend()
     if progress is not None and not callable(progress):
@@ -91,59 +97,69 @@ def quantize_file(
         leave_output_tensor=leave_output_tensor,
         output_tensor_type=_optional_type(output_tensor_type),
         token_embedding_type=_optional_type(token_embedding_type),
-        tensor_type=as_pairs(tensor_type, "--tensor-type", "PATTERN=TYPE")
-        + as_pairs(type_items, f"--tensor-type-file {type_file}", "items such as attn_v=q6_k"),
+        tensor_type=as_pairs(tensor_type, option("tensor_type"), "PATTERN=TYPE")
+        + as_pairs(
+            type_items, option("tensor_type_file", str(type_file)), "items such as attn_v=q6_k"
+        ),
         imatrix=_optional_path(imatrix, "imatrix"),
         include_weights=as_strings(include_weights, "include_weights"),
         exclude_weights=as_strings(exclude_weights, "exclude_weights"),
         estimate_importance=estimate_importance,
         allow_estimated_importance=allow_estimated_importance,
-        prune_layers=[] if prune_layers is None else parse_layers(prune_layers, "--prune-layers"),
-        override_kv=as_pairs(override_kv, "--override-kv", "KEY=TYPE:VALUE"),
+        prune_layers=[]
+        if prune_layers is None
+        else parse_layers(prune_layers, option("prune_layers")),
+        override_kv=as_pairs(override_kv, option("override_kv"), "KEY=TYPE:VALUE"),
         keep_split=keep_split,
         split_max_size=_optional_size(split_max_size),
     )
-    source, path = as_path(source, "source"), _optional_path(destination, "destination")
-    recipe_out, notices = _optional_path(save_recipe, "save_recipe"), list[str]()
-
-    if source.startswith("hf://"):  # find the usual slips before a long download
+    spec = SourceSpec(
+        as_path(source, "source"), conversion_options(lora, arch, pre_tokenizer, mapping)
+    )
+    path, recipe_out = (
+        _optional_path(destination, "destination"),
+        _optional_path(save_recipe, "save_recipe"),
+    )
+    for named in filter(None, (path, recipe_out)):  # opening may read weights, or download them
+        check_folder(named)
+    if spec.path.startswith(HUB):
         targets.check_spelling(target)
         check_destinations([FileLayout(path)] if path and not dry_run else [], [])
-    opened = open_source(source, lora=lora, arch=arch, pre_tokenizer=pre_tokenizer, mapping=mapping)
-    with closing(opened) as model:
-        source_nbytes = sum(file.size for file in model.files)
-        path = path or targets.default_destination(source, model, target)
-        plan = targets.make_plan(model, path, targets.as_recipe(target, model, notices), options)
+
+    with collecting() as remarks, ExitStack() as stack:
         if type_items == []:
-            plan.warnings.append(f"--tensor-type-file {type_file} is empty.")
+            warn(f"{option('tensor_type_file', str(type_file))} is empty.")
+        model = stack.enter_context(closing(spec.open()))
+        recipe = targets.as_recipe(target, model)
+        if path is None:
+            path = targets.default_destination(spec.path, model, target)
+            _check_default_folder(path, dry_run)
+        elif dry_run:
+            try_folder(path)
+        inputs = stack.enter_context(inputs_for(spec, model, recipe, options).open(model))
+        with watching(lambda *stage: progress and progress(0, inputs.model.size)):
+            plan = make_plan(inputs, path, recipe, options)
+
         layouts = [] if dry_run else list(plan.layouts)
         if recipe_out:
+            saved = plan_as_recipe(plan, [*options.include, *recipe.include])
             layouts.insert(0, FileLayout(recipe_out))
-            layouts[0].add_bytes(recipe_as_toml(plan_as_recipe(plan)).encode())
-        inputs = [*(file.path for file in model.files), type_file, targets.recipe_path(target)]
-        check_destinations(layouts, filter(None, inputs))
+            layouts[0].add_bytes(recipe_as_toml(saved).encode())
+        read = [*inputs.paths, type_file, targets.recipe_path(target)]
+        check_destinations(layouts, filter(None, read))
         with writing(layouts) as files:
-            outcomes = None if dry_run else run_plan(plan, files, effort_level, threads, progress)
+            outcomes = None if dry_run else run_plans([plan], inputs, files, threads, progress)[0]
+    return make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)
 
-    tensors = _tensor_reports(plan.decisions, outcomes)
-    weights, overall = sum(d.tensor.size for d in plan.decisions), _overall(plan, outcomes)
-    return Report(
-        source=source,
-        destinations=tuple(layout.path for layout in plan.layouts),
-        format=model.format if model.sections else "gguf",
-        target=plan.base if model.sections or find_preset(target_text) else target_text,
-        effort=effort,
-        dry_run=dry_run,
-        source_nbytes=source_nbytes,
-        nbytes=sum(layout.size for layout in plan.layouts),
-        bits_per_weight=8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1),
-        relative_rmse=None if dry_run else overall.difference.relative_rmse,
-        histogram=tuple(overall.histogram) if overall.histogram else None,
-        seconds=time.perf_counter() - started,
-        warnings=(*plan.warnings, *_value_warnings(plan, outcomes)),
-        notices=tuple(notices),
-        tensors=tensors,
-    )
+
+def _check_default_folder(path: str, dry_run: bool) -> None:
+    """A dry run that names no destination is a question about the model, wherever that lies."""
+    try:
+        check_folder(path)
+    except UnwritableError as error:
+        if not dry_run:
+            raise
+        warn(str(error))
 
 
 def _optional_path(value: StrPath | None, what: str) -> str | None:
@@ -160,45 +176,6 @@ def _optional_size(value: int | str | None) -> int | None:
     size = parse_byte_size(f"{value}B" if str(value).isdecimal() else str(value))
     if not size:
         raise BadValueError(
-            f"--split-max-size takes a size such as 500M or 2G, not {quoted(value)}."
+            f"{option('split_max_size')} takes a size such as 500M or 2G, not {quoted(value)}."
         )
     return size
-
-
-def _tensor_reports(
-    decisions: list[Decision], outcomes: list[Outcome] | None
-) -> tuple[TensorReport, ...]:
-    return tuple(
-        TensorReport(
-            name=decision.tensor.name,
-            section=decision.tensor.section,
-            shape=decision.tensor.shape,
-            source_qtype=decision.tensor.qtype,
-            qtype=decision.qtype,
-            source_nbytes=decision.tensor.nbytes,
-            nbytes=nbytes(decision.qtype, decision.tensor.size),
-            reason=decision.reason,
-            fallback_from=decision.fallback_from,
-            importance=decision.importance.origin if decision.importance else None,
-            relative_rmse=outcome.difference.relative_rmse if outcome else None,
-            max_error=outcome.difference.max_error if outcome else None,
-            histogram=tuple(outcome.histogram) if outcome and outcome.histogram else None,
-        )
-        for decision, outcome in zip(decisions, outcomes or repeat(None), strict=False)
-    )
-
-
-def _overall(plan: Plan, outcomes: list[Outcome] | None) -> Outcome:
-    """The error is that of the converted tensors alone, which copied norms would dwarf."""
-    overall = Outcome()
-    for decision, outcome in zip(plan.decisions, outcomes or (), strict=False):
-        overall.add(outcome if decision.converts else Outcome(histogram=outcome.histogram))
-    return overall
-
-
-def _value_warnings(plan: Plan, outcomes: list[Outcome] | None) -> list[str]:
-    pairs = zip(plan.decisions, outcomes or (), strict=False)
-    damaged = [decision.tensor for decision, outcome in pairs if outcome.difference.not_finite]
-    if not damaged:
-        return []
-    return [f"NaN or infinity was carried over from the source, in {listed(damaged, 10)}."]

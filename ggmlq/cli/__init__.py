@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-from ..errors import GgmlqError, printable
-from .arguments import parse_arguments
+from ..errors import GgmlqError, option_spelling, printable
+from .arguments import as_flag, parse_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
+    spelling = option_spelling.set(as_flag)
     try:
         command, arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
         _load(command).run(arguments)
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (GgmlqError, OSError, MemoryError) as error:
         print(f"ggmlq: error: {printable(_describe(error))}", file=sys.stderr)
         return 1
+    finally:
+        option_spelling.reset(spelling)
     return 0
 
 

@@ -142,5 +142,10 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     return argv[0], arguments
 
 
+def as_flag(keyword: str, value: str | bool) -> str:
+    flag = ("--no-" if value is False else "--") + keyword.replace("_", "-")
+    return f"{flag} {value}" if value and value is not True else flag
+
+
 def thread_count(number: int | None) -> int | None:
     return number if number is not None and number > 0 else None

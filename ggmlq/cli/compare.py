@@ -5,7 +5,7 @@ from contextlib import closing
 
 from ..api.comparison import Comparison, compare_models, full_name
 from ..errors import BadValueError, printable
-from ..sources.spec import open_source
+from ..sources.spec import SourceSpec
 from . import plot
 from .arguments import thread_count
 from .tables import print_json, print_table, shape_text
@@ -13,11 +13,11 @@ from .tables import print_json, print_table, shape_text
 
 def run(arguments: argparse.Namespace) -> None:
     with (
-        closing(open_source(arguments.original)) as a,
-        closing(open_source(arguments.quantized)) as b,
+        closing(SourceSpec(arguments.original).open()) as a,
+        closing(SourceSpec(arguments.quantized).open()) as b,
     ):
         if arguments.plot:
-            plot.check_plot(arguments.plot, [file.path for file in (*a.files, *b.files)])
+            plot.check_plot(arguments.plot, a.files.paths + b.files.paths)
         comparison = compare_models(a, b, thread_count(arguments.threads))
     if arguments.json:
         print_json(comparison)

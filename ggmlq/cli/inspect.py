@@ -8,15 +8,15 @@ from typing import Any
 from ..api.comparison import full_name
 from ..errors import printable
 from ..model.metadata import Kind, Value
-from ..sources.spec import open_source
+from ..sources.spec import SourceSpec
 from .tables import print_json, print_table, shape_text, size_text
 
 _ITEMS_SHOWN = 4
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with closing(open_source(arguments.model)) as model:
-        size = sum(file.size for file in model.files)
+    with closing(SourceSpec(arguments.model).open()) as model:
+        size = model.files.nbytes
     weights = sum(tensor.size for tensor in model.tensors)
     bits = 8 * sum(tensor.nbytes for tensor in model.tensors) / max(weights, 1)
     if arguments.json:

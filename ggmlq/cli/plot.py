@@ -2,14 +2,14 @@
 
 import io
 import os
-import re
 from importlib.util import find_spec
 
 from ..api.comparison import Comparison, full_name
+from ..containers.destinations import check_destinations
 from ..containers.layout import FileLayout
-from ..containers.output_file import check_destinations, writing
+from ..containers.output_file import writing
 from ..errors import BadValueError, MissingExtraError, printable
-from ..model.model import layer_number
+from ..model.tags import position_of
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_ROLES = 20
@@ -34,9 +34,9 @@ def write_plot(comparison: Comparison, path: str) -> None:
 
     roles: dict[str, list[tuple[int | None, float]]] = {}
     for tensor in [t for t in comparison.tensors if t.relative_rmse] or comparison.tensors:
-        layer, role = layer_number(tensor.name), tensor.name.removesuffix(".weight")
-        if layer is not None:
-            role = re.sub(rf"(blk\.|blocks\.|layers\.|h\.?){layer}[./]", "", role, count=1)
+        stack, layer, part, *_ = position_of(tensor.name)
+        side = stack.rpartition(".")[0]  # such as the encoder
+        role = (f"{side}.{part}" if side else part).removesuffix(".weight")
         roles.setdefault(full_name(role, tensor.section), []).append((layer, tensor.relative_rmse))
 
     image = io.BytesIO()

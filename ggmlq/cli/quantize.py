@@ -3,15 +3,12 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 from ..api.quantize_file import quantize_file
 from ..errors import printable
 from ..planning.targets import is_named_target
-from ..run.local import Progress
 from .arguments import thread_count
+from .progress import progress_bars
 from .report_text import print_report
 from .tables import print_json
 
@@ -24,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     keywords["threads"] = thread_count(arguments.threads if threads is None else threads)
     keywords["estimate_importance"] = not keywords.pop("no_estimate_importance")
     keywords["prune_layers"] = arguments.prune_layers and ",".join(arguments.prune_layers)
-    with _progress_bar(sys.stderr.isatty() and not arguments.quiet) as progress:
+    with progress_bars(sys.stderr.isatty() and not arguments.quiet) as progress:
         report = quantize_file(source, destination, target, progress=progress, **keywords)
     if arguments.json:
         print_json(report)
@@ -55,25 +52,3 @@ def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, i
             "expected SOURCE, DESTINATION and TARGET, such as: in.gguf out.gguf q4_k_m"
         )
     return words[0], words[1], words[2], threads
-
-
-@contextmanager
-def _progress_bar(wanted: bool) -> Iterator[Progress | None]:
-    if not wanted:
-        yield None
-        return
-    from tqdm import tqdm
-
-    bars: list[Any] = []
-
-    def show(done: int, total: int) -> None:
-        if not bars:
-            layout = "{percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt} weights, ETA {remaining}"
-            bars.append(tqdm(total=total, unit_scale=True, bar_format=layout, leave=False))
-        bars[0].update(done - bars[0].n)
-
-    try:
-        yield show
-    finally:
-        for bar in bars:
-            bar.close()

@@ -12,10 +12,9 @@ from ..parsing.layer_lists import format_layers
 from .tables import WIDTH, print_table, shape_text, size_text, sparkline
 
 _MOST_LINES_UNGROUPED = 60
-_MOST_RULES_NAMED = 12
+_MOST_REASONS_NAMED = 24
 _LONGEST_NAME_IN_FULL = 36
 _FIRST_NUMBER = re.compile(r"(?:(?<=[./])|(?<=/h))[0-9]{1,5}(?=[./]|$)")
-_RULE = re.compile(r"\brule [0-9]+")
 
 Group = tuple[str, list[TensorReport]]
 
@@ -47,13 +46,19 @@ def _explanations(
     tensors: Sequence[TensorReport],
 ) -> list[tuple[tuple[str, str, str], list[TensorReport]]]:
     """Each combination of type, importance and reason, with its tensors; the largest first."""
-    many_rules = len({t.reason for t in tensors if _RULE.search(t.reason)}) > _MOST_RULES_NAMED
-    found: dict[tuple[str, str, str], list[TensorReport]] = {}
+    too_many = len({tensor.reason for tensor in tensors}) > _MOST_REASONS_NAMED
+    groups: dict[object, list[TensorReport]] = {}
     for t in tensors:
-        reason = _RULE.sub("a recipe's rule", t.reason) if many_rules else t.reason
-        reason = reason if t.fallback_from is None else f"* {reason}"
-        found.setdefault((t.qtype.name, t.importance or "", reason), []).append(t)
-    return sorted(found.items(), key=lambda item: -_nbytes(item[1]))
+        key = t.qtype, t.importance, t.fallback_from, None if too_many else t.reason
+        groups.setdefault(key, []).append(t)
+    explanations = []
+    for group in sorted(groups.values(), key=_nbytes, reverse=True):
+        first, others = group[0], len({tensor.reason for tensor in group}) - 1
+        reason = first.reason if first.fallback_from is None else f"* {first.reason}"
+        if others:
+            reason += f", and {others} more"
+        explanations.append(((first.qtype.name, first.importance or "", reason), group))
+    return explanations
 
 
 def _grouped(tensors: Sequence[TensorReport], number_of: dict[int, str]) -> list[Group]:

@@ -4,8 +4,8 @@ import argparse
 
 from ..containers.legacy import FTYPES
 from ..encoding.codec import backend
-from ..planning.importance import needs_imatrix
 from ..planning.presets.table import ALIASES, PRESETS
+from ..planning.weighting import needs_imatrix
 from ..qtype import ACTIVATIONS, ALWAYS_SEARCHED, COPY_ONLY, SEARCHED_ON_REQUEST, QType
 from .tables import print_table
 

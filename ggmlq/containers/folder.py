@@ -7,6 +7,7 @@ from ..containers.recognise import refuse_impostors
 from ..errors import MissingPathError, printable
 from ..parsing.settings import Settings
 from ..parsing.text_files import parse_json, read_text
+from .input_file import InputFiles
 
 _MAX_TEXT_BYTES = 256 << 20
 
@@ -14,8 +15,8 @@ _MAX_TEXT_BYTES = 256 << 20
 class Folder:
     """Every file that is read is added to `files`, whose owner closes them."""
 
-    def __init__(self, path: str, files: list[InputFile], warnings: list[str]) -> None:
-        self.path, self.files, self.warnings = path, files, warnings
+    def __init__(self, path: str, files: InputFiles) -> None:
+        self.path, self.files = path, files
 
     def find(self, name: str) -> str | None:
         path = os.path.join(self.path, name)
@@ -30,8 +31,7 @@ class Folder:
             raise MissingPathError(
                 f"{printable(os.path.join(self.path, name))} is missing; download it too."
             )
-        self.files.append(InputFile(path))
-        return self.files[-1]
+        return self.files.open(path)
 
     def text(self, name: str) -> str:
         file = self.open(name)

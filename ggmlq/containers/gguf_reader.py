@@ -3,14 +3,14 @@
 import os
 import re
 import struct
-from contextlib import ExitStack
 from itertools import pairwise
 
 from ..errors import BadValueError, MissingPathError, printable, quoted
 from ..model.metadata import ARRAY_HEAD, STRUCT_CODES, Kind, Value
-from ..model.model import LazyModel, LazyTensor
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor
 from ..qtype import BY_NUMBER
-from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile
+from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile, InputFiles
 
 MAGIC = b"GGUF"
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
@@ -33,29 +33,27 @@ def alignment_of(metadata: dict[str, Value], origin: str) -> int:
     return alignment
 
 
-def read_gguf(file: InputFile) -> LazyModel:
+def read_gguf(file: InputFile, files: InputFiles) -> LazyModel:
     """Given the first shard of a split model, this opens the others too."""
     metadata, tensors = read_one_file(file)
     index, count, expected = _split_numbers(file, metadata)
-    files = [file]
-    with ExitStack() as on_failure:
-        for number, path in enumerate(_other_shards(file, index, count), start=1):
-            files.append(shard := InputFile(path))
-            on_failure.callback(shard.close)
-            shard_metadata, shard_tensors = read_one_file(shard, number)
-            if _split_numbers(shard, shard_metadata)[:2] != (number, count):
-                raise shard.error(f"is not shard {number + 1} of {count}, whatever its name says")
-            tensors += shard_tensors
-        if count > 1 and len(tensors) != expected:
-            raise file.error(f"promises {expected} tensors, but the shards hold {len(tensors)}")
-        names: set[str] = set()
-        for tensor in tensors:
-            if tensor.name in names:
-                raise file.error(f"is corrupt: {tensor.label} appears twice")
-            names.add(tensor.name)
-        on_failure.pop_all()
+    for number, path in enumerate(_other_shards(file, index, count), start=1):
+        shard = files.open(path)
+        shard_metadata, shard_tensors = read_one_file(shard, number)
+        if _split_numbers(shard, shard_metadata)[:2] != (number, count):
+            raise shard.error(f"is not shard {number + 1} of {count}, whatever its name says")
+        tensors += shard_tensors
+        if len(tensors) > MAX_TENSORS:
+            raise file.error(f"has more tensors in its shards than the limit of {MAX_TENSORS}")
+    if count > 1 and len(tensors) != expected:
+        raise file.error(f"promises {expected} tensors, but the shards hold {len(tensors)}")
+    names: set[str] = set()
+    for tensor in tensors:
+        if tensor.name in names:
+            raise file.error(f"is corrupt: {tensor.label} appears twice")
+        names.add(tensor.name)
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
-    return LazyModel(file.path, "gguf", tensors, files, metadata, shards=len(files))
+    return LazyModel(file.path, "gguf", tensors, files, metadata, shards=max(count, 1))
 
 
 def _split_numbers(file: InputFile, metadata: dict[str, Value]) -> tuple[int, ...]:

@@ -3,21 +3,20 @@
 import struct
 from collections.abc import Sequence
 
-from ..errors import BadValueError
+from ..errors import BadValueError, option
 from ..model.metadata import Kind, Value, encode_name, pack_string
-from ..qtype import nbytes
 from .gguf_reader import MAGIC, SPLIT_KEYS, alignment_of, shard_path
-from .layout import FileLayout, Typed
+from .layout import FileLayout, OutputTensor
 
 _LOADER_NAME_BYTES = 63
 _LOADER_RANK = 4
 _MAX_SHARDS = 65535
 
 
-def loader_problems(tensors: Sequence[Typed]) -> list[str]:
+def loader_problems(tensors: Sequence[OutputTensor]) -> list[str]:
     """What is written faithfully, though ggml will not load it."""
-    long = [t for t, _ in tensors if len(encode_name(t.name)) > _LOADER_NAME_BYTES]
-    deep = [t for t, _ in tensors if len(t.shape) > _LOADER_RANK]
+    long = [t.tensor for t in tensors if len(encode_name(t.tensor.name)) > _LOADER_NAME_BYTES]
+    deep = [t.tensor for t in tensors if len(t.tensor.shape) > _LOADER_RANK]
     return [
         f"ggml's loader refuses {what}, and this model has {len(found)}, such as {found[0].label}."
         for found, what in (
@@ -28,32 +27,34 @@ def loader_problems(tensors: Sequence[Typed]) -> list[str]:
     ]
 
 
-def _entry(typed: Typed, offset: int) -> bytes:
-    tensor, qtype = typed
+def _entry(output: OutputTensor, offset: int) -> bytes:
+    tensor, qtype = output.tensor, output.qtype
     rank = len(tensor.shape)
     numbers = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), qtype, offset)
     return pack_string(tensor.name) + numbers
 
 
-def _padded_size(typed: Typed, alignment: int) -> int:
-    size = nbytes(typed[1], typed[0].size)
-    return size + -size % alignment
+def _padded_size(output: OutputTensor, alignment: int) -> int:
+    return output.nbytes + -output.nbytes % alignment
 
 
-def lay_out_file(path: str, metadata: dict[str, Value], tensors: Sequence[Typed]) -> FileLayout:
+def lay_out_file(
+    path: str, metadata: dict[str, Value], tensors: Sequence[OutputTensor]
+) -> FileLayout:
     alignment = alignment_of(metadata, path)
     header = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         header += [pack_string(key), struct.pack("<I", value.kind), value.raw]
     offset = 0
-    for typed in tensors:
-        header.append(_entry(typed, offset))
-        offset += _padded_size(typed, alignment)
+    for output in tensors:
+        header.append(_entry(output, offset))
+        offset += _padded_size(output, alignment)
     layout = FileLayout(path)
     layout.add_bytes(b"".join(header))
     layout.align(alignment)
-    for typed in tensors:
-        layout.add_tensor(typed[0], _padded_size(typed, alignment))
+    for output in tensors:
+        layout.add_tensor(output)
+        layout.align(alignment)
     return layout
 
 
@@ -67,11 +68,11 @@ def _shard_metadata(
 
 
 def lay_out_shards(
-    path: str, metadata: dict[str, Value], shards: Sequence[Sequence[Typed]]
+    path: str, metadata: dict[str, Value], shards: Sequence[Sequence[OutputTensor]]
 ) -> list[FileLayout]:
     prefix, count, total = path.removesuffix(".gguf"), len(shards), sum(map(len, shards))
     if count > _MAX_SHARDS:
-        raise BadValueError(f"{count} shards are too many; raise --split-max-size.")
+        raise BadValueError(f"{count} shards are too many; raise {option('split_max_size')}.")
     return [
         lay_out_file(
             shard_path(prefix, index, count),
@@ -83,21 +84,21 @@ def lay_out_shards(
 
 
 def split_by_size(
-    path: str, metadata: dict[str, Value], tensors: Sequence[Typed], limit: int
-) -> list[list[Typed]]:
+    path: str, metadata: dict[str, Value], tensors: Sequence[OutputTensor], limit: int
+) -> list[list[OutputTensor]]:
     """Files of at most `limit` bytes, except where a tensor or the metadata alone is larger."""
     alignment = alignment_of(metadata, path)
     first, later = (
         lay_out_file(path, _shard_metadata(metadata, index, 2, 0), []).size + alignment
         for index in (0, 1)
     )
-    shards: list[list[Typed]] = [[]]
+    shards: list[list[OutputTensor]] = [[]]
     used = first
-    for typed in tensors:
-        size = len(_entry(typed, 0)) + _padded_size(typed, alignment)
+    for output in tensors:
+        size = len(_entry(output, 0)) + _padded_size(output, alignment)
         if used + size > limit and (shards[-1] or later + size <= limit):
             shards.append([])
             used = later
-        shards[-1].append(typed)
+        shards[-1].append(output)
         used += size
     return shards

@@ -9,7 +9,7 @@ import numpy as np
 from ..encoding.array_checks import Floats
 from ..errors import quoted
 from ..model.metadata import Kind
-from ..model.model import LazyTensor
+from ..model.tensor import LazyTensor
 from ..qtype import QType
 from .gguf_reader import MAGIC, read_one_file
 from .input_file import MAX_NAME_BYTES, MAX_TENSORS, Cursor, InputFile

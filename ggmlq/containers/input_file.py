@@ -5,6 +5,7 @@ import stat
 import struct
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..encoding.pieces import Piece
 from ..errors import BadValueError, printable
 from ..parsing.paths import StrPath
 from ..qtype import QType, nbytes
+from .descriptors import Descriptor, DescriptorBudget
 
 # Far above any real model's, and low enough that a corrupt header costs little.
 MAX_HEADER_BYTES = 256 << 20
@@ -26,19 +28,41 @@ MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
 
 
+def _open_for_reading(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return os.dup(file.fileno())
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _reopen(path: str, identity: tuple[int, ...]) -> int:
+    number = _open_for_reading(path)
+    if _identity(os.fstat(number)) != identity:
+        os.close(number)
+        raise BadValueError(
+            f"{printable(path)} changed while it was being read; run again when it is complete."
+        )
+    return number
+
+
 class InputFile:
     """Never memory-mapped: mapped pages count as memory, and crash when a file shrinks."""
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, budget: DescriptorBudget | None = None) -> None:
         self.path = os.fspath(path)
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise self.error("is not a regular file; a model cannot be read from a pipe or folder")
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        number = _open_for_reading(self.path)
+        status = os.fstat(number)
+        reopen = partial(_reopen, os.path.realpath(path), _identity(status))
+        self._descriptor = Descriptor(number, reopen, budget or DescriptorBudget())
         self._lock = threading.Lock()
-        self.size = os.fstat(self._file.fileno()).st_size
+        self.size = status.st_size
 
     def close(self) -> None:
-        self._file.close()
+        self._descriptor.close()
 
     def error(self, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self.path)} {problem}.")
@@ -51,18 +75,21 @@ class InputFile:
             )
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self._file.closed:
+        if self._descriptor.closed:
             raise self.error("is closed; read its tensors inside the `with` block")
         while out.nbytes:
-            if hasattr(os, "preadv"):
-                count = os.preadv(self._file.fileno(), [out[: 1 << 30]], offset)
-            else:
-                with self._lock:
-                    self._file.seek(offset)
-                    count = self._file.readinto(out[: 1 << 30]) or 0
+            with self._descriptor.use() as number:
+                count = self._read_some(number, offset, out[: 1 << 30])
             if count == 0:
                 raise self.error("shrank while it was being read; run again when it is complete")
             offset, out = offset + count, out[count:]
+
+    def _read_some(self, number: int, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(number, [out], offset)
+        with self._lock, open(number, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(out) or 0
 
     def read(self, offset: int, count: int) -> Bytes:
         data = np.empty(count, np.uint8)
@@ -74,6 +101,34 @@ class InputFile:
 
     def tensor_reader(self, offset: int, qtype: QType) -> Callable[[Piece], Bytes]:
         return lambda p: self.read(offset + nbytes(qtype, p.start), nbytes(qtype, p.size))
+
+
+class InputFiles:
+    """All the files of one source."""
+
+    def __init__(self) -> None:
+        self._files: list[InputFile] = []
+        self._budget = DescriptorBudget()
+
+    def open(self, path: StrPath) -> InputFile:
+        self._files.append(InputFile(path, self._budget))
+        return self._files[-1]
+
+    def forget(self, file: InputFile) -> None:
+        file.close()
+        self._files.remove(file)
+
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in self._files]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.size for file in self._files)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
 
 
 class Cursor:

@@ -2,10 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from ..model.model import LazyTensor
-from ..qtype import QType
+from ..model.tensor import TensorInfo
+from ..qtype import QType, nbytes
 
-Typed = tuple[LazyTensor, QType]
+
+@dataclass
+class OutputTensor:
+    index: int  # among the model's tensors
+    tensor: TensorInfo
+    qtype: QType  # that it is written in
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self.qtype, self.tensor.size)
 
 
 @dataclass
@@ -15,15 +24,15 @@ class FileLayout:
     path: str
     size: int = 0
     fixed: list[tuple[int, bytes]] = field(default_factory=list)
-    offsets: dict[LazyTensor, int] = field(default_factory=dict)
+    offsets: dict[int, int] = field(default_factory=dict)  # by the tensor's index
 
     def add_bytes(self, data: bytes) -> None:
         self.fixed.append((self.size, data))
         self.size += len(data)
 
-    def add_tensor(self, tensor: LazyTensor, size: int) -> None:
-        self.offsets[tensor] = self.size
-        self.size += size
+    def add_tensor(self, output: OutputTensor) -> None:
+        self.offsets[output.index] = self.size
+        self.size += output.nbytes
 
     def align(self, alignment: int) -> None:
         self.size += -self.size % alignment

@@ -1,42 +1,17 @@
 """Destinations that end up complete or untouched: temporary file, fsync, rename."""
 
 import os
-import shutil
 import signal
 import stat
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 
 from ..encoding.array_checks import Bytes
-from ..errors import BadValueError, MissingPathError, NoSpaceError, printable
+from .descriptors import Descriptor, DescriptorBudget
 from .layout import FileLayout
-
-
-def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> None:
-    sources = [os.stat(path) for path in inputs]
-    needed_by_disk: Counter[int] = Counter()
-    if len({os.path.realpath(layout.path) for layout in layouts}) < len(layouts):
-        raise BadValueError("Two of the files to write have the same name; choose another.")
-    for layout in layouts:
-        shown, folder = printable(layout.path), os.path.dirname(os.path.realpath(layout.path))
-        if not os.path.isdir(folder) or not os.path.isdir(os.path.dirname(layout.path) or "."):
-            raise MissingPathError(f"The folder of {shown} does not exist; create it first.")
-        with suppress(FileNotFoundError):  # but a name that is too long fails here, not at the end
-            older = os.stat(layout.path)
-            if any(os.path.samestat(older, source) for source in sources):
-                raise BadValueError(f"{shown} is the same file as a source; choose another name.")
-            if not stat.S_ISREG(older.st_mode):
-                raise BadValueError(f"{shown} is a folder or a device; name a file to write.")
-        disk, usage = os.stat(folder).st_dev, shutil.disk_usage(folder)
-        needed_by_disk[disk] += layout.size
-        if usage.total and usage.free < needed_by_disk[disk]:  # some network drives report zeros
-            raise NoSpaceError(
-                f"{shown} needs {needed_by_disk[disk]} bytes of space, and its disk has "
-                f"{usage.free} free; make room, or choose another folder."
-            )
 
 
 def _hidden_sibling(path: str) -> str:
@@ -45,11 +20,12 @@ def _hidden_sibling(path: str) -> str:
 
 
 class OutputFile:
-    def __init__(self, layout: FileLayout) -> None:
+    def __init__(self, layout: FileLayout, budget: DescriptorBudget) -> None:
         self.layout = layout
         self.path = os.path.realpath(layout.path)  # a link keeps pointing at the model
         self.temporary = _hidden_sibling(self.path)
-        self._descriptor = -1
+        self._budget = budget
+        self._descriptor: Descriptor | None = None
         self._lock = threading.Lock()
 
     @contextmanager
@@ -62,31 +38,35 @@ class OutputFile:
             raise
 
     def create(self) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        flags = os.O_WRONLY | getattr(os, "O_BINARY", 0)
         with self.naming_errors():
-            self._descriptor = os.open(self.temporary, flags, 0o666)
-            with suppress(OSError):  # there may be no older file, or no permissions to keep
-                os.chmod(self.temporary, stat.S_IMODE(os.stat(self.path).st_mode))
-            os.ftruncate(self._descriptor, self.layout.size)
+            number = os.open(self.temporary, flags | os.O_CREAT | os.O_EXCL, 0o666)
+            reopen = partial(os.open, self.temporary, flags)
+            self._descriptor = Descriptor(number, reopen, self._budget)
+        self._take_older_mode(stat.S_IWUSR)
+        with self._opened() as number:
+            os.ftruncate(number, self.layout.size)
         for offset, data in self.layout.fixed:
             self.write(offset, data)
 
     def write(self, offset: int, data: bytes | Bytes) -> None:
         """From any thread."""
         rest = memoryview(data) if isinstance(data, bytes) else data.data
-        with self.naming_errors():
+        with self._opened() as number:
             while rest.nbytes:
                 if hasattr(os, "pwrite"):
-                    count = os.pwrite(self._descriptor, rest, offset)
+                    count = os.pwrite(number, rest, offset)
                 else:
                     with self._lock:
-                        os.lseek(self._descriptor, offset, os.SEEK_SET)
-                        count = os.write(self._descriptor, rest)
+                        os.lseek(number, offset, os.SEEK_SET)
+                        count = os.write(number, rest)
                 offset, rest = offset + count, rest[count:]
 
     def finish(self) -> None:
+        with self._opened() as number:
+            self._take_older_mode()
+            os.fsync(number)
         with self.naming_errors():
-            os.fsync(self._descriptor)
             self._close()
 
     def discard(self) -> None:
@@ -96,15 +76,25 @@ class OutputFile:
             os.unlink(self.temporary)
 
     def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+        if self._descriptor is not None:
+            self._descriptor.close()
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        assert self._descriptor is not None
+        with self.naming_errors(), self._descriptor.use() as number:
+            yield number
+
+    def _take_older_mode(self, extra_bits: int = 0) -> None:
+        with suppress(OSError):  # there may be no older file, or no permissions to keep
+            os.chmod(self.temporary, stat.S_IMODE(os.stat(self.path).st_mode) | extra_bits)
 
 
 @contextmanager
 def writing(layouts: Sequence[FileLayout]) -> Iterator[list[OutputFile]]:
     """The files take their names when the block ends without an error."""
-    files = [OutputFile(layout) for layout in layouts]
+    budget = DescriptorBudget()
+    files = [OutputFile(layout, budget) for layout in layouts]
     with _cleanup_before_termination():
         try:
             for file in files:

@@ -1,15 +1,30 @@
 """Running jobs on threads that end with the call."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar, copy_context
+from functools import partial
 from numbers import Integral
 from typing import TypeVar
 
 from ..errors import BadTypeError, BadValueError
+from .cpus import usable_cpus
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_abandoned = ContextVar[threading.Event | None]("abandoned", default=None)
+
+
+class _Abandoned(BaseException):
+    pass
+
+
+def stop_if_abandoned() -> None:
+    """A long job calls this now and then, so that Ctrl-C need not wait for its end."""
+    abandoned = _abandoned.get()
+    if abandoned is not None and abandoned.is_set():
+        raise _Abandoned
 
 
 def check_threads(threads: object) -> None:
@@ -19,12 +34,6 @@ def check_threads(threads: object) -> None:
         raise BadTypeError(f"threads must be an integer or None, not {threads!r}.")
     if int(threads) < 1:
         raise BadValueError(f"threads must be at least 1, or None for all CPUs, not {threads}.")
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def run_jobs(
@@ -38,7 +47,8 @@ def run_jobs(
     This thread works too, so Ctrl-C lands between jobs. The others end with the call, so forking
     is safe. Of several failures the earliest job's is raised, whatever the timing.
     """
-    queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+    queue, lock = iter(jobs), threading.Lock()
+    stop, abandoned = threading.Event(), threading.Event()
     results: dict[int, Result] = {}
     failures: dict[int, BaseException] = {}
     helpers: list[threading.Thread] = []
@@ -66,6 +76,7 @@ def run_jobs(
         return True
 
     def keep_working() -> None:
+        _abandoned.set(abandoned)
         try:
             while work_one():
                 pass
@@ -75,7 +86,8 @@ def run_jobs(
 
     def recruit() -> None:
         nonlocal wanted
-        helpers.append(threading.Thread(target=keep_working, name="ggmlq"))
+        in_this_context = partial(copy_context().run, keep_working)
+        helpers.append(threading.Thread(target=in_this_context, name="ggmlq"))
         try:
             helpers[-1].start()
         except RuntimeError:  # the system has no more threads to give
@@ -87,15 +99,21 @@ def run_jobs(
             collect(results.pop(collected))
             collected += 1
 
-    try:
-        while work_one():
-            collect_ready()
-    finally:
+    def dismiss_helpers() -> None:
         with lock:
             stop.set()
         for helper in helpers:
             if helper.ident is not None:
                 helper.join()
+
+    try:
+        while work_one():
+            collect_ready()
+        dismiss_helpers()
+    except BaseException:
+        abandoned.set()
+        dismiss_helpers()
+        raise
     if failures:
         raise failures[min(failures)]
     collect_ready()

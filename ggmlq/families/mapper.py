@@ -4,15 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import BadValueError, printable, quoted, suggestion
+from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..model import views
-from ..model.model import LazyTensor
+from ..model.tensor import LazyTensor, Tensors
+from ..parsing.layer_lists import MAX_LAYERS
 from ..parsing.settings import Settings
 from ..qtype import INTEGERS
+from ..remarks import warn
 from .mapping import Captures, TensorMapping, TensorRule, captures_of
-
-Tensors = dict[str, LazyTensor]
-_MAX_LAYERS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def _placements_of(name: str, rules: Iterable[TensorRule]) -> list[Placement]:
     ]
 
 
-class Placer:
+class Mapper:
     def __init__(self, mapping: TensorMapping, config: Settings, origin: str) -> None:
         self.mapping, self.config, self._origin = mapping, config, origin
         self._rules = [r for r in mapping.rules if r.when is None or config.flag(r.when)]
@@ -71,12 +70,12 @@ class Placer:
     def stored_transposed(self, name: str) -> bool:
         return any(found.rule.transpose for found in _placements_of(name, self._rules))
 
-    def place(self, tensors: Tensors, warnings: list[str]) -> list[LazyTensor]:
+    def place(self, tensors: Tensors) -> list[LazyTensor]:
         placements = list(dict.fromkeys(p for name in tensors for p in self._claims(name)))
         self._check_complete(placements, tensors)
         placed: Tensors = {}
         for placement in placements:
-            if not placement.targets or self.is_shared(placement, tensors, warnings):
+            if not placement.targets or self.is_shared(placement, tensors):
                 continue
             tensor = self._shaped(self.build(placement, tensors), placement)
             for target in placement.targets:
@@ -88,14 +87,14 @@ class Placer:
                 placed[target] = replace(tensor, name=target)
         return list(placed.values())
 
-    def is_shared(self, placement: Placement, tensors: Tensors, warnings: list[str]) -> bool:
+    def is_shared(self, placement: Placement, tensors: Tensors) -> bool:
         name = placement.sources[0]
         twin = self.ties().get(name)
         if twin is None or twin not in tensors:
             return False
         if views.same_values(tensors[name], tensors[twin]):
             return True
-        warnings.append(f"{quoted(name)} differs from {quoted(twin)}, so they are no longer tied.")
+        warn(f"{quoted(name)} differs from {quoted(twin)}, so they are no longer tied.")
         return False
 
     def _claims(self, name: str) -> list[Placement]:
@@ -104,7 +103,7 @@ class Placer:
             if idle := _placements_of(name, self.mapping.rules):
                 raise self._error(name, f"is there, but config.json lacks {idle[0].rule.when}.")
             near = suggestion(name, (p for rule in self._rules for p in rule.sources))
-            raise self._error(name, f"matches no rule of {title}; see --mapping.{near}")
+            raise self._error(name, f"matches no rule of {title}; see {option('mapping')}.{near}")
         if len(found) > 1 and not all(placement.rule.rows for placement in found):
             first, second = (quoted(placement.rule.sources[0]) for placement in found[:2])
             raise self._error(name, f"matches twice in {title}: {first} and {second}.")
@@ -120,9 +119,13 @@ class Placer:
         filled = {(placement.rule, placement.captures.layer) for placement in placements}
         needed = list(placements)
         for rule in self._rules:
-            count = 0 if rule.layers is None else self.config.count(rule.layers, most=_MAX_LAYERS)
-            for layer in () if rule.optional else range(count) or [None]:
-                needed += [] if (rule, layer) in filled else [Placement(rule, Captures(layer))]
+            layers: Sequence[int | None] = [None]
+            if rule.layers is not None:
+                count = self.config.count(rule.layers, most=MAX_LAYERS)
+                layers = range(min(count, len(tensors) + 1))  # enough to find one that is missing
+            if not rule.optional:
+                unfilled = (layer for layer in layers if (rule, layer) not in filled)
+                needed += [Placement(rule, Captures(layer)) for layer in unfilled]
         missing = [(name, p) for p in needed for name in p.sources if name not in tensors]
         if missing:
             name, placement = missing[0]
@@ -149,7 +152,8 @@ class Placer:
                 raise self._error(part.name, f"has shape {part.shape}, unlike those it joins.")
         tensor = views.stacked(parts)
         if rule.rows:
-            first, stop, *_ = (*(config.count(n, least=0) for n in rule.rows), tensor.shape[0])
+            first = config.count(rule.rows[0], least=0)
+            stop = config.count(rule.rows[1], least=0) if len(rule.rows) > 1 else tensor.shape[0]
             if not first < stop <= tensor.shape[0]:
                 raise self._error(
                     tensor.name, f"has shape {tensor.shape}, and no rows from {first} to {stop}."
@@ -194,7 +198,8 @@ class Placer:
         if formulas is None:
             return tensor
         shape = tuple(map(self.config.count, formulas))
-        if tensor.shape != shape and not tensor.shape == shape[:1] == (math.prod(shape),):
+        is_column = math.prod(shape[1:]) == 1
+        if tensor.shape != shape and not (is_column and tensor.shape == shape[:1]):
             raise self._error(
                 tensor.name,
                 f"gives shape {tensor.shape}, but config.json implies {shape}, from "

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from ..errors import BadValueError, printable, quoted, suggestion
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings, is_formula, shown
 from ..parsing.text_files import parse_json, read_text
+from .family import Family
 
 VERSION = 1
 LAYER = "{n}"
@@ -237,3 +238,11 @@ def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
         shape=rule.shape and rule.shape[:1],
     )
     return [rule, of_bias]
+
+
+@cache
+def mapping_of(family: Family) -> TensorMapping | None:
+    if family.table is None:
+        return None
+    document = {"version": VERSION, "architecture": family.architecture, **family.table}
+    return parse_mapping(document, f"the {family.model_types[0]} mapping")

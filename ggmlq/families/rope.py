@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..model.metadata import Kind, Value
-from ..model.model import LazyTensor
+from ..model.tensor import LazyTensor
 from ..model.views import constant
 from ..parsing.settings import Settings, shown
 

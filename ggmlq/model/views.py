@@ -4,11 +4,9 @@ A row here is a slice along the first axis, so the same operations serve weights
 """
 
 import math
-import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,13 +16,14 @@ from numpy.typing import NDArray
 from ..encoding.array_checks import Bytes, Floats
 from ..encoding.codec import backend
 from ..encoding.pieces import Piece, pieces
+from ..encoding.sharing import shared_recent
 from ..qtype import QType, is_quantized, nbytes
-from .model import LazyTensor
+from .tensor import LazyTensor
 
 Rows = Callable[[int, int], NDArray[Any]]  # from the first row and the one after the last
 
 _BAND_BYTES = 12 << 20
-_BANDS_KEPT = 3
+_BANDS_KEPT = 3  # of all tensors together
 _READ_BYTES = 1 << 20
 _GAP_WORTH_A_READ = 32 << 10  # reading this much costs about as much as one more call
 
@@ -107,7 +106,8 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
         for part, start in zip(parts, starts, strict=False):
             first = max(piece.start - start, 0)
             stop = min(piece.start + piece.size - start, part.size)
-            chunks += [part.read(Piece(first, stop - first))] if first < stop else []
+            if first < stop:
+                chunks.append(part.read(Piece(first, stop - first)))
         return chunks[1] if len(chunks) == 2 else np.concatenate(chunks)
 
     rows = sum(part.shape[0] for part in parts)
@@ -152,19 +152,14 @@ def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
 
 
 class _Transposer:
-    """A row of the result is spread over the whole source, so columns are read a band at a time.
-
-    Only the last few bands of all tensors are kept, and they go when their tensor does.
-    """
-
-    _loaded: "deque[tuple[weakref.ref[_Transposer], int]]" = deque()  # noqa: RUF012
+    """A row of the result is spread over the whole source, so columns are read a band at a time."""
 
     def __init__(self, source: LazyTensor) -> None:
         self.source = source
         self._element = np.dtype(f"u{source.qtype.block_bytes}")
         self._band_width = max(1, _BAND_BYTES // max(nbytes(source.qtype, source.shape[0]), 1))
-        self._bands: dict[int, NDArray[Any]] = {}
-        self._lock = threading.Lock()
+        self._bands = shared_recent("bands", _BANDS_KEPT)
+        self._key = object()  # not `self`, which the bands would then keep alive
 
     def __call__(self, piece: Piece) -> Bytes:
         return _reader(self.source.shape[0], self.source.qtype, self._rows)(piece)
@@ -173,21 +168,10 @@ class _Transposer:
         height, width = self.source.shape[0], self._band_width
         out = np.empty((stop - first, height), self._element)
         for start in range(first - first % width, stop, width):
-            columns = self._band(start)[:, max(first - start, 0) : stop - start]
+            band = self._bands.get((self._key, start), partial(self._load, start))
+            columns = band[:, max(first - start, 0) : stop - start]
             _transpose_into(out[max(start - first, 0) :][: columns.shape[1]], columns)
         return out
-
-    def _band(self, start: int) -> NDArray[Any]:
-        with self._lock:
-            band = self._bands.get(start)
-            if band is None:
-                self._loaded.append((weakref.ref(self), start))
-                if len(self._loaded) > _BANDS_KEPT:
-                    reference, oldest = self._loaded.popleft()
-                    if owner := reference():
-                        owner._bands.pop(oldest, None)
-                band = self._bands[start] = self._load(start)
-        return band
 
     def _load(self, start: int) -> NDArray[Any]:
         source, (height, columns) = self.source, self.source.shape

@@ -5,83 +5,92 @@ its output has gain² + bias², and a matrix's output has its squared rows weigh
 """
 
 import threading
+from functools import partial
 
 import numpy as np
 
 from ..encoding.array_checks import Floats
 from ..encoding.codec import backend
 from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces
-from ..encoding.threads import run_jobs
-from ..model.model import LazyModel, LazyTensor, block_number
+from ..encoding.sharing import SharedJobs
+from ..families.naming import EMBEDDINGS, OUTPUT
+from ..families.registry import family_of, predicts_tokens
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import INTEGERS
-from .presets.mixtures import is_tied
-from .roles import OUTPUT
-
-# Those that normalise before attention and before the feed-forward block, with these names.
-KNOWN_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")
-_NORM_BEFORE = {
-    **dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv"), "attn_norm"),
-    **dict.fromkeys(("ffn_up", "ffn_gate", "ffn_up_exps", "ffn_gate_exps"), "ffn_norm"),
-}
 
 
 class Estimator:
-    def __init__(self, model: LazyModel, threads: int | None) -> None:
-        known = model.architecture in KNOWN_ARCHITECTURES and not model.bare
-        usable = (t for t in model.tensors if t.qtype not in INTEGERS and t.size)
-        self._tensors = {tensor.name: tensor for tensor in usable if known}
-        self._output = "token_embd.weight" if is_tied(model) else OUTPUT
-        self._down_inputs: dict[LazyTensor, Floats] = {}
-        self._threads, self._one_at_a_time = threads, threading.Lock()
+    """Threads that want the same estimate share the work."""
 
-    def covers(self, tensor: LazyTensor) -> bool:
+    def __init__(self, model: LazyModel) -> None:
+        self._family = family_of(model)
+        usable = (t for t in model.tensors if t.qtype not in INTEGERS and t.size)
+        self._tensors = {(t.tags.stack, t.tags.layer, t.tags.part): t for t in usable}
+        self._embedding_is_output = model.tied and predicts_tokens(model)
+        self._started: dict[str, tuple[Floats, SharedJobs]] = {}
+        self._finished: dict[str, Floats] = {}
+        self._lock = threading.Lock()
+
+    def covers(self, tensor: TensorInfo) -> bool:
         return bool(self._norm_before(tensor) or self._matrices_before(tensor))
 
-    def inputs(self, tensor: LazyTensor) -> Floats:
+    def inputs(self, tensor: TensorInfo) -> Floats:
         """The mean square of each column's input, for a tensor that is covered."""
         with np.errstate(all="ignore"):
             if norm := self._norm_before(tensor):
                 squares = np.square(norm.read_floats())
-                bias = self._tensors.get(norm.name.removesuffix("weight") + "bias")
+                bias = self._beside(norm, norm.tags.part.removesuffix("weight") + "bias")
                 if bias and bias.shape == norm.shape:
                     squares += np.square(bias.read_floats())
-            elif (cached := self._down_inputs.get(tensor)) is not None:
-                squares = cached
             else:
-                squares = np.ones(tensor.columns, np.float32)
-                for matrix in self._matrices_before(tensor):
-                    squares *= self.outputs(matrix)
-                self._down_inputs[tensor] = squares
+                squares = self.finish_reading(tensor)
         return squares if np.isfinite(squares).all() else np.ones_like(squares)
 
-    def outputs(self, matrix: LazyTensor) -> Floats:
-        """The mean square of each row's output."""
-        inputs, columns = self.inputs(matrix), matrix.columns
-        energies = np.empty(matrix.size // columns, np.float32)
+    def reads_matrices(self, tensor: TensorInfo) -> bool:
+        """Then the estimate is slow, and all threads that wait for it should `finish_reading`."""
+        return bool(self._matrices_before(tensor))
 
-        def work(piece: Piece) -> None:
-            rows = matrix.read_floats(piece).reshape(-1, columns)
-            backend().row_energies(rows, inputs, energies[piece.start // columns :][: len(rows)])
+    def finish_reading(self, tensor: TensorInfo) -> Floats:
+        """The product of the mean squares that the matrices before this one put out."""
+        with self._lock:
+            if tensor.name in self._finished:
+                return self._finished[tensor.name]
+            if tensor.name not in self._started:
+                self._started[tensor.name] = self._start_reading(tensor)
+            energies, jobs = self._started[tensor.name]
+        jobs.finish()
+        with self._lock, np.errstate(all="ignore"):
+            self._started.pop(tensor.name, None)
+            return self._finished.setdefault(tensor.name, energies.prod(axis=0))
 
-        with self._one_at_a_time:  # the caller's other threads wait for this, so it uses as many
-            run_jobs(work, pieces(matrix.shape), self._threads)
-        return energies
+    def _start_reading(self, tensor: TensorInfo) -> tuple[Floats, SharedJobs]:
+        matrices = self._matrices_before(tensor)
+        energies = np.empty((len(matrices), tensor.columns), np.float32)
+        jobs = []
+        for matrix, out in zip(matrices, energies, strict=True):
+            inputs = self.inputs(matrix)
+            jobs += [partial(_row_energies, matrix, inputs, out, p) for p in pieces(matrix.shape)]
+        return energies, SharedJobs(jobs)
 
-    def _sibling(self, tensor: LazyTensor, part: str) -> LazyTensor | None:
-        return self._tensors.get(f"blk.{block_number(tensor.name)}.{part}.weight")
+    def _beside(self, tensor: TensorInfo, part: str) -> LazyTensor | None:
+        return self._tensors.get((tensor.tags.stack, tensor.tags.layer, part))
 
-    def _norm_before(self, tensor: LazyTensor) -> LazyTensor | None:
-        norm = self._tensors.get("output_norm.weight") if tensor.name == self._output else None
-        for part, norm_name in _NORM_BEFORE.items():
-            if tensor.name.endswith(f".{part}.weight"):
-                norm = self._sibling(tensor, norm_name)
+    def _norm_before(self, tensor: TensorInfo) -> LazyTensor | None:
+        is_output = self._embedding_is_output and tensor.tags.part == EMBEDDINGS[0]
+        part = self._family.norm_before.get(OUTPUT if is_output else tensor.tags.part)
+        norm = self._beside(tensor, part) if part else None
         fits = norm and norm.shape == (tensor.columns,) and tensor.columns <= PIECE_WEIGHTS
         return norm if fits else None
 
-    def _matrices_before(self, tensor: LazyTensor) -> list[LazyTensor]:
-        """For ffn_down: up, and the gate that multiplies it."""
-        if not tensor.name.endswith(".ffn_down.weight"):
-            return []
-        found = [m for part in ("ffn_up", "ffn_gate") if (m := self._sibling(tensor, part))]
+    def _matrices_before(self, tensor: TensorInfo) -> list[LazyTensor]:
+        parts = self._family.matrices_before.get(tensor.tags.part, ())
+        found = [matrix for part in parts if (matrix := self._beside(tensor, part))]
         fit = all(m.shape[:-1] == (tensor.columns,) and self._norm_before(m) for m in found)
         return found if fit else []
+
+
+def _row_energies(matrix: LazyTensor, inputs: Floats, out: Floats, piece: Piece) -> None:
+    rows = matrix.read_floats(piece).reshape(-1, matrix.columns)
+    first = piece.start // matrix.columns
+    backend().row_energies(rows, inputs, out[first : first + len(rows)])

@@ -1,92 +1,82 @@
 """Planning a GGUF file from a preset or a size, and rules."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..containers import gguf_writer
-from ..containers.layout import FileLayout, Typed
-from ..errors import BadValueError, printable
-from ..model.model import LazyModel, LazyTensor
+from ..containers.destinations import check_space, try_folder
+from ..containers.layout import FileLayout
+from ..errors import BadValueError, option
+from ..families.registry import family_of
+from ..model.metadata import Value
+from ..model.model import LazyModel
+from ..model.tensor import listed
 from ..qtype import QType, is_quantized
-from ..transforms.layers import keep_layers
-from .importance import Importances
+from ..remarks import object_to, warn
+from .fallbacks import fitting_type, object_to_fallbacks
+from .inputs import Inputs
 from .metadata import output_metadata, parse_overrides
 from .options import Options
-from .plan import Decision, Plan, check_requantizing, listed
-from .presets.mixtures import Mixture, is_tied, layer_count
+from .plan import Decision, Plan
+from .presets.mixtures import Mixture, output_order
 from .presets.table import PRESETS, Preset, as_preset
 from .recipes.recipe import Recipe
 from .recipes.rules import first_match, ordered_rules, unselected_tensors
-from .roles import fitting_type, output_order, why_not_converted
-from .size.fitting import fit_to_size, parse_size, preset_like
+from .refusals import check_objections, check_requantizing
+from .size.fitting import SizeFit, preset_like
+from .size.target import parse_size
+from .weighting import Weighting
 
 
-def plan_gguf(
-    source: LazyModel,
-    path: str,
-    base: str,
-    recipe: Recipe,
-    layers: Sequence[int] | None,
-    options: Options,
-) -> Plan:
-    warnings = list(source.warnings)
-    size = parse_size(base)
+def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Options) -> Plan:
+    model, size = inputs.model, parse_size(base)
     preset = PRESETS["COPY"] if size else as_preset(base)
-    overrides = parse_overrides(options.override_kv)
-    model = source if layers is None else keep_layers(source, layers)
-    if not (options.keep_split or model.bare):
-        model = replace(model, tensors=sorted(model.tensors, key=output_order))
     if size and options.pure:
-        raise BadValueError("--pure needs a preset, and a size target chooses a mixture of types.")
-    if options.leave_output_tensor and is_tied(model):
-        warnings.append("--leave-output-tensor does nothing: the model has no output.weight.")
+        raise BadValueError(
+            f"{option('pure', True)} needs a preset, and a size target chooses a mixture of types."
+        )
+    if options.keep_split and options.split_max_size is not None:
+        raise BadValueError(
+            f"Give {option('keep_split', True)} or {option('split_max_size')}, not both."
+        )
+    if options.leave_output_tensor and model.tied:
+        warn(f"{option('leave_output_tensor', True)} does nothing: the model has no output.weight.")
     if not (size or recipe.rules):
-        options = _without_idle_flags(options, preset, is_tied(model), warnings)
+        options = _without_idle_flags(options, preset, model.tied)
+    overrides, weighting = parse_overrides(options.override_kv), Weighting(inputs, options)
 
-    importances = Importances(model, options, warnings)
-    mixture = None
-    if preset.base is not None and is_quantized(preset.base) and not (options.pure or model.bare):
-        seen = replace(model, metadata=source.metadata | overrides)
-        count = layer_count(replace(seen, tensors=source.tensors))
-        mixture = Mixture(preset, preset.base, seen, count, importances.imatrix is not None)
+    mixture = _mixture(inputs, preset, overrides, options)
     decisions, unruled = _decide(model, preset, mixture, recipe, options)
+    object_to_fallbacks(decisions)
+    for problem in gguf_writer.loader_problems(decisions):
+        object_to(problem)
 
     def lay_out(named: Preset) -> list[FileLayout]:
-        typed = [decision.typed for decision in decisions]
-        last_key = None if layers is None else f"{model.architecture}.block_count"
-        types = [qtype for _, qtype in typed]
-        metadata = output_metadata(
-            model.metadata, named, types, overrides, importances.imatrix, last_key
-        )
-        shards = _shards(replace(model, metadata=metadata), path, typed, options)
-        if shards is None:
-            return [gguf_writer.lay_out_file(path, metadata, typed)]
-        return gguf_writer.lay_out_shards(path, metadata, shards)
+        types = [decision.qtype for decision in decisions]
+        metadata = output_metadata(inputs, named, types, overrides)
+        return _lay_out(path, metadata, decisions, model.shards, options)
+
+    def total_size() -> int:
+        return sum(layout.size for layout in lay_out(PRESETS["F16"]))
 
     if size:
         check_requantizing(model, [replace(d, qtype=QType.F32) for d in unruled], options)
-        fit_to_size(
-            size,
-            model,
-            unruled,
-            importances,
-            options,
-            lambda: sum(f.size for f in lay_out(PRESETS["F16"])),
-        )
+        fit = SizeFit(size, model, unruled, weighting, total_size)
+        expected = fit.check_from_headers()
+        check_objections(model, options)
+        if not options.dry_run:
+            try_folder(path)
+            check_space([FileLayout(path, expected)])
+        fit.choose_types()
         preset = preset_like(decisions)
     check_requantizing(model, decisions, options)
-    importances.assign(decisions, preset.name)
-    problems = _fallback_problems(decisions) + _include_problems(model, decisions)
-    problems += gguf_writer.loader_problems([d.typed for d in decisions])
-    if problems and options.strict:
-        raise BadValueError(f"{printable(model.path)}: {problems[0]} --strict refuses that.")
-    return Plan(model, preset.name, decisions, lay_out(preset), warnings + problems)
+    weighting.assign(decisions, preset.name)
+    _object_to_forced(model, decisions)
+    check_objections(model, options)
+    return Plan(inputs.spec, options.effort, preset.name, decisions, lay_out(preset))
 
 
-def _without_idle_flags(
-    options: Options, preset: Preset, tied: bool, warnings: list[str]
-) -> Options:
+def _without_idle_flags(options: Options, preset: Preset, tied: bool) -> Options:
     """Where llama-quantize ignores a flag without a word, ignore it too, but say so."""
     if not options.pure and preset.base is not None and is_quantized(preset.base):
         return options
@@ -95,79 +85,85 @@ def _without_idle_flags(
         idle["output_tensor_type"] = None
     if preset.base is None:
         idle["token_embedding_type"] = None
-    cause = "--pure" if options.pure else f"the target {preset.name}"
-    warnings += [
-        f"--{name.replace('_', '-')} is ignored with {cause}, as in llama-quantize; "
-        "a recipe's rules always apply."
-        for name, unset in idle.items()
-        if getattr(options, name) != unset
-    ]
+    cause = option("pure", True) if options.pure else f"the target {preset.name}"
+    for name, unset in idle.items():
+        if getattr(options, name) != unset:
+            warn(
+                f"{option(name)} is ignored with {cause}, as in llama-quantize; "
+                "a recipe's rules always apply."
+            )
     return replace(options, **idle)
+
+
+def _mixture(
+    inputs: Inputs, preset: Preset, overrides: dict[str, Value], options: Options
+) -> Mixture | None:
+    if preset.base is None or not is_quantized(preset.base) or options.pure:
+        return None
+    if not family_of(inputs.model).for_llama_cpp:
+        return None
+    # As in llama-quantize, it sees the overrides, and the layer count from before any pruning.
+    metadata = inputs.source.metadata | overrides
+    layers = replace(inputs.source, metadata=metadata).layer_count
+    has_imatrix = inputs.importances.imatrix is not None
+    return Mixture(
+        preset, preset.base, replace(inputs.model, metadata=metadata), layers, has_imatrix
+    )
 
 
 def _decide(
     model: LazyModel, preset: Preset, mixture: Mixture | None, recipe: Recipe, options: Options
 ) -> tuple[list[Decision], list[Decision]]:
-    """All the decisions, and those among them that no rule made."""
-    rules = ordered_rules(recipe, options, tied=is_tied(model))
-    unselected = unselected_tensors(
-        model, lambda tensor: why_not_converted(tensor, model.bare), recipe, options, rules
-    )
+    """All the decisions in the output's order, and those among them that no rule made."""
+    rules = ordered_rules(recipe, options, tied=model.tied)
+    unselected = unselected_tensors(model, recipe, options, rules)
+    for_llama_cpp, tensors = family_of(model).for_llama_cpp, list(enumerate(model.tensors))
+    if for_llama_cpp and not options.keep_split:
+        tensors.sort(key=lambda item: output_order(item[1]))
     decisions, unruled = [], []
-    for tensor in model.tensors:
+    for index, tensor in tensors:
+        decision = Decision(index, tensor.info(), tensor.qtype, "copied")
+        decisions.append(decision)
         if tensor in unselected:
-            decisions.append(Decision(tensor, tensor.qtype, unselected[tensor], selected=False))
+            decision.reason, decision.selected = unselected[tensor], False
         elif rule := first_match(rules, tensor):
-            decisions.append(_fitted(model, tensor, rule.qtype, rule.origin))
+            _give_type(decision, rule.qtype, rule.origin, for_llama_cpp)
         else:
-            plain = preset.base, "copied" if preset.base is None else "base type"
-            decisions.append(
-                _fitted(model, tensor, *(mixture.choose(tensor) if mixture else plain))
-            )
-            unruled.append(decisions[-1])
+            unruled.append(decision)
+            if mixture:
+                _give_type(decision, *mixture.choose(tensor), for_llama_cpp)
+            elif preset.base is not None:
+                _give_type(decision, preset.base, "base type", for_llama_cpp)
     return decisions, unruled
 
 
-def _fitted(model: LazyModel, tensor: LazyTensor, wanted: QType | None, reason: str) -> Decision:
+def _give_type(decision: Decision, wanted: QType | None, reason: str, for_llama_cpp: bool) -> None:
+    decision.reason, tensor = reason, decision.tensor
     if wanted is None:
-        return Decision(tensor, tensor.qtype, reason)
+        return
     qtype = fitting_type(tensor, wanted)
-    if qtype is wanted:
-        return Decision(tensor, qtype, reason)
-    qtype = tensor.qtype if model.bare and not is_quantized(qtype) else qtype
-    reason = f"fallback: rows of {tensor.columns} do not fit {wanted.name} ({reason})"
-    return Decision(tensor, qtype, reason, fallback_from=wanted)
+    if qtype is not wanted:
+        decision.reason = f"fallback: rows of {tensor.columns} do not fit {wanted.name} ({reason})"
+        decision.fallback_from = wanted
+    if qtype is wanted or is_quantized(qtype) or for_llama_cpp:
+        decision.qtype = qtype
 
 
-def _fallback_problems(decisions: list[Decision]) -> list[str]:
-    groups: dict[tuple[QType, QType], list[LazyTensor]] = {}
-    for decision in decisions:
-        if decision.fallback_from is not None:
-            groups.setdefault((decision.fallback_from, decision.qtype), []).append(decision.tensor)
-    return [
-        f"Fallback from {wanted.name} to {qtype.name}, for rows that are not a multiple of "
-        f"{wanted.block_size}: {listed(tensors, 2)}."
-        for (wanted, qtype), tensors in groups.items()
-    ]
+def _object_to_forced(model: LazyModel, decisions: list[Decision]) -> None:
+    forced = [d.tensor for d in decisions if d.converts and d.tensor.tags.kept]
+    if forced and family_of(model).for_llama_cpp:
+        object_to(f"llama.cpp may not run this file: it expects {listed(forced)} unconverted.")
 
 
-def _include_problems(model: LazyModel, decisions: list[Decision]) -> list[str]:
-    forced = [d.tensor for d in decisions if d.converts and why_not_converted(d.tensor, model.bare)]
-    if model.bare or not forced:
-        return []
-    return [f"llama.cpp may not run this file: it expects {listed(forced)} unconverted."]
-
-
-def _shards(
-    model: LazyModel, path: str, typed: list[Typed], options: Options
-) -> list[list[Typed]] | None:
-    if options.keep_split and options.split_max_size is not None:
-        raise BadValueError("Give --keep-split or --split-max-size, not both.")
+def _lay_out(
+    path: str, metadata: dict[str, Value], decisions: list[Decision], count: int, options: Options
+) -> list[FileLayout]:
     if options.split_max_size is not None:
-        return gguf_writer.split_by_size(path, model.metadata, typed, options.split_max_size)
-    if not options.keep_split:
-        return None
-    shards: list[list[Typed]] = [[] for _ in range(model.shards)]
-    for tensor, qtype in typed:
-        shards[tensor.shard].append((tensor, qtype))
-    return shards
+        shards = gguf_writer.split_by_size(path, metadata, decisions, options.split_max_size)
+    elif options.keep_split:
+        shards = [[] for _ in range(count)]
+        for decision in decisions:
+            shards[decision.tensor.shard].append(decision)
+    else:
+        return [gguf_writer.lay_out_file(path, metadata, decisions)]
+    return gguf_writer.lay_out_shards(path, metadata, shards)

@@ -6,9 +6,11 @@ from typing import Any
 
 from ..containers.gguf_reader import SPLIT_KEYS
 from ..containers.imatrix import Imatrix
-from ..errors import BadValueError, quoted
+from ..errors import BadValueError, option, quoted
 from ..model.metadata import Kind, Value, encode_name, set_last
 from ..qtype import QType
+from ..transforms.layers import KeepLayers
+from .inputs import Inputs
 from .presets.table import Preset, find_preset
 
 _QUANTIZATION_VERSION = 2
@@ -27,7 +29,7 @@ def parse_overrides(pairs: Sequence[tuple[str, Any]]) -> dict[str, Value]:
     overrides: dict[str, Value] = {}
     for key, given in pairs:
         if not key or key in SPLIT_KEYS:
-            raise BadValueError(f"--override-kv cannot set the key {quoted(key)}.")
+            raise BadValueError(f"{option('override_kv')} cannot set the key {quoted(key)}.")
         try:
             if isinstance(given, str):
                 kind, text = given.split(":", 1)
@@ -36,8 +38,8 @@ def parse_overrides(pairs: Sequence[tuple[str, Any]]) -> dict[str, Value]:
                 set_last(overrides, key, _typed(given))
         except (KeyError, ValueError):
             raise BadValueError(
-                f"--override-kv takes KEY=TYPE:VALUE, where TYPE is int, float, bool (true or "
-                f"false) or str; not {quoted(f'{key}={given}')}."
+                f"{option('override_kv')} takes KEY=TYPE:VALUE, where TYPE is int, float, bool "
+                f"(true or false) or str; not {quoted(f'{key}={given}')}."
             ) from None
     return overrides
 
@@ -50,21 +52,18 @@ def _typed(value: object) -> Value:
 
 
 def output_metadata(
-    source: dict[str, Value],
-    preset: Preset,
-    types: Sequence[QType],
-    overrides: dict[str, Value],
-    imatrix: Imatrix | None,
-    last_key: str | None,
+    inputs: Inputs, preset: Preset, types: Sequence[QType], overrides: dict[str, Value]
 ) -> dict[str, Value]:
     """The keys are set in llama-quantize's order, so that equal files have equal bytes."""
+    source, imatrix = inputs.model.metadata, inputs.importances.imatrix
     metadata = dict(source)
     set_last(metadata, "general.quantization_version", Value.of(Kind.U32, _QUANTIZATION_VERSION))
     set_last(metadata, "general.file_type", _file_type(source, preset, types))
     for key, value in (overrides | _imatrix_keys(imatrix)).items():
         set_last(metadata, key, value)
-    if last_key:
-        set_last(metadata, last_key, source[last_key])
+    if any(isinstance(edit, KeepLayers) for edit in inputs.spec.edits):
+        key = f"{inputs.model.architecture}.block_count"
+        set_last(metadata, key, source[key])
     return metadata
 
 
@@ -74,7 +73,8 @@ def _file_type(source: dict[str, Value], preset: Preset, types: Sequence[QType])
     if "general.file_type" in source:
         return source["general.file_type"]
     commonest = find_preset(Counter(types).most_common(1)[0][0].name) if types else None
-    return Value.of(Kind.U32, _GUESSED_FILE_TYPE + ((commonest and commonest.number) or 0))
+    number = commonest.number if commonest else None
+    return Value.of(Kind.U32, _GUESSED_FILE_TYPE + (number or 0))
 
 
 def _imatrix_keys(imatrix: Imatrix | None) -> dict[str, Value]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..encoding.array_checks import Effort
 from ..errors import BadTypeError, BadValueError, quoted
-from ..parsing.paths import StrPath
 from ..qtype import QType
 
 
@@ -24,7 +23,7 @@ class Options:
     output_tensor_type: QType | None = None
     token_embedding_type: QType | None = None
     tensor_type: list[tuple[str, Any]] = field(default_factory=list)
-    imatrix: StrPath | None = None
+    imatrix: str | None = None
     include_weights: list[str] = field(default_factory=list)
     exclude_weights: list[str] = field(default_factory=list)
     estimate_importance: bool = True

@@ -1,4 +1,4 @@
-"""From a TARGET in any of its forms to a plan."""
+"""A TARGET in any of its forms, as a recipe."""
 
 import os
 from collections.abc import Mapping
@@ -7,19 +7,14 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import BadTypeError, BadValueError, GgmlqError, printable
-from ..model.model import LazyModel
+from ..model.model import Container, LazyModel
 from ..parsing.paths import StrPath
 from ..parsing.text_files import parse_json, read_text
 from ..qtype import QType
-from ..sources.unconvertible import UnconvertibleModel
-from ..transforms.layers import layers_to_keep
-from .gguf_plan import plan_gguf
-from .legacy_plan import plan_legacy
-from .options import Options
-from .plan import Plan
+from ..sources.hub import HUB
 from .presets.table import as_preset, find_preset, usual_name
 from .recipes.recipe import Recipe, read_recipe, recipe_from_mapping
-from .size.fitting import parse_size
+from .size.target import parse_size
 
 Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
 
@@ -58,28 +53,26 @@ def check_spelling(target: Target) -> None:
         as_preset(text)
 
 
-def as_recipe(target: Target, model: LazyModel, notices: list[str]) -> Recipe:
-    if isinstance(model, UnconvertibleModel):
+def as_recipe(target: Target, model: LazyModel) -> Recipe:
+    if model.refusal:
         raise model.refusal
     if isinstance(target, Recipe):
         return target
     if isinstance(target, Mapping):
-        return _from_document(target, None, model, notices)
+        return _from_document(target, None, model)
     path = recipe_path(target)
     if path is None:
         return Recipe(target_text(target))
     if not path.lower().endswith(".json"):
         return read_recipe(path)
-    return _from_document(parse_json(read_text(path), path, unique_keys=True), path, model, notices)
+    return _from_document(parse_json(read_text(path), path, unique_keys=True), path, model)
 
 
-def _from_document(
-    document: Mapping[str, Any], path: str | None, model: LazyModel, notices: list[str]
-) -> Recipe:
+def _from_document(document: Mapping[str, Any], path: str | None, model: LazyModel) -> Recipe:
     if "compression_training" in document or "qat" in document:
         from .recipes.training_configs import translate  # late, since it loads the checkpoint code
 
-        return translate(document, path or "the training config", model, notices)
+        return translate(document, path or "the training config", model)
     if path is None:
         return recipe_from_mapping(document)
     if document.keys().isdisjoint(("version", "base", "rules")):
@@ -99,20 +92,7 @@ def default_destination(source: StrPath, model: LazyModel, target: Target) -> st
     if path is not None:
         label = os.path.splitext(os.path.basename(path))[0]
     else:
-        label = text.upper() if model.sections else usual_name(text) or text
+        label = text.upper() if model.container is Container.LEGACY else usual_name(text) or text
     folder = os.fspath(source) if os.path.isdir(source) else os.path.dirname(source)
-    folder = "" if os.fspath(source).startswith("hf://") else folder
-    return os.path.join(folder, f"ggml-model-{label}.{'bin' if model.sections else 'gguf'}")
-
-
-def make_plan(model: LazyModel, path: str, recipe: Recipe, options: Options) -> Plan:
-    base, warnings, layers = target_text(recipe.base), list[str](), None
-    if model.sections:
-        plan = plan_legacy(model, path, base, recipe, options)
-    else:
-        kept = None if recipe.keep_layers is None else [int(n) for n in recipe.keep_layers]
-        layers = layers_to_keep(model, kept, options.prune_layers, warnings)
-        plan = plan_gguf(model, path, base, recipe, layers, options)
-    plan.warnings += warnings
-    plan.kept_layers, plan.included = layers, [*options.include, *recipe.include]
-    return plan
+    folder = "" if os.fspath(source).startswith(HUB) else folder
+    return os.path.join(folder, f"ggml-model-{label}.{model.container.value}")

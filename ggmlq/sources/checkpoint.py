@@ -2,121 +2,123 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ..containers.folder import Folder
-from ..containers.input_file import InputFile
-from ..errors import BadValueError, GgmlqError, printable, quoted
-from ..families import whisper
-from ..families.architectures import TABLES, built_in
-from ..families.mapper import Placer, Tensors
-from ..families.mapping import TensorMapping, checked_name, parse_mapping, read_mapping
+from ..containers.input_file import InputFiles
+from ..containers.legacy import first_section
+from ..errors import BadValueError, GgmlqError, option, printable
+from ..families.family import Checkpoint, Family
+from ..families.mapper import Mapper
+from ..families.mapping import TensorMapping, checked_name, mapping_of, parse_mapping, read_mapping
+from ..families.registry import by_model_type
 from ..families.rope import rope_settings
 from ..model.metadata import Kind, Value
-from ..model.model import LazyModel, LazyTensor
-from ..parsing.paths import as_path
-from ..parsing.settings import Settings, is_number, shown
+from ..model.model import Container, LazyModel
+from ..model.tensor import LazyTensor, Tensors
+from ..parsing.settings import Settings, shown
 from ..qtype import QType
+from ..remarks import warn
 from ..tokenizers.tokenizer import Tokenizer
 from ..tokenizers.vocabulary import TOKENIZER_FILES
+from ..transforms.adapter import Adapter
 from ..transforms.lora import BaseLayout, merge
 from ..transforms.lora_on_gguf import merged_into_gguf
-from .adapters import Adapter, parse_adapters, read_adapter
+from .adapters import read_adapter
+from .conversion_options import ConversionOptions
 from .dtypes import as_tensors, refuse_packed_config
 from .hub import HUB, folder_at
-from .unconvertible import UnconvertibleModel
 from .weights import SHARD_NAME, read_weights, weights_name
 
 _FILE_TYPES = {QType.F32: 0, QType.F16: 1, QType.BF16: 32}
 
 
 @dataclass
-class Conversion:
+class Converter:
     """One opening of a source. Whoever made `files` closes them if it fails."""
 
     path: str
-    files: list[InputFile]
-    lora: Any = None
-    arch: str | None = None
-    pre_tokenizer: str | None = None
-    mapping: Any = None
-    warnings: list[str] = field(default_factory=list)
+    files: InputFiles
+    options: ConversionOptions
     _weights: tuple[dict[str, str], list[LazyTensor]] | None = None
 
     def of_converted_file(self, model: LazyModel) -> LazyModel:
         self._refuse(["arch", "pre_tokenizer", "mapping"], "is already converted")
         adapters = self._adapters()
-        model = merged_into_gguf(model, adapters, self.warnings) if adapters else model
-        return replace(model, files=self.files)
+        return merged_into_gguf(model, adapters) if adapters else model
 
     def of_weights_file(self) -> LazyModel:
         """A safetensors file or an index of shards, which is bare unless a mapping is given."""
         place, name = os.path.split(self.path)
-        folder = Folder(place, self.files, self.warnings)
-        if self.mapping is not None:
-            return self._mapped(folder, folder.settings("config.json"), self._own_mapping(), name)
+        folder = Folder(place, self.files)
+        if self.options.mapping is not None:
+            return self._by_own_mapping(Checkpoint(folder, folder.settings("config.json")), name)
         if SHARD_NAME.fullmatch(name):
-            self.warnings.append(f"{printable(name)} is one shard; for all, give its folder.")
-        if self.arch is None:
-            self.warnings.append(
-                "The tensors keep their names and there is no --arch, so no runtime may know this "
-                "file. To convert a Hugging Face model, give its folder."
+            warn(f"{printable(name)} is one shard; for all, give its folder.")
+        if self.options.arch is None:
+            warn(
+                f"The tensors keep their names and there is no {option('arch')}, so no runtime "
+                "may know this file. To convert a Hugging Face model, give its folder."
             )
-        return self._bare(folder, Settings({}, self.path), name)
+        return self._bare(Checkpoint(folder, Settings({}, self.path)), name)
 
     def of_folder(self) -> LazyModel:
-        folder = folder_at(self.path, self.files, self.warnings)
+        folder = folder_at(self.path, self.files)
         config = folder.settings("config.json")
         refuse_packed_config(config)
-        model_type = config.get("model_type")
-        if self.mapping is not None:
-            return self._mapped(folder, config, self._own_mapping())
-        if isinstance(model_type, str) and model_type in TABLES:
-            return self._mapped(folder, config, built_in(model_type))
-        if self.arch is not None:
-            return self._bare(folder, config)
-        problem = (
-            f"model_type is {shown(model_type)}" if config.values else "no such file, or empty"
-        )
+        checkpoint = Checkpoint(folder, config)
+        if self.options.mapping is not None:
+            return self._by_own_mapping(checkpoint)
+        family = _family_named_in(config)
+        if mapping := mapping_of(family):
+            return self._mapped(checkpoint, family, mapping)
+        if self.options.arch is not None:
+            return self._bare(checkpoint)
+        problem = "no such file, or empty"
+        if config.values:
+            problem = f"model_type is {shown(config.get('model_type'))}"
         refusal = config.error(
-            f"{problem}, and ggmlq converts {', '.join(TABLES)}. For another architecture pass "
-            "--mapping FILE, or --arch NAME to keep the tensors' names"
+            f"{problem}, and ggmlq converts {', '.join(by_model_type())}. For another architecture "
+            f"pass {option('mapping', 'FILE')}, or {option('arch', 'NAME')} to keep the "
+            "tensors' names"
         )
-        return self._for_reading_only(refusal, folder, config)
+        return self._for_reading_only(refusal, checkpoint)
 
-    def _refuse(self, options: Sequence[str], because: str) -> None:
-        for option in options:
-            if getattr(self, option) is not None:
-                flag = "--" + option.replace("_", "-")
+    def _refuse(self, keywords: Sequence[str], because: str) -> None:
+        for keyword in self.options.given():
+            if keyword in keywords:
+                flag = option(keyword)
                 raise BadValueError(f"{flag} does not apply: {printable(self.path)} {because}.")
 
     def _adapters(self) -> list[Adapter]:
-        return [
-            read_adapter(*item, self.files, self.warnings) for item in parse_adapters(self.lora)
-        ]
+        return [read_adapter(*item, self.files) for item in self.options.lora or ()]
 
-    def _own_mapping(self) -> TensorMapping:
-        if isinstance(self.mapping, Mapping):
-            return parse_mapping(self.mapping, "the mapping")
-        self.files.append(InputFile(as_path(self.mapping, "mapping")))
-        return read_mapping(self.files[-1].path)
+    def _by_own_mapping(self, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
+        given = self.options.mapping
+        if isinstance(given, dict):
+            mapping = parse_mapping(given, "the mapping")
+        else:
+            mapping = read_mapping(self.files.open(str(given)).path)
+        without_hooks = Family(own_tokenizer=_family_named_in(checkpoint.config).own_tokenizer)
+        return self._mapped(checkpoint, without_hooks, mapping, name)
 
     def _stored(
-        self, folder: Folder, config: Settings, name: str | None
+        self, checkpoint: Checkpoint, name: str | None
     ) -> tuple[dict[str, str], list[LazyTensor]]:
         """The header's notes, and the tensors under their own names."""
         if self._weights is None:
+            folder = checkpoint.folder
             notes, entries = read_weights(folder, name or weights_name(folder))
-            self._weights = notes, as_tensors(entries, config, self.warnings)
+            self._weights = notes, as_tensors(entries, checkpoint.config)
         return self._weights
 
-    def _bare(self, folder: Folder, config: Settings, name: str | None = None) -> LazyModel:
+    def _bare(self, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
         self._refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
-        architecture = "unknown" if self.arch is None else checked_name(self.arch, "--arch")
+        arch = self.options.arch
+        architecture = "unknown" if arch is None else checked_name(arch, option("arch"))
         adapters = self._adapters()
-        notes, stored = self._stored(folder, config, name)
+        notes, stored = self._stored(checkpoint, name)
         tensors = {tensor.name: tensor for tensor in stored}
         for adapter in adapters:
             tensors |= merge(tensors, adapter, BaseLayout())
@@ -124,77 +126,79 @@ class Conversion:
         texts |= {f"safetensors.{key}": text for key, text in sorted(notes.items())}
         metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
         return LazyModel(
-            self.path, "safetensors", list(tensors.values()), self.files, metadata,
-            bare=True, warnings=self.warnings,
-        )  # fmt: skip
+            self.path, "safetensors", list(tensors.values()), self.files, metadata, bare=True
+        )
 
     def _deferred(self, refusal: GgmlqError) -> GgmlqError:
         """Reading a model is worth a delay; a download, or a conversion with options, is not."""
-        options = (self.lora, self.arch, self.pre_tokenizer, self.mapping)
-        if self.path.startswith(HUB) or any(option is not None for option in options):
+        if self.path.startswith(HUB) or self.options.given():
             raise refusal
         return refusal
 
-    def _for_reading_only(self, refusal: GgmlqError, folder: Folder, config: Settings) -> LazyModel:
+    def _for_reading_only(self, refusal: GgmlqError, checkpoint: Checkpoint) -> LazyModel:
         self._deferred(refusal)
-        return UnconvertibleModel.of(self._bare(folder, config), refusal)
+        return replace(self._bare(checkpoint), refusal=refusal)
 
     def _mapped(
-        self, folder: Folder, config: Settings, mapping: TensorMapping, name: str | None = None
+        self, original: Checkpoint, family: Family, mapping: TensorMapping, name: str | None = None
     ) -> LazyModel:
         """All that needs no weights is checked first, since they may have to be downloaded."""
         self._refuse(["arch"], f"gets its architecture from {printable(mapping.origin)}")
-        config, adapters = mapping.configured(config), self._adapters()
+        folder, adapters = original.folder, self._adapters()
         try:
+            config = mapping.configured(family.configure(original))
             mapping.check(config)
             mapping.values(config)
             rope_keys, rope_tensors = rope_settings(config) if mapping.rope else ({}, [])
         except GgmlqError as refusal:
-            return self._for_reading_only(refusal, folder, config)
-        is_whisper, tokenizer, flaw = mapping is built_in("whisper"), None, None
-        if is_whisper:
-            self._refuse(["pre_tokenizer"], "is a Whisper model, whose file names none")
-            whisper_data = whisper.filters_and_vocabulary(folder, config)
+            return self._for_reading_only(refusal, original)
+        header, tokenizer, flaw = b"", None, None
+        if family.loader:
+            title = family.loader.title
+            self._refuse(["pre_tokenizer"], f"is a {title} model, whose file names none")
+            header = family.loader.header(Checkpoint(folder, config))
         else:
             try:
-                tokenizer = self._tokenizer(folder, config, mapping, adapters)
+                tokenizer = self._tokenizer(Checkpoint(folder, config), family, mapping, adapters)
             except GgmlqError as refusal:
                 flaw = self._deferred(refusal)
 
-        stored = self._stored(folder, config, name)[1]
+        stored = self._stored(original, name)[1]
         try:
             tensors, config = self._placed(stored, mapping, config, adapters)
         except GgmlqError as refusal:
-            return self._for_reading_only(refusal, folder, config)
-        if is_whisper:
-            return self._whisper(tensors, mapping.values(config), whisper_data)
-
-        self._warn_of_sliding_window(config)
-        metadata = _general_keys(mapping, tensors)
-        metadata |= {
-            mapping.full_key(k): v for k, v in (rope_keys | mapping.values(config)).items()
-        }
-        if tokenizer:
-            rows = (t.shape[0] for t in tensors if t.name == "token_embd.weight" and t.shape)
-            metadata = metadata | tokenizer.metadata(next(rows, None)) | metadata
-        model = LazyModel(
-            self.path, "checkpoint", tensors + rope_tensors, self.files, metadata,
-            warnings=self.warnings,
-        )  # fmt: skip
-        return UnconvertibleModel.of(model, flaw) if flaw else model
+            return self._for_reading_only(refusal, original)
+        values = rope_keys | mapping.values(config)
+        if family.loader:
+            model = LazyModel(
+                self.path, family.loader.dialect.name, tensors, self.files, values,
+                Container.LEGACY, [first_section(values.values(), header)],
+            )  # fmt: skip
+        else:
+            metadata = _gguf_metadata(mapping, values, tensors, tokenizer)
+            model = LazyModel(
+                self.path, "checkpoint", tensors + rope_tensors, self.files, metadata, refusal=flaw
+            )
+        return family.finish(model, Checkpoint(folder, config))
 
     def _tokenizer(
-        self, folder: Folder, config: Settings, mapping: TensorMapping, adapters: list[Adapter]
+        self,
+        checkpoint: Checkpoint,
+        family: Family,
+        mapping: TensorMapping,
+        adapters: list[Adapter],
     ) -> Tokenizer | None:
         if not mapping.vocabulary:
             self._refuse(["pre_tokenizer"], "gets no vocabulary from its mapping")
             return None
+        folder = checkpoint.folder
         for adapter in adapters:  # one that was trained with new tokens is saved with them
             if any(map(adapter.folder.find, TOKENIZER_FILES)):
                 folder = adapter.folder
-        override = self.pre_tokenizer
-        override = None if override is None else checked_name(override, "--pre-tokenizer")
-        return Tokenizer(folder, config, override)
+        override = self.options.pre_tokenizer
+        if override is not None:
+            checked_name(override, option("pre_tokenizer"))
+        return Tokenizer(folder, checkpoint.config, family.own_tokenizer, override)
 
     def _placed(
         self,
@@ -204,38 +208,19 @@ class Conversion:
         adapters: list[Adapter],
     ) -> tuple[list[LazyTensor], Settings]:
         """The config comes back with the vocabulary's size after the adapters."""
-        placer = Placer(mapping, config, self.path)
-        tensors: Tensors = placer.by_full_name(stored)
-        layout = BaseLayout(mapping.optional_prefix, placer.ties(), placer.stored_transposed, True)
+        mapper = Mapper(mapping, config, self.path)
+        tensors = mapper.by_full_name(stored)
+        layout = BaseLayout(mapping.optional_prefix, mapper.ties(), mapper.stored_transposed, True)
         for adapter in adapters:
             changed = merge(tensors, adapter, layout)
             if size := _new_vocabulary_size(tensors, changed, mapping, adapter):
                 config = mapping.configured(config, vocab_size=size)
             tensors |= changed
-        return Placer(mapping, config, self.path).place(tensors, self.warnings), config
+        return Mapper(mapping, config, self.path).place(tensors), config
 
-    def _whisper(
-        self, tensors: list[LazyTensor], sizes: dict[str, Value], rest: bytes
-    ) -> LazyModel:
-        for tensor in tensors:
-            if tensor.name == "proj_out.weight":
-                raise BadValueError(
-                    f"{printable(self.path)}: {quoted(tensor.name)} is not tied to the token "
-                    "embedding, and whisper.cpp has only one tensor for both."
-                )
-        sections = [whisper.section(sizes, rest)]
-        return LazyModel(
-            self.path, "whisper", tensors, self.files, sizes, sections, warnings=self.warnings
-        )
 
-    def _warn_of_sliding_window(self, config: Settings) -> None:
-        window, context = config.get("sliding_window"), config.get("max_position_embeddings")
-        used = self.mapping is None and config.get("use_sliding_window", True)
-        if used and is_number(window) and is_number(context) and window < context:
-            self.warnings.append(
-                f"llama.cpp has no sliding window for this architecture, so its results differ "
-                f"from the model's after {window} tokens."
-            )
+def _family_named_in(config: Settings) -> Family:
+    return by_model_type().get(str(config.get("model_type"))) or Family()
 
 
 def _new_vocabulary_size(
@@ -257,8 +242,19 @@ def _new_vocabulary_size(
     return sizes.pop()
 
 
-def _general_keys(mapping: TensorMapping, tensors: list[LazyTensor]) -> dict[str, Value]:
-    keys = {"general.architecture": Value.of(Kind.STRING, mapping.architecture)}
-    for qtype, _ in Counter(t.qtype for t in tensors if len(t.shape) > 1).most_common(1):
-        keys["general.file_type"] = Value.of(Kind.U32, _FILE_TYPES.get(qtype, 0))
-    return keys
+def _gguf_metadata(
+    mapping: TensorMapping,
+    values: dict[str, Value],
+    tensors: list[LazyTensor],
+    tokenizer: Tokenizer | None,
+) -> dict[str, Value]:
+    metadata = {"general.architecture": Value.of(Kind.STRING, mapping.architecture)}
+    if types := Counter(tensor.qtype for tensor in tensors if len(tensor.shape) > 1):
+        [(commonest, _)] = types.most_common(1)
+        metadata["general.file_type"] = Value.of(Kind.U32, _FILE_TYPES.get(commonest, 0))
+    metadata |= {mapping.full_key(key): value for key, value in values.items()}
+    if tokenizer:
+        rows = (t.shape[0] for t in tensors if t.name == "token_embd.weight" and t.shape)
+        for key, value in tokenizer.metadata(next(rows, None)).items():
+            metadata.setdefault(key, value)  # a mapping's own tokenizer keys win
+    return metadata

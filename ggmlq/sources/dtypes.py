@@ -12,10 +12,11 @@ from ..containers.safetensors import BITS, Entry
 from ..encoding.array_checks import Bytes, Floats
 from ..encoding.pieces import Piece
 from ..errors import quoted
-from ..model.model import LazyTensor
+from ..model.tensor import LazyTensor
 from ..model.views import float_rows, from_rows
 from ..parsing.settings import Settings, shown
 from ..qtype import COPY_ONLY, FLOATS, INTEGERS, QType
+from ..remarks import warn
 
 _NATIVE = {qtype.name: qtype for qtype in FLOATS | COPY_ONLY} | {"BOOL": QType.I8}
 _UNSIGNED = {"U8": QType.I16, "U16": QType.I32, "U32": QType.I64}  # GGML has signed types only
@@ -83,7 +84,7 @@ def _scale_names(name: str) -> list[str]:
     return names + ([f"{stem}scale_weight", f"{stem}scale"] if stem != name else [])
 
 
-def as_tensors(entries: Sequence[Entry], config: Settings, warnings: list[str]) -> list[LazyTensor]:
+def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
     by_name = {entry.name: entry for entry in entries}
     tensors = {entry.name: _plain_tensor(entry) for entry in entries}
     unscaled, scales = [], set[str]()
@@ -103,7 +104,7 @@ def as_tensors(entries: Sequence[Entry], config: Settings, warnings: list[str]) 
             )
     if unscaled:
         _check_plain_cast(unscaled, entries, bool(scales or config.get("quantization_config")))
-        warnings.append(
+        warn(
             f"{len(unscaled)} FP8 tensors, such as {quoted(unscaled[0].name)}, come without scales "
             "and are taken at face value."
         )

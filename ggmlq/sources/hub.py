@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from ..containers.folder import Folder
-from ..containers.input_file import InputFile
+from ..containers.input_file import InputFiles
 from ..errors import BadValueError, MissingExtraError, MissingPathError, printable, quoted
+from ..remarks import warn
 
 HUB = "hf://"
 _REPOSITORY = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?", re.ASCII)
@@ -16,8 +17,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 class HubFolder(Folder):
     """A file is fetched when it is first asked for, so nothing else is."""
 
-    def __init__(self, path: str, files: list[InputFile], warnings: list[str]) -> None:
-        super().__init__(path, files, warnings)
+    def __init__(self, path: str, files: InputFiles) -> None:
+        super().__init__(path, files)
         address = _REPOSITORY.fullmatch(path)
         if not address:
             raise BadValueError(f"{quoted(path)} is not of the form hf://owner/name[@revision].")
@@ -56,7 +57,7 @@ class HubFolder(Folder):
         except self._hub.utils.LocalEntryNotFoundError as error:
             if first or self._names:
                 raise self._failure(name, error.__cause__ or error) from None
-            self.warnings.append(
+            warn(
                 f"{printable(self.path)}: the Hub did not answer and {printable(name)} is not in "
                 "the cache, so it is taken not to exist."
             )
@@ -76,5 +77,5 @@ class HubFolder(Folder):
         )
 
 
-def folder_at(path: str, files: list[InputFile], warnings: list[str]) -> Folder:
-    return (HubFolder if path.startswith(HUB) else Folder)(path, files, warnings)
+def folder_at(path: str, files: InputFiles) -> Folder:
+    return (HubFolder if path.startswith(HUB) else Folder)(path, files)

@@ -1,68 +1,60 @@
-"""Opening a model of any kind, recognised from its bytes."""
+"""A source as plain data, and opening it. Its kind is recognised from its bytes."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
 
 from ..containers import gguf_reader, legacy
-from ..containers.input_file import InputFile
+from ..containers.input_file import InputFile, InputFiles
 from ..containers.recognise import refuse_impostors
 from ..containers.safetensors import INDEX_ENDING, starts_like_safetensors
+from ..families.registry import legacy_dialects, tagged
 from ..model.model import LazyModel
-from ..parsing.paths import StrPath
-
-if TYPE_CHECKING:
-    from .checkpoint import Conversion
-
-Adapter = StrPath | tuple[StrPath, float]
-Adapters = Adapter | Iterable[Adapter] | None
+from .conversion_options import ConversionOptions
+from .hub import HUB
 
 
-def open_source(
-    path: StrPath,
-    *,
-    lora: Adapters = None,
-    arch: str | None = None,
-    pre_tokenizer: str | None = None,
-    mapping: Mapping[str, Any] | StrPath | None = None,
-) -> LazyModel:
-    location, files = os.fspath(path), list[InputFile]()
+@dataclass(frozen=True)
+class SourceSpec:
+    """All that is needed to open a source again, in any process."""
 
-    def conversion() -> "Conversion":
-        from .checkpoint import Conversion
+    path: str
+    conversion: ConversionOptions = field(default_factory=ConversionOptions)
 
-        return Conversion(location, files, lora, arch, pre_tokenizer, mapping)
+    def open(self) -> LazyModel:
+        files = InputFiles()
+        try:
+            return tagged(self._read(files))
+        except BaseException:
+            files.close()
+            raise
 
-    try:
-        if location.startswith("hf://") or os.path.isdir(location):
-            return conversion().of_folder()
-        files.append(InputFile(location))
-        model = _read_ggml(files[0])
-        if model is None:
-            files.pop().close()
-            return conversion().of_weights_file()
-        files[:] = model.files
-        if all(option is None for option in (lora, arch, pre_tokenizer, mapping)):
+    def _read(self, files: InputFiles) -> LazyModel:
+        is_folder = self.path.startswith(HUB) or os.path.isdir(self.path)
+        model = None if is_folder else _read_ggml(files.open(self.path), files)
+        if model is not None and not self.conversion.given():
             return model
-        return conversion().of_converted_file(model)
-    except BaseException:
-        for file in files:
-            file.close()
-        raise
+        from .checkpoint import Converter  # late, so that other sources start quickly
+
+        converter = Converter(self.path, files, self.conversion)
+        if model is not None:
+            return converter.of_converted_file(model)
+        return converter.of_folder() if is_folder else converter.of_weights_file()
 
 
-def _read_ggml(file: InputFile) -> LazyModel | None:
+def _read_ggml(file: InputFile, files: InputFiles) -> LazyModel | None:
     """None for safetensors, or an index of them."""
     magic = file.head(4)
     if magic == gguf_reader.MAGIC:
-        return gguf_reader.read_gguf(file)
+        return gguf_reader.read_gguf(file, files)
     if magic == legacy.MAGIC:
-        return legacy.read_legacy(file)
+        return legacy.read_legacy(file, files, legacy_dialects())
     if starts_like_safetensors(file):
+        files.forget(file)
         return None
     refuse_impostors(file)
     file.require(8, "any model's header")
     if file.path.endswith((".safetensors", INDEX_ENDING)):
+        files.forget(file)
         return None
     hint = "; for a checkpoint, give its folder" if file.path.endswith(".json") else ""
     raise file.error(f"is not a GGUF, legacy GGML or safetensors file{hint}")

@@ -7,7 +7,7 @@ from ..containers.folder import Folder
 from ..containers.input_file import InputFile
 from ..containers.recognise import refuse_impostors
 from ..containers.safetensors import INDEX_ENDING, Entry, read_header, starts_like_safetensors
-from ..errors import BadValueError, MissingPathError, printable, quoted
+from ..errors import BadValueError, MissingPathError, option, printable, quoted
 
 _USUAL_STEMS = ("model", "diffusion_pytorch_model")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -28,7 +28,9 @@ def weights_name(folder: Folder) -> str:
                 return name
     where, names = printable(folder.path), folder.names()
     if "adapter_config.json" in names:
-        raise BadValueError(f"{where} is an adapter; give its base model, and this as --lora.")
+        raise BadValueError(
+            f"{where} is an adapter; give its base model, and this as {option('lora')}."
+        )
     files = [name for name in names if name.endswith(".safetensors")]
     found = [name for name in names if name.endswith(INDEX_ENDING)] or files
     if found and SHARD_NAME.fullmatch(found[0]):

@@ -19,10 +19,16 @@ _MAX_TOKENS = 1 << 22
 class Tokenizer:
     """Read and checked before the weights, which only decide how far it is padded."""
 
-    def __init__(self, folder: Folder, config: Settings, pre_tokenizer: str | None) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        config: Settings,
+        own: tuple[str, str] | None,
+        pre_tokenizer: str | None,
+    ) -> None:
         spec, options = folder.settings("tokenizer.json"), folder.settings("tokenizer_config.json")
         older = folder.settings("special_tokens_map.json")
-        vocabulary = read_vocabulary(folder, spec, options, config.get("model_type"), pre_tokenizer)
+        vocabulary = read_vocabulary(folder, spec, options, own, pre_tokenizer)
         self._vocabulary, self._numbers = vocabulary, _numbers_by_text(vocabulary)
         self._special = self._special_tokens(options, older, config)
         is_sentencepiece = vocabulary.pre_tokenizer is None

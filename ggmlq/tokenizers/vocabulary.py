@@ -2,22 +2,15 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
 
 from ..containers.folder import Folder
 from ..errors import BadValueError, MissingPathError, printable
 from ..parsing.settings import Settings, shown
+from ..remarks import warn
 from . import pre_tokenizers
 from .sentencepiece import read_sentencepiece
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# Without tokenizer.json the tokenizer's class splits the text. Only a model's own class is trusted.
-_OWN_CLASSES = {
-    "gpt2": ("GPT2Tokenizer", "gpt-2"),
-    "opt": ("GPT2Tokenizer", "gpt-2"),
-    "qwen2": ("Qwen2Tokenizer", "qwen2"),
-    "qwen3": ("Qwen2Tokenizer", "qwen2"),
-}
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NEVER_MERGED = -1e9
 
@@ -58,7 +51,11 @@ def tokens_by_number(vocab: Settings) -> dict[int, str]:
 
 
 def read_vocabulary(
-    folder: Folder, tokenizer: Settings, options: Settings, model_type: Any, override: str | None
+    folder: Folder,
+    tokenizer: Settings,
+    options: Settings,
+    own: tuple[str, str] | None,
+    override: str | None,
 ) -> Vocabulary:
     """`tokenizer` is tokenizer.json, and `options` is tokenizer_config.json; both may be empty."""
     model = tokenizer.section("model")
@@ -70,7 +67,7 @@ def read_vocabulary(
         vocabulary = _bpe_tokens(model)
         vocabulary.pre_tokenizer = override or pre_tokenizers.recognise(tokenizer)
     elif folder.find("vocab.json"):
-        vocabulary = _from_vocab_and_merges(folder, options, model_type, override)
+        vocabulary = _from_vocab_and_merges(folder, options, own, override)
     else:
         raise MissingPathError(
             f"{printable(folder.path)} has no {' or '.join(TOKENIZER_FILES)}; copy the model's "
@@ -105,11 +102,11 @@ def _bpe_tokens(model: Settings) -> Vocabulary:
 
 
 def _from_vocab_and_merges(
-    folder: Folder, options: Settings, model_type: Any, override: str | None
+    folder: Folder, options: Settings, own: tuple[str, str] | None, override: str | None
 ) -> Vocabulary:
     vocab, lines = folder.settings("vocab.json"), folder.text("merges.txt").split("\n")
     merges = [line for line in lines[lines[0].startswith("#version") :] if line]
-    own_class, name = _OWN_CLASSES.get(str(model_type), ("", None))
+    own_class, name = own or ("", None)  # only a family's own class is trusted
     is_own = options.typed("tokenizer_class", str, own_class).removesuffix("Fast") == own_class
     if not override and (not name or not is_own or options.flag("add_prefix_space")):
         raise vocab.error(
@@ -129,7 +126,7 @@ def _from_sentencepiece(folder: Folder) -> Vocabulary:
     if TokenType.BYTE not in vocabulary.types.values():
         raise file.error("has no byte tokens, and llama.cpp fails on text that needs them")
     if model.normalizes:
-        folder.warnings.append(
+        warn(
             f"{printable(file.path)} normalizes text and llama.cpp does not, so some tokens differ."
         )
     return vocabulary

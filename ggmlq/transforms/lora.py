@@ -5,20 +5,21 @@ The arithmetic is the kernels', since BLAS rounds differently from one CPU to th
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from ..encoding.array_checks import Floats
 from ..encoding.codec import backend
+from ..encoding.sharing import shared_recent
 from ..errors import quoted, suggestion
-from ..families.mapper import Tensors
-from ..model.model import LazyTensor
+from ..model.tensor import LazyTensor, Tensors
 from ..model.views import float_rows, from_rows, row_width, transposed
 from ..qtype import INTEGERS, QType
-from ..sources.adapters import Adapter
+from .adapter import Adapter
 
 _ROWS_PER_SUM = 128  # fixed, so that the order of additions never changes
+_FACTORS_KEPT = 4
 _TOKEN_INDICES = "trainable_token_indices"
 
 
@@ -74,9 +75,9 @@ class _ModuleMerger:
             self._adapt_linear()
         elif {"lora_embedding_A", "lora_embedding_B"} <= self._parts.keys():
             self._adapt_embedding()
-        for part in self._parts.values():
+        if self._parts:
             raise self._adapter.error(
-                part,
+                next(iter(self._parts.values())),
                 "would be left unused: its other factor is missing, adapter_config.json does not "
                 "call for it, or the adapter was made for another model.",
             )
@@ -206,10 +207,12 @@ def _computed(like: LazyTensor, rows: Callable[[int, int], Floats]) -> LazyTenso
 def _plus_product(
     weight: LazyTensor, left: LazyTensor, right: LazyTensor, scale: float
 ) -> LazyTensor:
+    recent = shared_recent("factors", _FACTORS_KEPT)  # each piece needs all of `right`
+
     def rows(first: int, stop: int) -> Floats:
         values, factor = float_rows(weight, first, stop), float_rows(left, first, stop)
         factor *= np.float32(scale)
-        backend().add_product(values, factor, float_rows(right))
+        backend().add_product(values, factor, recent.get(right, partial(float_rows, right)))
         return values
 
     return _computed(weight, rows)

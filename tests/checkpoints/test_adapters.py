@@ -47,7 +47,7 @@ def test_a_quantized_base_needs_allow_requantize(llama, lora, tmp_path, out):
     adapter(lora, FACTORS)
     ggmlq.quantize_file(llama, tmp_path / "q8.gguf", "q8_0")
     for target in ("q8_0", "copy"):
-        with pytest.raises(ggmlq.GgmlqError, match="--allow-requantize"):
+        with pytest.raises(ggmlq.GgmlqError, match="allow_requantize="):
             ggmlq.quantize_file(tmp_path / "q8.gguf", out, target, lora=lora)
     report = ggmlq.quantize_file(
         tmp_path / "q8.gguf", out, "q8_0", lora=lora, allow_requantize=True

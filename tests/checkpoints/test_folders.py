@@ -138,7 +138,7 @@ def test_no_file_that_is_read_is_overwritten(name, llama):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"model_type": "mamba"}, '"mamba", and ggmlq converts llama'),
+        ({"model_type": "mamba"}, '"mamba", and ggmlq converts .*llama'),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size must be a number"),
         ({"num_attention_heads": 0}, "whole number from 1"),
@@ -256,13 +256,13 @@ def test_an_unsupported_architecture_can_be_read_or_taken_bare(folder, convert, 
     edit_json(folder / "config.json", model_type="mamba")
     assert_close(float_tensors(folder), tensors)
     assert_close(convert(folder, arch="mamba"), tensors)
-    refused("--arch takes a name", folder, arch="")
+    refused("arch= takes a name", folder, arch="")
 
 
 def test_options_are_refused_where_they_do_not_apply(llama, convert, out, refused, tmp_path):
-    refused("--arch does not apply", llama, arch="llama")
+    refused("arch= does not apply", llama, arch="llama")
     save_file(random_tensors({"w": (2, 32)}), tmp_path / "w.safetensors")
-    refused("--pre-tokenizer does not apply", tmp_path / "w.safetensors", pre_tokenizer="gpt-2")
+    refused("pre_tokenizer= does not apply", tmp_path / "w.safetensors", pre_tokenizer="gpt-2")
     convert(llama)
     for option in ("arch", "pre_tokenizer", "mapping"):
         refused("does not apply.* already converted", out, **{option: "x"})

@@ -108,7 +108,7 @@ def test_empty_scalar_and_integer_tensors_pass_through(target):
 
 def test_rows_of_288_fall_back_and_the_report_says_so():
     write_one(weights(256, 288))
-    with refused("in.gguf", NAME, "--strict"):
+    with refused("in.gguf", NAME, "strict="):
         quantize_file("in.gguf", "out.gguf", "q4_k_s", strict=True)
     report = quantize_file("in.gguf", "out.gguf", "q4_k_s")
     (tensor,) = report.tensors
@@ -227,7 +227,7 @@ def test_space_is_checked_before_any_work(model, monkeypatch):
 def test_quantized_source(model):
     quantize_file(model, "q8.gguf", "q8_0")
     for target in ("q4_0", "f16", "6bpw"):
-        with refused("q8.gguf", "--allow-requantize"):
+        with refused("q8.gguf", "allow_requantize="):
             quantize_file("q8.gguf", "out.gguf", target)
     quantize_file("q8.gguf", "out.gguf", "q8_0")
     assert contents(".")["out.gguf"] == contents(".")["q8.gguf"]

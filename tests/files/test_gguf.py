@@ -166,7 +166,7 @@ def test_bad_split_options(model):
     with refused("not both"):
         quantize_file(model, "out.gguf", "q8_0", keep_split=True, split_max_size="1G")
     for size in ("big", 0, -5):
-        with refused("--split-max-size", "500M"):
+        with refused("split_max_size=", "500M"):
             quantize_file(model, "out.gguf", "q8_0", split_max_size=size)
 
 

@@ -153,14 +153,14 @@ def test_types_the_loader_lacks_are_refused(dialect, target):
 )
 def test_gguf_options_are_refused(option):
     write("gpt2")
-    with refused(next(iter(option)).replace("_", "-"), "GGUF only"):
+    with refused(next(iter(option)), "GGUF only"):
         quantize_file(SOURCE, RESULT, "q4_0", **option)
 
 
 def test_quantized_source():
     write("gptj")
     quantize_file(SOURCE, "q8.bin", "q8_0")
-    with refused("q8.bin", "--allow-requantize"):
+    with refused("q8.bin", "allow_requantize="):
         quantize_file("q8.bin", RESULT, "q4_0")
     quantize_file("q8.bin", RESULT, "q8_0")
     assert RESULT.read_bytes() == Path("q8.bin").read_bytes()

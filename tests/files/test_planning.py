@@ -100,7 +100,7 @@ def test_overrides_as_text_and_as_python_values(model):
     assert Path("one.gguf").read_bytes() == Path("two.gguf").read_bytes()
     assert (values | {"f": "x:y=z"}).items() <= metadata_of("one.gguf").items()
     for bad in ("a", "a=7", "a=int:x", "a=bool:yes", "a=float:1e99", "split.no=int:1", "=int:1"):
-        with refused("--override-kv"):
+        with refused("override_kv="):
             quantize_file(model, "out.gguf", "q8_0", override_kv=bad)
 
 
@@ -176,7 +176,7 @@ def test_imatrix_filters(model, imatrix):
     assert covered(include_weights=["attn_q", "down"]) == {"attn_q", "ffn_down"}
     assert covered(exclude_weights=["attn", "down"]) == {"ffn_up", "ffn_gate"}
     assert warned(plan(model, "q4_k", imatrix=imatrix, exclude_weights="atn"), "contains 'atn'")
-    assert warned(plan(model, "q4_k", include_weights="attn"), "without --imatrix")
+    assert warned(plan(model, "q4_k", include_weights="attn"), "without imatrix=")
     with refused("not both"):
         covered(include_weights="attn", exclude_weights="ffn")
 
@@ -193,7 +193,7 @@ def test_which_presets_need_an_imatrix(model):
 def test_every_tensor_that_lacks_an_entry_is_listed(model, imatrix, preset):
     lacking = [f"blk.{n}.attn_q.weight" for n in range(4)]
     options = {"imatrix": imatrix, "exclude_weights": "attn_q"}
-    with refused("in.gguf", *lacking, "These 4", "--allow-estimated-importance"):
+    with refused("in.gguf", *lacking, "These 4", "allow_estimated_importance="):
         quantize_file(model, "out.gguf", preset, **options)
     report = quantize_file(model, "out.gguf", preset, allow_estimated_importance=True, **options)
     assert {entry(report, name).importance for name in lacking} == {"estimated"}

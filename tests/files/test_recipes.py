@@ -93,11 +93,11 @@ def test_precedence(model):
     Path("types.txt").write_text("^output.w=q5_1")
     recipe = Recipe("q4_k_m", [Rule(r"^output\.", "q4_0"), Rule("output.w", "q4_1")])
     strongest_first = [
-        ("exclude", "^output", "F16", "--exclude ^output"),
-        ("leave_output_tensor", True, "F16", "--leave-output-tensor"),
-        ("output_tensor_type", "f32", "F32", "--output-tensor-type"),
-        ("tensor_type", ["OUTPUT=q5_0", "output=q2_k"], "Q5_0", "--tensor-type OUTPUT"),
-        ("tensor_type_file", "types.txt", "Q5_1", "--tensor-type ^output.w"),
+        ("exclude", "^output", "F16", "exclude=^output"),
+        ("leave_output_tensor", True, "F16", "leave_output_tensor=True"),
+        ("output_tensor_type", "f32", "F32", "output_tensor_type="),
+        ("tensor_type", ["OUTPUT=q5_0", "output=q2_k"], "Q5_0", "tensor_type=OUTPUT"),
+        ("tensor_type_file", "types.txt", "Q5_1", "tensor_type=^output.w"),
         ("pure", True, "Q4_0", "rule 1"),
     ]
     for start, (_, _, qtype, reason) in enumerate(strongest_first):
@@ -109,9 +109,7 @@ def test_precedence(model):
 def test_flags_that_llama_quantize_ignores_are_reported(model):
     for target, pure in (("f16", False), ("q4_0", True), ("copy", False)):
         report = plan(model, target, pure=pure, tensor_type="attn_q=q8_0")
-        assert "Q8_0" not in types_in(report).values() and warned(
-            report, "--tensor-type is ignored"
-        )
+        assert "Q8_0" not in types_in(report).values() and warned(report, "tensor_type= is ignored")
 
 
 def test_recipes_that_are_too_large_or_not_text(model):
@@ -163,7 +161,7 @@ BAD_RECIPES = [
     (RULE + "pattern = 'a'\ntype = 'f16'\nlayers = [0, 3]", "rule 1", "0-3,7"),
     (RULE + "pattern = 'blk.0.atn_q'\ntype = 'f16'", "rule 1", "Closest: blk.0.attn_q.weight"),
     (RULE + "pattern = 'attn_q'\ntype = 'f16'\nlayers = '8-9'", "rule 1", "in layers 8-9"),
-    (RULE + "pattern = 'norm'\ntype = 'q8_0'", "rule 1", "--include"),
+    (RULE + "pattern = 'norm'\ntype = 'q8_0'", "rule 1", "include="),
 ]
 
 
@@ -271,7 +269,7 @@ def test_impossible_sizes_give_the_reachable_range(sized):
         plan("in.gguf", "1bpw")
     for size in map(int, re.findall(r"\((\d+) bytes\)", str(caught.value))):
         assert 0.99 * size <= plan("in.gguf", f"{size}B").nbytes <= size
-    with refused("--pure"):
+    with refused("pure="):
         plan("in.gguf", "5bpw", pure=True)
 
 

@@ -4,14 +4,16 @@ Each row of MIXTURES says: for these presets, a tensor of these roles gets this 
 condition holds. The first row that applies wins; with none, the tensor gets the base type.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...model.model import LazyModel, LazyTensor, block_number
+from ...families.registry import family_of
+from ...model.metadata import encode_name
+from ...model.model import LazyModel
+from ...model.tags import Role
+from ...model.tensor import TensorInfo
 from ...qtype import QType
-from ..roles import OUTPUT, role_of
 from .table import Preset
 
 
@@ -19,13 +21,13 @@ from .table import Preset
 class Place:
     """Where a tensor stands, and in what kind of model."""
 
-    architecture: str
+    falcon: bool
     layers: int  # before any were pruned
     experts: int
     grouped: bool  # at least four query heads share a key head
     imatrix: bool
     value_tensors: int
-    rank: int  # how many tensors of its role came before it
+    rank: int  # how many tensors of its role come before it, in llama-quantize's order
     layer: int  # for models with experts, from its name; else the same as `rank`
     stacked: bool
     rows_fit_base: bool
@@ -36,7 +38,7 @@ def _extra_bits(index: int, count: int) -> bool:
 
 
 CONDITIONS: dict[str, Callable[[Place], bool]] = {
-    "falcon": lambda p: p.architecture == "falcon",
+    "falcon": lambda p: p.falcon,
     "odd rows": lambda p: not p.rows_fit_base,
     "stacked experts": lambda p: p.stacked,
     "8 experts": lambda p: p.experts == 8,
@@ -122,68 +124,59 @@ MIXTURES = [
     ("IQ4_NL IQ4_XS", "down", "no imatrix, first 1/8", "Q5_K"),
 ]
 
-# The layer counts of "70B" models, whose V is small enough to be worth Q5_K.
-_LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "olmo": 80, "deci": 80, "jais2": 68}
 
-
-def count_setting(model: LazyModel, key: str, default: int) -> int:
-    """One of the architecture's integer keys; of a per-layer array, the first element."""
-    stored = model.metadata.get(f"{model.architecture}.{key}")
-    value = stored.decode(1) if stored else default
-    value = value[0] if isinstance(value, list) and value else value
-    return value if isinstance(value, int) else default
-
-
-def layer_count(model: LazyModel) -> int:
-    blocks = [n for tensor in model.tensors if (n := block_number(tensor.name)) is not None]
-    return count_setting(model, "block_count", max(blocks, default=-1) + 1)
-
-
-def is_tied(model: LazyModel) -> bool:
-    return all(tensor.name != OUTPUT for tensor in model.tensors)
+def output_order(tensor: TensorInfo) -> tuple[int, bytes]:
+    block = tensor.tags.block
+    return -1 if block is None else block, encode_name(tensor.name)
 
 
 class Mixture:
-    """Call `choose` on the tensors in their output order, since some rows count them."""
+    """A tensor's type does not depend on what rules do to the others, or on the file's order."""
 
     def __init__(
         self, preset: Preset, base: QType, model: LazyModel, layers: int, imatrix: bool
     ) -> None:
         self._preset, self._base, self._layers, self._imatrix = preset, base, layers, imatrix
-        self._architecture, self._tied = model.architecture, is_tied(model)
-        self._experts = count_setting(model, "expert_count", 0)
-        heads = count_setting(model, "attention.head_count", 0)
-        key_heads = count_setting(model, "attention.head_count_kv", heads)
+        self._family, self._tied = family_of(model), model.tied
+        self._experts = model.count_setting("expert_count")
+        heads = model.count_setting("attention.head_count")
+        key_heads = model.count_setting("attention.head_count_kv", heads)
         self._grouped = key_heads > 0 and heads // key_heads >= 4
-        self._is_70b = _LAYERS_OF_70B.get(self._architecture) == layers and (
-            self._architecture != "llama" or heads != key_heads
-        )
-        self._value_tensors = sum(role_of(tensor.name) == "V" for tensor in model.tensors)
-        self._seen: Counter[str | None] = Counter()
+        self._is_70b = self._family.is_70b(layers, heads != key_heads)
+        self._value_tensors = sum(self._role(tensor) is Role.V for tensor in model.tensors)
         self._rows = [row for row in MIXTURES if row[0] == _ALL or preset.name in row[0].split()]
+        self._ranks: dict[str, int] = {}
+        seen = Counter[Role]()
+        for tensor in sorted(model.tensors, key=output_order):
+            self._ranks[tensor.name] = seen[self._role(tensor)]
+            if not tensor.tags.kept:
+                seen[self._role(tensor)] += 1
 
-    def choose(self, tensor: LazyTensor) -> tuple[QType, str]:
-        role = role_of(tensor.name)
-        role = "output" if role == "embedding" and self._tied else role
-        place = self._place(tensor, role)
+    def choose(self, tensor: TensorInfo) -> tuple[QType, str]:
+        role, place = self._role(tensor), self._place(tensor)
         qtype, reason = self._base, "base type"
         for _, roles, conditions, name in self._rows:
             applies = roles == _ALL or role in roles.split()
             if applies and all(CONDITIONS[c](place) for c in conditions.split(", ") if c):
                 if name != _BASE:
                     qtype = QType[name]
-                    reason = "mixture: " + ", ".join(filter(None, (role or "other", conditions)))
+                    reason = f"mixture: {role}, {conditions}" if conditions else f"mixture: {role}"
                 break
         exempt = self._preset.name in _IQ1_IQ2.split()
-        if role == "V" and self._is_70b and qtype in (QType.Q3_K, QType.Q4_K) and not exempt:
+        if role is Role.V and self._is_70b and qtype in (QType.Q3_K, QType.Q4_K) and not exempt:
             qtype, reason = QType.Q5_K, "mixture: V, 70B model"
         return qtype, reason
 
-    def _place(self, tensor: LazyTensor, role: str | None) -> Place:
-        rank, block = self._seen[role], block_number(tensor.name)
-        self._seen[role] += 1
+    def _role(self, tensor: TensorInfo) -> Role:
+        role = tensor.tags.role
+        if role is Role.EMBEDDING and self._tied:
+            return Role.OUTPUT
+        return Role.V if role is Role.QKV else role
+
+    def _place(self, tensor: TensorInfo) -> Place:
+        rank, block = self._ranks[tensor.name], tensor.tags.block
         return Place(
-            architecture=self._architecture,
+            falcon=self._family.is_falcon,
             layers=self._layers,
             experts=self._experts,
             grouped=self._grouped,
@@ -191,6 +184,6 @@ class Mixture:
             value_tensors=self._value_tensors,
             rank=rank,
             layer=block if self._experts >= 2 and block is not None else rank,
-            stacked=math.prod(tensor.shape[-3:-2]) > 1,
+            stacked=tensor.experts > 1,
             rows_fit_base=tensor.columns % self._base.block_size == 0,
         )

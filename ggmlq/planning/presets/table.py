@@ -25,7 +25,8 @@ _TABLE = """
 """
 _ROWS = [row.split() for line in _TABLE.strip().splitlines() for row in line.split(";")]
 PRESETS = {
-    name: Preset(name, int(number), QType[(*base, name)[0]]) for name, number, *base in _ROWS
+    name: Preset(name, int(number), QType[base[0] if base else name])
+    for name, number, *base in _ROWS
 }
 PRESETS["COPY"] = Preset("COPY", None, None)
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}

@@ -1,18 +1,20 @@
 """Flags and a recipe's rules as one ordered list, and a finished plan as a recipe."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from ...errors import BadValueError, printable, quoted, suggestion
-from ...model.model import LazyModel, LazyTensor, block_number, layer_number
+from ...errors import BadValueError, option, printable, quoted, suggestion
+from ...families.naming import EMBEDDINGS, OUTPUT
+from ...model.model import LazyModel
+from ...model.tensor import LazyTensor, TensorInfo
 from ...parsing.layer_lists import format_layers, layer_spans
 from ...parsing.patterns import compile_pattern
-from ...qtype import INTEGERS, QType
+from ...qtype import QType
+from ...transforms.layers import KeepLayers
 from ..options import Options
 from ..plan import Plan
-from ..roles import EMBEDDINGS, OUTPUT
 from .recipe import KEEP, Recipe, Rule, rule_type
 
 
@@ -24,12 +26,12 @@ class ActiveRule:
     layers: Sequence[range] | None = None
     must_match: bool = True
 
-    def matches(self, tensor: LazyTensor) -> bool:
+    def matches(self, tensor: TensorInfo) -> bool:
         if self.pattern.search(tensor.name) is None:
             return False
         if self.layers is None:
             return True
-        layer = layer_number(tensor.name)
+        layer = tensor.tags.layer
         return layer is not None and any(layer in span for span in self.layers)
 
 
@@ -39,10 +41,10 @@ def exact_pattern(name: str) -> str:
     return f"^{''.join(escaped)}$"
 
 
-def pattern_in_any_layer(name: str) -> str:
-    if block_number(name) is None:
-        return exact_pattern(name)
-    return r"^blk\.\d+\." + exact_pattern(name.split(".", 2)[2])[1:]
+def pattern_in_any_layer(tensor: TensorInfo) -> str:
+    if tensor.tags.block is None:
+        return exact_pattern(tensor.name)
+    return r"^blk\.\d+\." + exact_pattern(tensor.tags.part).removeprefix("^")
 
 
 def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRule:
@@ -53,20 +55,24 @@ def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRu
 def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> list[ActiveRule]:
     """The first rule that matches a tensor decides its type."""
     rules = [
-        ActiveRule(f"--exclude {pattern}", compile_pattern(pattern, "--exclude"), None)
+        ActiveRule(option("exclude", pattern), compile_pattern(pattern, option("exclude")), None)
         for pattern in options.exclude
     ]
     if options.leave_output_tensor:
-        rules.append(_flag_rule("--leave-output-tensor", [OUTPUT], None))
+        rules.append(_flag_rule(option("leave_output_tensor", True), [OUTPUT], None))
     if options.token_embedding_type is not None:
-        rules.append(_flag_rule("--token-embedding-type", EMBEDDINGS, options.token_embedding_type))
+        rules.append(
+            _flag_rule(option("token_embedding_type"), EMBEDDINGS, options.token_embedding_type)
+        )
     if options.output_tensor_type is not None:
-        rules.append(_flag_rule("--output-tensor-type", [OUTPUT], options.output_tensor_type))
+        rules.append(_flag_rule(option("output_tensor_type"), [OUTPUT], options.output_tensor_type))
     for pattern, qtype in options.tensor_type:
-        compiled = compile_pattern(pattern, "--tensor-type", re.IGNORECASE)
-        rules.append(ActiveRule(f"--tensor-type {pattern}", compiled, rule_type(qtype)))
+        compiled = compile_pattern(pattern, option("tensor_type"), re.IGNORECASE)
+        rules.append(ActiveRule(option("tensor_type", pattern), compiled, rule_type(qtype)))
     if tied and options.output_tensor_type is not None:
-        rules.append(_flag_rule("--output-tensor-type", EMBEDDINGS, options.output_tensor_type))
+        rules.append(
+            _flag_rule(option("output_tensor_type"), EMBEDDINGS, options.output_tensor_type)
+        )
     for number, rule in enumerate(recipe.rules, start=1):
         layers = None if rule.layers is None else layer_spans(rule.layers, "layers")
         pattern_of_rule = compile_pattern(rule.pattern, "pattern")
@@ -74,27 +80,25 @@ def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> li
     return rules
 
 
-def first_match(rules: Sequence[ActiveRule], tensor: LazyTensor) -> ActiveRule | None:
+def first_match(rules: Sequence[ActiveRule], tensor: TensorInfo) -> ActiveRule | None:
     return next((rule for rule in rules if rule.matches(tensor)), None)
 
 
 def unselected_tensors(
     model: LazyModel,
-    why_not: Callable[[LazyTensor], str | None],
     recipe: Recipe,
     options: Options,
     rules: Sequence[ActiveRule],
 ) -> dict[LazyTensor, str]:
     """Those that stay as they are, with the reason. Also refuses rules that would do nothing."""
     includes = [
-        ActiveRule(f"--include {pattern}", compile_pattern(pattern, "--include"), None)
+        ActiveRule(option("include", pattern), compile_pattern(pattern, option("include")), None)
         for pattern in (*options.include, *recipe.include)
     ]
     unselected = {
-        tensor: reason
+        tensor: tensor.tags.kept
         for tensor in model.tensors
-        if (reason := why_not(tensor))
-        and (tensor.qtype in INTEGERS or first_match(includes, tensor) is None)
+        if tensor.tags.kept and (tensor.tags.locked or first_match(includes, tensor) is None)
     }
     for rule in (*includes, *rules):
         if rule.must_match:
@@ -117,21 +121,22 @@ def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTens
     if changes and all(tensor in unselected for tensor in matched):
         raise BadValueError(
             f"{shown} matches only tensors that are never converted, such as {matched[0].label} "
-            f"({unselected[matched[0]]}). To convert them anyway, add --include."
+            f"({unselected[matched[0]]}). To convert them anyway, add {option('include')}."
         )
 
 
-def plan_as_recipe(plan: Plan) -> Recipe:
+def plan_as_recipe(plan: Plan, include: Sequence[str]) -> Recipe:
     """Every selected tensor gets a rule, so the types do not depend on presets or an imatrix."""
     groups: dict[tuple[str, QType | str], list[int]] = {}
     for decision in plan.decisions:
         if decision.selected:
-            name = decision.tensor.name
-            block, pattern = block_number(name), pattern_in_any_layer(name)
-            layers = groups.setdefault((pattern, decision.qtype if decision.converts else KEEP), [])
-            layers += [] if block is None else [block]
+            tensor, qtype = decision.tensor, decision.qtype if decision.converts else KEEP
+            layers = groups.setdefault((pattern_in_any_layer(tensor), qtype), [])
+            if tensor.tags.block is not None:
+                layers.append(tensor.tags.block)
     rules = [
         Rule(pattern, qtype, format_layers(sorted(layers)) or None)
         for (pattern, qtype), layers in sorted(groups.items(), key=lambda item: item[0][0])
     ]
-    return Recipe(plan.base.lower(), rules, plan.kept_layers, plan.included)
+    kept = [edit.layers for edit in plan.inputs.edits if isinstance(edit, KeepLayers)]
+    return Recipe(plan.base.lower(), rules, kept[0] if kept else None, include)

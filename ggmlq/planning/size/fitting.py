@@ -1,139 +1,89 @@
 """Size targets: the mixture of types with the least weighted error that fits."""
 
-import heapq
-import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 from ...encoding.threads import run_jobs
-from ...errors import BadValueError, printable
+from ...errors import BadValueError, option, printable
 from ...model.model import LazyModel
-from ...parsing.byte_sizes import parse_byte_size
-from ...qtype import QType, is_quantized, nbytes
-from ..importance import Importances
-from ..options import Options
+from ...model.tensor import LazyTensor
+from ...qtype import QType, is_quantized
+from ...stages import advance
 from ..plan import Decision
 from ..presets.table import PRESETS, Preset, as_preset
-from .sampled_errors import Choice, measure_choices
+from ..weighting import Weighting
+from .allocation import spend
+from .sampled_errors import Choice, candidate_types, measure_choices
 from .sensitivity import sensitivities
-
-_BITS_PER_WEIGHT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *bpw", re.I)
-_MOST_RESTARTS = 16
+from .target import SizeTarget
 
 
 @dataclass(frozen=True)
-class SizeTarget:
-    text: str
-    bytes: int = 0
-    bits_per_weight: Fraction = Fraction(0)
+class SizeFit:
+    target: SizeTarget
+    model: LazyModel
+    decisions: list[Decision]  # whose types are to be chosen
+    weighting: Weighting
+    total_size: Callable[[], int]  # with the decisions as they stand
 
+    def check_from_headers(self) -> int:
+        """Returns about the size that the files will have."""
+        allowed = [candidate_types(decision.tensor, self.weighting) for decision in self.decisions]
+        smallest = self._size_with(min(types, key=lambda t: t.bits_per_weight) for types in allowed)
+        largest = self._size_with(types[-1] for types in allowed)
+        return min(self._checked_budget(smallest, largest), largest)
 
-def parse_size(text: str) -> SizeTarget | None:
-    if match := _BITS_PER_WEIGHT.fullmatch(text.strip()):
-        return SizeTarget(text, bits_per_weight=Fraction(match[1]))
-    size = parse_byte_size(text) if text.strip().lower().endswith("b") else None
-    return None if size is None else SizeTarget(text, size)
+    def choose_types(self) -> None:
+        """So that `total_size()` comes just under the target."""
+        ladders = self._measure()
 
+        def size_with(picks: Sequence[int]) -> int:
+            return self._size_with(x[pick].qtype for x, pick in zip(ladders, picks, strict=True))
 
-def fit_to_size(
-    target: SizeTarget,
-    model: LazyModel,
-    decisions: list[Decision],
-    importances: Importances,
-    options: Options,
-    total_size: Callable[[], int],
-) -> None:
-    """Set the decisions' types so that `total_size()` comes just under the target."""
-    weights = sum(tensor.size for tensor in model.tensors)
-    budget = target.bytes or int(target.bits_per_weight * weights / 8)
-    matters = sensitivities(
-        model, [decision.tensor for decision in decisions], importances.estimator
-    )
-    ladders: list[list[Choice]] = []
-    run_jobs(
-        lambda d: measure_choices(d.tensor, matters[d.tensor], importances, options.effort),
-        decisions,
-        options.threads,
-        ladders.append,
-    )
+        # Weights that are too large for a type narrow the range that the headers promised.
+        smallest = size_with([0] * len(ladders))
+        budget = self._checked_budget(smallest, size_with([-1] * len(ladders)))
+        spare = budget - smallest
+        while (excess := size_with(spend(ladders, spare, budget // 100)) - budget) > 0:
+            spare -= excess  # padding, or one more shard's header
 
-    def size_with(picks: list[int]) -> int:
-        for decision, ladder, pick in zip(decisions, ladders, picks, strict=True):
-            decision.qtype, decision.reason = ladder[pick].qtype, f"best within {target.text}"
-        return total_size()
+    def _measure(self) -> list[list[Choice]]:
+        tensors = [self.model.tensors[decision.index] for decision in self.decisions]
+        advance("planning", 0, len(tensors))
+        matters = sensitivities(self.model, tensors, self.weighting.importances.estimator)
+        ladders: list[list[Choice]] = []
 
-    largest, smallest = size_with([len(x) - 1 for x in ladders]), size_with([0] * len(ladders))
-    if not smallest <= budget <= largest / 0.99:
+        def measure(tensor: LazyTensor) -> list[Choice]:
+            return measure_choices(tensor, matters[tensor], self.weighting)
+
+        def collect(ladder: list[Choice]) -> None:
+            ladders.append(ladder)
+            advance("planning", len(ladders), len(tensors))
+
+        run_jobs(measure, tensors, self.weighting.options.threads, collect)
+        return ladders
+
+    def _size_with(self, types: Iterable[QType]) -> int:
+        for decision, qtype in zip(self.decisions, types, strict=True):
+            decision.qtype, decision.reason = qtype, f"best within {self.target.text}"
+        return self.total_size()
+
+    def _checked_budget(self, smallest: int, largest: int) -> int:
+        weights = self.model.size
+        budget = self.target.budget(weights)
+        if smallest <= budget <= largest / 0.99:
+            return budget
         low, high = (
             f"{8 * size / max(weights, 1):.3f}bpw ({size} bytes)" for size in (smallest, largest)
         )
-        hint = (
-            " Smaller types need --imatrix."
-            if budget < smallest and not importances.imatrix
-            else ""
-        )
+        hint = ""
+        if budget < smallest and not self.weighting.importances.imatrix:
+            hint = f" Smaller types need {option('imatrix')}."
         raise BadValueError(
-            f"{printable(model.path)} cannot be made {target.text}: the reachable range is "
-            f"{low} to {high}.{hint}"
+            f"{printable(self.model.path)} cannot be made {self.target.text}: the reachable range "
+            f"is {low} to {high}.{hint}"
         )
-    spare = budget - smallest
-    while (excess := size_with(_fill(ladders, spare, budget // 100)) - budget) > 0:
-        spare -= excess  # padding, or one more shard's header
-
-
-def _fill(ladders: list[list[Choice]], spare: int, tolerance: int) -> list[int]:
-    """If small upgrades have crowded out a large one and left bytes over, start with that one."""
-
-    def rank(picks: list[int]) -> tuple[int, float]:
-        loss = sum(ladder[pick].loss for ladder, pick in zip(ladders, picks, strict=True))
-        return max(spare - _cost(ladders, picks), tolerance), loss
-
-    plain = _allocate(ladders, spare, [0] * len(ladders))
-    if rank(plain)[0] == tolerance:
-        return plain
-    below_top = [t for t, ladder in enumerate(ladders) if plain[t] + 1 < len(ladder)]
-    starts = [
-        [plain[t] + 1 if t == tensor else 0 for t in range(len(ladders))]
-        for tensor in below_top[:_MOST_RESTARTS]
-    ]
-    rivals = [
-        _allocate(ladders, spare, start) for start in starts if _cost(ladders, start) <= spare
-    ]
-    return min([plain, *(picks for picks in rivals if rank(picks)[0] == tolerance)], key=rank)
-
-
-def _cost(ladders: list[list[Choice]], picks: list[int]) -> int:
-    return sum(
-        ladder[pick].size - ladder[0].size for ladder, pick in zip(ladders, picks, strict=True)
-    )
-
-
-def _allocate(ladders: list[list[Choice]], spare: int, start: list[int]) -> list[int]:
-    """Repeatedly take the upgrade that removes the most error per byte, among those that fit."""
-    picks, spare = list(start), spare - _cost(ladders, start)
-    queue: list[tuple[float, int, int]] = []
-
-    def offer(tensor: int) -> None:
-        ladder, now = ladders[tensor], ladders[tensor][picks[tensor]]
-        offers = [
-            ((choice.loss - now.loss) / (choice.size - now.size), tensor, pick)
-            for pick, choice in enumerate(ladder)
-            if 0 < choice.size - now.size <= spare
-        ]
-        if offers:
-            heapq.heappush(queue, min(offers))
-
-    for tensor in range(len(ladders)):
-        offer(tensor)
-    while queue:
-        _, tensor, pick = heapq.heappop(queue)
-        cost = ladders[tensor][pick].size - ladders[tensor][picks[tensor]].size
-        if cost <= spare:
-            picks[tensor], spare = pick, spare - cost
-        offer(tensor)
-    return picks
 
 
 def preset_like(decisions: list[Decision]) -> Preset:
@@ -141,5 +91,5 @@ def preset_like(decisions: list[Decision]) -> Preset:
     sizes: Counter[QType] = Counter()
     for decision in decisions:
         if decision.selected and (is_quantized(decision.qtype) or decision.qtype is QType.F16):
-            sizes[decision.qtype] += nbytes(decision.qtype, decision.tensor.size)
+            sizes[decision.qtype] += decision.nbytes
     return as_preset(sizes.most_common(1)[0][0].name) if sizes else PRESETS["F32"]

@@ -1,5 +1,6 @@
 """Trying each type on a sample of a tensor."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from ...encoding.array_checks import EFFORTS, Effort, Floats
 from ...encoding.codec import Conversion, difference
 from ...encoding.pieces import Piece
+from ...encoding.threads import stop_if_abandoned
 from ...errors import BadValueError
-from ...model.model import LazyTensor
+from ...model.tensor import LazyTensor, TensorInfo
 from ...qtype import CODEBOOKS, SEARCHED_ON_REQUEST, QType, nbytes
-from ..importance import Importances
+from ..weighting import Weighting
+from .samples import sample_of
 
 
 def _types(names: str) -> list[QType]:
@@ -24,9 +27,6 @@ _CANDIDATES = {
     ),
     32: _types("Q4_0 IQ4_NL Q4_1 Q5_0 Q5_1 Q8_0"),
 }
-_SAMPLE_RUNS = 16
-_SAMPLE_SHARE = 256  # one weight in so many, within these bounds:
-_FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 12, 1 << 16
 
 
 class Choice(NamedTuple):
@@ -35,25 +35,15 @@ class Choice(NamedTuple):
     qtype: QType
 
 
-def sample_of(tensor: LazyTensor) -> list[tuple[Piece, Floats]]:
-    """Evenly spaced runs of whole rows, or the starts of very long rows."""
-    wanted = min(max(tensor.size // _SAMPLE_SHARE, _FEWEST_WEIGHTS), _MOST_WEIGHTS)
-    width, rows = min(tensor.columns, 8 * _MOST_WEIGHTS), tensor.size // tensor.columns
-    runs = min(_SAMPLE_RUNS, rows, max(wanted // width, 4))
-    rows_per_run = max(min(wanted // width, rows) // runs, 1)
-    starts = (k * rows // runs + (rows // runs - rows_per_run) // 2 for k in range(runs))
-    found = [Piece(start * tensor.columns, rows_per_run * width) for start in starts]
-    return [(piece, tensor.read_floats(piece)) for piece in found]
-
-
 def _sample_importance(
-    tensor: LazyTensor, runs: list[Piece], importances: Importances
+    tensor: LazyTensor, runs: list[Piece], weighting: Weighting
 ) -> Floats | None:
     """Weight by weight, since the runs may be of different experts."""
-    importance = importances.for_tensor(tensor, QType.Q4_K)
-    if importance is None:
+    origin = weighting.origin_for(tensor, QType.Q4_K)
+    if origin is None:
         return None
-    whole = Conversion(tensor.shape, tensor.qtype, QType.Q4_K, importance.load())
+    importance = weighting.importances.load(tensor, origin)
+    whole = Conversion(tensor.shape, tensor.qtype, QType.Q4_K, importance)
     return np.concatenate(
         [np.resize(np.asarray(whole.importance_of(run)), run.size) for run in runs]
     )
@@ -66,28 +56,32 @@ def _trial_effort(qtype: QType, effort: Effort) -> int:
     return EFFORTS.index("fast" if qtype in CODEBOOKS or effort == "fast" else "normal")
 
 
-def measure_choices(
-    tensor: LazyTensor, sensitivity: float, importances: Importances, effort: Effort
-) -> list[Choice]:
+def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
+    """The last is a float type."""
+    if tensor.size == 0:
+        return [tensor.qtype]
+    fitting = (types for block, types in _CANDIDATES.items() if tensor.columns % block == 0)
+    types = [qtype for qtype in next(fitting, []) if not weighting.is_lacking(tensor, qtype)]
+    return [*types, QType.BF16 if tensor.qtype is QType.BF16 else QType.F16]
+
+
+def measure_choices(tensor: LazyTensor, sensitivity: float, weighting: Weighting) -> list[Choice]:
     """The types worth having, smallest first: each has less error than all before it."""
     if tensor.size == 0:
         return [Choice(0, 0.0, tensor.qtype)]
-    as_float = QType.BF16 if tensor.qtype is QType.BF16 else QType.F16
-    types = next((found for block, found in _CANDIDATES.items() if tensor.columns % block == 0), [])
-    sample = sample_of(tensor)
+    types, sample = candidate_types(tensor, weighting), sample_of(tensor)
     weights = np.concatenate([run for _, run in sample])
     weights[~np.isfinite(weights)] = 0  # the run refuses these, whether or not they are sampled
-    values = weights.view(np.uint8)
-    whole = Piece(0, values.size // 4)
-    importance = _sample_importance(tensor, [piece for piece, _ in sample], importances)
+    values, whole = weights.view(np.uint8), Piece(0, weights.size)
+    importance = _sample_importance(tensor, [piece for piece, _ in sample], weighting)
 
     choices = []
-    for qtype in (*types, as_float):
-        if importances.is_lacking(tensor, qtype):
-            continue
-        weighted = importance is not None and importances.for_tensor(tensor, qtype) is not None
-        weighting = importance[None] if importance is not None and weighted else None
-        trial = Conversion((whole.size,), QType.F32, qtype, weighting, _trial_effort(qtype, effort))
+    for qtype in types:
+        stop_if_abandoned()
+        effort = _trial_effort(qtype, weighting.options.effort)
+        trial = Conversion((whole.size,), QType.F32, qtype, effort=effort)
+        if importance is not None and weighting.origin_for(tensor, qtype):
+            trial = replace(trial, importance=importance[None])
         try:
             blocks = trial.convert(values, whole)
         except BadValueError:  # too large for this type
@@ -97,6 +91,6 @@ def measure_choices(
 
     worthwhile: list[Choice] = []
     for choice in sorted(choices) or [Choice(tensor.nbytes, 0.0, tensor.qtype)]:
-        if not worthwhile or choice.loss < worthwhile[-1].loss or choice.qtype is as_float:
+        if not worthwhile or choice.loss < worthwhile[-1].loss or choice.qtype is types[-1]:
             worthwhile.append(choice)
     return worthwhile

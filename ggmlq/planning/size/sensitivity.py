@@ -9,14 +9,17 @@ from collections import Counter
 
 import numpy as np
 
-from ...model.model import LazyModel, LazyTensor, block_number
+from ...families.registry import family_of, predicts_tokens
+from ...model.model import LazyModel
+from ...model.tags import Role
+from ...model.tensor import LazyTensor
 from ..estimate import Estimator
-from ..presets.mixtures import is_tied
-from ..roles import role_of
-from .sampled_errors import sample_of
+from .samples import sample_of
 
 # Of all the tensors of a role together.
-_BY_ROLE = {"Q": 1.0, "K": 1.1, "V": 2.3, "O": 0.8, "gate": 1.3, "up": 2.0, "down": 2.0}
+_BY_ROLE = {
+    Role.Q: 1.0, Role.K: 1.1, Role.V: 2.3, Role.O: 0.8, Role.GATE: 1.3, Role.UP: 2.0, Role.DOWN: 2.0
+}  # fmt: skip
 _FUSED_QKV = 3.5
 _INPUT_EMBEDDING = 0.3
 _USUAL_OUTPUT = 12.0
@@ -29,34 +32,38 @@ _PER_LOGIT_VARIANCE = 0.375
 def sensitivities(
     model: LazyModel, tensors: list[LazyTensor], estimator: Estimator
 ) -> dict[LazyTensor, float]:
-    roles = {tensor: None if model.bare else role_of(tensor.name) for tensor in model.tensors}
-    # Every token passes through a shared expert, but through only some of the stacked ones.
-    shares = {
-        tensor: math.prod(tensor.shape[-2:]) * math.sqrt(math.prod(tensor.shape[:-2]))
-        for tensor in roles
-    }
-    totals: Counter[str | None] = Counter()
-    for tensor, role in roles.items():
-        totals[role] += math.ceil(shares[tensor])
-    last = max((block_number(tensor.name) or 0 for tensor in model.tensors), default=0)
-    weights, tied = sum(tensor.size for tensor in model.tensors), is_tied(model)
+    totals, last_layers = Counter[Role](), Counter[str]()
+    for tensor in model.tensors:
+        stack, layer = tensor.tags.stack, tensor.tags.layer
+        totals[_pool(tensor)] += math.ceil(_share(tensor))
+        last_layers[stack] = max(last_layers[stack], layer or 0)
+    weights, roles_known = model.size, family_of(model).for_llama_cpp
+    embedding_is_output = model.tied and predicts_tokens(model)
 
-    def sensitivity(tensor: LazyTensor, role: str | None) -> float:
-        if role is None or tensor.size == 0:
+    def sensitivity(tensor: LazyTensor) -> float:
+        tags = tensor.tags
+        if tags.role is Role.OTHER or tensor.size == 0 or not roles_known:
             return sum(_BY_ROLE.values()) * tensor.size / max(weights, 1)
-        if role == "output":
+        if tags.role is Role.OUTPUT:
             return _of_output(tensor, estimator)
-        if role == "embedding":
-            return _INPUT_EMBEDDING + (_of_output(tensor, estimator) if tied else 0)
-        value = (
-            (_FUSED_QKV if "attn_qkv" in tensor.name else _BY_ROLE[role])
-            * shares[tensor]
-            / totals[role]
-        )
-        from_end = last - (block_number(tensor.name) or 0)
-        return value * (_LAST_LAYERS.get(from_end, 1) if role in ("gate", "up", "down") else 1)
+        if tags.role is Role.EMBEDDING:
+            return _INPUT_EMBEDDING + (_of_output(tensor, estimator) if embedding_is_output else 0)
+        of_role = _FUSED_QKV if tags.role is Role.QKV else _BY_ROLE[tags.role]
+        value = of_role * _share(tensor) / totals[_pool(tensor)]
+        if tags.role in (Role.GATE, Role.UP, Role.DOWN) and tags.layer is not None:
+            value *= _LAST_LAYERS.get(last_layers[tags.stack] - tags.layer, 1)
+        return value
 
-    return {tensor: sensitivity(tensor, roles[tensor]) for tensor in tensors}
+    return {tensor: sensitivity(tensor) for tensor in tensors}
+
+
+def _pool(tensor: LazyTensor) -> Role:
+    return Role.V if tensor.tags.role is Role.QKV else tensor.tags.role
+
+
+def _share(tensor: LazyTensor) -> float:
+    """Every token passes through a shared expert, but through only some of the stacked ones."""
+    return math.prod(tensor.shape[-2:]) * math.sqrt(math.prod(tensor.shape[:-2]))
 
 
 def _of_output(tensor: LazyTensor, estimator: Estimator) -> float:

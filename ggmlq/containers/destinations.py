@@ -1,0 +1,68 @@
+"""What can be known about a destination before any work."""
+
+import errno
+import os
+import shutil
+import stat
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from ..errors import BadValueError, MissingPathError, NoSpaceError, UnwritableError, printable
+from .layout import FileLayout
+
+
+def check_folder(path: str) -> str:
+    """Returns the folder that the file is written in, after following links."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(folder) or not os.path.isdir(os.path.dirname(path) or "."):
+        raise MissingPathError(f"The folder of {printable(path)} does not exist; create it first.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise _unwritable(path)
+    return folder
+
+
+def try_folder(path: str) -> None:
+    """Permissions do not tell all, so before long planning, or in place of a run, make a file."""
+    from tempfile import TemporaryFile
+
+    folder = check_folder(path)
+    try:
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT):
+            raise
+        raise _unwritable(path) from None
+
+
+def _unwritable(path: str) -> UnwritableError:
+    return UnwritableError(f"The folder of {printable(path)} is read-only; choose another.")
+
+
+def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> None:
+    sources = [os.stat(path) for path in inputs]
+    if len({os.path.realpath(layout.path) for layout in layouts}) < len(layouts):
+        raise BadValueError("Two of the files to write have the same name; choose another.")
+    for layout in layouts:
+        shown = printable(layout.path)
+        check_folder(layout.path)
+        with suppress(FileNotFoundError):  # but a name that is too long fails here, not at the end
+            older = os.stat(layout.path)
+            if any(os.path.samestat(older, source) for source in sources):
+                raise BadValueError(f"{shown} is the same file as a source; choose another name.")
+            if not stat.S_ISREG(older.st_mode):
+                raise BadValueError(f"{shown} is a folder or a device; name a file to write.")
+    check_space(layouts)
+
+
+def check_space(layouts: Sequence[FileLayout]) -> None:
+    needed_by_disk: Counter[int] = Counter()
+    for layout in layouts:
+        shown, folder = printable(layout.path), check_folder(layout.path)
+        disk, usage = os.stat(folder).st_dev, shutil.disk_usage(folder)
+        needed_by_disk[disk] += layout.size
+        if usage.total and usage.free < needed_by_disk[disk]:  # some network drives report zeros
+            raise NoSpaceError(
+                f"{shown} needs {needed_by_disk[disk]} bytes of space, and its disk has "
+                f"{usage.free} free; make room, or choose another folder."
+            )

@@ -1,0 +1,74 @@
+"""All that ggmlq knows about a family of models. `docs/architecture.md` shows how to add one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..containers.folder import Folder
+from ..containers.legacy import Dialect
+from ..model.model import LazyModel
+from ..model.tags import Tags
+from ..model.tensor import TensorInfo
+from ..parsing.settings import Settings
+from ..qtype import QType
+from .naming import ggml_tags
+
+Table = dict[str, Any]  # in the form of a user's mapping
+
+# Says which family made a GGUF file, where its architecture does not.
+MODEL_TYPE_KEY = "ggmlq.model_type"
+
+
+class Checkpoint(NamedTuple):
+    folder: Folder
+    config: Settings
+
+
+class LegacyLoader(NamedTuple):
+    """A loader that takes one weight type, for a fixed set of tensors."""
+
+    title: str
+    dialect: Dialect
+    newest_type: QType  # that its ggml knows, in the order of ftypes
+    # For a tensor that is not quantized, given the weights' type.
+    float_type: Callable[[TensorInfo, QType], QType] = lambda tensor, weights: tensor.qtype
+    warnings: Mapping[QType, str] = {}
+    # Of a checkpoint: what follows the sizes and the ftype.
+    header: Callable[[Checkpoint], bytes] = lambda checkpoint: b""
+
+
+class LayerPattern(NamedTuple):
+    """The runtime treats one layer in each `period` differently, and goes by its number."""
+
+    what: str
+    period: int  # unless `key` gives another, or a flag for each layer
+    key: str = ""
+    first: bool = False  # that layer starts each period; otherwise it ends it
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    architecture: str = ""  # general.architecture
+    loader: LegacyLoader | None = None  # instead, for a legacy file
+    # Where families share an architecture: whether a GGUF file is of this one.
+    recognises: Callable[[LazyModel], bool] | None = None
+    tag: Callable[[TensorInfo], Tags] = ggml_tags
+
+    # Converting a checkpoint. The hooks run in this order.
+    model_types: tuple[str, ...] = ()  # as config.json names it
+    configure: Callable[[Checkpoint], Settings] = lambda checkpoint: checkpoint.config
+    own_tokenizer: tuple[str, str] | None = None  # its class, and llama.cpp's pre-tokenizer
+    table: Table | None = None
+    finish: Callable[[LazyModel, Checkpoint], LazyModel] = lambda model, checkpoint: model
+
+    # What each matrix's input comes from, by their parts in one layer. Importance follows from it.
+    norm_before: Mapping[str, str] = field(default_factory=dict)
+    matrices_before: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    predicts_tokens: bool = True  # an encoder does not
+    layer_patterns: tuple[LayerPattern, ...] = ()
+
+    # Without this, presets give their base type throughout and the tensors keep their order.
+    for_llama_cpp: bool = True
+    # What llama-quantize's mixtures ask. `is_70b` gets the layers, and whether heads share keys.
+    is_falcon: bool = False
+    is_70b: Callable[[int, bool], bool] = lambda layers, shared_keys: False

@@ -1,0 +1,82 @@
+"""Making the metadata follow when layers are dropped or reordered, or refusing where it cannot."""
+
+from collections.abc import Sequence
+
+from ..errors import BadValueError, printable
+from ..model.metadata import Kind, Value, set_last
+from ..model.model import LazyModel
+from .family import Family, LayerPattern
+
+LINEAR_ATTENTION = LayerPattern("full attention", 4, "full_attention_interval")
+# Arrays whose length may equal the layer count by chance.
+_NOT_PER_LAYER = ("rope.dimension_sections", "classifier.output_labels")
+# Keys by which the layers depend on one another, or on a tensor outside them.
+_ENTANGLED = ("attention.shared_kv_layers", "embedding_length_per_layer_input")
+
+
+def sliding_window(period: int, *, first: bool = False) -> LayerPattern:
+    return LayerPattern("full attention", period, "attention.sliding_window_pattern", first)
+
+
+# Whatever the architecture, where a file has their keys.
+_STATED_PATTERNS = (
+    sliding_window(0),
+    LINEAR_ATTENTION._replace(period=0),
+    LayerPattern("experts", 0, "interleave_moe_layer_step"),
+)
+
+
+def metadata_for_layers(
+    model: LazyModel, family: Family, layers: Sequence[int]
+) -> dict[str, Value]:
+    """`layers` are the model's own numbers, in their new order."""
+    prefix, count = f"{model.architecture}.", model.layer_count
+    for key in _ENTANGLED:
+        if model.count_setting(key) and list(layers) != list(range(count)):
+            raise _refusal(model, f"its layers depend on their places, through {prefix}{key}")
+    patterns = {pattern.key: pattern for pattern in (*_STATED_PATTERNS, *family.layer_patterns)}
+    for pattern in patterns.values():
+        _check_pattern(model, pattern, layers)
+
+    metadata = dict(model.metadata)
+    for key, value in model.metadata.items():
+        is_array = key.startswith(prefix) and value.kind is Kind.ARRAY
+        if is_array and value.array_head[1] == count and not key.endswith(_NOT_PER_LAYER):
+            metadata[key] = value.pick(layers)
+    if dense := model.count_setting("leading_dense_block_count"):
+        kept = _count_at_start(model, [n < dense for n in layers], "dense layers first")
+        metadata[f"{prefix}leading_dense_block_count"] = Value.of(Kind.U32, kept)
+    if extra := model.count_setting("nextn_predict_layers"):
+        from_end = [n >= count - extra for n in reversed(layers)]
+        kept = _count_at_start(model, from_end, "multi-token prediction layers last")
+        metadata[f"{prefix}nextn_predict_layers"] = Value.of(Kind.U32, kept)
+    set_last(metadata, f"{prefix}block_count", Value.of(Kind.U32, len(layers)))
+    return metadata
+
+
+def _count_at_start(model: LazyModel, flags: list[bool], order: str) -> int:
+    if not all(flags[: sum(flags)]):
+        raise _refusal(model, f"llama.cpp expects its {order}. Keep that order")
+    return sum(flags)
+
+
+def _check_pattern(model: LazyModel, pattern: LayerPattern, layers: Sequence[int]) -> None:
+    stated = model.metadata.get(f"{model.architecture}.{pattern.key}")
+    if stated is not None and stated.kind is Kind.ARRAY:
+        return
+    period = model.count_setting(pattern.key, pattern.period)
+    if period <= 1:
+        return
+    special = 0 if pattern.first else period - 1
+    for new, old in enumerate(layers):
+        if (new % period == special) != (old % period == special):
+            raise _refusal(
+                model,
+                f"llama.cpp gives one layer in {period} {pattern.what}, by its number, so layer "
+                f"{old} would run wrongly as layer {new}. Drop runs of {period} layers, or the "
+                "last ones",
+            )
+
+
+def _refusal(model: LazyModel, reason: str) -> BadValueError:
+    return BadValueError(f"{printable(model.path)} cannot take these layers: {reason}.")

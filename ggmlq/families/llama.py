@@ -1,0 +1,96 @@
+"""Llama and Mistral, and the table that their many relatives vary."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..model.model import LazyModel
+from ..parsing.settings import is_number
+from ..remarks import warn
+from .family import Checkpoint, Family, Table
+from .tables import FEED_FORWARD, PRE_NORM, module
+
+
+def llama_table(
+    *,
+    reorder: bool = True,
+    qkv_bias: bool | str = False,
+    output_bias: bool | str = False,
+    mlp_bias: bool | str = False,
+    head_norms: bool = False,
+    requires: Table | None = None,
+    **defaults: Any,
+) -> Table:
+    """Without `reorder`, llama.cpp must rotate the architecture's rows as transformers does."""
+    layer, width, inner = "model.layers.{n}", "hidden_size", "intermediate_size"
+    heads, kv_heads = "num_attention_heads", "num_key_value_heads"
+    queries, keys = f"{heads} * head_dim", f"{kv_heads} * head_dim"
+    attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+    norms = [module(f"{attention}.{x}_norm", f"blk.{{n}}.attn_{x}_norm", "head_dim") for x in "qk"]
+    return {
+        "optional_prefix": "model.",
+        "layers": "num_hidden_layers",
+        "rope": True,
+        "defaults": {kv_heads: heads, "head_dim": f"{width} / {heads}", "rms_norm_eps": 1e-6}
+        | defaults,
+        "requires": {"hidden_act": ["silu", "swish"], **(requires or {})},
+        "metadata": {
+            "block_count": "num_hidden_layers",
+            "context_length": "max_position_embeddings",
+            "embedding_length": width,
+            "feed_forward_length": inner,
+            "attention.head_count": heads,
+            "attention.head_count_kv": kv_heads,
+            "attention.key_length": "head_dim",
+            "attention.value_length": "head_dim",
+            "attention.layer_norm_rms_epsilon": {"float": "rms_norm_eps"},
+            "rope.dimension_count": "head_dim",
+            "vocab_size": "vocab_size",
+        },
+        "tensors": [
+            module("model.embed_tokens", "token_embd", "vocab_size", width),
+            module("lm_head", "output", "vocab_size", width, tied_to="model.embed_tokens.weight"),
+            module("model.norm", "output_norm", width),
+            module(f"{layer}.input_layernorm", "blk.{n}.attn_norm", width),
+            module(f"{layer}.post_attention_layernorm", "blk.{n}.ffn_norm", width),
+            module(f"{attention}.q_proj", "blk.{n}.attn_q", queries, width, bias=qkv_bias,
+                    rotary=heads if reorder else None),
+            module(f"{attention}.k_proj", "blk.{n}.attn_k", keys, width, bias=qkv_bias,
+                    rotary=kv_heads if reorder else None),
+            module(f"{attention}.v_proj", "blk.{n}.attn_v", keys, width, bias=qkv_bias),
+            module(f"{attention}.o_proj", "blk.{n}.attn_output", width, queries, bias=output_bias),
+            module(f"{mlp}.gate_proj", "blk.{n}.ffn_gate", inner, width, bias=mlp_bias),
+            module(f"{mlp}.up_proj", "blk.{n}.ffn_up", inner, width, bias=mlp_bias),
+            module(f"{mlp}.down_proj", "blk.{n}.ffn_down", width, inner, bias=mlp_bias),
+            *(norms if head_norms else []),
+            {"from": "*.rotary_emb.inv_freq", "drop": True},
+        ],
+    }  # fmt: skip
+
+
+def warn_of_sliding_window(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+    config = checkpoint.config
+    window, context = config.get("sliding_window"), config.get("max_position_embeddings")
+    used = config.get("use_sliding_window", True)
+    if used and is_number(window) and is_number(context) and window < context:
+        warn(
+            f"llama.cpp has no sliding window for this architecture, so its results differ "
+            f"from the model's after {window} tokens."
+        )
+    return model
+
+
+LLAMA = Family(
+    architecture="llama",
+    model_types=("llama",),
+    table=llama_table(
+        qkv_bias="attention_bias",
+        output_bias="attention_bias",
+        mlp_bias="mlp_bias",
+        max_position_embeddings=2048,
+    ),
+    finish=warn_of_sliding_window,
+    norm_before=PRE_NORM,
+    matrices_before=FEED_FORWARD,
+    is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
+)
+FAMILIES = [LLAMA, replace(LLAMA, model_types=("mistral",), table=llama_table())]

@@ -1,0 +1,32 @@
+"""Qwen2 and Qwen3."""
+
+from .family import Family
+from .llama import llama_table, warn_of_sliding_window
+from .tables import FEED_FORWARD, PRE_NORM
+
+QWEN2 = Family(
+    architecture="qwen2",
+    model_types=("qwen2",),
+    own_tokenizer=("Qwen2Tokenizer", "qwen2"),
+    table=llama_table(reorder=False, qkv_bias=True, use_sliding_window=False),
+    finish=warn_of_sliding_window,
+    norm_before=PRE_NORM,
+    matrices_before=FEED_FORWARD,
+    is_70b=lambda layers, shared_keys: layers == 80,
+)
+QWEN3 = Family(
+    architecture="qwen3",
+    model_types=("qwen3",),
+    own_tokenizer=QWEN2.own_tokenizer,
+    table=llama_table(
+        reorder=False,
+        head_norms=True,
+        requires={"attention_bias": [False]},
+        head_dim=128,
+        use_sliding_window=False,
+    ),
+    finish=warn_of_sliding_window,
+    norm_before=PRE_NORM,
+    matrices_before=FEED_FORWARD,
+)
+FAMILIES = [QWEN2, QWEN3]

@@ -1,0 +1,69 @@
+"""A tensor: what its header says, and a way to read any piece of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from ..encoding.array_checks import Bytes, Floats
+from ..encoding.codec import decode
+from ..encoding.pieces import Piece
+from ..errors import printable, quoted
+from ..qtype import QType, nbytes
+from .tags import Tags
+
+
+@dataclass(frozen=True, eq=False)
+class TensorInfo:
+    """Plain data."""
+
+    name: str
+    shape: tuple[int, ...]  # NumPy's order
+    qtype: QType
+    _: KW_ONLY
+    tags: Tags = field(default_factory=Tags)
+    section: str | None = None  # in a Bark bundle, where names repeat
+    shard: int = 0
+    former_name: str | None = None  # before layers were renumbered; an imatrix knows this one
+    decoded_from: QType | None = None  # the stored type, if an adapter was merged into it
+    checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def experts(self) -> int:
+        """How many matrices are stacked in it."""
+        return math.prod(self.shape[-3:-2])
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self.qtype, self.size)
+
+    @property
+    def label(self) -> str:
+        return f"tensor {quoted(self.name)}" + (f" ({self.section})" if self.section else "")
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor(TensorInfo):
+    read: Callable[[Piece], Bytes]  # the stored bytes; safe to call from any thread
+
+    def read_floats(self, piece: Piece | None = None) -> Floats:
+        """Flat. Without a piece, the whole tensor: for vectors only."""
+        return decode(self.read(piece or Piece(0, self.size)), self.qtype)
+
+    def info(self) -> TensorInfo:
+        return TensorInfo(**{key: value for key, value in vars(self).items() if key != "read"})
+
+
+Tensors = dict[str, LazyTensor]
+
+
+def listed(tensors: Sequence[TensorInfo], most: int = 3) -> str:
+    names = ", ".join(printable(tensor.name) for tensor in tensors[:most])
+    return names + (f" and {len(tensors) - most} more" if len(tensors) > most else "")

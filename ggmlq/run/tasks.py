@@ -1,0 +1,104 @@
+"""Tasks are independent: each reads one piece of a tensor, and encodes it for every plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from ..encoding.array_checks import Bytes, effort_number
+from ..encoding.codec import Conversion, Difference, code_counts, difference
+from ..encoding.pieces import Piece, pieces
+from ..encoding.sharing import Recent
+from ..errors import BadValueError, printable
+from ..planning.importance import Origin
+from ..planning.inputs import Inputs
+from ..planning.plan import Decision, Plan
+from ..qtype import INTEGERS
+
+_TENSORS_KEPT = 4
+
+
+class Task(NamedTuple):
+    tensor: int  # its index
+    piece: Piece
+
+
+@dataclass
+class Outcome:
+    """Of a piece or a whole tensor."""
+
+    difference: Difference = field(default_factory=Difference)
+    histogram: list[int] | None = None
+
+    def add(self, other: "Outcome") -> None:
+        self.difference.add(other.difference)
+        if other.histogram is not None:
+            counts = zip(self.histogram or [0] * 16, other.histogram, strict=True)
+            self.histogram = [a + b for a, b in counts]
+
+
+class Encoded(NamedTuple):
+    data: Bytes
+    outcome: Outcome
+
+
+class TaskEncoder:
+    """For plans that have the same inputs. Safe to use from any thread."""
+
+    def __init__(self, plans: Sequence[Plan], inputs: Inputs) -> None:
+        self._plans, self._model, self._importances = plans, inputs.model, inputs.importances
+        self._decisions: dict[int, list[Decision]] = {}  # by tensor, then by plan
+        for plan in plans:
+            plan.check_inputs(inputs)
+            for decision in plan.decisions:
+                self._decisions.setdefault(decision.index, []).append(decision)
+        self._conversions = Recent(_TENSORS_KEPT)
+
+    def tasks(self) -> Iterator[Task]:
+        """In the first plan's order. Listing them reads nothing."""
+        for index, decisions in self._decisions.items():
+            tensor = decisions[0].tensor
+            measured = any(decision.importance is Origin.IMATRIX for decision in decisions)
+            for piece in pieces(tensor.shape, by_matrix=measured and tensor.experts > 1):
+                yield Task(index, piece)
+
+    def encode(self, task: Task) -> Iterator[Encoded]:
+        """One result for each plan."""
+        tensor = self._model.tensors[task.tensor]
+        conversions = self._conversions_of(task.tensor)
+        data = tensor.read(task.piece)
+        for conversion in conversions:
+            qtype, encoded = conversion.target, data
+            try:
+                if qtype is not tensor.qtype:
+                    encoded = conversion.convert(data, task.piece)
+            except BadValueError as error:
+                where = f"{printable(self._model.path)}: {tensor.label}"
+                raise BadValueError(f"{where}: {error}") from None
+            if qtype in INTEGERS:
+                yield Encoded(encoded, Outcome())
+            else:
+                error_sums = difference(data, tensor.qtype, encoded, qtype)
+                yield Encoded(encoded, Outcome(error_sums, code_counts(encoded, qtype)))
+
+    def _conversions_of(self, index: int) -> list[Conversion]:
+        tensor, estimator = self._model.tensors[index], self._importances.estimator
+        estimated = any(d.importance is Origin.ESTIMATED for d in self._decisions[index])
+        if estimated and estimator.reads_matrices(tensor):
+            estimator.finish_reading(tensor)
+        return self._conversions.get(index, partial(self._prepare, index))
+
+    def _prepare(self, index: int) -> list[Conversion]:
+        tensor, decisions = self._model.tensors[index], self._decisions[index]
+        origins = {decision.importance for decision in decisions if decision.importance}
+        loaded = {origin: self._importances.load(tensor, origin) for origin in origins}
+        return [
+            Conversion(
+                tensor.shape,
+                tensor.qtype,
+                decision.qtype,
+                loaded[decision.importance] if decision.importance else None,
+                effort_number(plan.effort),
+            )
+            for plan, decision in zip(self._plans, decisions, strict=True)
+        ]

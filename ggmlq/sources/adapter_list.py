@@ -1,0 +1,49 @@
+"""The `lora` argument."""
+
+import os
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from ..errors import BadTypeError, BadValueError, MissingPathError, option, printable, quoted
+from ..parsing.paths import StrPath, as_path
+from ..parsing.settings import is_number
+from .hub import HUB
+
+_PathOrPair = StrPath | tuple[StrPath, float]
+Adapters = _PathOrPair | Iterable[_PathOrPair] | None
+
+
+def parse_adapters(value: Any) -> list[tuple[str, float]]:
+    """One adapter or several; each is a path, `path:scale` or a pair."""
+    if value is None:
+        return []
+    one = isinstance(value, (str, bytes)) or _is_pair(value) or not isinstance(value, Iterable)
+    if isinstance(value, dict):
+        raise BadTypeError("lora takes paths, or pairs of a path and a scale, not a dict.")
+    return [_path_and_strength(item) for item in ([value] if one else value)]
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2 and isinstance(value[1], Real)
+
+
+def _path_and_strength(item: Any) -> tuple[str, float]:
+    path, strength = as_path(item[0] if _is_pair(item) else item, "lora"), 1.0
+    if _is_pair(item):
+        strength = float(item[1])
+    elif not os.path.exists(path):
+        before, _, after = path.rpartition(":")
+        try:
+            path, strength = as_path(before, "lora"), float(after)
+        except ValueError:
+            if len(before) > 1 and os.path.exists(before):  # and is no drive letter
+                raise BadValueError(
+                    f"{option('lora')} takes ADAPTER[:SCALE], and {quoted(after)} is not a number "
+                    "like 0.5."
+                ) from None
+    if not is_number(strength):
+        raise BadValueError(f"The scale of the adapter {printable(path)} is not finite.")
+    if not (path.startswith(HUB) or os.path.exists(path)):
+        raise MissingPathError(f"The adapter {printable(path)} does not exist.")
+    return path, strength
