@@ -11,6 +11,7 @@ from ..model.tags import Tags
 from ..model.tensor import TensorInfo
 from ..parsing.settings import Settings
 from ..qtype import QType
+from ..tokenizers.quirks import TokenizerQuirks
 from .naming import ggml_tags
 
 Table = dict[str, Any]  # in the form of a user's mapping
@@ -57,7 +58,7 @@ class Family:
     # Converting a checkpoint. The hooks run in this order.
     model_types: tuple[str, ...] = ()  # as config.json names it
     configure: Callable[[Checkpoint], Settings] = lambda checkpoint: checkpoint.config
-    own_tokenizer: tuple[str, str] | None = None  # its class, and llama.cpp's pre-tokenizer
+    tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
     table: Table | None = None
     finish: Callable[[LazyModel, Checkpoint], LazyModel] = lambda model, checkpoint: model
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from ..containers.legacy import Dialect, Walk, is_ftype_word
 from ..qtype import QType
+from ..tokenizers.quirks import TokenizerQuirks
 from .family import Family, LegacyLoader, Table
 from .naming import legacy_tags
 from .tables import FEED_FORWARD, PRE_NORM, module
@@ -69,7 +70,7 @@ def _legacy(name: str, title: str, sizes: str, selection: str) -> Family:
 GPT2 = Family(
     architecture="gpt2",
     model_types=("gpt2",),
-    own_tokenizer=("GPT2Tokenizer", "gpt-2"),
+    tokenizer=TokenizerQuirks(own_class=("GPT2Tokenizer", "gpt-2")),
     table=_table(),
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,

@@ -1,5 +1,6 @@
 """Qwen2 and Qwen3."""
 
+from ..tokenizers.quirks import TokenizerQuirks
 from .family import Family
 from .llama import llama_table, warn_of_sliding_window
 from .tables import FEED_FORWARD, PRE_NORM
@@ -7,7 +8,7 @@ from .tables import FEED_FORWARD, PRE_NORM
 QWEN2 = Family(
     architecture="qwen2",
     model_types=("qwen2",),
-    own_tokenizer=("Qwen2Tokenizer", "qwen2"),
+    tokenizer=TokenizerQuirks(own_class=("Qwen2Tokenizer", "qwen2")),
     table=llama_table(reorder=False, qkv_bias=True, use_sliding_window=False),
     finish=warn_of_sliding_window,
     norm_before=PRE_NORM,
@@ -17,7 +18,7 @@ QWEN2 = Family(
 QWEN3 = Family(
     architecture="qwen3",
     model_types=("qwen3",),
-    own_tokenizer=QWEN2.own_tokenizer,
+    tokenizer=QWEN2.tokenizer,
     table=llama_table(
         reorder=False,
         head_norms=True,

@@ -20,8 +20,8 @@ from ..model.tensor import LazyTensor, Tensors
 from ..parsing.settings import Settings, shown
 from ..qtype import QType
 from ..remarks import warn
+from ..tokenizers.reading import TOKENIZER_FILES
 from ..tokenizers.tokenizer import Tokenizer
-from ..tokenizers.vocabulary import TOKENIZER_FILES
 from ..transforms.adapter import Adapter
 from ..transforms.lora import BaseLayout, merge
 from ..transforms.lora_on_gguf import merged_into_gguf
@@ -100,7 +100,7 @@ class Converter:
             mapping = parse_mapping(given, "the mapping")
         else:
             mapping = read_mapping(self.files.open(str(given)).path)
-        without_hooks = Family(own_tokenizer=_family_named_in(checkpoint.config).own_tokenizer)
+        without_hooks = Family(tokenizer=_family_named_in(checkpoint.config).tokenizer)
         return self._mapped(checkpoint, without_hooks, mapping, name)
 
     def _stored(
@@ -197,8 +197,9 @@ class Converter:
                 folder = adapter.folder
         override = self.options.pre_tokenizer
         if override is not None:
-            checked_name(override, option("pre_tokenizer"))
-        return Tokenizer(folder, checkpoint.config, family.own_tokenizer, override)
+            checked_name(override, "--pre-tokenizer")
+        generation = checkpoint.folder.settings("generation_config.json")
+        return Tokenizer(folder, checkpoint.config, generation, family.tokenizer, override)
 
     def _placed(
         self,

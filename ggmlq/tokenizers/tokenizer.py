@@ -1,148 +1,140 @@
 """A checkpoint's tokenizer as GGUF's tokenizer.* keys."""
 
-import re
 from collections import Counter
-from typing import Any
 
 from ..containers.folder import Folder
 from ..errors import BadValueError, printable, quoted
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings
-from .pre_tokenizers import steps
-from .vocabulary import TokenType, Vocabulary, read_vocabulary
+from ..remarks import note, warn
+from .added_tokens import add_tokens, strips_spaces_as_phi_3
+from .chat_templates import read_chat_templates, template_keys
+from .large_json import read_large_json
+from .quirks import TokenizerQuirks
+from .reading import read_vocabulary
+from .special_tokens import SpecialTokenFinder, object_to_assumed_numbers
+from .stop_tokens import give_stops_roles, listed_stops, warn_of_stop_strings
+from .vocabulary import MAX_TOKENS, Algorithm, TokenType, Vocabulary, string_array
 
-# transformers' name for each role, and GGUF's
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-_MAX_TOKENS = 1 << 22
+_ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
+_PHI_3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 
 
 class Tokenizer:
-    """Read and checked before the weights, which only decide how far it is padded."""
+    """Read and checked before the weights, which only decide how many tokens there are."""
 
     def __init__(
         self,
         folder: Folder,
         config: Settings,
-        own: tuple[str, str] | None,
+        generation: Settings,
+        quirks: TokenizerQuirks,
         pre_tokenizer: str | None,
     ) -> None:
-        spec, options = folder.settings("tokenizer.json"), folder.settings("tokenizer_config.json")
-        older = folder.settings("special_tokens_map.json")
-        vocabulary = read_vocabulary(folder, spec, options, own, pre_tokenizer)
-        self._vocabulary, self._numbers = vocabulary, _numbers_by_text(vocabulary)
-        self._special = self._special_tokens(options, older, config)
-        is_sentencepiece = vocabulary.pre_tokenizer is None
-        self._flags = {
-            "add_bos_token": options.flag("add_bos_token", is_sentencepiece),
-            "add_eos_token": options.flag("add_eos_token"),
-        }
-        if is_sentencepiece:
-            self._flags["add_space_prefix"] = options.flag(
-                "add_prefix_space", vocabulary.adds_space
-            )
-        for step in steps(spec, "post_processor"):
-            self._follow_post_processor(step)
-        self._templates = _chat_templates(folder, options)
+        """`config` is config.json, and `generation` is generation_config.json."""
+        spec = read_large_json(folder, "tokenizer.json")
+        options = folder.settings("tokenizer_config.json")
+        vocabulary = read_vocabulary(folder, spec, options, quirks, pre_tokenizer)
+        add_tokens(vocabulary, folder, spec, options)
+        if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
+            vocabulary.adds_space = options.flag("add_prefix_space", bool(vocabulary.adds_space))
+        self._vocabulary = vocabulary
+        numbers = _numbers_by_text(vocabulary)
+        self._like_fillers = {text for text in numbers if text and text.startswith("[PAD")}
 
-    def _special_tokens(
-        self, options: Settings, older: Settings, config: Settings
-    ) -> dict[str, int]:
-        def number_of(token: Any) -> int | None:
-            text = token.get("content") if isinstance(token, dict) else token
-            return self._numbers.get(text) if isinstance(text, str) else None
-
-        vocabulary, special, named = self._vocabulary, {}, []
-        for role, name in _ROLES.items():
-            number = number_of(options.get(f"{role}_token", older.get(f"{role}_token")))
-            named.append(number)
-            fallback = config.get(f"{role}_token_id")
-            fallback = fallback[0] if isinstance(fallback, list) and fallback else fallback
-            if number is None and type(fallback) is int and fallback in vocabulary.texts:
-                number = fallback
-            if number is not None:
-                special[name] = number
-        for holder in (options, older):
-            named += map(number_of, holder.typed("additional_special_tokens", list, []))
-        for number in named:
-            if number is not None and number not in vocabulary.types:
-                vocabulary.types[number] = TokenType.CONTROL
-        return special
-
-    def _follow_post_processor(self, step: Settings) -> None:
-        """The tokens that tokenizer.json puts around a text overrule the other files."""
-        if step.get("type") != "TemplateProcessing":
-            return
-        items = [item.section("SpecialToken").get("id") for item in step.sections("single")]
-        middle = items.index(None) if None in items else len(items)
-        for role, added in (("bos", items[:middle]), ("eos", items[middle + 1 :])):
-            if len(added) > 1 or not all(str(text) in self._numbers for text in added):
-                raise step.wrong("single", "at most one known token on each side, for llama.cpp")
-            self._flags[f"add_{role}_token"] = bool(added)
-            if added:
-                self._special[role] = self._numbers[str(added[0])]
+        finder = SpecialTokenFinder(folder, vocabulary, numbers, spec, options)
+        self._special = finder.find(config, quirks)
+        self._special.stops += listed_stops(vocabulary, config, generation)
+        warn_of_stop_strings(generation)
+        self._templates = read_chat_templates(folder, options)
+        if not any(self._templates.values()) and vocabulary.origin.endswith("tekken.json"):
+            note("tekken.json has no chat template; to chat, give llama.cpp --chat-template.")
+        is_phi_3 = all(text in numbers for text in _PHI_3_TOKENS)
+        self._strips_spaces = is_phi_3 and strips_spaces_as_phi_3(spec, options)
 
     def metadata(self, rows: int | None) -> dict[str, Value]:
         """`rows` is the embedding's; llama.cpp needs exactly that many tokens."""
         vocabulary = self._vocabulary
-        texts, last = vocabulary.texts, max(vocabulary.texts, default=0)
-        count = last + 1 if rows is None else rows
-        if not last < count <= _MAX_TOKENS:
+        count = len(vocabulary.texts) if rows is None else rows
+        self._drop_tokens_from(count)
+        give_stops_roles(self._special, vocabulary)
+        object_to_assumed_numbers(self._special, vocabulary)
+        keys = self._token_keys(count) | self._special.keys()
+        if vocabulary.adds_space is not None:
+            keys["add_space_prefix"] = Value.of(Kind.BOOL, vocabulary.adds_space)
+        keys |= vocabulary.keys
+        metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        if self._strips_spaces:  # which llama.cpp does only for a model that is so named
+            metadata["general.name"] = Value.of(Kind.STRING, "Phi-3")
+        return metadata | template_keys(self._templates)
+
+    def _drop_tokens_from(self, count: int) -> None:
+        """A token is often added without resizing the embedding, and then it is never used."""
+        vocabulary = self._vocabulary
+        texts, types = vocabulary.texts, vocabulary.types
+        surplus = [number for number in range(count, len(texts)) if texts[number] is not None]
+        if not 0 < count <= MAX_TOKENS or any(types.get(n) not in _ADDED_TYPES for n in surplus):
             raise BadValueError(
-                f"{printable(vocabulary.origin)} has tokens up to number {last}, and the embedding "
-                f"has {count} rows (the limit is {_MAX_TOKENS}). Use the model's own tokenizer."
+                f"{printable(vocabulary.origin)} has tokens up to number {len(texts) - 1}, and the "
+                f"embedding has {count} rows (the limit is {MAX_TOKENS}). Use the model's own "
+                "tokenizer."
             )
-        tokens, types = list(map(texts.get, range(count))), [int(TokenType.NORMAL)] * count
-        for number in range(count) if len(texts) < count else ():
-            if tokens[number] is None:
-                filler = f"[PAD{number}]"
-                while filler in self._numbers:
-                    filler += "_"
-                tokens[number], types[number] = filler, TokenType.UNUSED
+        if not surplus:
+            return
+        names = ", ".join(f"{quoted(texts[number])} ({number})" for number in surplus[:8])
+        more = f" and {len(surplus) - 8} more" if len(surplus) > 8 else ""
+        warn(
+            f"The embedding has {count} rows, so these added tokens are left out, with any role "
+            f"that they have: {names}{more}."
+        )
+        del texts[count:]
+        for number in surplus:
+            del types[number]
+        self._special.drop_from(count)
+
+    def _token_keys(self, count: int) -> dict[str, Value]:
+        vocabulary = self._vocabulary
+        texts = vocabulary.texts + [None] * (count - len(vocabulary.texts))
+        tokens = [self._filler(n) if text is None else text for n, text in enumerate(texts)]
+        vocabulary.respell(tokens)
+        types = [int(TokenType.NORMAL)] * count
         for number, kind in vocabulary.types.items():
             types[number] = kind
         keys = {
-            "model": Value.of(Kind.STRING, "gpt2" if vocabulary.pre_tokenizer else "llama"),
-            "pre": Value.of(Kind.STRING, vocabulary.pre_tokenizer or "default"),
-            "tokens": Value.array(Kind.STRING, tokens),
+            "model": Value.of(Kind.STRING, vocabulary.algorithm.value),
+            "pre": Value.of(Kind.STRING, vocabulary.pre_tokenizer),
+            "tokens": string_array(tokens),
             "token_type": Value.array(Kind.I32, types),
         }
-        if vocabulary.pre_tokenizer:
-            keys["merges"] = Value.array(Kind.STRING, vocabulary.merges)
-        else:
-            keys["scores"] = Value.array(
-                Kind.F32, [vocabulary.scores.get(n, 0) for n in range(count)]
-            )
-        keys |= {f"{role}_token_id": Value.of(Kind.U32, n) for role, n in self._special.items()}
-        keys |= {name: Value.of(Kind.BOOL, flag) for name, flag in self._flags.items()}
-        return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | self._templates
+        if vocabulary.algorithm is Algorithm.SENTENCEPIECE_MERGES:
+            del keys["pre"]  # the model's name implies it
+        if vocabulary.scores is not None:
+            scores = vocabulary.scores[:count] + [0.0] * (count - len(vocabulary.scores))
+            keys["scores"] = Value.array(Kind.F32, scores)
+        if vocabulary.merges is not None:
+            keys["merges"] = vocabulary.merges
+        return keys
+
+    def _filler(self, number: int) -> str:
+        self._vocabulary.types[number] = TokenType.UNUSED
+        text = f"[PAD{number}]"
+        while text in self._like_fillers:
+            text += "_"
+        return text
 
 
-def _numbers_by_text(vocabulary: Vocabulary) -> dict[str, int]:
-    numbers = dict(zip(vocabulary.texts.values(), vocabulary.texts, strict=True))
-    if len(numbers) < len(vocabulary.texts):
-        [(text, _)] = Counter(vocabulary.texts.values()).most_common(1)
+def _numbers_by_text(vocabulary: Vocabulary) -> dict[str | None, int]:
+    texts = vocabulary.texts
+    numbers = dict(zip(texts, range(len(texts)), strict=True))
+    numbers.pop(None, None)
+    # llama.cpp reads a token only up to its first NUL.
+    cut_short = [text.partition("\0")[0] for text in texts if text and "\0" in text[1:]]
+    clashes = [text for text in cut_short if text in numbers]
+    if len(numbers) < len(texts) - texts.count(None):
+        clashes = [text for text, n in Counter(texts).items() if n > 1 and text is not None]
+    if clashes:
         raise BadValueError(
-            f"{printable(vocabulary.origin)}: the token {quoted(text)} has two numbers, which "
-            "llama.cpp refuses. Do the tokenizer's files belong together?"
+            f"{printable(vocabulary.origin)}: the token {quoted(clashes[0])} has two numbers, "
+            "which llama.cpp refuses. Do the tokenizer's files belong together?"
         )
     return numbers
-
-
-def _chat_templates(folder: Folder, options: Settings) -> dict[str, Value]:
-    if options.get("chat_template") is None and folder.find("chat_template.json"):
-        options = folder.settings("chat_template.json")
-    if isinstance(options.get("chat_template"), list):
-        rows = options.sections("chat_template")
-        templates = {row.typed("name", str): row.typed("template", str) for row in rows}
-    else:
-        templates = {"default": options.typed("chat_template", str, "")}
-    if folder.find("chat_template.jinja"):
-        templates["default"] = folder.text("chat_template.jinja")
-    default = templates.pop("default", "")
-    keys = {"tokenizer.chat_template": Value.of(Kind.STRING, default)} if default else {}
-    named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}
-    for name, text in named.items():
-        keys[f"tokenizer.chat_template.{name}"] = Value.of(Kind.STRING, text)
-    if named:
-        keys["tokenizer.chat_templates"] = Value.array(Kind.STRING, list(named))
-    return keys

@@ -223,7 +223,7 @@ def test_special_tokens_padding_and_templates(llama):
 )
 def test_an_unknown_pre_tokenizer_needs_the_flag(change, llama, refused, convert, out):
     edit_json(llama / "tokenizer.json", **change)
-    refused("--pre-tokenizer", llama)
+    refused("pre_tokenizer=NAME", llama)
     assert_close(convert(llama, pre_tokenizer="falcon"), float_tensors(llama))
     assert metadata_of(out)["tokenizer.ggml.pre"] == "falcon"
 
@@ -241,12 +241,12 @@ def test_vocab_and_merges_files_as_opt_has_them(folder, refused):
     assert (keys["pre"], keys["merges"], keys["add_bos_token"]) == ("gpt-2", ["a b"], True)
     assert keys["token_type"][:2] == [3, 1]
     edit_json(folder / "tokenizer_config.json", tokenizer_class="OtherTokenizer")
-    refused("--pre-tokenizer", folder)
+    refused("pre_tokenizer=NAME", folder)
 
 
 def test_tokens_that_llama_cpp_would_not_load(llama, refused):
-    edit_json(llama / "tokenizer.json", added_tokens=[{"id": 300, "content": "x"}])
-    refused("tokens up to number 300, and the embedding has 300 rows", llama)
+    edit_json(llama / "tokenizer.json", added_tokens=[{"id": 1 << 22, "content": "x"}])
+    refused("numbered 4194304, and the limit", llama)
     edit_json(llama / "tokenizer.json", added_tokens=[{"id": 9, "content": "a"}])
     refused("'a' has two numbers", llama)
 

@@ -52,7 +52,7 @@ def test_only_the_needed_files_are_fetched(hub, folder, convert):
     [
         ("config.json", {"model_type": "mamba"}, "mamba"),
         ("config.json", {"hidden_act": "relu"}, "hidden_act"),
-        ("tokenizer.json", {"pre_tokenizer": None}, "--pre-tokenizer"),
+        ("tokenizer.json", {"pre_tokenizer": None}, "pre_tokenizer=NAME"),
     ],
 )
 def test_refusals_come_before_the_weights(name, change, words, hub, llama, refused):

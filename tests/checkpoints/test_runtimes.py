@@ -81,7 +81,7 @@ def test_byte_level_tokens(name, llama, out):
         tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(str(llama / "tokenizer.json"))
     text = MIXED_TEXT + "<tool call> after</s>"
-    if name == "tekken":  # llama.cpp's version of this pattern splits words at combining marks
+    if name in ("tekken", "gpt-4o"):  # llama.cpp's versions split words at combining marks
         text = text.replace("हिन्दी", "")
     assert llama_cpp_tokens(_with_vocabulary(llama, out), text) == tokenizer.encode(text).ids
     assert metadata_of(out)["tokenizer.ggml.pre"] == name

@@ -1,0 +1,156 @@
+"""Added tokens, roles, stop tokens and chat templates, as fine-tunes leave them."""
+
+import pytest
+
+import ggmlq
+from testkit.checkpoints import BYTE_LEVEL, checkpoint, edit_json, write_json
+from testkit.vocabularies import (
+    BYTE_PIECES,
+    added_token,
+    sentencepiece_model,
+    template,
+    vocabulary_file,
+)
+
+LETTERS = "abcdefghijklmnopqrst"  # numbered from 0, so the added tokens start at 20
+LLAMA_PIECES = [("<unk>", 2), ("<s>", 3), ("</s>", 3), *BYTE_PIECES]
+
+
+def bpe(folder, *added, post_processor=BYTE_LEVEL, special=True, **options):
+    tokenizer = {
+        "added_tokens": [added_token(20 + n, text, special) for n, text in enumerate(added)],
+        "pre_tokenizer": BYTE_LEVEL,
+        "post_processor": post_processor,
+        "model": {"vocab": {text: n for n, text in enumerate(LETTERS)}, "merges": []},
+    }
+    write_json(folder / "tokenizer.json", tokenizer)
+    write_json(folder / "tokenizer_config.json", {"eos_token": "<end>"} | options)
+    return folder
+
+
+def test_added_tokens_without_a_row_go_with_their_roles(folder):
+    framing = template("<new>", "$A")
+    bpe(folder, "<end>", "<pad>", "<new>", post_processor=framing, pad_token="<pad>")
+    write_json(folder / "generation_config.json", {"eos_token_id": [20, 22]})
+    _, keys, [warning] = vocabulary_file(folder, 21)
+    assert keys["tokens"][-2:] == ["t", "<end>"] and not keys["add_bos_token"]
+    assert [key for key in keys if key.endswith("_id")] == ["eos_token_id"]
+    assert "'<pad>' (21), '<new>' (22)" in warning
+
+
+def test_a_sentencepiece_models_added_token_without_a_row(folder):
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model(LLAMA_PIECES))
+    write_json(folder / "added_tokens.json", {"[PAD]": 259})
+    _, keys, [warning] = vocabulary_file(folder, 259, pad_token_id=259)
+    assert len(keys["tokens"]) == len(keys["scores"]) == 259 and "padding_token_id" not in keys
+    assert "'[PAD]'" in warning
+
+
+def test_ordinary_tokens_without_a_row_are_refused(folder):
+    with pytest.raises(ggmlq.GgmlqError, match="up to number 20, and the embedding has 19 rows"):
+        vocabulary_file(bpe(folder, "<end>"), 19)
+
+
+def test_tokens_that_look_like_control_tokens_are_such(folder):
+    control = ["<|x|>", "<\uff5cUser\uff5c>", "<unused7>", "<mask>", "<end>"]
+    ordinary = ["<think>", "<|open", "  "]
+    bpe(folder, *control, *ordinary, special=False, eos_token="<|x|>")
+    assert vocabulary_file(folder, 28)[1]["token_type"][20:] == [3, 3, 3, 3, 4, 4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("role", "post_processor", "is_added"),
+    [
+        ("eos", BYTE_LEVEL, False),
+        ("eos", None, False),
+        ("eos", template("<s>", "$A"), False),
+        ("eos", template("$A", "<end>"), True),
+        ("bos", BYTE_LEVEL, False),
+        ("bos", {"type": "Sequence", "processors": [BYTE_LEVEL, template("<s>", "$A")]}, True),
+    ],
+)
+def test_tokenizer_json_decides_what_is_added(role, post_processor, is_added, folder):
+    key = f"add_{role}_token"
+    for said in (True, False):
+        bpe(folder, "<end>", "<s>", post_processor=post_processor, bos_token="<s>", **{key: said})
+        _, keys, warnings = vocabulary_file(folder, 22)
+        assert keys[key] == is_added
+        assert [key in warning for warning in warnings] == [True] * (said != is_added)
+
+
+def test_a_token_that_has_no_name_is_not_added(folder):
+    bpe(folder, "<end>", post_processor=None, add_bos_token=True)
+    _, keys, [warning] = vocabulary_file(folder, 21)
+    assert not keys["add_bos_token"] and "add_bos_token" in warning
+
+
+def stops_of(keys):
+    return [keys.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
+
+
+def test_every_stop_token_is_kept_or_named(folder):
+    bpe(folder, "<end>", "<|im_end|>", "<turn>", "<tool>", "<extra>")
+    _, keys, warnings = vocabulary_file(folder, 25, eos_token_id=[22, 20])
+    assert stops_of(keys) == [20, 22, None] and not warnings
+    generation = {"eos_token_id": [20, 21, 23, 5, 24, 99], "stop_strings": ["User:"]}
+    write_json(folder / "generation_config.json", generation)
+    _, keys, warnings = vocabulary_file(folder, 25, eos_token_id=[22, 20])
+    assert stops_of(keys) == [20, 23, 5]  # llama.cpp knows <|im_end|> by its text
+    assert '["User:"]' in warnings[0] and "not stop at '<extra>'." in warnings[1]
+
+
+def test_a_classs_default_eos_does_not_stop_at_a_letter(folder):
+    bpe(folder, "<end>")
+    write_json(folder / "generation_config.json", {"eos_token_id": 2, "_from_model_config": True})
+    assert stops_of(vocabulary_file(folder, 21, eos_token_id=2)[1]) == [20, None, None]
+
+
+def test_an_eos_that_the_template_displaces_still_stops(folder):
+    bpe(folder, "<end>", "<sum>", post_processor=template("$A", "<sum>"))
+    assert stops_of(vocabulary_file(folder, 22)[1]) == [21, 20, None]
+
+
+def test_a_missing_eos_is_objected_to(folder, tmp_path):
+    checkpoint(folder)
+    bpe(folder, eos_token=None)
+    [warning] = ggmlq.quantize_file(folder, tmp_path / "out.gguf", "q8_0").warnings
+    assert "llama.cpp will take token 11, 'l'" in warning
+    with pytest.raises(ggmlq.GgmlqError, match="no eos_token"):
+        ggmlq.quantize_file(folder, tmp_path / "strict.gguf", "q8_0", strict=True)
+    write_json(folder / "generation_config.json", {"eos_token_id": 3})
+    assert not ggmlq.quantize_file(folder, tmp_path / "named.gguf", "q8_0").warnings
+
+
+def test_sentencepieces_tokens_are_named_where_llama_cpp_would_guess_wrongly(folder):
+    pieces = [("<pad>", 3), ("</s>", 3), ("<s>", 3), ("<unk>", 2), *BYTE_PIECES]
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model(pieces))
+    _, keys, warnings = vocabulary_file(folder, 260)
+    assert [keys[f"{role}_token_id"] for role in ("eos", "bos", "unknown")] == [1, 2, 3]
+    assert not warnings
+
+
+def test_tokens_that_are_equal_up_to_a_nul_are_refused(folder):
+    with pytest.raises(ggmlq.GgmlqError, match="'a' has two numbers"):
+        vocabulary_file(bpe(folder, "<end>", "a\0b"), 22)
+
+
+def test_named_templates_in_their_own_files(folder):
+    listed = [{"name": "tool use", "template": "A"}, {"name": "rag", "template": "old"}]
+    bpe(folder, "<end>", chat_template=listed)
+    (folder / "chat_template.jinja").write_text("B")
+    (folder / "additional_chat_templates").mkdir()
+    for name, text in (("tool_use.jinja", "C"), ("rag.jinja", "D"), ("notes.txt", "E")):
+        (folder / "additional_chat_templates" / name).write_text(text)
+    keys = vocabulary_file(folder, 21)[1]
+    names = keys["tokenizer.chat_templates"]
+    kept = {name: keys[f"tokenizer.chat_template.{name}"] for name in names}
+    assert kept == {"tool_use": "A", "rag": "D", "tool_use_": "C"}
+    assert keys["tokenizer.chat_template"] == "B"
+
+
+def test_a_post_processor_that_llama_cpp_cannot_follow(folder):
+    bpe(folder, "<end>")
+    for step in (template("<end>", "<end>", "$A"), {"type": "BertProcessing", "cls": ["x", 0]}):
+        edit_json(folder / "tokenizer.json", post_processor=step)
+        with pytest.raises(ggmlq.GgmlqError, match="known token"):
+            vocabulary_file(folder, 21)
