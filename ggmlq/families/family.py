@@ -8,7 +8,7 @@ from ..containers.folder import Folder
 from ..containers.legacy import Dialect
 from ..model.model import LazyModel
 from ..model.tags import Tags
-from ..model.tensor import TensorInfo
+from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.settings import Settings
 from ..qtype import QType
 from ..tokenizers.quirks import TokenizerQuirks
@@ -57,8 +57,12 @@ class Family:
 
     # Converting a checkpoint. The hooks run in this order.
     model_types: tuple[str, ...] = ()  # as config.json names it
+    # Where one model type has several layouts: the family whose hooks and table apply instead.
+    variant: Callable[[Checkpoint], "Family | None"] = lambda checkpoint: None
     configure: Callable[[Checkpoint], Settings] = lambda checkpoint: checkpoint.config
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
+    # Renames or drops the stored tensors, before adapters and the table see them.
+    prepare: Callable[[list[LazyTensor], Checkpoint], list[LazyTensor]] = lambda stored, _: stored
     table: Table | None = None
     finish: Callable[[LazyModel, Checkpoint], LazyModel] = lambda model, checkpoint: model
 

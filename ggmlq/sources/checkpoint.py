@@ -71,6 +71,7 @@ class Converter:
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint)
         family = _family_named_in(config)
+        family = family.variant(checkpoint) or family
         if mapping := mapping_of(family):
             return self._mapped(checkpoint, family, mapping)
         if self.options.arch is not None:
@@ -165,6 +166,7 @@ class Converter:
 
         stored = self._stored(original, name)[1]
         try:
+            stored = family.prepare(stored, Checkpoint(folder, config))
             tensors, config = self._placed(stored, mapping, config, adapters)
         except GgmlqError as refusal:
             return self._for_reading_only(refusal, original)
