@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..containers.folder import Folder
 from ..containers.legacy import Dialect
 from ..model.model import LazyModel
-from ..model.tags import Tags
+from ..model.tags import MAIN_STACK, Tags
 from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.settings import Settings
 from ..qtype import QType
@@ -69,8 +69,13 @@ class Family:
     # What each matrix's input comes from, by their parts in one layer. Importance follows from it.
     norm_before: Mapping[str, str] = field(default_factory=dict)
     matrices_before: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The whole name of that norm, where it lies outside the matrix's layer.
+    norm_elsewhere: Callable[[Tags], str | None] = lambda tags: None
     predicts_tokens: bool = True  # an encoder does not
     layer_patterns: tuple[LayerPattern, ...] = ()
+    # The stacks that lose layers together, with the keys that count their layers.
+    stacks: Mapping[str, str] = field(default_factory=lambda: {MAIN_STACK: "block_count"})
+    shared_from_first_layer: tuple[str, ...] = ()  # parts that a layer without its own takes there
 
     # Without this, presets give their base type throughout and the tensors keep their order.
     for_llama_cpp: bool = True

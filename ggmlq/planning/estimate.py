@@ -16,6 +16,7 @@ from ..encoding.sharing import SharedJobs
 from ..families.naming import EMBEDDINGS, OUTPUT
 from ..families.registry import family_of, predicts_tokens
 from ..model.model import LazyModel
+from ..model.tags import position_of
 from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import INTEGERS
 
@@ -80,6 +81,9 @@ class Estimator:
         is_output = self._embedding_is_output and tensor.tags.part == EMBEDDINGS[0]
         part = self._family.norm_before.get(OUTPUT if is_output else tensor.tags.part)
         norm = self._beside(tensor, part) if part else None
+        if name := self._family.norm_elsewhere(tensor.tags):
+            position = position_of(name)
+            norm = self._tensors.get((position.stack, position.layer, position.part))
         fits = norm and norm.shape == (tensor.columns,) and tensor.columns <= PIECE_WEIGHTS
         return norm if fits else None
 
