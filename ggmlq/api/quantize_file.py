@@ -19,6 +19,7 @@ from ..parsing.text_files import read_words
 from ..planning import targets
 from ..planning.options import Options, as_pairs, as_strings
 from ..planning.planner import inputs_for, make_plan
+from ..planning.presets.table import find_preset
 from ..planning.recipes.recipe import recipe_as_toml, storable_type
 from ..planning.recipes.rules import plan_as_recipe
 from ..qtype import QType
@@ -26,7 +27,7 @@ from ..remarks import collecting, warn
 from ..run.local import Progress, run_plans
 from ..sources.adapter_list import Adapters
 from ..sources.conversion_options import conversion_options
-from ..sources.hub import HUB
+from ..sources.hub_address import HUB
 from ..sources.spec import SourceSpec
 from ..stages import watching
 from .make_report import make_report
@@ -126,10 +127,11 @@ def quantize_file(
         targets.check_spelling(target)
         check_destinations([FileLayout(path)] if path and not dry_run else [], [])
 
+    is_preset = find_preset(target_text) is not None or target_text.isdigit()
     with collecting() as remarks, ExitStack() as stack:
         if type_items == []:
             warn(f"{option('tensor_type_file', str(type_file))} is empty.")
-        model = stack.enter_context(closing(spec.open()))
+        model = stack.enter_context(closing(spec.open(headers_only=dry_run and is_preset)))
         recipe = targets.as_recipe(target, model)
         if path is None:
             path = targets.default_destination(spec.path, model, target)

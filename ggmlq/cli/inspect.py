@@ -15,7 +15,7 @@ _ITEMS_SHOWN = 4
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with closing(SourceSpec(arguments.model).open()) as model:
+    with closing(SourceSpec(arguments.model).open(headers_only=True)) as model:
         size = model.files.nbytes
     weights = sum(tensor.size for tensor in model.tensors)
     bits = 8 * sum(tensor.nbytes for tensor in model.tensors) / max(weights, 1)

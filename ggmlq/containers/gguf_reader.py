@@ -1,16 +1,16 @@
 """Reading GGUF, versions 2 and 3, whole or split."""
 
-import os
 import re
 import struct
 from itertools import pairwise
 
-from ..errors import BadValueError, MissingPathError, printable, quoted
+from ..errors import BadValueError, printable, quoted
 from ..model.metadata import ARRAY_HEAD, STRUCT_CODES, Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import BY_NUMBER
-from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile, InputFiles
+from .folder import Folder
+from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile
 
 MAGIC = b"GGUF"
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
@@ -33,12 +33,12 @@ def alignment_of(metadata: dict[str, Value], origin: str) -> int:
     return alignment
 
 
-def read_gguf(file: InputFile, files: InputFiles) -> LazyModel:
+def read_gguf(file: InputFile, folder: Folder, name: str) -> LazyModel:
     """Given the first shard of a split model, this opens the others too."""
     metadata, tensors = read_one_file(file)
     index, count, expected = _split_numbers(file, metadata)
-    for number, path in enumerate(_other_shards(file, index, count), start=1):
-        shard = files.open(path)
+    for number, other in enumerate(_other_shards(file, name, index, count), start=1):
+        shard = folder.open(other)
         shard_metadata, shard_tensors = read_one_file(shard, number)
         if _split_numbers(shard, shard_metadata)[:2] != (number, count):
             raise shard.error(f"is not shard {number + 1} of {count}, whatever its name says")
@@ -53,7 +53,7 @@ def read_gguf(file: InputFile, files: InputFiles) -> LazyModel:
             raise file.error(f"is corrupt: {tensor.label} appears twice")
         names.add(tensor.name)
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
-    return LazyModel(file.path, "gguf", tensors, files, metadata, shards=max(count, 1))
+    return LazyModel(file.path, "gguf", tensors, folder.files, metadata, shards=max(count, 1))
 
 
 def _split_numbers(file: InputFile, metadata: dict[str, Value]) -> tuple[int, ...]:
@@ -63,20 +63,17 @@ def _split_numbers(file: InputFile, metadata: dict[str, Value]) -> tuple[int, ..
     return numbers
 
 
-def _other_shards(file: InputFile, index: int, count: int) -> list[str]:
+def _other_shards(file: InputFile, name: str, index: int, count: int) -> list[str]:
     if count <= 1:
         return []
-    name = _SHARD_NAME.fullmatch(file.path)
-    if not name or (int(name[2]), int(name[3])) != (index + 1, count):
+    parts = _SHARD_NAME.fullmatch(name)
+    if not parts or (int(parts[2]), int(parts[3])) != (index + 1, count):
         ending = shard_path("", index, count)
         raise file.error(f"is shard {index + 1} of {count}, so its name must end in {ending}")
-    paths = [shard_path(name[1], number, count) for number in range(count)]
+    names = [shard_path(parts[1], number, count) for number in range(count)]
     if index != 0:
-        raise file.error(f"is not the first shard; pass {printable(paths[0])} instead")
-    for path in paths:
-        if not os.path.exists(path):
-            raise MissingPathError(f"The shard {printable(path)} is missing; download it too.")
-    return paths[1:]
+        raise file.error(f"is not the first shard; pass {printable(names[0])} instead")
+    return names[1:]
 
 
 def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], list[LazyTensor]]:

@@ -50,6 +50,8 @@ def _reopen(path: str, identity: tuple[int, ...]) -> int:
 class InputFile:
     """Never memory-mapped: mapped pages count as memory, and crash when a file shrinks."""
 
+    is_local = True
+
     def __init__(self, path: StrPath, budget: DescriptorBudget | None = None) -> None:
         self.path = os.fspath(path)
         if not stat.S_ISREG(os.stat(path).st_mode):
@@ -106,13 +108,17 @@ class InputFile:
 class InputFiles:
     """All the files of one source."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, headers_only: bool = False) -> None:
+        self.headers_only = headers_only  # so weights are not worth downloading
         self._files: list[InputFile] = []
         self._budget = DescriptorBudget()
 
     def open(self, path: StrPath) -> InputFile:
-        self._files.append(InputFile(path, self._budget))
-        return self._files[-1]
+        return self.add(InputFile(path, self._budget))
+
+    def add(self, file: InputFile) -> InputFile:
+        self._files.append(file)
+        return file
 
     def forget(self, file: InputFile) -> None:
         file.close()
@@ -120,7 +126,7 @@ class InputFiles:
 
     @property
     def paths(self) -> list[str]:
-        return [file.path for file in self._files]
+        return [file.path for file in self._files if file.is_local]
 
     @property
     def nbytes(self) -> int:

@@ -23,6 +23,7 @@ class TensorInfo:
     tags: Tags = field(default_factory=Tags)
     section: str | None = None  # in a Bark bundle, where names repeat
     shard: int = 0
+    remote: bool = False  # only its header was fetched, and reading it is slow
     former_name: str | None = None  # before layers were renumbered; an imatrix knows this one
     decoded_from: QType | None = None  # the stored type, if an adapter was merged into it
     checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from

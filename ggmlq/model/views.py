@@ -133,7 +133,8 @@ def same_values(a: LazyTensor, b: LazyTensor) -> bool:
         return False
     if a.qtype is not b.qtype:
         a, b = as_float32(a), as_float32(b)
-    return a.read is b.read or all(np.array_equal(a.read(p), b.read(p)) for p in pieces(a.shape))
+    compared = [Piece(0, min(a.size, a.columns))] if a.remote else pieces(a.shape)
+    return a.read is b.read or all(np.array_equal(a.read(p), b.read(p)) for p in compared)
 
 
 def transposed(matrix: LazyTensor) -> LazyTensor:

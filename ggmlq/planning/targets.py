@@ -11,7 +11,7 @@ from ..model.model import Container, LazyModel
 from ..parsing.paths import StrPath
 from ..parsing.text_files import parse_json, read_text
 from ..qtype import QType
-from ..sources.hub import HUB
+from ..sources.hub_address import HUB
 from .presets.table import as_preset, find_preset, usual_name
 from .recipes.recipe import Recipe, read_recipe, recipe_from_mapping
 from .size.target import parse_size

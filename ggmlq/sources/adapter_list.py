@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import BadTypeError, BadValueError, MissingPathError, option, printable, quoted
 from ..parsing.paths import StrPath, as_path
 from ..parsing.settings import is_number
-from .hub import HUB
+from .hub_address import HUB, as_location, refuse_mistaken_path
 
 _PathOrPair = StrPath | tuple[StrPath, float]
 Adapters = _PathOrPair | Iterable[_PathOrPair] | None
@@ -44,6 +44,8 @@ def _path_and_strength(item: Any) -> tuple[str, float]:
                 ) from None
     if not is_number(strength):
         raise BadValueError(f"The scale of the adapter {printable(path)} is not finite.")
+    path = as_location(path)
+    refuse_mistaken_path(path)
     if not (path.startswith(HUB) or os.path.exists(path)):
         raise MissingPathError(f"The adapter {printable(path)} does not exist.")
     return path, strength

@@ -1,6 +1,5 @@
 """Reading PEFT adapters, and refusing those that are no plain merge."""
 
-import os
 import re
 
 from ..containers.input_file import InputFiles
@@ -10,6 +9,7 @@ from ..remarks import warn
 from ..transforms.adapter import Adapter
 from .dtypes import as_tensors
 from .hub import folder_at
+from .hub_address import is_folder, split_location
 from .weights import read_file
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -36,7 +36,7 @@ _VARIANT_KEY = re.compile(
 
 
 def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
-    place, name = os.path.split(path) if os.path.isfile(path) else (path, _WEIGHTS)
+    place, name = (path, _WEIGHTS) if is_folder(path) else split_location(path)
     name = _WEIGHTS if name == "adapter_config.json" else name
     folder = folder_at(place, files)
     config = folder.settings("adapter_config.json", required=True)

@@ -1,11 +1,9 @@
 """From a checkpoint's files to a model that planning can take."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..containers.folder import Folder
 from ..containers.input_file import InputFiles
 from ..containers.legacy import first_section
 from ..errors import BadValueError, GgmlqError, option, printable
@@ -28,7 +26,8 @@ from ..transforms.lora_on_gguf import merged_into_gguf
 from .adapters import read_adapter
 from .conversion_options import ConversionOptions
 from .dtypes import as_tensors, refuse_packed_config
-from .hub import HUB, folder_at
+from .hub import folder_at
+from .hub_address import HUB, split_location
 from .weights import SHARD_NAME, read_weights, weights_name
 
 _FILE_TYPES = {QType.F32: 0, QType.F16: 1, QType.BF16: 32}
@@ -50,8 +49,8 @@ class Converter:
 
     def of_weights_file(self) -> LazyModel:
         """A safetensors file or an index of shards, which is bare unless a mapping is given."""
-        place, name = os.path.split(self.path)
-        folder = Folder(place, self.files)
+        place, name = split_location(self.path)
+        folder = folder_at(place, self.files)
         if self.options.mapping is not None:
             return self._by_own_mapping(Checkpoint(folder, folder.settings("config.json")), name)
         if SHARD_NAME.fullmatch(name):
@@ -111,7 +110,10 @@ class Converter:
         if self._weights is None:
             folder = checkpoint.folder
             notes, entries = read_weights(folder, name or weights_name(folder))
-            self._weights = notes, as_tensors(entries, checkpoint.config)
+            tensors = as_tensors(entries, checkpoint.config)
+            if not all(entry.file.is_local for entry in entries):
+                tensors = [replace(tensor, remote=True) for tensor in tensors]
+            self._weights = notes, tensors
         return self._weights
 
     def _bare(self, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
@@ -132,7 +134,8 @@ class Converter:
 
     def _deferred(self, refusal: GgmlqError) -> GgmlqError:
         """Reading a model is worth a delay; a download, or a conversion with options, is not."""
-        if self.path.startswith(HUB) or self.options.given():
+        downloads = self.path.startswith(HUB) and not self.files.headers_only
+        if downloads or self.options.given():
             raise refusal
         return refusal
 
@@ -199,7 +202,7 @@ class Converter:
                 folder = adapter.folder
         override = self.options.pre_tokenizer
         if override is not None:
-            checked_name(override, "--pre-tokenizer")
+            checked_name(override, option("pre_tokenizer"))
         generation = checkpoint.folder.settings("generation_config.json")
         return Tokenizer(folder, checkpoint.config, generation, family.tokenizer, override)
 

@@ -1,16 +1,17 @@
 """A checkpoint's or an adapter's files on the Hugging Face Hub."""
 
 import os
+import posixpath
 import re
 from typing import Any
 
 from ..containers.folder import Folder
-from ..containers.input_file import InputFiles
-from ..errors import BadValueError, MissingExtraError, MissingPathError, printable, quoted
+from ..containers.input_file import InputFile, InputFiles
+from ..errors import MissingExtraError, MissingPathError, printable, quoted, suggestion
 from ..remarks import warn
+from .hub_address import HUB, WEIGHT_ENDINGS, parse_address
+from .hub_file import HubFile, fetch_failure
 
-HUB = "hf://"
-_REPOSITORY = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)/?(?:@([\w./-]+))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -19,10 +20,7 @@ class HubFolder(Folder):
 
     def __init__(self, path: str, files: InputFiles) -> None:
         super().__init__(path, files)
-        address = _REPOSITORY.fullmatch(path)
-        if not address:
-            raise BadValueError(f"{quoted(path)} is not of the form hf://owner/name[@revision].")
-        self._repository, self._revision = address[1], address[2]
+        self._repository, self._folder, self._revision = parse_address(path)
         try:
             import huggingface_hub
             import huggingface_hub.utils
@@ -32,49 +30,81 @@ class HubFolder(Folder):
             ) from None
         self._hub: Any = huggingface_hub
         self._found: dict[str, str | None] = {}
+        self._names: list[str] = []
+        self._listed = False
         try:
-            self._names = list(self._hub.list_repo_files(self._repository, revision=self._revision))
+            names = self._hub.list_repo_files(self._repository, revision=self._revision)
         except Exception:  # the cache may do without the Hub; if not, the first download says why
-            self._names = []
+            return
+        prefix = f"{self._folder}/" if self._folder else ""
+        self._names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        self._listed = True
+        if not self._names:
+            raise MissingPathError(f"{printable(path)} holds no files; check the folder's name.")
 
     def names(self) -> list[str]:
         return sorted(self._names)
 
     def find(self, name: str) -> str | None:
-        if self._names and name not in self._names:
+        if self._listed and name not in self._names:
             return None
+        if self._reads_by_range(name):
+            return self._address_of(name)
         if name not in self._found:
             first = not any(self._found.values())
             path = self._found[name] = self._fetch(name, first)
-            commit = os.path.basename(os.path.dirname(path or ""))
-            if first and _COMMIT.fullmatch(commit):  # the branch may move between two files
-                self._revision = commit
+            if first and path:
+                self._stay_in_snapshot(path, name)
         return self._found[name]
+
+    def open(self, name: str) -> InputFile:
+        if self._listed and name not in self._names:
+            raise MissingPathError(
+                f"{printable(self.path)} has no {quoted(name)}.{suggestion(name, self._names)}"
+            )
+        if not self._reads_by_range(name):
+            return super().open(name)
+        url = self._hub.hf_hub_url(self._repository, self._inside(name), revision=self._revision)
+        return self.files.add(HubFile(self._address_of(name), url, self._hub))
+
+    def _reads_by_range(self, name: str) -> bool:
+        return self.files.headers_only and self._listed and name.lower().endswith(WEIGHT_ENDINGS)
+
+    def _inside(self, name: str) -> str:
+        return posixpath.join(self._folder, name)
+
+    def _address_of(self, name: str) -> str:
+        return str(parse_address(self.path)._replace(inside=self._inside(name)))
+
+    def _stay_in_snapshot(self, path: str, name: str) -> None:
+        """The branch may move between two files."""
+        snapshot = path
+        for _ in self._inside(name).split("/"):
+            snapshot = os.path.dirname(snapshot)
+        if _COMMIT.fullmatch(os.path.basename(snapshot)):
+            self._revision = os.path.basename(snapshot)
+        if not self._listed:
+            self._names = os.listdir(os.path.join(snapshot, self._folder))
 
     def _fetch(self, name: str, first: bool) -> str | None:
         try:
-            return str(self._hub.hf_hub_download(self._repository, name, revision=self._revision))
+            inside = self._inside(name)
+            return str(self._hub.hf_hub_download(self._repository, inside, revision=self._revision))
         except self._hub.utils.LocalEntryNotFoundError as error:
-            if first or self._names:
-                raise self._failure(name, error.__cause__ or error) from None
-            warn(
-                f"{printable(self.path)}: the Hub did not answer and {printable(name)} is not in "
-                "the cache, so it is taken not to exist."
-            )
+            if first or self._listed:
+                raise fetch_failure(self._address_of(name), error.__cause__ or error) from None
+            if not self._hub.constants.HF_HUB_OFFLINE:  # which asks for just this
+                warn(
+                    f"{printable(self.path)}: the Hub did not answer and {printable(name)} is not "
+                    "in the cache, so it is taken not to exist."
+                )
             return None
         except self._hub.utils.EntryNotFoundError:
             return None
         except Exception as error:  # its HTTP client's errors share no base with its own
             if isinstance(error, OSError) and error.errno:
                 raise
-            raise self._failure(name, error) from None
-
-    def _failure(self, name: str, error: BaseException) -> MissingPathError:
-        cause = " ".join(str(error).split())[:200].rstrip(".")
-        return MissingPathError(
-            f"{printable(self.path)}: {printable(name)} could not be fetched ({printable(cause)}). "
-            "Check the name, the revision and the connection; a gated model needs `hf auth login`."
-        )
+            raise fetch_failure(self._address_of(name), error) from None
 
 
 def folder_at(path: str, files: InputFiles) -> Folder:

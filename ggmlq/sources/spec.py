@@ -1,16 +1,16 @@
 """A source as plain data, and opening it. Its kind is recognised from its bytes."""
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..containers import gguf_reader, legacy
-from ..containers.input_file import InputFile, InputFiles
+from ..containers.input_file import InputFiles
 from ..containers.recognise import refuse_impostors
 from ..containers.safetensors import INDEX_ENDING, starts_like_safetensors
 from ..families.registry import legacy_dialects, tagged
 from ..model.model import LazyModel
 from .conversion_options import ConversionOptions
-from .hub import HUB
+from .hub import folder_at
+from .hub_address import HUB, as_location, is_folder, refuse_mistaken_path, split_location
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,13 @@ class SourceSpec:
     path: str
     conversion: ConversionOptions = field(default_factory=ConversionOptions)
 
-    def open(self) -> LazyModel:
-        files = InputFiles()
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", as_location(self.path))
+
+    def open(self, *, headers_only: bool = False) -> LazyModel:
+        """With `headers_only`, weights on the Hub are not downloaded, and are slow to read."""
+        refuse_mistaken_path(self.path)
+        files = InputFiles(headers_only=headers_only)
         try:
             return tagged(self._read(files))
         except BaseException:
@@ -29,8 +34,7 @@ class SourceSpec:
             raise
 
     def _read(self, files: InputFiles) -> LazyModel:
-        is_folder = self.path.startswith(HUB) or os.path.isdir(self.path)
-        model = None if is_folder else _read_ggml(files.open(self.path), files)
+        model = None if is_folder(self.path) else _read_ggml(self.path, files)
         if model is not None and not self.conversion.given():
             return model
         from .checkpoint import Converter  # late, so that other sources start quickly
@@ -38,16 +42,19 @@ class SourceSpec:
         converter = Converter(self.path, files, self.conversion)
         if model is not None:
             return converter.of_converted_file(model)
-        return converter.of_folder() if is_folder else converter.of_weights_file()
+        return converter.of_folder() if is_folder(self.path) else converter.of_weights_file()
 
 
-def _read_ggml(file: InputFile, files: InputFiles) -> LazyModel | None:
+def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
     """None for safetensors, or an index of them."""
+    place, name = split_location(path)
+    folder = folder_at(place, files)
+    file = folder.open(name) if path.startswith(HUB) else files.open(path)
     magic = file.head(4)
     if magic == gguf_reader.MAGIC:
-        return gguf_reader.read_gguf(file, files)
+        return replace(gguf_reader.read_gguf(file, folder, name), path=path)
     if magic == legacy.MAGIC:
-        return legacy.read_legacy(file, files, legacy_dialects())
+        return replace(legacy.read_legacy(file, files, legacy_dialects()), path=path)
     if starts_like_safetensors(file):
         files.forget(file)
         return None

@@ -1,0 +1,82 @@
+"""A stand-in for the Hugging Face Hub on this machine, which serves one folder as any model."""
+
+import hashlib
+import json
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee".ljust(40, "0")
+
+
+class HubServer(ThreadingHTTPServer):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        self.sent: dict[str, int] = {}  # bytes, by file
+        self.gate: str | None = None  # the reason for refusing every file
+        self.takes_ranges = True
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: HubServer
+
+    def log_message(self, *arguments: object) -> None:
+        pass
+
+    def do_GET(self) -> None:
+        path = unquote(urlsplit(self.path).path)
+        if file := re.fullmatch(r"/[^/]+/[^/]+/resolve/[^/]+/(.+)", path):
+            self._send_file(file[1])
+        elif re.fullmatch(r"/api/models/[^/]+/[^/]+/tree/.*", path):
+            folder = self.server.folder
+            names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
+            rows = [{"type": "file", "path": name, "size": 0, "oid": ""} for name in names]
+            self._send(200, {}, json.dumps(rows).encode())
+        else:
+            self._send(404, {})
+
+    do_HEAD = do_GET
+
+    def _send_file(self, name: str) -> None:
+        path, headers = self.server.folder / name, {"X-Repo-Commit": COMMIT}
+        if self.server.gate:
+            self._send(401, {"X-Error-Code": "GatedRepo", "X-Error-Message": self.server.gate})
+            return
+        if not path.is_file():
+            self._send(404, headers | {"X-Error-Code": "EntryNotFound"})
+            return
+        data, status = path.read_bytes(), 200
+        headers["ETag"] = f'"{hashlib.sha256(data).hexdigest()}"'
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and self.server.takes_ranges:
+            first, last = int(span[1]), min(int(span[2]), len(data) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            data, status = data[first : last + 1], 206
+        if self.command == "GET":
+            self.server.sent[name] = self.server.sent.get(name, 0) + len(data)
+        self._send(status, headers, data)
+
+    def _send(self, status: int, headers: dict[str, str], body: bytes = b"") -> None:
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+@contextmanager
+def serving(folder: Path) -> Iterator[HubServer]:
+    with HubServer(folder) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
