@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..containers.folder import Folder
 from ..containers.legacy import Dialect
+from ..model.metadata import Value
 from ..model.model import LazyModel
 from ..model.tags import MAIN_STACK, Tags
 from ..model.tensor import LazyTensor, TensorInfo
@@ -14,7 +15,9 @@ from ..qtype import QType
 from ..tokenizers.quirks import TokenizerQuirks
 from .naming import ggml_tags
 
-Table = dict[str, Any]  # in the form of a user's mapping
+# In the form of a user's mapping. A rule may also have `steps`, a list of Step, and `in_layers`,
+# a function of the config and a layer's number that says whether the rule exists there.
+Table = dict[str, Any]
 
 # Says which family made a GGUF file, where its architecture does not.
 MODEL_TYPE_KEY = "ggmlq.model_type"
@@ -23,6 +26,20 @@ MODEL_TYPE_KEY = "ggmlq.model_type"
 class Checkpoint(NamedTuple):
     folder: Folder
     config: Settings
+
+
+class Step(NamedTuple):
+    """A lazy change to a tensor. `undo` lets an adapter be merged into a converted file."""
+
+    apply: Callable[[LazyTensor, Settings], LazyTensor]
+    undo: Callable[[LazyTensor, Settings], LazyTensor]
+
+
+class Extras(NamedTuple):
+    """What follows from config.json alone, beyond a table's formulas."""
+
+    values: dict[str, Value]  # without the architecture's prefix; these win over the table's
+    tensors: list[LazyTensor]
 
 
 class LegacyLoader(NamedTuple):
@@ -60,9 +77,14 @@ class Family:
     # Where one model type has several layouts: the family whose hooks and table apply instead.
     variant: Callable[[Checkpoint], "Family | None"] = lambda checkpoint: None
     configure: Callable[[Checkpoint], Settings] = lambda checkpoint: checkpoint.config
+    extras: Callable[[Settings], Extras] = lambda config: Extras({}, [])
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
-    # Renames or drops the stored tensors, before adapters and the table see them.
+    # For the names of the checkpoint's tensors, and of an adapter's modules.
+    rename: Callable[[str], str] = lambda name: name
+    # Changes or drops the stored tensors, before adapters and the table see them.
     prepare: Callable[[list[LazyTensor], Checkpoint], list[LazyTensor]] = lambda stored, _: stored
+    # For settings that only the tensors reveal.
+    reconfigure: Callable[[Settings, list[LazyTensor]], Settings] = lambda config, stored: config
     table: Table | None = None
     finish: Callable[[LazyModel, Checkpoint], LazyModel] = lambda model, checkpoint: model
 

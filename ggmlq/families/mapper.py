@@ -98,7 +98,12 @@ class Mapper:
         return False
 
     def _claims(self, name: str) -> list[Placement]:
-        found, title = _placements_of(name, self._rules), printable(self.mapping.origin)
+        matches, title = _placements_of(name, self._rules), printable(self.mapping.origin)
+        found = [p for p in matches if self._exists(p.rule, p.captures.layer)]
+        if matches and not found:
+            raise self._error(
+                name, "does not belong in a layer of the kind that config.json gives."
+            )
         if not found:
             if idle := _placements_of(name, self.mapping.rules):
                 raise self._error(name, f"is there, but config.json lacks {idle[0].rule.when}.")
@@ -115,6 +120,11 @@ class Mapper:
                 )
         return found
 
+    def _exists(self, rule: TensorRule, layer: int | None) -> bool:
+        if rule.in_layers is None or rule.layers is None or layer is None:
+            return True
+        return layer >= self.config.count(rule.layers) or rule.in_layers(self.config, layer)
+
     def _check_complete(self, placements: Sequence[Placement], tensors: Tensors) -> None:
         filled = {(placement.rule, placement.captures.layer) for placement in placements}
         needed = list(placements)
@@ -125,7 +135,7 @@ class Mapper:
                 layers = range(min(count, len(tensors) + 1))  # enough to find one that is missing
             if not rule.optional:
                 unfilled = (layer for layer in layers if (rule, layer) not in filled)
-                needed += [Placement(rule, Captures(layer)) for layer in unfilled]
+                needed += [Placement(rule, Captures(n)) for n in unfilled if self._exists(rule, n)]
         missing = [(name, p) for p in needed for name in p.sources if name not in tensors]
         if missing:
             name, placement = missing[0]
@@ -162,6 +172,8 @@ class Mapper:
         if rule.rotary is not None:
             tensor = views.rotary_order(tensor, self._heads(rule.rotary, tensor))
         tensor = views.scaled(tensor, float(config.evaluate(rule.scale)))
+        for step in rule.steps:
+            tensor = step.apply(tensor, config)
         if rule.float32 or (len(tensor.shape) < 2 and tensor.qtype not in INTEGERS):
             tensor = views.as_float32(tensor)
         return replace(tensor, checkpoint_names=placement.sources)
@@ -172,7 +184,10 @@ class Mapper:
         ranks = (2,) if rule.transpose or rule.rows else (1, 2)
         if len(tensor.shape) not in ranks or not tensor.size or tensor.shape[0] % count:
             raise self._error(tensor.name, f"has the unexpected shape {tensor.shape}.")
-        tensor = views.scaled(views.as_float32(tensor), float(1 / config.evaluate(rule.scale)))
+        tensor = views.as_float32(tensor)
+        for step in reversed(rule.steps):
+            tensor = step.undo(tensor, config)
+        tensor = views.scaled(tensor, float(1 / config.evaluate(rule.scale)))
         if rule.rotary is not None:
             tensor = views.rotary_order(tensor, self._heads(rule.rotary, tensor), undo=True)
         if rule.rows:

@@ -1,7 +1,7 @@
 """A mapping as data: rules from checkpoint names to target names, and the metadata to write."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -10,7 +10,7 @@ from ..errors import BadValueError, printable, quoted, suggestion
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings, is_formula, shown
 from ..parsing.text_files import parse_json, read_text
-from .family import Family
+from .family import Family, Step
 
 VERSION = 1
 LAYER = "{n}"
@@ -18,6 +18,7 @@ Formula = str | float
 
 _KEYS = "version architecture optional_prefix layers defaults requires metadata rope vocabulary"
 _RULE_KEYS = "from to drop bias optional layers tied_to transpose rows rotary scale float32 shape"
+_BUILT_IN_RULE_KEYS = "steps in_layers"  # no part of the format that users write
 _WILDCARD = re.compile(r"(\{n\}|\*)")
 _MAX_STARS = 2  # matching takes the name's length to this power
 
@@ -59,11 +60,13 @@ class TensorRule:
     optional: bool
     when: str | None  # a flag of the config, without which the rule does not exist
     layers: Formula | None
+    in_layers: Callable[[Settings, int], bool] | None
     tied_to: str | None
     transpose: bool
     rows: Sequence[Formula] | None
     rotary: Formula | None  # the number of heads
     scale: Formula
+    steps: Sequence[Step]
     float32: bool
     shape: Sequence[Formula] | None
 
@@ -81,13 +84,13 @@ class TensorMapping:
     rules: Sequence[TensorRule]
 
     def configured(self, config: Settings, **changes: Any) -> Settings:
-        return Settings({**config.values, **changes}, config.origin, self.defaults)
+        return Settings({**config.values, **changes}, config.origin, self.defaults, config.path)
 
     def check(self, config: Settings) -> None:
         for key, allowed in self.requires.items():
             if config.get(key) is not None and config.get(key) not in allowed:
                 raise config.error(
-                    f"{printable(key)} is {shown(config.get(key))}, but {printable(self.origin)} "
+                    f"{config.name(key)} is {shown(config.get(key))}, but {printable(self.origin)} "
                     f"needs {' or '.join(map(shown, allowed))}: the model would run wrongly"
                 )
 
@@ -119,13 +122,19 @@ def read_mapping(path: str) -> TensorMapping:
     return parse_mapping(document, path)
 
 
-def parse_mapping(document: Mapping[str, Any], origin: str) -> TensorMapping:
+def parse_mapping(
+    document: Mapping[str, Any], origin: str, *, built_in: bool = False
+) -> TensorMapping:
     table = Settings(document, origin)
     if table.get("version") != VERSION:
         raise table.wrong("version", f"{VERSION}, the one that this ggmlq reads")
     _check_keys(table, [*_KEYS.split(), "tensors"])
     layers = _formula(table, "layers")
-    rules = [rule for row in table.sections("tensors") for rule in _rules(row, layers)]
+    rule_keys = _RULE_KEYS.split() + (_BUILT_IN_RULE_KEYS.split() if built_in else [])
+    rules = []
+    for row in table.sections("tensors"):
+        _check_keys(row, rule_keys)
+        rules += _rules(row, layers)
     if not rules:
         raise table.wrong("tensors", "a list of rules")
     requires, metadata = table.section("requires"), table.section("metadata")
@@ -190,7 +199,6 @@ def _metadata(table: Settings, prefix: str = "") -> Iterable[tuple[str, tuple[Ki
 
 def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
     """A row with `bias` stands for two rules."""
-    _check_keys(row, _RULE_KEYS.split())
     drop, sources = row.flag("drop"), row.strings("from")
     targets = row.strings("to", [] if drop else None)
     if drop == bool(targets) or not sources or "" in (*sources, *targets):
@@ -211,11 +219,13 @@ def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
         optional=drop or row.flag("optional"),
         when=None,
         layers=layers,
+        in_layers=row.get("in_layers"),
         tied_to=row.typed("tied_to", str, "") or None,
         transpose=row.flag("transpose"),
         rows=_formulas(row, "rows", 2),
         rotary=_formula(row, "rotary"),
         scale=_formula(row, "scale", 1),
+        steps=row.get("steps", ()),
         float32=row.flag("float32"),
         shape=_formulas(row, "shape", 4),
     )
@@ -245,4 +255,4 @@ def mapping_of(family: Family) -> TensorMapping | None:
     if family.table is None:
         return None
     document = {"version": VERSION, "architecture": family.architecture, **family.table}
-    return parse_mapping(document, f"the {family.model_types[0]} mapping")
+    return parse_mapping(document, f"the {family.model_types[0]} mapping", built_in=True)

@@ -8,11 +8,12 @@ from ..model.metadata import Kind, Value
 from ..model.tensor import LazyTensor
 from ..model.views import constant
 from ..parsing.settings import Settings, shown
+from .family import Extras
 
+_SHARE = "partial_rotary_factor"
 _MAX_HEAD_SIZE = 1 << 16
 # A GGUF file cannot give other values for these.
 _FIXED = {
-    "partial_rotary_factor": 1,
     "beta_fast": 32,
     "beta_slow": 1,
     "truncate": True,
@@ -22,20 +23,51 @@ _FIXED = {
 }
 
 
-def rope_settings(config: Settings) -> tuple[dict[str, Value], list[LazyTensor]]:
-    """Keys without the architecture's prefix, and the tensor that Llama 3's scaling needs."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    holders = (rope, config.section("rope_parameters"), config)
-    with_base = next((holder for holder in holders if holder.get("rope_theta") is not None), config)
-    base = with_base.positive("rope_theta", 10000)
-    for holder, key in ((config, "partial_rotary_factor"), *((rope, key) for key in _FIXED)):
-        if holder.get(key) not in (None, _FIXED[key]):
-            raise holder.wrong(key, f"{shown(_FIXED[key])} for llama.cpp")
+def rope_section(config: Settings) -> Settings:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def _holder_of(key: str, config: Settings) -> Settings:
+    holders = (rope_section(config), config.section("rope_parameters"))
+    return next((holder for holder in holders if holder.get(key) is not None), config)
+
+
+def rope_settings(config: Settings) -> Extras:
+    """For an architecture that rotates whole heads."""
+    holder = _holder_of(_SHARE, config)
+    if holder.get(_SHARE, 1) != 1:
+        raise holder.wrong(_SHARE, "1 for llama.cpp")
+    return _base_and_scaling(config)
+
+
+def partial_rope(config: Settings) -> Extras:
+    """For an architecture that may rotate only the start of each head."""
+    values, tensors = _base_and_scaling(config)
+    if tensors:
+        raise config.error("llama.cpp has no llama3 rope scaling for this architecture")
+    return Extras(values | {"rope.dimension_count": Value.of(Kind.U32, rotated_size(config))}, [])
+
+
+def rotated_size(config: Settings) -> int:
+    holder, head_size = _holder_of(_SHARE, config), config.count("head_dim", most=_MAX_HEAD_SIZE)
+    size = int(head_size * holder.positive(_SHARE, 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise holder.wrong(_SHARE, f"a share that leaves an even number of a head's {head_size}")
+    return size
+
+
+def _base_and_scaling(config: Settings) -> Extras:
+    """The tensor is the one that Llama 3's scaling needs."""
+    rope = rope_section(config)
+    base = _holder_of("rope_theta", config).positive("rope_theta", 10000)
+    for key, fixed in _FIXED.items():
+        if rope.get(key) not in (None, fixed):
+            raise rope.wrong(key, f"{shown(fixed)} for llama.cpp")
     values = {"rope.freq_base": Value.of(Kind.F32, base)}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "llama3":
         head_size = config.count("head_dim", most=_MAX_HEAD_SIZE)
-        return values, [_llama3_divisors(rope, base, head_size)]
+        return Extras(values, [_llama3_divisors(rope, base, head_size)])
     if kind in ("linear", "yarn"):
         values["rope.scaling.type"] = Value.of(Kind.STRING, kind)
         values["rope.scaling.factor"] = Value.of(Kind.F32, rope.positive("factor"))
@@ -47,7 +79,7 @@ def rope_settings(config: Settings) -> tuple[dict[str, Value], list[LazyTensor]]
             rope.count(original) if rope.get(original) else config.count("max_position_embeddings")
         )
         values["rope.scaling.original_context_length"] = Value.of(Kind.U32, length)
-    return values, []
+    return Extras(values, [])
 
 
 def _llama3_divisors(rope: Settings, base: float, head_size: int) -> LazyTensor:

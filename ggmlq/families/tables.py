@@ -1,13 +1,30 @@
 """Parts that many families' tables share."""
 
+from dataclasses import replace
 from typing import Any
 
-from .family import Table
+from ..model.metadata import Kind, Value
+from ..model.model import LazyModel
+from ..parsing.settings import Settings
+from .family import Checkpoint, Table
+from .naming import EMBEDDINGS, OUTPUT
 
 
 def module(source: str | list[str], target: str, *shape: str | int, **operations: Any) -> Table:
     sources = [f"{name}.weight" for name in ([source] if isinstance(source, str) else source)]
     return {"from": sources, "to": f"{target}.weight", "shape": shape, **operations}
+
+
+def flags(config: Settings, *keys: str) -> dict[str, Value]:
+    return {key: Value.of(Kind.BOOL, config.flag(key)) for key in keys}
+
+
+def with_own_output(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+    """For `Family.finish`, where llama.cpp cannot use the embedding as the output."""
+    tensors = {tensor.name: tensor for tensor in model.tensors}
+    if OUTPUT in tensors:
+        return model
+    return replace(model, tensors=[*model.tensors, replace(tensors[EMBEDDINGS[0]], name=OUTPUT)])
 
 
 def _weight(part: str) -> str:

@@ -53,6 +53,9 @@ class Settings:
         self.values, self.origin, self.path = values, origin, path
         self._defaults = defaults or {}
 
+    def changed(self, **changes: Any) -> "Settings":
+        return Settings({**self.values, **changes}, self.origin, self._defaults, self.path)
+
     def error(self, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self.origin)}: {problem}.")
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from ..containers.input_file import InputFiles
 from ..containers.legacy import first_section
 from ..errors import BadValueError, GgmlqError, option, printable
-from ..families.family import Checkpoint, Family
+from ..families.family import Checkpoint, Extras, Family
 from ..families.mapper import Mapper
 from ..families.mapping import TensorMapping, checked_name, mapping_of, parse_mapping, read_mapping
-from ..families.registry import by_model_type
+from ..families.multimodal import is_multimodal, text_config, text_names
+from ..families.registry import by_model_type, family_of
 from ..families.rope import rope_settings
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
@@ -44,7 +45,7 @@ class Converter:
 
     def of_converted_file(self, model: LazyModel) -> LazyModel:
         self._refuse(["arch", "pre_tokenizer", "mapping"], "is already converted")
-        adapters = self._adapters()
+        adapters = [_for_family(adapter, family_of(model)) for adapter in self._adapters()]
         return merged_into_gguf(model, adapters) if adapters else model
 
     def of_weights_file(self) -> LazyModel:
@@ -69,8 +70,10 @@ class Converter:
         checkpoint = Checkpoint(folder, config)
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint)
-        family = _family_named_in(config)
-        family = family.variant(checkpoint) or family
+        if is_multimodal(config) and self.options.arch is not None:
+            return self._bare(checkpoint)
+        family = _family_named_in(text_config(config))
+        family = family.variant(Checkpoint(folder, text_config(config))) or family
         if mapping := mapping_of(family):
             return self._mapped(checkpoint, family, mapping)
         if self.options.arch is not None:
@@ -149,11 +152,14 @@ class Converter:
         """All that needs no weights is checked first, since they may have to be downloaded."""
         self._refuse(["arch"], f"gets its architecture from {printable(mapping.origin)}")
         folder, adapters = original.folder, self._adapters()
+        built_in = family.table is not None  # a user's mapping sees the checkpoint as it is
         try:
-            config = mapping.configured(family.configure(original))
+            config = text_config(original.config) if built_in else original.config
+            config = mapping.configured(family.configure(Checkpoint(folder, config)))
             mapping.check(config)
             mapping.values(config)
-            rope_keys, rope_tensors = rope_settings(config) if mapping.rope else ({}, [])
+            rope = rope_settings(config) if mapping.rope else Extras({}, [])
+            extras = family.extras(config)
         except GgmlqError as refusal:
             return self._for_reading_only(refusal, original)
         header, tokenizer, flaw = b"", None, None
@@ -169,11 +175,15 @@ class Converter:
 
         stored = self._stored(original, name)[1]
         try:
-            stored = family.prepare(stored, Checkpoint(folder, config))
+            if built_in:
+                stored, config = self._text_model(stored, original.config, config, family)
+                stored = family.prepare(stored, Checkpoint(folder, config))
+                config = mapping.configured(family.reconfigure(config, stored))
+                adapters = [_for_family(adapter, family) for adapter in adapters]
             tensors, config = self._placed(stored, mapping, config, adapters)
         except GgmlqError as refusal:
             return self._for_reading_only(refusal, original)
-        values = rope_keys | mapping.values(config)
+        values = rope.values | mapping.values(config) | extras.values
         if family.loader:
             model = LazyModel(
                 self.path, family.loader.dialect.name, tensors, self.files, values,
@@ -181,10 +191,20 @@ class Converter:
             )  # fmt: skip
         else:
             metadata = _gguf_metadata(mapping, values, tensors, tokenizer)
-            model = LazyModel(
-                self.path, "checkpoint", tensors + rope_tensors, self.files, metadata, refusal=flaw
-            )
+            tensors += rope.tensors + extras.tensors
+            model = LazyModel(self.path, "checkpoint", tensors, self.files, metadata, refusal=flaw)
         return family.finish(model, Checkpoint(folder, config))
+
+    def _text_model(
+        self, stored: list[LazyTensor], whole: Settings, config: Settings, family: Family
+    ) -> tuple[list[LazyTensor], Settings]:
+        names = text_names((tensor.name for tensor in stored), self.path)
+        tensors = [replace(t, name=family.rename(names[t.name])) for t in stored if t.name in names]
+        if is_multimodal(whole) and whole.get("tie_word_embeddings") is None:
+            # The default has varied with the wrapper and with transformers' version.
+            has_output = any(tensor.name == "lm_head.weight" for tensor in tensors)
+            config = config.changed(tie_word_embeddings=not has_output)
+        return tensors, config
 
     def _tokenizer(
         self,
@@ -223,6 +243,11 @@ class Converter:
                 config = mapping.configured(config, vocab_size=size)
             tensors |= changed
         return Mapper(mapping, config, self.path).place(tensors), config
+
+
+def _for_family(adapter: Adapter, family: Family) -> Adapter:
+    names = text_names(adapter.modules, adapter.path)
+    return adapter.renamed({old: family.rename(new) for old, new in names.items()})
 
 
 def _family_named_in(config: Settings) -> Family:

@@ -1,0 +1,82 @@
+"""Changes to a tensor that a mapping has no key for, for the `steps` of a built-in rule."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..encoding.array_checks import Bytes
+from ..encoding.pieces import Piece
+from ..errors import BadValueError
+from ..model import views
+from ..model.tensor import LazyTensor
+from ..parsing.settings import Settings
+from ..qtype import QType, is_quantized
+from .family import Step
+
+Indices = NDArray[np.intp]
+
+
+def _plus(amount: float, tensor: LazyTensor, config: Settings) -> LazyTensor:
+    def read(piece: Piece) -> Bytes:
+        return (tensor.read_floats(piece) + np.float32(amount)).view(np.uint8)
+
+    return replace(tensor, qtype=QType.F32, read=read)
+
+
+# For norms that multiply by 1 + w, where llama.cpp's multiply by w.
+PLUS_ONE = Step(partial(_plus, 1), partial(_plus, -1))
+
+
+def regrouped(
+    outer: str | int, inner: str | int, *, after: str | int = 0, columns: bool = False
+) -> Step:
+    """`outer` groups of `inner` equal runs of rows become `inner` groups of `outer` runs.
+
+    The first `after` rows stay. With `columns`, columns move instead.
+    """
+
+    def move(
+        major: str | int, minor: str | int, tensor: LazyTensor, config: Settings
+    ) -> LazyTensor:
+        groups, runs, first = config.count(major), config.count(minor), config.count(after, least=0)
+        length = tensor.shape[int(columns)] if len(tensor.shape) > columns else 0
+        if length <= first or (length - first) % (groups * runs):
+            raise BadValueError(
+                f"{tensor.label} has shape {tensor.shape}, which does not divide into "
+                f"{groups * runs} parts. Use the checkpoint's own config.json."
+            )
+        if 1 in (groups, runs):
+            return tensor
+        run_length = (length - first) // (groups * runs)
+
+        def source_of(places: Indices) -> Indices:
+            run, within = np.divmod(places - first, run_length)
+            member, group = np.divmod(run, groups)
+            moved = first + (group * runs + member) * run_length + within
+            return np.where(places < first, places, moved)
+
+        return (_with_columns if columns else _with_rows)(tensor, source_of)
+
+    return Step(partial(move, outer, inner), partial(move, inner, outer))
+
+
+def _with_rows(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> LazyTensor:
+    def rows(first: int, stop: int) -> Bytes:
+        wanted = source_of(np.arange(first, stop))
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.concatenate([views.stored_rows(tensor, int(r[0]), int(r[-1]) + 1) for r in runs])
+
+    return views.from_rows(tensor, tensor.shape, tensor.qtype, rows)
+
+
+def _with_columns(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> LazyTensor:
+    matrix = views.as_float32(tensor) if is_quantized(tensor.qtype) else tensor
+
+    def rows(first: int, stop: int) -> NDArray[np.generic]:
+        elements = views.stored_rows(matrix, first, stop).view(f"u{matrix.qtype.block_bytes}")
+        return elements.take(source_of(np.arange(elements.shape[1])), axis=1)
+
+    return views.from_rows(matrix, matrix.shape, matrix.qtype, rows)
