@@ -2,26 +2,33 @@
 
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..errors import BadValueError, option
 from ..model.metadata import Kind, Value, encode_name, pack_string
 from .gguf_reader import MAGIC, SPLIT_KEYS, alignment_of, shard_path
 from .layout import FileLayout, OutputTensor
 
-_LOADER_NAME_BYTES = 63
-_LOADER_RANK = 4
 _MAX_SHARDS = 65535
 
 
-def loader_problems(tensors: Sequence[OutputTensor]) -> list[str]:
+class LoaderLimits(NamedTuple):
+    name_bytes: int
+    rank: int
+
+
+LLAMA_CPP_LIMITS = LoaderLimits(name_bytes=63, rank=4)
+
+
+def loader_problems(tensors: Sequence[OutputTensor], limits: LoaderLimits) -> list[str]:
     """What is written faithfully, though ggml will not load it."""
-    long = [t.tensor for t in tensors if len(encode_name(t.tensor.name)) > _LOADER_NAME_BYTES]
-    deep = [t.tensor for t in tensors if len(t.tensor.shape) > _LOADER_RANK]
+    long = [t.tensor for t in tensors if len(encode_name(t.tensor.name)) > limits.name_bytes]
+    deep = [t.tensor for t in tensors if len(t.tensor.shape) > limits.rank]
     return [
         f"ggml's loader refuses {what}, and this model has {len(found)}, such as {found[0].label}."
         for found, what in (
-            (long, f"names of more than {_LOADER_NAME_BYTES} bytes"),
-            (deep, f"tensors of rank above {_LOADER_RANK}"),
+            (long, f"names of more than {limits.name_bytes} bytes"),
+            (deep, f"tensors of rank above {limits.rank}"),
         )
         if found
     ]

@@ -2,9 +2,8 @@
 
 from .input_file import InputFile
 
-_PICKLE = (
-    "is a {} checkpoint, and loading one can run its code; use the model's safetensors version"
-)
+# Any zip archive or binary pickle, so that the reader can say what else it is.
+_TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _IMPOSTORS = (
     (
         (b"version https://git-lfs",),
@@ -14,15 +13,19 @@ _IMPOSTORS = (
         (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml"),
         "is an HTML page, probably an error or a login page; download the raw file again",
     ),
-    ((b"pk\x03\x04",), _PICKLE.format("zip archive or a PyTorch pickle")),
+    ((b"pk\x03\x04",), "is a zip archive or a PyTorch checkpoint; give the file that is meant"),
     ((b"\x80\x02\x8a\x0a", b"\x80\x02}", b"\x80\x02c", b"\x80\x03}", b"\x80\x03c", b"\x80\x04\x95",
-      b"\x80\x05\x95"), _PICKLE.format("pickle")),
+      b"\x80\x05\x95"), "is a pickle or a PyTorch checkpoint; give the file that is meant"),
     ((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zxz"), "is compressed; unpack it first"),
     (
         (b"tjgg", b"fmgg", b"algg"),
         "is in a llama.cpp format from before GGUF; convert the original checkpoint instead",
     ),
 )  # fmt: skip
+
+
+def starts_like_torch(file: InputFile) -> bool:
+    return file.head(4).startswith(_TORCH_STARTS)
 
 
 def refuse_impostors(file: InputFile) -> None:

@@ -1,40 +1,17 @@
 """Reading a safetensors file's header: a length, then JSON that says where each tensor is."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
-from ..errors import BadValueError, printable, quoted
+from ..errors import quoted
 from ..parsing.text_files import parse_json
 from ..qtype import QType
+from .entry import BITS, Entry
 from .input_file import MAX_KEYS, MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS, Cursor, InputFile
 
-INDEX_ENDING = ".safetensors.index.json"  # of the file that lists a sharded model's files
+INDEX_ENDING = ".index.json"  # after the name that a sharded model would have as one file
 MAX_JSON_BYTES = 100_000_000  # the format's own limit
 MAX_JSON_ITEMS = 16 * MAX_TENSORS  # counted before parsing, which takes memory for each
-
-_DTYPES_BY_BITS = {
-    64: "F64 I64 U64 C64",
-    32: "F32 I32 U32",
-    16: "F16 BF16 I16 U16",
-    8: "BOOL I8 U8 F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
-    6: "F6_E2M3 F6_E3M2",
-    4: "F4",
-}
-BITS = {dtype: bits for bits, dtypes in _DTYPES_BY_BITS.items() for dtype in dtypes.split()}
-
-
-@dataclass(frozen=True)
-class Entry:
-    file: InputFile
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # from the start of the file
-    nbytes: int
-
-    def error(self, problem: str) -> BadValueError:
-        return BadValueError(f"{printable(self.file.path)}: tensor {quoted(self.name)} {problem}.")
 
 
 def starts_like_safetensors(file: InputFile) -> bool:

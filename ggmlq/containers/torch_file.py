@@ -19,12 +19,6 @@ _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 Locate = Callable[[str], tuple[int, int]]  # from a storage's key to its offset and size
 
 
-def starts_like_torch(file: InputFile) -> bool:
-    """Any zip archive or binary pickle, so that the reader can say what else it is."""
-    protocols = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-    return file.head(4).startswith((torch_zip.MAGIC, *protocols))
-
-
 def read_torch(file: InputFile) -> tuple[list[Entry], list[str]]:
     """The model's tensors, and the keys of others that were left out, such as an optimizer's."""
     root, locate = _open_zip(file) if file.head(4) == torch_zip.MAGIC else _open_old_form(file)

@@ -85,6 +85,7 @@ def _list_members(file: InputFile) -> list[zipfile.ZipInfo]:
             return archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, UnicodeError, struct.error, OSError) as error:
         raise file.error(
-            f"is cut off or corrupt: it starts as a zip archive, and its {file.size} bytes end in "
-            f"no valid directory ({printable(error)[:100]}). Download or copy it again"
+            f"is cut off or corrupt: it starts as a zip archive, like PyTorch's pickles, and its "
+            f"{file.size} bytes end in no valid directory ({printable(error)[:100]}). Download or "
+            "copy it again, or use the model's safetensors version"
         ) from error

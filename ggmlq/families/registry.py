@@ -13,7 +13,7 @@ from .family import MODEL_TYPE_KEY, Family
 from .naming import bare_tags
 
 # The modules that have none, and that a GGUF or legacy source need not wait for.
-_SLOW_TO_LOAD = ("mapper", "mapping", "checkpoint_names")
+_SLOW_TO_LOAD = ("mapper", "mapping", "checkpoint_names", "architecture_names")
 _BARE = Family(tag=bare_tags, for_llama_cpp=False)
 _UNKNOWN = Family()
 
@@ -40,10 +40,11 @@ def legacy_dialects() -> list[Dialect]:
 def family_of(model: LazyModel) -> Family:
     if model.container is Container.LEGACY:
         return next(f for f in all_families() if f.loader and f.loader.dialect.name == model.format)
-    if model.bare:
-        return _BARE
     architecture = model.architecture
     candidates = [f for f in all_families() if f.architecture == architecture and not f.loader]
+    if model.bare:
+        suited = (f for f in candidates if not f.for_llama_cpp)
+        return next((f for f in suited if f.recognises and f.recognises(model)), _BARE)
     for family in candidates:
         stated = model.setting(MODEL_TYPE_KEY) in family.model_types
         if stated or (family.recognises and family.recognises(model)):

@@ -14,6 +14,12 @@ from ..model.tensor import listed
 from ..qtype import QType, is_quantized
 from ..remarks import object_to, warn
 from .fallbacks import fitting_type, object_to_fallbacks
+from .image_loaders import (
+    IMAGE_LOADER_LIMITS,
+    give_float_types,
+    is_image_model,
+    object_to_unloadable,
+)
 from .inputs import Inputs
 from .metadata import output_metadata, parse_overrides
 from .options import Options
@@ -48,7 +54,12 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
     mixture = _mixture(inputs, preset, overrides, options)
     decisions, unruled = _decide(model, preset, mixture, recipe, options)
     object_to_fallbacks(decisions)
-    for problem in gguf_writer.loader_problems(decisions):
+    for_image_loaders, limits = is_image_model(model), gguf_writer.LLAMA_CPP_LIMITS
+    if for_image_loaders:
+        limits = IMAGE_LOADER_LIMITS
+        if size or preset.base is not None:
+            give_float_types(decisions, preset.base)
+    for problem in gguf_writer.loader_problems(decisions, limits):
         object_to(problem)
 
     def lay_out(named: Preset) -> list[FileLayout]:
@@ -72,6 +83,8 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
     check_requantizing(model, decisions, options)
     weighting.assign(decisions, preset.name)
     _object_to_forced(model, decisions)
+    if for_image_loaders:
+        object_to_unloadable(decisions)
     check_objections(model, options)
     return Plan(inputs.spec, options.effort, preset.name, decisions, lay_out(preset))
 

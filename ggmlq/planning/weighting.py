@@ -3,11 +3,13 @@
 import numpy as np
 
 from ..errors import BadValueError, option, printable
+from ..families import image
 from ..model.tags import Role
 from ..model.tensor import TensorInfo, listed
 from ..parsing.layer_lists import format_layers
 from ..qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, QType
 from ..remarks import warn
+from .image_loaders import is_image_model
 from .importance import Origin
 from .inputs import Inputs
 from .options import Options
@@ -25,6 +27,7 @@ class Weighting:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.importances, self.options = inputs.importances, options
         self._path = inputs.model.path
+        self.loadable_types = image.TYPES if is_image_model(inputs.model) else frozenset(QType)
 
     def origin_for(self, tensor: TensorInfo, qtype: QType) -> Origin | None:
         measured = self.importances.is_measured(tensor)  # which refuses a misfit for any type

@@ -3,16 +3,18 @@
 import re
 
 from ..containers.input_file import InputFiles
-from ..errors import BadValueError, printable, quoted
+from ..errors import printable, quoted
 from ..parsing.settings import Settings, shown
 from ..remarks import warn
 from ..transforms.adapter import Adapter
 from .dtypes import as_tensors
 from .hub import folder_at
 from .hub_address import is_folder, split_location
+from .leftovers import without_wrappers
 from .weights import read_file
 
 _WEIGHTS = "adapter_model.safetensors"
+_PICKLED_WEIGHTS = "adapter_model.bin"
 _PREFIX = "base_model.model."
 _KEY = re.compile(
     r"(.+?)\.(?:(lora_A|lora_B)\.weight|(lora_B\.bias|lora_embedding_[AB])"
@@ -21,7 +23,7 @@ _KEY = re.compile(
     re.S,
 )
 # The others change the base model's weights as training starts.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _PLAIN_KEYS = frozenset(
     """alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config
     ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights
@@ -41,14 +43,11 @@ def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
     folder = folder_at(place, files)
     config = folder.settings("adapter_config.json", required=True)
     _refuse_variants(config)
-    if not folder.find(name) and "adapter_model.bin" in folder.names():
-        raise BadValueError(
-            f"{printable(path)} has only adapter_model.bin, a pickle, and loading one can run its "
-            "code; save the adapter with safe_serialization=True."
-        )
+    if not folder.find(name) and folder.find(_PICKLED_WEIGHTS):
+        name = _PICKLED_WEIGHTS
     file = folder.open(name)
     adapter = Adapter(folder, file.path, config, strength, {})
-    for tensor in as_tensors(read_file(file)[1], config):
+    for tensor in without_wrappers(as_tensors(read_file(file).entries, config)):
         key = _KEY.fullmatch(tensor.name.removeprefix(_PREFIX))
         if key is None:
             raise adapter.error(tensor, "is not named as PEFT names its tensors.")
@@ -65,7 +64,7 @@ def _refuse_variants(config: Settings) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         raise config.error(f"peft_type is {shown(config.get('peft_type'))}, not LORA; {remedy}")
     start = config.get("init_lora_weights", True)
-    if start not in _PLAIN_STARTS:
+    if (start.lower() if isinstance(start, str) else start) not in _PLAIN_STARTS:
         raise config.error(
             f"init_lora_weights is {shown(start)}, which changed the base model before training; "
             f"convert the adapter to plain LoRA, or {remedy}"

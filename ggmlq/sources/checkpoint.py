@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ..containers.input_file import InputFiles
 from ..containers.legacy import first_section
 from ..errors import BadValueError, GgmlqError, option, printable
+from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES, object_to_misspelling
 from ..families.family import Checkpoint, Extras, Family
 from ..families.mapper import Mapper
 from ..families.mapping import TensorMapping, checked_name, mapping_of, parse_mapping, read_mapping
@@ -18,19 +19,27 @@ from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor, Tensors
 from ..parsing.settings import Settings, shown
 from ..qtype import QType
-from ..remarks import warn
+from ..remarks import object_to, warn
 from ..tokenizers.reading import TOKENIZER_FILES
 from ..tokenizers.tokenizer import Tokenizer
 from ..transforms.adapter import Adapter
 from ..transforms.lora import BaseLayout, merge
 from ..transforms.lora_on_gguf import merged_into_gguf
 from .adapters import read_adapter
+from .bare import (
+    as_loaders_name_them,
+    image_weights_name,
+    object_to_architecture,
+    recognise_image_model,
+)
 from .conversion_options import ConversionOptions
-from .dtypes import as_tensors, refuse_packed_config
+from .dtypes import as_tensors
 from .hub import folder_at
 from .hub_address import HUB, split_location
-from .weights import SHARD_NAME, read_weights, weights_name
+from .leftovers import under_any_prefix, unmerged_lora, warn_of_adapter_beside, without_wrappers
+from .weights import SHARD_NAME, Weights, has_weights, read_weights, weights_name
 
+_UNKNOWN = "unknown"
 _FILE_TYPES = {QType.F32: 0, QType.F16: 1, QType.BF16: 32}
 
 
@@ -41,7 +50,7 @@ class Converter:
     path: str
     files: InputFiles
     options: ConversionOptions
-    _weights: tuple[dict[str, str], list[LazyTensor]] | None = None
+    _weights: tuple[Weights, list[LazyTensor]] | None = None
 
     def of_converted_file(self, model: LazyModel) -> LazyModel:
         self._refuse(["arch", "pre_tokenizer", "mapping"], "is already converted")
@@ -49,24 +58,24 @@ class Converter:
         return merged_into_gguf(model, adapters) if adapters else model
 
     def of_weights_file(self) -> LazyModel:
-        """A safetensors file or an index of shards, which is bare unless a mapping is given."""
+        """A file of weights or an index of shards, which is bare unless a mapping is given."""
         place, name = split_location(self.path)
         folder = folder_at(place, self.files)
         if self.options.mapping is not None:
             return self._by_own_mapping(Checkpoint(folder, folder.settings("config.json")), name)
         if SHARD_NAME.fullmatch(name):
             warn(f"{printable(name)} is one shard; for all, give its folder.")
-        if self.options.arch is None:
+        model = self._bare(Checkpoint(folder, Settings({}, self.path)), name)
+        if self.options.arch is None and model.architecture == _UNKNOWN:
             warn(
                 f"The tensors keep their names and there is no {option('arch')}, so no runtime "
                 "may know this file. To convert a Hugging Face model, give its folder."
             )
-        return self._bare(Checkpoint(folder, Settings({}, self.path)), name)
+        return model
 
     def of_folder(self) -> LazyModel:
         folder = folder_at(self.path, self.files)
         config = folder.settings("config.json")
-        refuse_packed_config(config)
         checkpoint = Checkpoint(folder, config)
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint)
@@ -76,8 +85,12 @@ class Converter:
         family = family.variant(Checkpoint(folder, text_config(config))) or family
         if mapping := mapping_of(family):
             return self._mapped(checkpoint, family, mapping)
+        name = image_weights_name(folder, config)
         if self.options.arch is not None:
-            return self._bare(checkpoint)
+            return self._bare(checkpoint, name)
+        is_at_hand = not self.path.startswith(HUB) and has_weights(folder)
+        if (name or is_at_hand) and recognise_image_model(self._stored(checkpoint, name)[1]):
+            return self._bare(checkpoint, name)
         problem = "no such file, or empty"
         if config.values:
             problem = f"model_type is {shown(config.get('model_type'))}"
@@ -103,36 +116,44 @@ class Converter:
             mapping = parse_mapping(given, "the mapping")
         else:
             mapping = read_mapping(self.files.open(str(given)).path)
+        object_to_misspelling(mapping.architecture, LLAMA_CPP_ARCHITECTURES)
         without_hooks = Family(tokenizer=_family_named_in(checkpoint.config).tokenizer)
         return self._mapped(checkpoint, without_hooks, mapping, name)
 
-    def _stored(
-        self, checkpoint: Checkpoint, name: str | None
-    ) -> tuple[dict[str, str], list[LazyTensor]]:
-        """The header's notes, and the tensors under their own names."""
+    def _stored(self, checkpoint: Checkpoint, name: str | None) -> tuple[Weights, list[LazyTensor]]:
+        """What the files say, and the tensors under their own names."""
         if self._weights is None:
             folder = checkpoint.folder
-            notes, entries = read_weights(folder, name or weights_name(folder))
-            tensors = as_tensors(entries, checkpoint.config)
-            if not all(entry.file.is_local for entry in entries):
+            weights = read_weights(folder, name or weights_name(folder))
+            tensors = as_tensors(weights.entries, checkpoint.config)
+            if not all(entry.file.is_local for entry in weights.entries):
                 tensors = [replace(tensor, remote=True) for tensor in tensors]
-            self._weights = notes, tensors
+            if self.options.mapping is None:  # whose rules may spell the wrappers out
+                tensors = without_wrappers(tensors)
+            warn_of_adapter_beside(folder, [path for path, _ in self.options.lora or ()])
+            self._weights = weights, tensors
         return self._weights
 
     def _bare(self, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
         self._refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
         arch = self.options.arch
-        architecture = "unknown" if arch is None else checked_name(arch, option("arch"))
+        if arch is not None:
+            object_to_architecture(checked_name(arch, option("arch")))
         adapters = self._adapters()
-        notes, stored = self._stored(checkpoint, name)
+        weights, stored = self._stored(checkpoint, name)
+        if unmerged := unmerged_lora(stored):
+            object_to(unmerged)
+        if found := recognise_image_model(stored):
+            stored = as_loaders_name_them(stored, *found, arch)
+            arch = arch or found[0].architecture
         tensors = {tensor.name: tensor for tensor in stored}
         for adapter in adapters:
             tensors |= merge(tensors, adapter, BaseLayout())
-        texts = {"general.architecture": architecture}
-        texts |= {f"safetensors.{key}": text for key, text in sorted(notes.items())}
+        texts = {"general.architecture": arch or _UNKNOWN}
+        texts |= {f"safetensors.{key}": text for key, text in sorted(weights.notes.items())}
         metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
         return LazyModel(
-            self.path, "safetensors", list(tensors.values()), self.files, metadata, bare=True
+            self.path, weights.format, list(tensors.values()), self.files, metadata, bare=True
         )
 
     def _deferred(self, refusal: GgmlqError) -> GgmlqError:
@@ -173,15 +194,21 @@ class Converter:
             except GgmlqError as refusal:
                 flaw = self._deferred(refusal)
 
+        def place(stored: list[LazyTensor]) -> tuple[list[LazyTensor], Settings]:
+            if not built_in:
+                return self._placed(stored, mapping, config, adapters)
+            stored, own = self._text_model(stored, original.config, config, family)
+            stored = family.prepare(stored, Checkpoint(folder, own))
+            own = mapping.configured(family.reconfigure(own, stored))
+            return self._placed(stored, mapping, own, [_for_family(a, family) for a in adapters])
+
         stored = self._stored(original, name)[1]
         try:
-            if built_in:
-                stored, config = self._text_model(stored, original.config, config, family)
-                stored = family.prepare(stored, Checkpoint(folder, config))
-                config = mapping.configured(family.reconfigure(config, stored))
-                adapters = [_for_family(adapter, family) for adapter in adapters]
-            tensors, config = self._placed(stored, mapping, config, adapters)
+            tensors, config = under_any_prefix(place, stored)
         except GgmlqError as refusal:
+            if unmerged := unmerged_lora(stored):
+                cause = BadValueError(f"{printable(self.path)}: {unmerged}")
+                return self._for_reading_only(cause, original)
             return self._for_reading_only(refusal, original)
         values = rope.values | mapping.values(config) | extras.values
         if family.loader:

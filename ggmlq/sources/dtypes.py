@@ -1,22 +1,24 @@
-"""From safetensors entries to tensors of GGML's types. FP8 gets its scales here."""
+"""From a file's entries to tensors of GGML's types. FP8 gets its scales here."""
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..containers.safetensors import BITS, Entry
+from ..containers.entry import BITS, Entry
 from ..encoding.array_checks import Bytes, Floats
 from ..encoding.pieces import Piece
 from ..errors import quoted
 from ..model.tensor import LazyTensor
-from ..model.views import float_rows, from_rows
-from ..parsing.settings import Settings, shown
+from ..model.views import float_rows, from_rows, transposed
+from ..parsing.settings import Settings
 from ..qtype import COPY_ONLY, FLOATS, INTEGERS, QType
 from ..remarks import warn
+from .packed import ALREADY_QUANTIZED, USE_FLOATS, refuse_packed
 
 _NATIVE = {qtype.name: qtype for qtype in FLOATS | COPY_ONLY} | {"BOOL": QType.I8}
 _UNSIGNED = {"U8": QType.I16, "U16": QType.I32, "U32": QType.I64}  # GGML has signed types only
@@ -27,21 +29,10 @@ _FP8 = {
     "F8_E4M3FNUZ": (3, 8, [0x80]),
     "F8_E5M2FNUZ": (2, 16, [0x80]),
 }
-_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _USUAL_BLOCK = 128
 _ACTIVATION_SCALE = re.compile(
     r".*\.((input|output|activation|k|v|kv|q|prob)_scale|input_scale_ub|scale_input)|scaled_fp8"
 )
-_PACKED = re.compile(r"(.*\.)?(qweight|qzeros|weight_packed|weight_zero_point|SCB|weight\.absmax)")
-_USE_FLOATS = "start from the model's float or FP8 weights"
-
-
-def refuse_packed_config(config: Settings) -> None:
-    quantization = config.section("quantization_config")
-    method = quantization.get("quant_method")
-    packed = quantization.get("format") in ("pack-quantized", "int-quantized")
-    if quantization.values and (packed or method not in _FP8_METHODS):
-        raise config.error(f"the weights are already quantized, by {shown(method)}; {_USE_FLOATS}")
 
 
 @cache
@@ -60,10 +51,12 @@ def _fp8_values(dtype: str) -> Floats:
 
 
 def _plain_tensor(entry: Entry) -> LazyTensor:
+    if len(entry.shape) == 2 and entry.strides == (1, entry.shape[0]):
+        return transposed(_plain_tensor(replace(entry, shape=entry.shape[::-1], strides=None)))
+
     def widened(qtype: QType, widen: Callable[[Bytes], NDArray[Any]]) -> LazyTensor:
         def read(piece: Piece) -> Bytes:
-            data = entry.file.read(entry.offset + piece.start * size, piece.size * size)
-            return widen(data).view(np.uint8)
+            return widen(entry.read(piece.start, piece.size)).view(np.uint8)
 
         return LazyTensor(entry.name, entry.shape, qtype, read, checkpoint_names=(entry.name,))
 
@@ -74,7 +67,7 @@ def _plain_tensor(entry: Entry) -> LazyTensor:
         return widened(_UNSIGNED[dtype], lambda d: d.view(f"<u{size}").astype(f"<i{2 * size}"))
     if dtype.startswith("F8"):
         return widened(QType.F32, _fp8_values(dtype).take)
-    raise entry.error(f"is {dtype}, which no GGML type holds; {_USE_FLOATS}")
+    raise entry.error(f"is {dtype}, which no GGML type holds; {USE_FLOATS}")
 
 
 def _scale_names(name: str) -> list[str]:
@@ -85,6 +78,7 @@ def _scale_names(name: str) -> list[str]:
 
 
 def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
+    refuse_packed(entries, config)
     by_name = {entry.name: entry for entry in entries}
     tensors = {entry.name: _plain_tensor(entry) for entry in entries}
     unscaled, scales = [], set[str]()
@@ -97,11 +91,8 @@ def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
             scales.add(found[0])
         elif entry.dtype in _FP8:
             unscaled.append(entry)
-        elif _PACKED.fullmatch(entry.name) or _is_scaled(tensors[entry.name], found):
-            raise entry.error(
-                f"belongs to weights that are already quantized (GPTQ, AWQ or the like); "
-                f"{_USE_FLOATS}"
-            )
+        elif _is_scaled(tensors[entry.name], found):
+            raise entry.error(ALREADY_QUANTIZED)
     if unscaled:
         _check_plain_cast(unscaled, entries, bool(scales or config.get("quantization_config")))
         warn(
@@ -135,7 +126,7 @@ def _check_plain_cast(unscaled: list[Entry], entries: Sequence[Entry], expected:
 def _with_scales(entry: Entry, scale_entry: Entry, config: Settings) -> LazyTensor:
     codes, scale = _plain_tensor(entry), _plain_tensor(scale_entry)
     if scale.qtype in INTEGERS:
-        raise scale_entry.error(f"holds integers, so it is no scale known here; {_USE_FLOATS}")
+        raise scale_entry.error(f"holds integers, so it is no scale known here; {USE_FLOATS}")
 
     def read_with_one_scale(piece: Piece) -> Bytes:
         with np.errstate(all="ignore"):  # the encoder refuses what is not finite

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from ..containers import gguf_reader, legacy
 from ..containers.input_file import InputFiles
-from ..containers.recognise import refuse_impostors
+from ..containers.recognise import refuse_impostors, starts_like_torch
 from ..containers.safetensors import INDEX_ENDING, starts_like_safetensors
 from ..families.registry import legacy_dialects, tagged
 from ..model.model import LazyModel
@@ -46,7 +46,7 @@ class SourceSpec:
 
 
 def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
-    """None for safetensors, or an index of them."""
+    """None for a checkpoint's weights, or an index of them."""
     place, name = split_location(path)
     folder = folder_at(place, files)
     file = folder.open(name) if path.startswith(HUB) else files.open(path)
@@ -55,7 +55,7 @@ def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
         return replace(gguf_reader.read_gguf(file, folder, name), path=path)
     if magic == legacy.MAGIC:
         return replace(legacy.read_legacy(file, files, legacy_dialects()), path=path)
-    if starts_like_safetensors(file):
+    if starts_like_safetensors(file) or starts_like_torch(file):
         files.forget(file)
         return None
     refuse_impostors(file)
@@ -64,4 +64,4 @@ def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
         files.forget(file)
         return None
     hint = "; for a checkpoint, give its folder" if file.path.endswith(".json") else ""
-    raise file.error(f"is not a GGUF, legacy GGML or safetensors file{hint}")
+    raise file.error(f"is not a GGUF, legacy GGML, safetensors or PyTorch file{hint}")

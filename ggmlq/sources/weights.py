@@ -1,56 +1,114 @@
-"""Finding a checkpoint's weights: one safetensors file, or shards and their index."""
+"""Finding a checkpoint's weights: one file, or shards and their index; safetensors or torch's."""
 
 import os
+import posixpath
 import re
+from typing import NamedTuple
 
+from ..containers.entry import Entry
 from ..containers.folder import Folder
 from ..containers.input_file import InputFile
-from ..containers.recognise import refuse_impostors
-from ..containers.safetensors import INDEX_ENDING, Entry, read_header, starts_like_safetensors
-from ..errors import BadValueError, MissingPathError, option, printable, quoted
+from ..containers.recognise import refuse_impostors, starts_like_torch
+from ..containers.safetensors import INDEX_ENDING, read_header, starts_like_safetensors
+from ..containers.torch_file import read_torch
+from ..errors import BadValueError, GgmlqError, MissingPathError, option, printable, quoted
+from ..remarks import warn
+from .packed import refuse_packed_names
 
-_USUAL_STEMS = ("model", "diffusion_pytorch_model")
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-SHARD_NAME = re.compile(r".*-[0-9]{5}-of-[0-9]{5,6}\.safetensors", re.S)
+SHARD_NAME = re.compile(r".*-[0-9]{5}-of-[0-9]{5,6}\.(safetensors|bin)", re.S)
+
+_USUAL_SAFETENSORS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_USUAL_PICKLES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+_PICKLE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt")
+# What training and exporting leave beside the weights.
+_NOT_THE_MODEL = re.compile(
+    r"(adapter_model|optimizer|scheduler|scaler|training_args|rng_state|random_states|sampler"
+    r"|value_head|openvino|ggml)\b|(optimizer|rng_state|random_states|openvino)_"
+)
 
 
-def read_file(file: InputFile) -> tuple[dict[str, str], list[Entry]]:
-    if not starts_like_safetensors(file):
+class Weights(NamedTuple):
+    format: str
+    notes: dict[str, str]  # a safetensors header's metadata
+    entries: list[Entry]
+
+
+def read_file(file: InputFile) -> Weights:
+    """By its bytes, whatever its name."""
+    if starts_like_safetensors(file):
+        return Weights("safetensors", *read_header(file))
+    if not starts_like_torch(file):
         refuse_impostors(file)
-    return read_header(file)
+        if file.path.endswith(_PICKLE_ENDINGS):
+            raise file.error("is not a file of torch.save's; download or copy it again")
+        return Weights("safetensors", *read_header(file))
+    entries, left_out = read_torch(file)
+    if left_out:
+        keys = ", ".join(map(quoted, left_out[:5]))
+        warn(f"{printable(file.path)}: the tensors beside the model's are left out, under {keys}.")
+    return Weights("pytorch", {}, entries)
+
+
+def _usual_name(folder: Folder, usual: tuple[str, ...]) -> str | None:
+    names = (name + ending for name in usual for ending in ("", INDEX_ENDING))
+    return next((name for name in names if folder.find(name)), None)
+
+
+def _only_name(folder: Folder, names: list[str], endings: tuple[str, ...]) -> str | None:
+    indices = tuple(ending + INDEX_ENDING for ending in endings)
+    found = [name for name in names if name.endswith(indices)]
+    found = found or [name for name in names if name.endswith(endings)]
+    where = printable(folder.path)
+    if found and SHARD_NAME.fullmatch(found[0]):
+        index = re.sub(r"-[0-9]+-of-[0-9]+(?=\.\w+$)", "", found[0]) + INDEX_ENDING
+        raise MissingPathError(f"{where} has shards but no {printable(index)}; download it too.")
+    if len(found) > 1:
+        raise BadValueError(f"{where} holds several models; name one, such as {quoted(found[0])}.")
+    return found[0] if found else None
 
 
 def weights_name(folder: Folder) -> str:
-    """The name of the one file, or of the index."""
-    for stem in _USUAL_STEMS:
-        for name in (f"{stem}.safetensors", stem + INDEX_ENDING):
-            if folder.find(name):
-                return name
-    where, names = printable(folder.path), folder.names()
+    """The name of the one file, or of the index. Safetensors wins where there are both."""
+    if usual := _usual_name(folder, _USUAL_SAFETENSORS):
+        return usual
+    names = [name for name in folder.names() if "/" not in name and not _NOT_THE_MODEL.match(name)]
+    nested = [name for name in folder.names() if "/" in name]  # only the Hub lists those
+    if any(name.startswith(_USUAL_PICKLES) for name in names):
+        # Mistral's own format has other names for its tensors.
+        names = [name for name in names if not name.startswith("consolidated")]
+    found = (
+        _only_name(folder, names, (".safetensors",))
+        or _usual_name(folder, _USUAL_PICKLES)
+        or _only_name(folder, names, _PICKLE_ENDINGS)
+        or _only_name(folder, nested, (".safetensors",))
+    )
+    if found:
+        return found
+    where = printable(folder.path)
     if "adapter_config.json" in names:
         raise BadValueError(
             f"{where} is an adapter; give its base model, and this as {option('lora')}."
         )
-    files = [name for name in names if name.endswith(".safetensors")]
-    found = [name for name in names if name.endswith(INDEX_ENDING)] or files
-    if found and SHARD_NAME.fullmatch(found[0]):
-        raise MissingPathError(f"{where} has shards but no model{INDEX_ENDING}; download it too.")
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise BadValueError(f"{where} holds several models; name one, such as {quoted(found[0])}.")
-    if pickles := [name for name in names if name.endswith(_PICKLES)]:
-        raise BadValueError(
-            f"{where} has no safetensors file. {quoted(pickles[0])} is a pickle, and loading one "
-            "can run its code; use the model's safetensors version."
-        )
     raise MissingPathError(
-        f"{where} has no model.safetensors or model{INDEX_ENDING}. Pickles are never loaded; "
-        "use a checkpoint with safetensors weights."
+        f"{where} has no model.safetensors, no pytorch_model.bin and no index of their shards; "
+        "download the weights too."
     )
 
 
-def read_weights(folder: Folder, name: str) -> tuple[dict[str, str], list[Entry]]:
+def has_weights(folder: Folder) -> bool:
+    try:
+        return bool(weights_name(folder))
+    except GgmlqError:
+        return False
+
+
+def weights_name_in(folder: Folder, subfolder: str) -> str:
+    usual = tuple(f"{subfolder}/{name}" for name in (*_USUAL_SAFETENSORS, *_USUAL_PICKLES))
+    half = f"{subfolder}/diffusion_pytorch_model.fp16.safetensors"
+    return _usual_name(folder, (*usual, half)) or f"{subfolder}/{_USUAL_SAFETENSORS[1]}"
+
+
+def read_weights(folder: Folder, name: str) -> Weights:
     if not name.endswith(INDEX_ENDING):
         return read_file(folder.open(name))
     index = folder.settings(name, required=True)
@@ -58,6 +116,7 @@ def read_weights(folder: Folder, name: str) -> tuple[dict[str, str], list[Entry]
     shard_of = {tensor: weight_map.typed(tensor, str) for tensor in weight_map.values}
     if not shard_of:
         raise index.wrong("weight_map", "an object that gives each tensor's shard")
+    refuse_packed_names(shard_of, index.origin)  # before the shards are downloaded
     shards = sorted(set(shard_of.values()))
     for shard in shards:
         parts = re.split(r"[/\\]", shard)
@@ -65,7 +124,8 @@ def read_weights(folder: Folder, name: str) -> tuple[dict[str, str], list[Entry]
             raise index.error(f"the shard {quoted(shard)} is not a file inside the folder")
     entries: dict[str, Entry] = {}
     for shard in shards:
-        for entry in read_file(folder.open(shard))[1]:
+        weights = read_file(folder.open(posixpath.join(posixpath.dirname(name), shard)))
+        for entry in weights.entries:
             if entry.name in entries:
                 other = os.path.basename(entries[entry.name].file.path)
                 raise entry.error(f"is also in {printable(other)}; download the model again")
@@ -75,4 +135,4 @@ def read_weights(folder: Folder, name: str) -> tuple[dict[str, str], list[Entry]
             raise index.error(
                 f"tensor {quoted(tensor)} is not in {printable(shard)}; download the model again"
             )
-    return {}, list(entries.values())
+    return Weights(weights.format, {}, list(entries.values()))

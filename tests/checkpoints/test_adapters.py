@@ -92,5 +92,3 @@ def test_wrong_paths(llama, lora, refused, tmp_path):
     refused("is an adapter", lora)
     ggmlq.quantize_file(llama / "model.safetensors", tmp_path / "bare.gguf", "f32", arch="flux")
     refused("architecture is 'flux'", tmp_path / "bare.gguf", lora=lora)
-    (lora / "adapter_model.safetensors").rename(lora / "adapter_model.bin")
-    refused("a pickle", llama, lora=lora)

@@ -122,11 +122,6 @@ def test_bad_shards(folder, refused):
     refused("no model.safetensors.index.json", folder)
 
 
-def test_pickles_are_not_loaded(llama, refused):
-    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
-    refused("'pytorch_model.bin' is a pickle", llama)
-
-
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_no_file_that_is_read_is_overwritten(name, llama):
     before = (llama / name).read_bytes()
@@ -151,7 +146,6 @@ def test_no_file_that_is_read_is_overwritten(name, llama):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, 'already quantized, by "awq"'),
     ],
 )
 def test_bad_configs(settings, words, folder, refused):

@@ -140,7 +140,7 @@ IMPOSTORS = [
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
     (b"\xef\xbb\xbf\n<!DOCTYPE html><html>403</html>", "HTML page"),
     (b"", "is empty"),
-    (b"PK\x03\x04" + bytes(60), "safetensors version"),
+    (b"PK\x03\x04" + bytes(60), "zip archive"),
     *((pickle.dumps({"weight": [1.5] * 9}, protocol), "pickle") for protocol in (2, 3, 4, 5)),
     (gzip.compress(b"GGUF"), "unpack it"),
     (b"tjgg" + bytes(60), "before GGUF"),

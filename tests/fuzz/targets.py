@@ -2,10 +2,9 @@
 
 import io
 import json
-import math
 import pickle
 import warnings
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,6 @@ import numpy as np
 import ggmlq
 from ggmlq import GgmlqError, QType
 from ggmlq.cli.report_text import print_report
-from ggmlq.containers.input_file import InputFile
-from ggmlq.containers.torch_file import read_torch
 from testkit import builders
 from testkit.builders import Stored, Typed, weights
 from testkit.torch_files import Called, Raw, Saver
@@ -128,9 +125,7 @@ class Workbench:
         return [builders.safetensors_bytes(plain), builders.safetensors_bytes(odd)]
 
     def torch(self):
-        with closing(InputFile(self.input)) as file:
-            for entry in read_torch(file)[0]:
-                assert entry.read(0, math.prod(entry.shape)).nbytes == entry.nbytes
+        self._model(("25bpw", {}))
 
     def torch_seeds(self):
         def state(saver):

@@ -62,6 +62,7 @@ def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
         return [tensor.qtype]
     fitting = (types for block, types in _CANDIDATES.items() if tensor.columns % block == 0)
     types = [qtype for qtype in next(fitting, []) if not weighting.is_lacking(tensor, qtype)]
+    types = [qtype for qtype in types if qtype in weighting.loadable_types]
     return [*types, QType.BF16 if tensor.qtype is QType.BF16 else QType.F16]
 
 
