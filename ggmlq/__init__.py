@@ -24,7 +24,9 @@ __all__ = [
     "Rule",
     "Tensor",
     "TensorReport",
+    "calibrate_model",
     "dequantize_array",
+    "evaluate_models",
     "histogram",
     "open_model",
     "quantize_array",
@@ -35,6 +37,8 @@ __all__ = [
 if _TYPE_CHECKING:
     from . import reference
     from .api.arrays import dequantize_array, histogram, quantize_array
+    from .api.calibrate_model import calibrate_model
+    from .api.evaluate_models import evaluate_models
     from .api.open_model import Model, Tensor, open_model
     from .api.quantize_file import quantize_file
     from .api.report import Report, TensorReport
@@ -46,6 +50,8 @@ else:
     # array users do not pay for the file code.
     _HOMES = {
         "api.arrays": ("dequantize_array", "histogram", "quantize_array"),
+        "api.calibrate_model": ("calibrate_model",),
+        "api.evaluate_models": ("evaluate_models",),
         "errors": ("GgmlqError",),
         "api.quantize_file": ("quantize_file",),
         "api.open_model": ("Model", "Tensor", "open_model"),

@@ -31,6 +31,14 @@ SIGNATURES = {
         "prune_layers=None, override_kv=None, keep_split=False, split_max_size=None, "
         "save_recipe=None, lora=None, arch=None, pre_tokenizer=None, mapping=None"
     ),
+    "calibrate_model": (
+        "source, destination, *, text=None, tokens=None, threads=None, progress=None, lora=None, "
+        "arch=None, pre_tokenizer=None, mapping=None"
+    ),
+    "evaluate_models": (
+        "original, quantized, *, text=None, tokens=None, threads=None, progress=None, lora=None, "
+        "arch=None, pre_tokenizer=None, mapping=None"
+    ),
     "Recipe": "base, rules=(), keep_layers=None, include=(), version=1",
     "Rule": "pattern, type, layers=None",
 }

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from .. import __version__
 
@@ -35,7 +36,7 @@ _QUANTIZE_FLAGS = {
         ("--strict", "", "refuse type fallbacks, and results that would not load"),
     ],
     "importance": [
-        ("--imatrix", "FILE", "importance measured by llama-imatrix"),
+        ("--imatrix", "FILE", "a file from `ggmlq calibrate` or llama-imatrix"),
         ("--include-weights", "TEXT...", "use only imatrix entries whose name contains TEXT"),
         ("--exclude-weights", "TEXT...", "drop imatrix entries whose name contains TEXT"),
         ("--no-estimate-importance", "", "do not estimate importance from the weights"),
@@ -84,16 +85,61 @@ def _define_quantize(parser: argparse.ArgumentParser) -> None:
     )
     _add_threads(parser)
     for title, flags in _QUANTIZE_FLAGS.items():
-        group = parser.add_argument_group(title)
-        for flag, value, text in flags:
-            if value.endswith("..."):
-                group.add_argument(
-                    flag, metavar=value[:-3], action="append", help=f"{text} (repeatable)"
-                )
-            elif value:
-                group.add_argument(flag, metavar=value, help=text)
-            else:
-                group.add_argument(flag, action="store_true", help=text)
+        _add_flags(parser, title, flags)
+
+
+def _add_flags(
+    parser: argparse.ArgumentParser, title: str, flags: Sequence[tuple[str, str, str]]
+) -> None:
+    group = parser.add_argument_group(title)
+    for flag, value, text in flags:
+        if value.endswith("..."):
+            group.add_argument(
+                flag, metavar=value[:-3], action="append", help=f"{text} (repeatable)"
+            )
+        elif value:
+            group.add_argument(flag, metavar=value, help=text)
+        else:
+            group.add_argument(flag, action="store_true", help=text)
+
+
+def _add_running_flags(parser: argparse.ArgumentParser, default_tokens: int) -> None:
+    parser.add_argument(
+        "--tokens", type=int, metavar="N", help=f"how many to run (default: {default_tokens})"
+    )
+    _add_threads(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--quiet", action="store_true", help="print no progress and no notes")
+    _add_flags(parser, "checkpoints", _QUANTIZE_FLAGS["checkpoints"])
+
+
+def running_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that `calibrate_model` and `evaluate_models` share."""
+    names = ("text", "tokens", "lora", "arch", "pre_tokenizer", "mapping")
+    keywords = {name: getattr(arguments, name) for name in names}
+    return keywords | {"threads": thread_count(arguments.threads)}
+
+
+def _define_calibrate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a text model, as for quantize")
+    parser.add_argument("destination", metavar="DESTINATION", help="for quantize --imatrix")
+    parser.add_argument(
+        "--text",
+        metavar="FILE",
+        action="append",
+        help="read this text (repeatable); by default the model writes its own",
+    )
+    _add_running_flags(parser, 32768)
+
+
+def _define_evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("original", metavar="ORIGINAL", help="a text model, as for quantize")
+    parser.add_argument("quantized", metavar="QUANTIZED", nargs="+", help="files made from it")
+    parser.add_argument(
+        "--text", metavar="FILE", help="read this text; by default the original writes one"
+    )
+    parser.add_argument("--plot", metavar="FILE", help="draw KLD against size (PNG, SVG or PDF)")
+    _add_running_flags(parser, 8192)
 
 
 def _define_inspect(parser: argparse.ArgumentParser) -> None:
@@ -113,6 +159,8 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
 
 _COMMANDS = {
     "quantize": ("quantize a model", _define_quantize),
+    "calibrate": ("run a model, and write an imatrix for quantize", _define_calibrate),
+    "evaluate": ("run quantized files, and show what each has lost", _define_evaluate),
     "inspect": ("show a model's metadata and tensors", _define_inspect),
     "compare": ("show the error of each tensor between two models, worst first", _define_compare),
     "types": ("list the tensor types and presets", lambda parser: None),

@@ -5,11 +5,10 @@ import re
 import sys
 
 from ..api.quantize_file import quantize_file
-from ..errors import printable
 from ..planning.targets import is_named_target
 from .arguments import thread_count
 from .progress import progress_bars
-from .report_text import print_report
+from .report_text import print_remarks, print_report
 from .tables import print_json
 
 
@@ -27,11 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
         print_json(report)
     elif not arguments.quiet:
         print_report(report)
-    sys.stdout.flush()
-    for notice in () if arguments.quiet else report.notices:
-        print(f"ggmlq: note: {printable(notice)}", file=sys.stderr)
-    for warning in report.warnings:
-        print(f"ggmlq: warning: {printable(warning)}", file=sys.stderr)
+    print_remarks(() if arguments.quiet else report.notices, report.warnings)
 
 
 def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, int | None]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import textwrap
 from collections.abc import Sequence
 
@@ -121,3 +122,11 @@ def _print_totals(report: Report) -> None:
                 f"{label:<9}{text}", WIDTH, subsequent_indent=" " * 9, break_on_hyphens=False
             )
         )
+
+
+def print_remarks(notices: Sequence[str], warnings: Sequence[str]) -> None:
+    sys.stdout.flush()
+    for notice in notices:
+        print(f"ggmlq: note: {printable(notice)}", file=sys.stderr)
+    for warning in warnings:
+        print(f"ggmlq: warning: {printable(warning)}", file=sys.stderr)

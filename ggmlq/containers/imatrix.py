@@ -1,7 +1,7 @@
 """Importance matrices, in GGUF form and in the legacy form. Entries are read when needed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from ..errors import quoted
 from ..model.metadata import Kind
 from ..model.tensor import LazyTensor
 from ..qtype import QType
+from .calibration import read_additions
 from .gguf_reader import MAGIC, read_one_file
 from .input_file import MAX_NAME_BYTES, MAX_TENSORS, Cursor, InputFile
 from .recognise import refuse_impostors
@@ -26,6 +27,9 @@ class Imatrix:
     entries: dict[str, Callable[[], Floats]]
     dataset: str | None
     chunks: int
+    # Only a calibration file has these.
+    correlations: dict[str, LazyTensor] = field(default_factory=dict)
+    sensitivities: dict[str, float] = field(default_factory=dict)
 
 
 def read_imatrix(file: InputFile) -> Imatrix:
@@ -42,7 +46,9 @@ def _read_gguf_form(file: InputFile) -> Imatrix:
         for suffix in (".in_sum2", ".counts")
     )
     if not sums:
-        raise file.error("is a GGUF file but not an imatrix; make one with llama-imatrix")
+        raise file.error(
+            "is a GGUF file but not an imatrix; make one with `ggmlq calibrate` or llama-imatrix"
+        )
     for name in sorted(sums.keys() ^ counts.keys()):
         raise file.error(f"is corrupt: {quoted(name)} has only one of .in_sum2 and .counts")
     for name, total in sums.items():
@@ -50,6 +56,7 @@ def _read_gguf_form(file: InputFile) -> Imatrix:
         sized = 0 < experts <= total.size <= MAX_ENTRY_VALUES and total.size % experts == 0
         if not (sized and total.qtype is counts[name].qtype is QType.F32):
             raise file.error(f"is corrupt: the sums and counts of {quoted(name)} do not agree")
+    columns = {name: total.size // counts[name].size for name, total in sums.items()}
     datasets, chunks = metadata.get("imatrix.datasets"), metadata.get("imatrix.chunk_count")
     names = datasets.decode(1) if datasets and datasets.kind is Kind.ARRAY else []
     return Imatrix(
@@ -57,6 +64,7 @@ def _read_gguf_form(file: InputFile) -> Imatrix:
         {name: partial(_means, sums[name], counts[name]) for name in sums},
         str(names[0]) if names else None,
         chunks.decode() if chunks and chunks.kind is Kind.U32 else 0,
+        *read_additions(file, metadata, tensors, columns),
     )
 
 
@@ -71,7 +79,7 @@ def _read_legacy_form(file: InputFile) -> Imatrix:
     cursor = Cursor(file)
     count, first_name_length = cursor.unpack("2i")
     if not (0 < count <= MAX_TENSORS and 0 < first_name_length <= MAX_NAME_BYTES):
-        raise file.error("is not an imatrix; make one with llama-imatrix")
+        raise file.error("is not an imatrix; make one with `ggmlq calibrate` or llama-imatrix")
     cursor.position = 4
 
     def means(offset: int, size: int, calls: int) -> Floats:

@@ -1,0 +1,146 @@
+"""Calibration files: an imatrix in GGUF form that also holds correlations and sensitivities.
+
+docs/calibration.md describes the format.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import quoted
+from ..model.metadata import Kind, Value
+from ..model.tensor import LazyTensor, TensorInfo
+from ..qtype import QType
+from .gguf_writer import lay_out_file
+from .input_file import InputFile
+from .layout import FileLayout, OutputTensor
+
+VERSION = 1
+MAX_RANK = 512
+MAX_FACTOR_VALUES = 1 << 26
+
+_VERSION_KEY = "ggmlq.calibration.version"
+_CORRELATIONS = "ggmlq.correlations"
+_SENSITIVITIES = "ggmlq.sensitivities"
+
+
+@dataclass(frozen=True)
+class MeasuredInput:
+    matrices: tuple[str, ...]  # all that multiply this input
+    sums: NDArray[np.float32]  # of squares: (experts, columns)
+    counts: NDArray[np.float32]  # of tokens: (experts,)
+    correlations: NDArray[np.float16] | None  # (columns, rank)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    inputs: Sequence[MeasuredInput]
+    sensitivities: Mapping[str, float]
+    datasets: Sequence[str]
+    chunks: int
+    chunk_size: int
+
+    @property
+    def tokens(self) -> int:
+        return self.chunks * self.chunk_size
+
+
+def lay_out_calibration(path: str, calibration: Calibration) -> FileLayout:
+    arrays: dict[str, NDArray[Any]] = {}
+    factor_numbers: dict[str, int] = {}
+    for number, measured in enumerate(calibration.inputs):
+        for name in measured.matrices:
+            arrays[f"{name}.in_sum2"] = measured.sums
+            arrays[f"{name}.counts"] = measured.counts[:, None]
+        if measured.correlations is not None:
+            arrays[f"correlations.{number}"] = measured.correlations
+            factor_numbers.update(dict.fromkeys(measured.matrices, number))
+    metadata = {
+        "general.type": Value.of(Kind.STRING, "imatrix"),
+        "imatrix.datasets": Value.array(Kind.STRING, calibration.datasets),
+        "imatrix.chunk_count": Value.of(Kind.U32, calibration.chunks),
+        "imatrix.chunk_size": Value.of(Kind.U32, calibration.chunk_size),
+        _VERSION_KEY: Value.of(Kind.U32, VERSION),
+        **_table_keys(_CORRELATIONS, Kind.U32, factor_numbers),
+        **_table_keys(_SENSITIVITIES, Kind.F32, calibration.sensitivities),
+    }
+    tensors = []
+    for index, (name, array) in enumerate(arrays.items()):
+        qtype = QType.F16 if array.dtype == np.float16 else QType.F32
+        tensors.append(OutputTensor(index, TensorInfo(name, array.shape, qtype), qtype))
+    layout = lay_out_file(path, metadata, tensors)
+    for index, array in enumerate(arrays.values()):
+        layout.fixed.append((layout.offsets[index], array.tobytes()))
+    return layout
+
+
+def _table_keys(table: str, kind: Kind, values: Mapping[str, float]) -> dict[str, Value]:
+    return {
+        f"{table}.matrices": Value.array(Kind.STRING, list(values)),
+        f"{table}.values": Value.array(kind, list(values.values())),
+    }
+
+
+def read_additions(
+    file: InputFile,
+    metadata: Mapping[str, Value],
+    tensors: Sequence[LazyTensor],
+    columns: Mapping[str, int],
+) -> tuple[dict[str, LazyTensor], dict[str, float]]:
+    """Correlations and sensitivities by matrix. `columns` has the row length of each entry."""
+    if _VERSION_KEY not in metadata:
+        return {}, {}
+    version = metadata[_VERSION_KEY]
+    if version.kind is not Kind.U32 or version.decode() == 0:
+        raise file.error(f"is corrupt: {_VERSION_KEY} is not a version")
+    if version.decode() > VERSION:
+        raise file.error(
+            f"is a calibration file of version {version.decode()}, and this ggmlq reads only "
+            f"version {VERSION}; upgrade ggmlq"
+        )
+
+    by_name = {tensor.name: tensor for tensor in tensors}
+    correlations = {}
+    for name, number in _read_table(file, metadata, _CORRELATIONS, Kind.U32).items():
+        factor = by_name.get(f"correlations.{number}")
+        if factor is None or name not in columns:
+            raise file.error(f"is corrupt: {quoted(name)} lacks its correlations or its sums")
+        if factor.qtype is not QType.F16 or factor.shape[:-1] != (columns[name],):
+            raise file.error(
+                f"is corrupt: the correlations of {quoted(name)} must be F16 with {columns[name]} "
+                f"rows, not {factor.qtype.name} of shape {factor.shape}"
+            )
+        if not 0 < factor.columns <= MAX_RANK or factor.size > MAX_FACTOR_VALUES:
+            raise file.error(
+                f"has correlations of shape {factor.shape} for {quoted(name)}; the limits are a "
+                f"rank of 1 to {MAX_RANK} and {MAX_FACTOR_VALUES} values"
+            )
+        correlations[name] = factor
+
+    sensitivities = _read_table(file, metadata, _SENSITIVITIES, Kind.F32)
+    for name, value in sensitivities.items():
+        if not 0 < value < math.inf:
+            raise file.error(f"is corrupt: the sensitivity of {quoted(name)} is {value}")
+    return correlations, sensitivities
+
+
+def _read_table(
+    file: InputFile, metadata: Mapping[str, Value], table: str, kind: Kind
+) -> dict[str, Any]:
+    def read_array(key: str, element: Kind) -> list[Any]:
+        value = metadata.get(key)
+        if value is None or value.kind is not Kind.ARRAY or value.array_head[0] is not element:
+            raise file.error(f"is corrupt: {key} must be an array of {element.name}")
+        return list(value.decode())
+
+    names, values = (
+        read_array(f"{table}.matrices", Kind.STRING),
+        read_array(f"{table}.values", kind),
+    )
+    if not len(names) == len(set(names)) == len(values):
+        raise file.error(f"is corrupt: {table} must give one value for each matrix")
+    return dict(zip(names, values, strict=True))

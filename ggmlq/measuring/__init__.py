@@ -1,0 +1,1 @@
+"""Running models in llama.cpp, to calibrate and to evaluate them."""

@@ -1,0 +1,118 @@
+"""Running a job in a child process, since llama.cpp aborts on some models."""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import IO, TypeVar, cast
+
+import numpy as np
+
+from ..errors import BadValueError, GgmlqError, MissingExtraError, printable
+
+Result = TypeVar("Result")
+Progress = Callable[[int, int], object]  # tokens run, and their total
+
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_COMPLAINT = re.compile(r"assert|error|what\(\)|\.(c|cpp|h):[0-9]+:", re.I)
+
+
+class Tally:
+    """A job's count of the tokens that it has run."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._done, self._total = progress, 0, 0
+
+    def expect(self, tokens: int) -> None:
+        self._total += tokens
+        self.add(0)
+
+    def add(self, tokens: int) -> None:
+        self._done += tokens
+        self._progress(self._done, self._total)
+
+
+def require_llama() -> None:
+    if find_spec("llama_cpp") is None:
+        raise MissingExtraError(
+            "Running a model needs ggmlq's `llama` extra: pip install llama-cpp-python"
+        )
+
+
+def run_in_child(job: Callable[[Tally], Result], model_name: str, progress: Progress) -> Result:
+    """`job` and its result must pickle. The child never outlives this call."""
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as request:
+        pickle.dump(job, request)
+        request.seek(0)
+        with subprocess.Popen(
+            [sys.executable, "-c", _START, *sys.path],
+            stdin=request,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=_environment(),
+        ) as child:
+            assert child.stdout is not None
+            try:
+                while True:
+                    try:
+                        kind, content = pickle.load(child.stdout)
+                    except (EOFError, pickle.UnpicklingError):
+                        raise _crash(model_name, child.wait(), log) from None
+                    if kind == "error":
+                        raise content
+                    if kind == "result":
+                        return cast(Result, content)
+                    progress(*content)
+            finally:
+                child.kill()
+
+
+def _environment() -> dict[str, str]:
+    # The job's own threads share out NumPy's work; a BLAS pool would spin against llama.cpp's.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    environment["GGML_NO_BACKTRACE"] = "1"  # or an abort starts a debugger
+    # OpenBLAS goes by a CPU's model, and runs at half the speed on one that it does not know.
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", ())
+    if {"AVX512_SKX", "X86_V4"} & set(extensions):
+        environment.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+    return environment
+
+
+def _crash(model_name: str, status: int, log: IO[bytes]) -> GgmlqError:
+    log.seek(0)
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    complaints = [line for line in lines if _COMPLAINT.search(line)]
+    if status == -9:
+        reason = "it was killed, most likely for lack of memory"
+    elif complaints:
+        reason = complaints[-1].strip()[-300:]
+    else:
+        reason = f"it ended with status {status}"
+    return BadValueError(f"llama.cpp stopped on {printable(model_name)}: {printable(reason)}.")
+
+
+def serve() -> None:
+    """The child's side. If the parent is gone, the next message fails and ends the child."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    channel = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever the libraries print must stay out of the channel
+
+    def send(kind: str, content: object) -> None:
+        pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)
+        channel.flush()
+
+    try:
+        job = pickle.load(sys.stdin.buffer)
+        send("result", job(Tally(lambda *counts: send("progress", counts))))
+    except (GgmlqError, OSError, MemoryError) as error:
+        send("error", error)
+    except Exception:
+        send(
+            "error", RuntimeError(f"In the process that runs llama.cpp:\n{traceback.format_exc()}")
+        )

@@ -1,0 +1,126 @@
+"""The nodes of a ggml graph, as llama.cpp's evaluation callback shows them."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import MissingExtraError
+from ..qtype import QType
+
+_DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
+
+
+class _Tensor(ctypes.Structure):
+    """ggml_tensor, which the bindings do not declare."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("ne", ctypes.c_int64 * 4),
+        ("nb", ctypes.c_size_t * 4),
+        ("op", ctypes.c_int),
+        ("op_params", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("src", ctypes.c_void_p * 10),
+        ("view_src", ctypes.c_void_p),
+        ("view_offs", ctypes.c_size_t),
+        ("data", ctypes.c_void_p),
+        ("name", ctypes.c_char * 64),
+    )
+
+
+@cache
+def _ggml() -> Any:
+    llama_cpp: Any = import_module("llama_cpp.llama_cpp")
+
+    folder = Path(llama_cpp._base_path)
+    library = llama_cpp.load_shared_library("ggml-base", folder)
+    address, size = ctypes.c_void_p, ctypes.c_size_t
+    for name, result, arguments in (
+        ("ggml_op_name", ctypes.c_char_p, [ctypes.c_int]),
+        ("ggml_get_name", address, [address]),
+        ("ggml_nbytes", size, [address]),
+        ("ggml_nelements", ctypes.c_int64, [address]),
+        ("ggml_backend_tensor_get", None, [address, address, size, size]),
+        ("ggml_backend_tensor_set", None, [address, address, size, size]),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@cache
+def _operation_name(number: int) -> str:
+    return str(_ggml().ggml_op_name(number).decode())
+
+
+class Node:
+    """Valid only during the callback that gave its address."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self._tensor = _Tensor.from_address(address)
+
+    def check_layout(self) -> None:
+        """The name is the last field and the shape one of the first, so they vouch for the rest."""
+        name_agrees = _ggml().ggml_get_name(self.address) == self.address + _Tensor.name.offset
+        if not name_agrees or _ggml().ggml_nelements(self.address) != np.prod(self.shape):
+            raise MissingExtraError(
+                "This llama-cpp-python lays out its tensors in a way that ggmlq does not know; "
+                "upgrade ggmlq, or: pip install llama-cpp-python==0.3.38"
+            )
+
+    @property
+    def operation(self) -> str:
+        return _operation_name(self._tensor.op)
+
+    @property
+    def name(self) -> str:
+        name: str = self._tensor.name.decode(errors="replace")
+        # A weight that was copied to another device is called DEVICE#NAME#NUMBER.
+        return name.split("#")[1] if name.count("#") == 2 else name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Four extents, in NumPy's order."""
+        return tuple(self._tensor.ne)[::-1]
+
+    def source(self, index: int) -> "Node":
+        return Node(self._tensor.src[index])
+
+    def read(self) -> NDArray[Any]:
+        """A copy, from whichever device holds it."""
+        data = np.empty(_ggml().ggml_nbytes(self.address), np.uint8)
+        _ggml().ggml_backend_tensor_get(self.address, data.ctypes.data, 0, data.size)
+        strides = tuple(self._tensor.nb)[::-1]
+        return np.ndarray(self.shape, _DTYPES[self._tensor.type], data, strides=strides)
+
+    def overwrite(self, values: NDArray[Any]) -> None:
+        """For the results of products and look-ups, which are contiguous."""
+        data = np.ascontiguousarray(values, _DTYPES[self._tensor.type])
+        assert data.nbytes == _ggml().ggml_nbytes(self.address)
+        _ggml().ggml_backend_tensor_set(self.address, data.ctypes.data, 0, data.nbytes)
+
+    @property
+    def is_product(self) -> bool:
+        """Source 0 is then the weight, 1 its input, and for experts 2 has those chosen."""
+        return self.operation in ("MUL_MAT", "MUL_MAT_ID") and 0 not in self.shape
+
+
+class Watcher(ABC):
+    def next_graph(self) -> None:  # noqa: B027
+        """The addresses of the nodes seen so far are about to be used again."""
+
+    @abstractmethod
+    def wants(self, node: Node) -> bool:
+        """Asked of every node before it is computed."""
+
+    @abstractmethod
+    def sees(self, node: Node) -> None:
+        """Called with a wanted node once it is computed, before any later node is."""

@@ -1,0 +1,113 @@
+"""What a model is given to start writing from. Calibration and evaluation share no prompt."""
+
+# ruff: noqa: RUF001
+
+from typing import NamedTuple
+
+
+class Prompts(NamedTuple):
+    beginnings: tuple[str, ...]  # of documents
+    requests: tuple[str, ...]  # put through the model's chat template
+
+
+FOR_CALIBRATION = Prompts(
+    beginnings=(
+        "The city council voted on Tuesday to",
+        "LONDON (Reuters) - Shares in",
+        "With ten minutes left in the second half,",
+        "She had not meant to open the letter, but",
+        '"You can\'t be serious," he said. "',
+        "CHAPTER IV.\n\nIt was late in the autumn of that year when",
+        "Once upon a time, in a village by the sea,",
+        "The Byzantine Empire was",
+        "= Early life and career =\n\nBorn in 1921 in",
+        "The river rises in the mountains of",
+        "Abstract. We present a new method for",
+        "Patients with chronic kidney disease",
+        "In quantum mechanics, the",
+        "The enzyme catalyses the",
+        "Theorem 2.1. Let $G$ be a finite group and",
+        "Problem: A train travels 240 km in 3 hours.",
+        "\\begin{equation}\n",
+        "The court held that the defendant",
+        "1. Definitions. In this Agreement,",
+        "Revenue for the third quarter rose",
+        "Philosophers have long disagreed about whether",
+        "Ingredients:\n- 2 cups",
+        "I bought this last month and honestly",
+        "ok so here's the thing, i",
+        "Dear Ms. Okafor,\n\nThank you for",
+        "INTERVIEWER: How did you get started?\n",
+        "The album's second track,",
+        "O wind of the evening,\n",
+        "Mr. President, I rise today to",
+        "To configure the server, first",
+        "# Installation\n\n",
+        "The function returns",
+        "| Year | Country | Population |\n|---",
+        "References\n\n[1]",
+        "import os\nimport sys\n\n\ndef",
+        "class Node:\n    def __init__(self",
+        "import numpy as np\n",
+        "#include <stdio.h>\n#include <stdlib.h>\n\nstatic",
+        "export async function",
+        "public class",
+        "use std::collections::HashMap;\n\n",
+        "SELECT c.name,",
+        "#!/bin/bash\nset -e\n",
+        '{\n  "id": 1042,\n  "',
+        '<!DOCTYPE html>\n<html lang="en">\n',
+        "Die Bundesregierung hat am Mittwoch",
+        "La ville est située au bord de",
+        "El objetivo de este estudio es",
+        "Negli ultimi anni, il",
+        "A história do Brasil",
+        "В начале двадцатого века",
+        "随着经济的发展，",
+        "今日は朝から雨が降っていて、",
+        "한국의 전통 음식은",
+        "تعتبر اللغة العربية",
+        "भारत एक विशाल देश है",
+    ),
+    requests=(
+        "Why is the sky blue?",
+        "Write a short story about a lighthouse keeper.",
+        "Write a Python function that merges two sorted lists.",
+        "Solve 3x + 7 = 25, step by step.",
+        "What caused the First World War?",
+        "Plan three days in Lisbon for me.",
+        "I feel stuck in my job. Any advice?",
+        "Compare TCP and UDP.",
+        "Draft an email asking for a refund.",
+        "Translate into French: The meeting was moved to Friday.",
+        "List five planets and their moons as JSON.",
+        "How do vaccines work?",
+        "Tell me a joke, then explain it.",
+        "Is it better to rent or to buy a home?",
+        "请介绍一下中国的四大发明。",
+        "¿Cómo se prepara una paella?",
+    ),
+)
+
+FOR_EVALUATION = Prompts(
+    beginnings=(
+        "Firefighters were called to",
+        "The old man looked at the map and",
+        "Coral reefs are",
+        "def parse_arguments(",
+        "During the reign of",
+        "Proof. Suppose, to the contrary, that",
+        "Le gouvernement a annoncé",
+        "Inflation affects households by",
+        "package main\n\nimport (",
+        "Last weekend we finally",
+        "这本书讲述了",
+        "Before replacing the battery,",
+    ),
+    requests=(
+        "Explain how a bicycle's gears work.",
+        "Write a poem about winter.",
+        "What is 15% of 240? Show your work.",
+        "How do I reverse a string in JavaScript?",
+    ),
+)

@@ -1,0 +1,230 @@
+"""A model loaded in llama.cpp. Only ever used in a child process."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import BadValueError, GgmlqError, MissingExtraError, printable
+from .graph import Node, Watcher
+
+Floats = NDArray[np.float32]
+Tokens = NDArray[np.int32]
+
+CHUNK = 512  # tokens, as in llama-imatrix and llama-perplexity
+_LOG_ERROR = 4
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    name: str  # what the user called it: the file may be a temporary conversion
+    threads: int
+
+
+def _bindings() -> Any:
+    try:
+        return import_module("llama_cpp.llama_cpp")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise MissingExtraError(
+            f"llama-cpp-python does not load ({printable(error)}); reinstall it."
+        ) from None
+
+
+class Runner:
+    def __init__(self, file: ModelFile, *, repack: bool = True) -> None:
+        """Repacking makes quantized weights faster to run, and slower to load."""
+        self.file = file
+        self.watcher: Watcher | None = None
+        self._llama = llama = _bindings()
+        self._complaints: list[str] = []
+        self._failure: Exception | None = None
+        self._layout_checked = False
+        # ctypes frees a callback that nothing refers to.
+        self._log_callback = llama.llama_log_callback(self._log)
+        self._node_callback = llama.ggml_backend_sched_eval_callback(self._visit)
+        llama.llama_log_set(self._log_callback, None)
+        llama.llama_backend_init()
+        parameters = llama.llama_model_default_params()
+        parameters.use_extra_bufts = repack
+        parameters.n_gpu_layers = -1  # all
+        self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
+        if not self._model and llama.llama_supports_gpu_offload():  # it may not fit there
+            parameters.n_gpu_layers = 0
+            self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
+        if not self._model:
+            raise self._error("load")
+        self._vocabulary = llama.llama_model_get_vocab(self._model)
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(self._vocabulary)
+        if not llama.llama_vocab_type(self._vocabulary):
+            raise BadValueError(f"{printable(file.name)} has no tokenizer, so it cannot read text.")
+        self.chunk_size: int = min(CHUNK, llama.llama_model_n_ctx_train(self._model) or CHUNK)
+        self._has_encoder: bool = llama.llama_model_has_encoder(self._model)
+        self.embeds = (
+            not llama.llama_model_has_decoder(self._model)
+            or self._setting("attention.causal") == "false"
+            or self._setting("pooling_type") not in ("", "0")
+        )
+        self.can_write = not self.embeds and not self._has_encoder
+        self._context: Any = None
+        self._pooled = False
+        self._batch = llama.llama_batch_init(CHUNK, 0, 1)
+
+    def _log(self, level: int, text: bytes, _: object) -> None:
+        if level == _LOG_ERROR:
+            self._complaints.append(text.decode(errors="replace").strip())
+
+    def _error(self, action: str) -> GgmlqError:
+        reason = self._complaints[0][:300] if self._complaints else "it gave no reason"
+        return BadValueError(
+            f"llama.cpp cannot {action} {printable(self.file.name)}: {printable(reason)}."
+        )
+
+    def _setting(self, key: str) -> str:
+        def value(name: bytes) -> bytes:
+            text = ctypes.create_string_buffer(256)
+            self._llama.llama_model_meta_val_str(self._model, name, text, len(text))
+            return text.value
+
+        return value(value(b"general.architecture") + b"." + key.encode()).decode()
+
+    def tokenize(self, text: str, *, markup: bool = False, ends: bool = True) -> Tokens:
+        """`markup` reads control tokens' names; `ends` adds what the model wants around a text."""
+        data = text.encode(errors="replace")
+        room = len(data) + 8
+        while True:
+            tokens = np.empty(room, np.int32)
+            address = tokens.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+            count = self._llama.llama_tokenize(
+                self._vocabulary, data, len(data), address, room, ends, markup
+            )
+            if count >= 0:
+                return tokens[:count].copy()
+            room = -count
+
+    @property
+    def first_token(self) -> int | None:
+        """The token that every text starts with, if the model has one."""
+        if not self._llama.llama_vocab_get_add_bos(self._vocabulary):
+            return None
+        return int(self._llama.llama_vocab_bos(self._vocabulary))
+
+    def ends_text(self, token: int) -> bool:
+        return bool(self._llama.llama_vocab_is_eog(self._vocabulary, token))
+
+    def as_chat(self, request: str) -> str | None:
+        """The request in the model's chat template, if it has one that llama.cpp knows."""
+        template = self._llama.llama_model_chat_template(self._model, None)
+        if not template:
+            return None
+        message = self._llama.llama_chat_message(b"user", request.encode())
+        text = ctypes.create_string_buffer(1 << 14)
+        size = self._llama.llama_chat_apply_template(
+            template, ctypes.pointer(message), 1, True, text, len(text)
+        )
+        return text.raw[:size].decode(errors="replace") if 0 < size <= len(text) else None
+
+    def prepare(self, *, sequences: int = 1, watched: bool = False, pooled: bool = False) -> None:
+        """Make room for so many chunks at once. `pooled` gives one embedding for a whole text."""
+        llama = self._llama
+        if self._context:
+            llama.llama_free(self._context)
+        parameters = llama.llama_context_default_params()
+        parameters.n_ctx, parameters.n_seq_max = sequences * self.chunk_size, sequences
+        parameters.n_batch = parameters.n_ubatch = CHUNK
+        parameters.n_threads = parameters.n_threads_batch = self.file.threads
+        parameters.embeddings = self.embeds
+        if self.embeds and not pooled:
+            parameters.pooling_type = llama.LLAMA_POOLING_TYPE_NONE
+        elif self.embeds and self._setting("pooling_type") not in ("2", "3"):  # first or last token
+            parameters.pooling_type = llama.LLAMA_POOLING_TYPE_MEAN
+        if watched:
+            parameters.cb_eval = self._node_callback
+        self._pooled = pooled
+        self._context = llama.llama_init_from_model(self._model, parameters)
+        if not self._context:
+            raise self._error("run")
+
+    def _visit(self, address: int, asking: bool, _: object) -> bool:
+        if self.watcher is None or self._failure is not None:
+            return False
+        try:
+            node = Node(address)
+            if not self._layout_checked:
+                node.check_layout()
+                self._layout_checked = True
+            if asking:
+                return self.watcher.wants(node)
+            self.watcher.sees(node)
+        except Exception as error:  # it cannot pass through C
+            self._failure = error
+        return self._failure is None
+
+    def forget(self) -> None:
+        if memory := self._llama.llama_get_memory(self._context):
+            self._llama.llama_memory_clear(memory, False)
+
+    def run(self, tokens: Tokens, first_output: int = 0) -> Floats:
+        """One text's logits, or embeddings, from a position on. The next run overwrites them."""
+        self.forget()
+        if self._has_encoder and not self.embeds:
+            # The decoder is to carry on from the part that only the encoder sees.
+            split = first_output or len(tokens) // 2
+            self._compute(self._llama.llama_encode, tokens[:split], range(split), [0] * split, 0)
+            start = self._llama.llama_model_decoder_start_token(self._model)
+            tokens = np.concatenate([np.array([max(start, 0)], np.int32), tokens[split:]])
+            first_output = 1
+        count = len(tokens)
+        function = self._llama.llama_decode
+        if self._has_encoder and self.embeds:
+            function = self._llama.llama_encode
+        self._compute(function, tokens, range(count), [0] * count, first_output)
+        return self._outputs(count - first_output)
+
+    def step(self, tokens: Tokens, position: int) -> Floats:
+        """One more token for each sequence, and the logits of what follows each."""
+        count = len(tokens)
+        self._compute(self._llama.llama_decode, tokens, [position] * count, range(count), 0)
+        return self._outputs(count)
+
+    def _compute(
+        self,
+        function: Any,
+        tokens: Tokens,
+        positions: Sequence[int],
+        sequences: Sequence[int],
+        first_output: int,
+    ) -> None:
+        batch = self._batch
+        batch.n_tokens = len(tokens)
+        for index, token in enumerate(tokens.tolist()):
+            batch.token[index], batch.pos[index] = token, positions[index]
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequences[index]
+            batch.logits[index] = index >= first_output
+        self._complaints.clear()
+        if self.watcher:
+            self.watcher.next_graph()
+        status = function(self._context, batch)
+        self._llama.llama_synchronize(self._context)
+        if self._failure is not None:
+            raise self._failure
+        if status:
+            raise self._error("run")
+
+    def _outputs(self, count: int) -> Floats:
+        if not self.embeds:
+            logits = self._llama.llama_get_logits(self._context)
+            return np.ctypeslib.as_array(logits, (count, self.vocabulary_size))
+        width = self._llama.llama_model_n_embd_out(self._model)
+        if self._pooled:
+            return np.ctypeslib.as_array(
+                self._llama.llama_get_embeddings_seq(self._context, 0), (1, width)
+            )
+        return np.ctypeslib.as_array(
+            self._llama.llama_get_embeddings(self._context), (count, width)
+        )

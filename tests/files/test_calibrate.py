@@ -1,0 +1,176 @@
+"""`ggmlq calibrate`, mostly on tiny random models."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from ggmlq import Recipe, Rule, calibrate_model, evaluate_models, quantize_file
+from testkit import runnable
+from testkit.builders import legacy_bytes, write_gguf
+from testkit.peers import run
+from testkit.support import needs_linux, refused, warned
+
+peer = pytest.mark.peer
+
+
+@pytest.fixture
+def text():
+    letters = np.random.default_rng(0).integers(97, 123, 1100, np.uint8)
+    Path("text.txt").write_bytes(letters.tobytes())
+    return "text.txt"
+
+
+def calibrated(model, **options):
+    write_gguf("in.gguf", *model)
+    return calibrate_model("in.gguf", "out.gguf", **{"tokens": 1024, "threads": 1} | options)
+
+
+def arrays_in(path):
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(path).tensors}
+
+
+def table_in(path, name):
+    fields = gguf.GGUFReader(path).fields
+    names, values = (fields[f"ggmlq.{name}.{key}"].contents() for key in ("matrices", "values"))
+    return dict(zip(names, values, strict=True))
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    runnable.write_decoder("in.gguf")
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    for command in ("calibrate in.gguf out.gguf", "evaluate in.gguf in.gguf"):
+        status, _, err = cli(command)
+        assert status == 1 and err.count("\n") == 1 and "pip install llama-cpp-python" in err
+
+
+@pytest.mark.parametrize("tokens", [0, -5, 31, 1 << 25, 1.5, "64", True])
+def test_an_unusable_number_of_tokens(tokens):
+    with refused("tokens"):
+        calibrate_model("in.gguf", "out.gguf", tokens=tokens)
+
+
+@peer
+def test_refusals_before_any_work(model, text):
+    runnable.write_decoder("runs.gguf")
+    Path("whisper.bin").write_bytes(legacy_bytes("whisper"))
+    Path("short.txt").write_text("Too few words.")
+    for source in (model, "whisper.bin"):
+        with refused(source, "not a text model"):
+            calibrate_model(source, "out.gguf")
+    for destination in ("runs.gguf", text):
+        with refused(destination, "same file"):
+            calibrate_model("runs.gguf", destination, text=text)
+    with refused("missing", "does not exist"):
+        calibrate_model("runs.gguf", "missing/out.gguf")
+    with refused("short.txt", "too short", "512"):
+        calibrate_model("runs.gguf", "out.gguf", text=[text, "short.txt"])
+
+
+@peer
+@pytest.mark.parametrize("experts", [0, 4])
+def test_llama_cpp_agrees_with_the_file_and_accepts_it(text, experts):
+    report = calibrated(runnable.decoder(experts=experts), text=text)
+    size = ("-c", 512, "-b", 512, "-t", 1, "--no-ppl", "--process-output")
+    run("llama-imatrix", "-m", "in.gguf", "-f", text, "-o", "theirs.gguf", *size)
+    ours = arrays_in("out.gguf")
+    for name, theirs in arrays_in("theirs.gguf").items():
+        if "gate_inp" not in name:  # which is never quantized
+            assert ours[name].ravel() == pytest.approx(theirs.ravel(), rel=0.05), name
+    assert (report.tokens, report.texts, report.warnings) == (1024, (text,), ())
+    done = run("llama-quantize", "--imatrix", "out.gguf", "in.gguf", "q.gguf", "iq4_nl", 1)
+    assert f"{report.matrices} importance matrix entries" in done.stdout + done.stderr
+
+    numbers = table_in("out.gguf", "correlations")
+    ending = "_exps" if experts else ""
+    assert len({numbers[f"blk.1.attn_{part}.weight"] for part in "qkv"}) == 1
+    assert numbers[f"blk.1.ffn_gate{ending}.weight"] == numbers[f"blk.1.ffn_up{ending}.weight"]
+    assert "output.weight" in numbers and "blk.1.ffn_down_exps.weight" not in numbers
+    assert f"blk.1.ffn_down{ending}.weight" in table_in("out.gguf", "sensitivities")
+
+
+@peer
+def test_a_model_writes_its_own_text(cli):
+    runnable.write_decoder("in.gguf", tied=True)
+    report = json.loads(cli("calibrate in.gguf out.gguf --tokens 600 --threads 1 --json").out)
+    assert (report["version"], report["tokens"], report["texts"]) == (1, 600, [])
+    assert report["matrices"] == report["correlations"] == report["sensitivities"] == 15
+    assert arrays_in("out.gguf")["token_embd.weight.counts"] == 600
+
+    steps = []
+    calibrate_model(
+        "in.gguf", "again.gguf", tokens=600, threads=1, progress=lambda *s: steps.append(s)
+    )
+    assert Path("again.gguf").read_bytes() == Path("out.gguf").read_bytes()
+    assert steps == sorted(steps) and steps[0][0] == 0 and steps[-1][0] == steps[-1][1] > 600
+
+
+@peer
+def test_sensitivities_predict_what_quantizing_one_matrix_does(text):
+    tensors, metadata = runnable.decoder()
+    tensors["blk.0.ffn_down.weight"] /= 3
+    calibrated((tensors, metadata), text=[text] * 8, tokens=8192)
+    found = table_in("out.gguf", "sensitivities")
+    names = ["output.weight", "token_embd.weight", "blk.0.ffn_up.weight", "blk.1.ffn_up.weight"]
+    predicted = []
+    for name in names:
+        report = quantize_file("in.gguf", name, Recipe("copy", [Rule(f"^{name}", "iq4_nl")]))
+        predicted.append(found[name] * report.relative_rmse**2)
+    measured = evaluate_models("in.gguf", names, text=text, tokens=1024, threads=1).models
+    assert max(predicted) > 4 * min(predicted)
+    assert predicted == pytest.approx([model.mean_kld for model in measured], rel=0.5)
+
+
+@peer
+def test_unreached_experts_and_a_short_text_are_reported(text):
+    tensors, metadata = runnable.decoder(experts=5)
+    # One of each pair of opposite rows always scores above the row of zeros.
+    router = tensors["blk.1.ffn_gate_inp.weight"]
+    router[2:4], router[4] = -router[:2], 0
+    report = calibrated((tensors, metadata), text=text, tokens=4096)
+    parts = ("gate", "up", "down")
+    assert report.unreached_experts == {f"blk.1.ffn_{part}_exps.weight": (4,) for part in parts}
+    assert warned(report, "expert 4") and warned(report, "too short", "4096", "1024")
+
+
+@peer
+def test_models_that_cannot_write():
+    report = calibrated(runnable.decoder(pooling_type=3))
+    assert "Python manual" in report.notices[0] and report.sensitivities == 15
+    calibrated(runnable.encoder_and_decoder())
+    for table in ("correlations", "sensitivities"):
+        assert {"enc.blk.0.attn_v.weight", "dec.blk.1.cross_attn_k.weight"} < set(
+            table_in("out.gguf", table)
+        )
+
+
+@peer
+def test_damaged_weights(text):
+    tensors, metadata = runnable.decoder()
+    tensors["blk.0.ffn_up.weight"][3, 3] = np.nan
+    write_gguf("in.gguf", tensors, metadata)
+    with refused("in.gguf", "NaN", "blk.0.ffn_down.weight"):
+        calibrate_model("in.gguf", "out.gguf", text=text, threads=1)
+
+
+@peer
+@needs_linux
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_leaves_no_file_and_no_process(number):
+    runnable.write_decoder("in.gguf")
+    command = "-m ggmlq calibrate in.gguf out.gguf --tokens 9000000 --threads 1"
+    with subprocess.Popen([sys.executable, *command.split()], stderr=subprocess.DEVNULL) as process:
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        while not (child := children.read_text().strip()) and process.poll() is None:
+            time.sleep(0.05)
+        time.sleep(0.2)
+        process.send_signal(number)
+    assert process.returncode == (130 if number == signal.SIGINT else -number)
+    assert os.listdir() == ["in.gguf"] and not os.path.exists(f"/proc/{child}")

@@ -1,0 +1,103 @@
+"""`ggmlq evaluate`."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggmlq import evaluate_models, quantize_file
+from testkit import runnable
+from testkit.builders import U32, Typed, write_gguf
+from testkit.cache import download
+from testkit.peers import run
+from testkit.real import real_file
+from testkit.support import refused
+
+pytestmark = pytest.mark.peer
+
+
+def with_quants(model, *targets):
+    write_gguf("in.gguf", *model)
+    return [
+        quantize_file("in.gguf", f"{target}.gguf", target).destinations[0] for target in targets
+    ]
+
+
+def test_it_agrees_with_llama_perplexity():
+    """From a checkpoint, and on source code, whose backslashes llama-perplexity resolves."""
+    original, text = real_file("smollm2-bf16.gguf"), real_file("code.txt")
+    quantize_file(original, "q.gguf", "q4_0")
+    common = ("-c", 512, "-b", 512, "--chunks", 2, "-t", 1, "--kl-divergence-base", "logits")
+    run("llama-perplexity", "-m", original, "-f", text, *common)
+    done = run("llama-perplexity", "-m", "q.gguf", *common, "--kl-divergence")
+
+    def theirs(label):
+        return float(re.search(label + r"\s*([0-9.]+)", done.stdout + done.stderr)[1])
+
+    folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    report = evaluate_models(folder, "q.gguf", text=text, tokens=1024, threads=1)
+    (ours,) = report.models
+    assert (report.tokens, report.scored) == (1024, 510)
+    assert ours.mean_kld == pytest.approx(theirs(r"Mean\s+KLD:"), rel=0.05)
+    assert ours.mean_kld_error == pytest.approx(theirs(r"Mean\s+KLD:.*±"), rel=0.15)
+    assert ours.median_kld == pytest.approx(theirs(r"Median\s+KLD:"), rel=0.15)
+    assert ours.p99_kld == pytest.approx(theirs(r"99.0%\s+KLD:"), rel=0.15)
+    assert ours.same_top == pytest.approx(theirs("Same top p:") / 100, abs=0.03)
+    assert ours.perplexity == pytest.approx(theirs(r"Mean PPL\(Q\)\s*:"), rel=0.02)
+    assert report.original_perplexity == pytest.approx(theirs(r"Mean PPL\(base\)\s*:"), rel=0.01)
+
+
+def test_several_files_as_json_and_as_a_chart(cli):
+    files = ["in.gguf", *with_quants(runnable.decoder(), "q8_0", "q4_0")]
+    status, out, _ = cli("evaluate in.gguf", *files, "--tokens 256 --threads 1 --json --plot a.svg")
+    report = json.loads(out)
+    assert (status, report["version"], report["text"]) == (0, 1, None)
+    assert [(m["path"], m["nbytes"]) for m in report["models"]] == [
+        (name, Path(name).stat().st_size) for name in files
+    ]
+    same, fine, coarse = report["models"]
+    assert same["mean_kld"] < 1e-6 < fine["mean_kld"] < coarse["mean_kld"] < coarse["p99_kld"]
+    assert same["same_top"] == 1 and same["perplexity"] == report["original_perplexity"]
+    assert "q4_0" in Path("a.svg").read_text()
+
+
+def test_progress_counts_every_pass_once():
+    steps = []
+    files = with_quants(runnable.decoder(), "q8_0", "q4_0")
+    evaluate_models("in.gguf", files, tokens=64, threads=1, progress=lambda *s: steps.append(s))
+    assert steps == sorted(steps) and (steps[0], steps[-1]) == ((0, 4 * 64), (4 * 64, 4 * 64))
+
+
+def test_an_encoder_with_a_decoder(cli):
+    files = with_quants(runnable.encoder_and_decoder(), "q8_0", "q4_0")
+    out = cli("evaluate in.gguf", *files, "--tokens 512 --threads 1").out
+    fine, coarse = (float(line.split()[4]) for line in out.splitlines()[1:3])
+    assert fine < coarse and "255 tokens of the Python manual" in out
+
+
+def test_embedding_models_are_compared_by_cosine():
+    files = with_quants(runnable.decoder(pooling_type=1), "q8_0", "q4_0")
+    report = evaluate_models("in.gguf", files, tokens=512, threads=1)
+    fine, coarse = report.models
+    assert 0.8 < coarse.min_cosine < coarse.mean_cosine < fine.mean_cosine < 1
+    assert (report.scored, fine.mean_kld, fine.perplexity) == (4, None, None)
+
+
+def test_files_that_do_not_run():
+    runnable.write_decoder("in.gguf")
+    tensors, metadata = runnable.decoder()
+    write_gguf("lacking.gguf", {k: v for k, v in tensors.items() if "1.ffn_up" not in k}, metadata)
+    write_gguf("aborts.gguf", tensors, metadata | {"llama.expert_used_count": Typed(U32, 3)})
+    write_gguf("other.gguf", tensors, metadata | {"tokenizer.ggml.tokens": ["a", "b"]})
+    tensors["output.weight"][5, 5] = np.nan
+    write_gguf("damaged.gguf", tensors, metadata)
+    for name, words in {
+        "lacking.gguf": ("cannot load", "blk.1.ffn_up.weight"),
+        "aborts.gguf": ("llama.cpp", "n_expert_used"),
+        "other.gguf": ("not made from", "2 tokens", "259 tokens"),
+        "damaged.gguf": ("NaN",),
+    }.items():
+        with refused(name, *words):
+            evaluate_models("in.gguf", name, tokens=32, threads=1)
