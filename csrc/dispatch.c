@@ -143,6 +143,37 @@ ggmlq_status ggmlq_histogram(const ggmlq_backend *backend, ggmlq_blocks source,
     return GGMLQ_OK;
 }
 
+ggmlq_feedback_bytes ggmlq_feedback_size(const ggmlq_backend *backend, size_t columns,
+                                         size_t rank) {
+    return backend->feedback_bytes(columns, rank);
+}
+
+double ggmlq_prepare_feedback(const ggmlq_backend *backend, const ggmlq_inputs *inputs, void *plan,
+                              void *scratch) {
+    const float_mode mode = enter_ieee_mode();
+    const double share = backend->prepare_feedback(inputs, plan, scratch);
+    restore_mode(mode);
+    return share;
+}
+
+ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *backend, ggmlq_blocks source,
+                                         int type, void *out, size_t out_bytes, const void *plan,
+                                         void *scratch, int effort, size_t *culprit) {
+    const weight_run from = checked(source), to = checked((ggmlq_blocks){type, out, out_bytes});
+    const ggmlq_importance none = {NULL, 0};
+    ggmlq_search search = {effort, NULL};
+    if (!can_pair(from, to, none) || !complete_search(&search, type) || !search.tuning)
+        return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    const ggmlq_status status =
+        backend->convert_with_feedback(from, to.format, out, plan, scratch, search);
+    restore_mode(mode);
+    if (status != GGMLQ_TOO_LARGE) return status;
+    /* Feedback takes the weights out of order. A plain search finds the first that is refused. */
+    return ggmlq_convert(backend, source, type, out, out_bytes, none,
+                         (ggmlq_search){GGMLQ_BEST, NULL}, 0, culprit);
+}
+
 void ggmlq_add_product(const ggmlq_backend *backend, float *matrix, const float *left,
                        const float *right, size_t rows, size_t rank, size_t columns) {
     const float_mode mode = enter_ieee_mode();

@@ -100,6 +100,40 @@ ggmlq_status ggmlq_compare(const ggmlq_backend *backend, ggmlq_blocks a, ggmlq_b
 ggmlq_status ggmlq_histogram(const ggmlq_backend *backend, ggmlq_blocks source,
                              uint64_t counts[GGMLQ_BINS]);
 
+/* Error feedback: rounding that lets later columns make up for the errors of earlier ones, so that
+ * a row's product with its inputs changes less. The caller provides the memory, at any alignment.
+ */
+
+enum { GGMLQ_FEEDBACK_ROWS = 32 }; /* it is quickest on multiples of so many rows */
+
+/* A matrix's inputs, whose second moments are taken to be D + U U^T, where
+ *   U = sqrt(importance) * correlations
+ *   D = max(importance - U's squared row norms, 0) + damping * importance + floor */
+typedef struct {
+    const float *importance;   /* one value in (0, 1] per column */
+    const float *correlations; /* columns x rank, with rows of norm at most about 1 */
+    size_t columns, rank;
+    float damping, floor; /* positive, and together under 0.9 */
+    float least_gain;     /* the factor by which feedback within a tile must cut its error */
+    int grouped; /* the plan is for codebook formats, or else for the other searched ones */
+} ggmlq_inputs;
+
+typedef struct {
+    size_t plan, scratch_to_prepare, scratch_to_convert;
+} ggmlq_feedback_bytes;
+
+ggmlq_feedback_bytes ggmlq_feedback_size(const ggmlq_backend *backend, size_t columns, size_t rank);
+
+/* Fills `plan`, which must not move afterwards, and may serve many threads. The columns and the
+ * rank are not 0. Returns the expected error with feedback, as a share of that without. */
+double ggmlq_prepare_feedback(const ggmlq_backend *backend, const ggmlq_inputs *inputs, void *plan,
+                              void *scratch);
+
+/* As ggmlq_convert, for whole rows and a searched `type`. */
+ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *backend, ggmlq_blocks source,
+                                         int type, void *out, size_t out_bytes, const void *plan,
+                                         void *scratch, int effort, size_t *culprit);
+
 /* Two pieces of row-major float32 algebra, whose sums have one order everywhere, unlike BLAS's. */
 
 /* matrix (rows x columns) += left (rows x rank) times right (rank x columns) */

@@ -4,12 +4,15 @@
 
 #include "loops/algebra.h"
 #include "loops/convert.h"
+#include "loops/feedback.h"
+#include "loops/feedback_prepare.h"
 #include "loops/measure.h"
 
 #if defined(BACKEND)
 #define DEFINE_BACKEND_NAMED(name)                                                                 \
-    const ggmlq_backend ggmlq_##name = {#name,       convert,      compare,  histogram,            \
-                                        add_product, row_energies, transpose}
+    const ggmlq_backend ggmlq_##name = {                                                           \
+        #name,        convert,   compare,        histogram,        add_product,                    \
+        row_energies, transpose, feedback_bytes, prepare_feedback, convert_with_feedback}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);
 #endif

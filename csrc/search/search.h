@@ -25,6 +25,17 @@ INLINE bool fit_levels(const float *x, const encode_options *options, const sear
                                    : fit_symmetric_blocks(x, options, format, lanes, scales);
 }
 
+/* The fit alone, for those who round in their own way. */
+static bool fit_scales(const float *x, const encode_options *options, const searched_format *format,
+                       tile_scales *scales) {
+    if (format->kind == CODEBOOK) {
+        group_choice groups[GROUPS];
+        return fit_codebook(x, options, format, scales, groups);
+    }
+    lane_tile lanes;
+    return fit_levels(x, options, format, &lanes, scales);
+}
+
 INLINE bool search_tile(const float *x, const encode_options *options,
                         const searched_format *format, uint8_t *out) {
     tile_scales scales;

@@ -11,6 +11,7 @@ from ..encoding import array_checks as checks
 from ..encoding import pieces
 from ..encoding.array_checks import Bytes, Effort
 from ..encoding.codec import Conversion, backend
+from ..encoding.feedback import Feedback
 from ..encoding.pieces import Piece
 from ..encoding.threads import check_threads, run_jobs
 from ..errors import BadTypeError, BadValueError
@@ -27,6 +28,7 @@ def quantize_array(
     qtype: QType | str | int,
     *,
     importance: ArrayLike | None = None,
+    correlations: ArrayLike | None = None,
     effort: Effort = "normal",
     threads: int | None = None,
     out: NDArray[Any] | None = None,
@@ -35,12 +37,16 @@ def quantize_array(
 
     The result is uint8, of shape `(*x.shape[:-1], bytes per row)`; for F32 and F16 it has that
     dtype and `x`'s shape. `importance` has one value per column, or per expert and column for a
-    3-D `x`. `threads=None` means every CPU that this process may use.
+    3-D `x`. `correlations` is F of shape (columns, rank), where F Fᵀ approximates the inputs'
+    correlation matrix; it turns on error feedback. `threads=None` means every CPU that this
+    process may use.
     """
     target = as_encodable(qtype)
     array, source = checks.as_weights(x, target)
-    weighting = None if importance is None else checks.as_importance(importance, array.shape)
-    conversion = Conversion(array.shape, source, target, weighting, checks.effort_number(effort))
+    weighting, factors = checks.as_calibration(importance, correlations, array.shape)
+    feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
+    level = checks.effort_number(effort)
+    conversion = Conversion(array.shape, source, target, weighting, level, feedback=feedback)
     return _convert(array, conversion, threads, out)
 
 
@@ -97,8 +103,7 @@ def _convert(
     if total <= pieces.PIECE_WEIGHTS and not conversion.by_matrix:
         work(Piece(0, total))
     else:
-        parts = pieces.pieces(conversion.shape, by_matrix=conversion.by_matrix, scale=scale)
-        run_jobs(work, parts, threads)
+        run_jobs(work, conversion.pieces(scale), threads)
     return out
 
 

@@ -3,6 +3,8 @@ from typing import TypedDict, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
+FEEDBACK_ROWS: int
+
 class RefusedValue(Exception): ...
 
 # csrc/ggmlq.h says what these fields mean.
@@ -64,6 +66,28 @@ class Backend:
     ) -> None: ...
     def transpose(
         self, matrix: NDArray[np.uint8], out: NDArray[np.uint8], item_bytes: int
+    ) -> None: ...
+
+class FeedbackPlan:
+    def __init__(
+        self,
+        backend: Backend,
+        importance: NDArray[np.float32],
+        correlations: NDArray[np.float32],
+        damping: float,
+        floor: float,
+        least_gain: float,
+        grouped: bool,
+    ) -> None: ...
+    @property
+    def error_share(self) -> float: ...
+    def convert(
+        self,
+        source: NDArray[np.uint8],
+        source_type: int,
+        out: NDArray[np.uint8],
+        out_type: int,
+        effort: int = 1,
     ) -> None: ...
 
 def formats() -> list[tuple[str, int, int, int]]: ...

@@ -2,12 +2,13 @@
 """The C kernels: buffers in, the GIL released, a status turned into an exception."""
 
 from libc.stdint cimport uint8_t, uint64_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 cdef extern from "ggmlq.h" nogil:
     ctypedef enum ggmlq_status:
         GGMLQ_OK, GGMLQ_BAD_ARGUMENT, GGMLQ_NOT_FINITE, GGMLQ_TOO_LARGE
-    enum: GGMLQ_BINS
+    enum: GGMLQ_BINS, GGMLQ_FEEDBACK_ROWS
     ctypedef struct ggmlq_backend:
         pass
     ctypedef struct ggmlq_format:
@@ -36,6 +37,14 @@ cdef extern from "ggmlq.h" nogil:
     ctypedef struct ggmlq_difference:
         double signal, noise, largest_error
         uint64_t not_finite
+    ctypedef struct ggmlq_inputs:
+        const float *importance
+        const float *correlations
+        size_t columns, rank
+        float damping, floor, least_gain
+        int grouped
+    ctypedef struct ggmlq_feedback_bytes:
+        size_t plan, scratch_to_prepare, scratch_to_convert
 
     const ggmlq_backend *ggmlq_backend_at(size_t)
     const char *ggmlq_backend_name(const ggmlq_backend *)
@@ -46,12 +55,19 @@ cdef extern from "ggmlq.h" nogil:
     ggmlq_status ggmlq_compare(const ggmlq_backend *, ggmlq_blocks, ggmlq_blocks, ggmlq_importance,
                                ggmlq_difference *)
     ggmlq_status ggmlq_histogram(const ggmlq_backend *, ggmlq_blocks, uint64_t *)
+    ggmlq_feedback_bytes ggmlq_feedback_size(const ggmlq_backend *, size_t, size_t)
+    double ggmlq_prepare_feedback(const ggmlq_backend *, const ggmlq_inputs *, void *, void *)
+    ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *, ggmlq_blocks, int, void *,
+                                             size_t, const void *, void *, int, size_t *)
     void ggmlq_add_product(const ggmlq_backend *, float *, const float *, const float *, size_t,
                            size_t, size_t)
     void ggmlq_row_energies(const ggmlq_backend *, const float *, const float *, size_t, size_t,
                             float *)
     void ggmlq_transpose(const ggmlq_backend *, const void *, size_t, void *, size_t, size_t, size_t,
                          size_t)
+
+
+FEEDBACK_ROWS = GGMLQ_FEEDBACK_ROWS
 
 
 class RefusedValue(Exception):
@@ -191,3 +207,50 @@ cdef class Backend:
         with nogil:
             ggmlq_transpose(self.kernels, &matrix[0, 0], <size_t>matrix.strides[0], &out[0, 0],
                             <size_t>out.strides[0], rows, columns, item_bytes)
+
+
+cdef void *allocate(size_t size) except NULL:
+    cdef void *memory = malloc(size)
+    if memory == NULL:
+        raise MemoryError(f"error feedback needs {size} bytes")
+    return memory
+
+
+cdef class FeedbackPlan:
+    """What error feedback knows of one input. It holds pointers, so it owns its memory."""
+
+    cdef const ggmlq_backend *kernels
+    cdef void *plan
+    cdef ggmlq_feedback_bytes sizes
+    cdef readonly double error_share
+
+    def __cinit__(self, Backend backend not None, const float[::1] importance not None,
+                  const float[:, ::1] correlations not None, float damping, float floor,
+                  float least_gain, bint grouped):
+        cdef size_t columns = correlations.shape[0], rank = correlations.shape[1]
+        if columns == 0 or rank == 0 or <size_t>importance.shape[0] != columns:
+            check(GGMLQ_BAD_ARGUMENT)
+        cdef ggmlq_inputs inputs = ggmlq_inputs(&importance[0], &correlations[0, 0], columns, rank,
+                                                damping, floor, least_gain, grouped)
+        self.kernels = backend.kernels
+        self.sizes = ggmlq_feedback_size(self.kernels, columns, rank)
+        self.plan = allocate(self.sizes.plan)
+        cdef void *scratch = allocate(self.sizes.scratch_to_prepare)
+        with nogil:
+            self.error_share = ggmlq_prepare_feedback(self.kernels, &inputs, self.plan, scratch)
+            free(scratch)
+
+    def __dealloc__(self):
+        free(self.plan)
+
+    def convert(self, const uint8_t[::1] source not None, int source_type,
+                uint8_t[::1] out not None, int out_type, int effort=1):
+        cdef ggmlq_blocks blocks = as_blocks(source, source_type)
+        cdef size_t culprit = 0
+        cdef void *scratch = allocate(self.sizes.scratch_to_convert)
+        with nogil:
+            status = ggmlq_convert_with_feedback(self.kernels, blocks, out_type, &out[0],
+                                                 <size_t>out.shape[0], self.plan, scratch, effort,
+                                                 &culprit)
+            free(scratch)
+        check(status, culprit)

@@ -26,6 +26,7 @@ _STORED_AS_NUMBERS = {
     QType.I64: "i8",
 }
 _FLOAT_TYPES = {"f": QType.F32, "e": QType.F16, "d": QType.F64}
+_LARGEST_CORRELATION_NORM = 1.01  # rounding to 16 bits may take a norm of 1 a little higher
 
 
 def effort_number(effort: object) -> int:
@@ -160,6 +161,43 @@ def normalised_importance(values: NDArray[Any]) -> Floats:
             with np.errstate(under="ignore"):
                 out[:] = np.maximum(np.where(row > 0, row, unseen) / seen.max(), 2.0**-30)
     return result
+
+
+def as_correlations(correlations: Any, shape: tuple[int, ...]) -> Floats:
+    """Checked, for weights of `shape`."""
+    values, bfloat16 = as_array(correlations, "correlations")
+    if not bfloat16 and values.dtype.kind != "f":
+        raise BadTypeError(f"correlations must hold floats, not {values.dtype}.")
+    columns = shape[-1] if shape else 1
+    if values.ndim != 2 or values.shape[0] != columns or values.shape[1] == 0:
+        raise BadValueError(
+            f"correlations has shape {values.shape}, but weights of shape {shape} need "
+            f"({columns}, rank), with a rank of at least 1."
+        )
+    with np.errstate(all="ignore"):
+        factors = np.ascontiguousarray(widen_bfloat16(values) if bfloat16 else values, np.float32)
+        norms = np.sqrt(np.einsum("ij,ij->i", factors, factors))
+    usable = norms <= _LARGEST_CORRELATION_NORM
+    if not usable.all():
+        row = int(np.argmin(usable))
+        raise BadValueError(
+            f"Row {row} of correlations has norm {norms[row]:.4g}; it must be finite and at most "
+            "1. Divide each column of the inputs by its RMS before factoring them."
+        )
+    return factors
+
+
+def as_calibration(
+    importance: Any, correlations: Any, shape: tuple[int, ...]
+) -> tuple[Floats | None, Floats | None]:
+    """Both checked. With correlations alone, all columns are equally important."""
+    weighting = None if importance is None else as_importance(importance, shape)
+    if correlations is None:
+        return weighting, None
+    factors = as_correlations(correlations, shape)
+    if weighting is None:
+        weighting = np.ones((1, len(factors)), np.float32)
+    return weighting, factors
 
 
 def refused_value(value: float, index: int, shape: tuple[int, ...], qtype: QType) -> str:

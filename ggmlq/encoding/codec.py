@@ -1,29 +1,18 @@
 """The kernels, applied to one piece of a tensor."""
 
 import math
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
-from ..errors import BadValueError, quoted
-from ..qtype import COPY_ONLY, QType, is_quantized, nbytes
+from ..errors import BadValueError
+from ..qtype import COPY_ONLY, SEARCHED, QType, is_quantized, nbytes
 from . import _kernels
 from .array_checks import Bytes, Floats, refused_value, stored_form
-from .pieces import Piece
-
-
-@cache
-def backend() -> _kernels.Backend:
-    """The fastest that this CPU runs, unless GGMLQ_ISA names another."""
-    available = {kernels.name: kernels for kernels in _kernels.backends()}
-    wanted = os.environ.get("GGMLQ_ISA", "").strip().lower() or next(iter(available))
-    if wanted not in available:
-        raise BadValueError(
-            f"GGMLQ_ISA is {quoted(wanted)}, but this CPU runs only {' and '.join(available)}."
-        )
-    return available[wanted]
+from .backends import backend as backend
+from .feedback import Feedback
+from .pieces import Piece, pieces, row_bands
 
 
 def kernel_input(data: Bytes, qtype: QType) -> tuple[Bytes, QType]:
@@ -51,30 +40,51 @@ class Conversion:
     importance: Floats | None = None
     effort: int = 1
     streaming: bool = False
+    feedback: Feedback | None = None  # for the same importance; only searched types use it
 
     @property
     def by_matrix(self) -> bool:
-        return self.importance is not None and len(self.importance) > 1
+        return self._experts > 1
+
+    @property
+    def _experts(self) -> int:
+        return 1 if self.importance is None else len(self.importance)
+
+    @property
+    def feeds_back(self) -> bool:
+        return self.feedback is not None and self.target in SEARCHED
+
+    def pieces(self, scale: int = 1) -> Iterator[Piece]:
+        """The pieces that `convert` takes. `scale` makes them larger."""
+        if self.feeds_back:
+            return row_bands(self.shape, _kernels.FEEDBACK_ROWS, by_matrix=self.by_matrix)
+        return pieces(self.shape, by_matrix=self.by_matrix, scale=scale)
+
+    def expert_of(self, piece: Piece) -> int:
+        return piece.start // math.prod(self.shape[-2:]) % self._experts
 
     def importance_of(self, piece: Piece) -> Floats | None:
         if self.importance is None:
             return None
-        expert = piece.start // math.prod(self.shape[-2:]) % len(self.importance)
-        return self.importance[expert, piece.start % self.importance.shape[1] :]
+        return self.importance[self.expert_of(piece), piece.start % self.importance.shape[1] :]
 
     def convert(self, data: Bytes, piece: Piece, out: Bytes | None = None) -> Bytes:
         if out is None:
             out = np.empty(nbytes(self.target, piece.size), np.uint8)
         values, qtype = kernel_input(data, self.source)
-        importance = self.importance_of(piece)
         if self.source is QType.F64:
             overflowed = np.isinf(values.view(np.float32)) & np.isfinite(data.view(np.float64))
             if overflowed.any():
                 raise self._refusal(data, piece, int(np.argmax(overflowed)))
         try:
-            backend().convert(
-                values, qtype, out, self.target, importance, self.effort, self.streaming
-            )
+            if self.feedback is not None and self.feeds_back:
+                plan = self.feedback.plan_for(self.target, self.expert_of(piece))
+                plan.convert(values, qtype, out, self.target, self.effort)
+            else:
+                importance = self.importance_of(piece)
+                backend().convert(
+                    values, qtype, out, self.target, importance, self.effort, self.streaming
+                )
         except _kernels.RefusedValue as refusal:
             raise self._refusal(data, piece, refusal.args[0]) from None
         return out

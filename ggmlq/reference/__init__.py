@@ -13,7 +13,7 @@ from ..encoding import array_checks as checks
 from ..encoding.array_checks import Bytes, Effort, Floats
 from ..errors import BadValueError
 from ..qtype import ALWAYS_SEARCHED, FLOATS, SEARCHED_ON_REQUEST, QType, as_encodable
-from . import _decoding, _floats, _formulas, _layouts, _searches
+from . import _decoding, _feedback, _floats, _formulas, _layouts, _searches
 
 __all__ = ["dequantize_array", "quantize_array"]
 
@@ -25,12 +25,13 @@ def quantize_array(
     qtype: QType | str | int,
     *,
     importance: ArrayLike | None = None,
+    correlations: ArrayLike | None = None,
     effort: Effort = "normal",
 ) -> NDArray[Any]:
     """As `ggmlq.quantize_array`."""
     target, level = as_encodable(qtype), checks.effort_number(effort)
     array, source = checks.as_weights(x, target)
-    weighting = None if importance is None else checks.as_importance(importance, array.shape)
+    weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     with np.errstate(all="ignore"):
         blocks = _floats.widen(array, source).reshape(-1, target.block_size)
         originals = array.reshape(blocks.shape) if source is QType.F64 else blocks
@@ -41,7 +42,10 @@ def quantize_array(
         elif _is_searched(target, weighting is not None or effort == "best"):
             held = np.isfinite(blocks).all(axis=1) & _searches.holds(blocks, target)
             _refuse_first(~held, originals, array.shape, target)
-            data = _search(blocks, target, _per_weight(weighting, array.shape), level)
+            if weighting is None or factors is None or blocks.size == 0:
+                data = _search(blocks, target, _per_weight(weighting, array.shape), level)
+            else:
+                data = _search_with_feedback(blocks, target, weighting, factors, level)
         else:
             held = np.isfinite(blocks).all(axis=1) & _formulas.holds(blocks, target)
             _refuse_first(~held, originals, array.shape, target)
@@ -89,6 +93,18 @@ def _search(blocks: Floats, qtype: QType, importance: Floats | None, effort: int
         weighting = None if importance is None else importance[part]
         data[part] = _layouts.pack(_searches.encode(blocks[part], qtype, weighting, effort), qtype)
     return data
+
+
+def _search_with_feedback(
+    blocks: Floats, qtype: QType, importance: Floats, correlations: Floats, effort: int
+) -> Bytes:
+    experts = blocks.reshape(len(importance), -1, len(correlations))
+    return np.stack(
+        [
+            _feedback.encode(matrix, qtype, weighting, correlations, effort)
+            for matrix, weighting in zip(experts, importance, strict=True)
+        ]
+    )
 
 
 def _refuse_first(
