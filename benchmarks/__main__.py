@@ -20,6 +20,7 @@ PARTS = {
     "decoders": kernels.decoders,
     "searches": kernels.searches,
     "efforts": kernels.efforts,
+    "feedback": kernels.feedback,
     "threads": kernels.threads,
     "files": files.beside_peers,
     "large": files.large_files,

@@ -211,6 +211,26 @@ def efforts() -> None:
     print_table("The other efforts", heads, rows)
 
 
+def feedback() -> None:
+    """On a matrix of a 1.7B model's width, with the preparation that each tensor needs."""
+    rows, library = [], ggml_if_installed()
+    x, importance = weights.synthetic("normal", 2048, 2048), weights.synthetic_importance(2048)
+    correlations = weights.synthetic_correlations(2048, 128)
+    for qtype in (qtype for qtype, weighted in search_cases() if weighted):
+        calls = {
+            "ours": encoding(x, qtype, importance=importance, correlations=correlations),
+            "without": encoding(x[:256], qtype, importance=importance),
+        }
+        if library:
+            calls["ggml"] = partial(library.quantize, x[:32], qtype, importance), x[:32].size
+        rate = rates(calls, rounds=3)
+        rows.append(
+            [qtype.name, f"{rate['ours']:.0f}", times(rate, "without"), times(rate, "ggml")]
+        )
+    heads = ["type", "M/s", "vs importance alone", "vs ggml with importance"]
+    print_table("Error feedback at rank 128", heads, rows)
+
+
 def threads() -> None:
     rows = []
     for qtype in (

@@ -28,6 +28,14 @@ def synthetic_importance(columns: int = 1024) -> Floats:
     return np.random.default_rng(9).lognormal(0, 1.5, columns).astype(np.float32)
 
 
+def synthetic_correlations(columns: int, rank: int) -> Floats:
+    """A factor that explains nine tenths of each input, with a few strong directions."""
+    factor = (
+        np.random.default_rng(10).standard_normal((columns, rank)) / np.arange(1, rank + 1) ** 0.5
+    )
+    return (0.95 * factor / np.linalg.norm(factor, axis=1, keepdims=True)).astype(np.float32)
+
+
 def real_matrices(model: str, role: str) -> dict[str, Floats]:
     with ggmlq.open_model(real_file(REAL[model])) as opened:
         return {t.name: t.read() for t in opened.tensors if t.name.endswith(f"{role}.weight")}
@@ -42,3 +50,10 @@ def relative_rmse(x: Floats, y: NDArray[Any], importance: Floats | None = None) 
     weights = 1.0 if importance is None else importance.astype(np.float64)
     original = x.astype(np.float64)
     return float(np.sqrt((weights * (original - y) ** 2).sum() / (weights * original**2).sum()))
+
+
+def output_error(x: Floats, y: Floats, importance: Floats, correlations: Floats) -> float:
+    """The RMS error of a row's product with inputs of that importance and those correlations."""
+    errors = (x.astype(np.float64) - y) * np.sqrt(importance)
+    own = 1 - (correlations.astype(np.float64) ** 2).sum(axis=1)
+    return float(np.sqrt(((errors**2 @ own).sum() + ((errors @ correlations) ** 2).sum()) / len(x)))

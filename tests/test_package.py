@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 # Entries may be added here. None may change or go.
 SIGNATURES = {
-    "quantize_array": "x, qtype, *, importance=None, effort='normal', threads=None, out=None",
+    "quantize_array": (
+        "x, qtype, *, importance=None, correlations=None, effort='normal', threads=None, out=None"
+    ),
     "dequantize_array": "blocks, qtype, *, dtype=<class 'numpy.float32'>, threads=None, out=None",
     "histogram": "blocks, qtype",
     "open_model": "path",

@@ -8,7 +8,7 @@
 
 #include "ggmlq.h"
 
-enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE };
+enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK };
 
 typedef struct {
     uint32_t operation, a_type, b_type, effort, misalignment, a_bytes, b_bytes, floats, out_bytes,
@@ -27,6 +27,30 @@ static uint8_t *read_buffer(size_t size, size_t misalignment) {
     return buffer;
 }
 
+/* The floats are the importance, and then the correlations. `b` is the rest of the inputs. */
+static ggmlq_status feed_back(const ggmlq_backend *backend, call c, ggmlq_blocks source,
+                              const void *b, const float *floats, void *out, size_t *culprit) {
+    struct {
+        uint32_t rank, grouped;
+        float damping, floor, least_gain;
+    } given;
+    memcpy(&given, b, sizeof given);
+    const size_t columns = c.floats / (given.rank + 1);
+    const ggmlq_inputs inputs = {floats,           floats + columns,  columns,
+                                 given.rank,       given.damping,     given.floor,
+                                 given.least_gain, (int)given.grouped};
+    const ggmlq_feedback_bytes sizes = ggmlq_feedback_size(backend, columns, given.rank);
+    uint8_t *plan = allocate(sizes.plan, c.misalignment);
+    uint8_t *preparing = allocate(sizes.scratch_to_prepare, c.misalignment);
+    uint8_t *converting = allocate(sizes.scratch_to_convert, c.misalignment);
+    ggmlq_prepare_feedback(backend, &inputs, plan, preparing);
+    free(preparing - c.misalignment);
+    const ggmlq_status status = ggmlq_convert_with_feedback(
+        backend, source, (int)c.b_type, out, c.out_bytes, plan, converting, (int)c.effort, culprit);
+    free(plan - c.misalignment), free(converting - c.misalignment);
+    return status;
+}
+
 static void make_call(const ggmlq_backend *backend, call c, const void *a, const void *b,
                       const float *floats) {
     const ggmlq_blocks first = {(int)c.a_type, a, c.a_bytes},
@@ -41,6 +65,8 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
         if (ggmlq_convert(backend, first, second.type, out, c.out_bytes, importance, search, 1,
                           &culprit))
             refusal = culprit + 1;
+    } else if (c.operation == FEEDBACK) {
+        if (feed_back(backend, c, first, b, floats, out, &culprit)) refusal = culprit + 1;
     } else if (c.operation == COMPARE) {
         refusal = ggmlq_compare(backend, first, second, importance, &difference);
         memcpy(out, &difference, sizeof difference);

@@ -13,8 +13,9 @@ import pytest
 
 from ggmlq import QType, quantize_array
 from ggmlq.encoding import _kernels
-from ggmlq.qtype import SEARCHED, nbytes
+from ggmlq.qtype import CODEBOOKS, SEARCHED, nbytes
 from testkit.peers import UnavailableError
+from testkit.weights import synthetic_correlations
 
 from .samples import BLOCK_TYPES, ENCODABLE, bell, corner_cases, random_blocks, skewed_importance
 
@@ -25,7 +26,8 @@ SANITIZERS = (
     "-O1 -DGGMLQ_SMALL_CODE -fsanitize=address,undefined,float-cast-overflow "
     "-fno-sanitize-recover=all"
 )
-CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE = range(6)
+CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK = range(7)
+FEEDBACK_SETTINGS = struct.Struct("<2I3f")  # rank, grouped, damping, floor, least gain
 
 
 def raw(array):
@@ -44,7 +46,7 @@ class Call:
 
     @property
     def out_bytes(self):
-        if self.operation == CONVERT:
+        if self.operation in (CONVERT, FEEDBACK):
             return nbytes(
                 self.b_type, self.a.nbytes // self.a_type.block_bytes * self.a_type.block_size
             )
@@ -55,18 +57,29 @@ class Call:
 
     def request(self, number):
         floats = b"" if self.floats is None else self.floats.tobytes()
-        misalignment = number % 4 if self.operation < ADD_PRODUCT else 0
+        misalignment = 0 if self.operation in (ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE) else number % 4
         sizes = (self.a.nbytes, self.b.nbytes, len(floats) // 4, self.out_bytes, len(self.a))
         head = struct.pack(
             "<10I", self.operation, self.a_type, self.b_type, self.effort, misalignment, *sizes
         )
         return head + self.a.tobytes() + self.b.tobytes() + floats
 
+    def convert(self, backend, a, out):
+        if self.operation == CONVERT:
+            backend.convert(a, self.a_type, out, self.b_type, self.floats, self.effort)
+            return
+        rank, grouped, *damping = FEEDBACK_SETTINGS.unpack(self.b)
+        importance, correlations = np.split(self.floats, [len(self.floats) // (rank + 1)])
+        plan = _kernels.FeedbackPlan(
+            backend, importance, correlations.reshape(-1, rank), *damping, grouped
+        )
+        plan.convert(a, self.a_type, out, self.b_type, self.effort)
+
     def reply(self, backend):
         a, out = raw(self.a), np.empty(self.out_bytes, np.uint8)
-        if self.operation == CONVERT:
+        if self.operation in (CONVERT, FEEDBACK):
             try:
-                backend.convert(a, self.a_type, out, self.b_type, self.floats, self.effort)
+                self.convert(backend, a, out)
             except _kernels.RefusedValue as refusal:
                 return struct.pack("<Q", refusal.args[0] + 1)
         elif self.operation == COMPARE:
@@ -95,6 +108,21 @@ def finite_blocks(qtype):
     return blocks[np.isfinite(decoded).all(axis=1)]
 
 
+def feedback_calls(qtype):
+    """With and without feedback within tiles, on rows that fill neither the lanes nor the tiles."""
+    columns = 512 if qtype.block_size == 256 else 416
+    x = corner_cases()[:, :columns]
+    with_nan = x[:3].copy()
+    with_nan[1, 300] = np.nan
+    cases = [(x, 1, 1.0), (x[:5].astype(np.float16), 19, 1.0), (x[:9], 3, 1e9), (with_nan, 2, 1.0)]
+    for rows, rank, least_gain in cases:
+        settings = FEEDBACK_SETTINGS.pack(rank, qtype in CODEBOOKS, 0.2, 1e-7, least_gain)
+        importance = skewed_importance(columns) / np.float32(2**26)
+        floats = np.concatenate([importance, synthetic_correlations(columns, rank).ravel()])
+        source = QType.F16 if rows.dtype == np.float16 else QType.F32
+        yield Call(FEEDBACK, rows, source, qtype, np.frombuffer(settings, np.uint8), floats)
+
+
 @cache
 def calls():
     x, patterns = corner_cases(), np.arange(65536, dtype=np.uint16)
@@ -119,6 +147,8 @@ def calls():
         found.append(
             Call(COMPARE, odd, b_type=qtype, b=quantize_array(odd, qtype), floats=importance)
         )
+    for qtype in sorted(SEARCHED):
+        found += feedback_calls(qtype)
     for qtype in BLOCK_TYPES:
         found += [
             Call(operation, finite_blocks(qtype), qtype) for operation in (CONVERT, HISTOGRAM)
