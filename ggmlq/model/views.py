@@ -4,9 +4,10 @@ A row here is a slice along the first axis, so the same operations serve weights
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -85,6 +86,14 @@ def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
     return tensor if factor == 1 else replace(tensor, qtype=QType.F32, read=read)
 
 
+def added(a: LazyTensor, b: LazyTensor) -> LazyTensor:
+    def read(piece: Piece) -> Bytes:
+        values: Floats = a.read_floats(piece) + b.read_floats(piece)
+        return values.view(np.uint8)
+
+    return replace(a, qtype=QType.F32, read=read)
+
+
 def sliced(tensor: LazyTensor, first: int, stop: int) -> LazyTensor:
     skipped = first * row_width(tensor.shape)
     return replace(
@@ -102,16 +111,58 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
     starts = list(accumulate((part.size for part in parts), initial=0))
 
     def read(piece: Piece) -> Bytes:
-        chunks = [np.empty(0, np.uint8)]
-        for part, start in zip(parts, starts, strict=False):
-            first = max(piece.start - start, 0)
-            stop = min(piece.start + piece.size - start, part.size)
-            if first < stop:
-                chunks.append(part.read(Piece(first, stop - first)))
-        return chunks[1] if len(chunks) == 2 else np.concatenate(chunks)
+        return _read_across(starts, parts.__getitem__, piece)
 
     rows = sum(part.shape[0] for part in parts)
     return replace(parts[0], shape=(rows, *parts[0].shape[1:]), read=read)
+
+
+def _read_across(starts: Sequence[int], part: Callable[[int], LazyTensor], piece: Piece) -> Bytes:
+    """`starts` says where each part begins, and where the last one ends."""
+    chunks, at, end = [np.empty(0, np.uint8)], piece.start, piece.start + piece.size
+    while at < end:
+        index = bisect_right(starts, at) - 1
+        stop = min(starts[index + 1], end)
+        chunks.append(part(index).read(Piece(at - starts[index], stop - at)))
+        at = stop
+    return chunks[1] if len(chunks) == 2 else np.concatenate(chunks)
+
+
+def stack_of(count: int, matrix: Callable[[int], LazyTensor]) -> LazyTensor:
+    """Matrices of one shape and type along a new first axis. Each is asked for as it is read."""
+    first = matrix(0)
+    starts = range(0, (count + 1) * first.size, first.size)
+    return replace(first, shape=(count, *first.shape), read=partial(_read_across, starts, matrix))
+
+
+def matrix_of(stack: LazyTensor, index: int) -> LazyTensor:
+    return replace(sliced(stack, index, index + 1), shape=stack.shape[1:])
+
+
+def each_transposed(stack: LazyTensor) -> LazyTensor:
+    return stack_of(stack.shape[0], cache(lambda index: transposed(matrix_of(stack, index))))
+
+
+def row_runs(matrix: LazyTensor, period: int, first: int, count: int) -> LazyTensor:
+    """Of each `period` rows, `count` rows from the `first`."""
+    runs, rest = matrix.shape[0] // period, matrix.shape[1:]
+
+    def run(index: int) -> LazyTensor:
+        return sliced(matrix, index * period + first, index * period + first + count)
+
+    def rows(top: int, stop: int) -> Bytes:
+        index, row = np.divmod(np.arange(top, stop), count)
+        return _picked_rows(matrix, index * period + first + row)
+
+    if nbytes(matrix.qtype, (period - count) * row_width(matrix.shape)) > _GAP_WORTH_A_READ:
+        return replace(stack_of(runs, run), shape=(runs * count, *rest))
+    return from_rows(matrix, (runs * count, *rest), matrix.qtype, rows)
+
+
+def _picked_rows(tensor: LazyTensor, wanted: NDArray[Any]) -> Bytes:
+    """For rows that lie close together."""
+    low = int(wanted.min())
+    return np.asarray(stored_rows(tensor, low, int(wanted.max()) + 1)[wanted - low])
 
 
 def rotary_order(tensor: LazyTensor, heads: int, *, undo: bool = False) -> LazyTensor:
@@ -121,9 +172,7 @@ def rotary_order(tensor: LazyTensor, heads: int, *, undo: bool = False) -> LazyT
     def rows(first: int, stop: int) -> Bytes:
         head, row = np.divmod(np.arange(first, stop), size)
         outer, inner = np.divmod(row, size // 2 if undo else 2)
-        wanted = head * size + outer + inner * (2 if undo else size // 2)
-        low = int(wanted.min())
-        return np.asarray(stored_rows(tensor, low, int(wanted.max()) + 1)[wanted - low])
+        return _picked_rows(tensor, head * size + outer + inner * (2 if undo else size // 2))
 
     return from_rows(tensor, tensor.shape, tensor.qtype, rows)
 
