@@ -1,0 +1,152 @@
+"""Image and video models, as their loaders need them."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import ggmlq
+from testkit.checkpoints import random_tensors, write_json
+from testkit.image_models import diffusers_model, flux_tensors
+from testkit.support import float_tensors, metadata_of, raw_tensors, types_in, warned
+
+PREFIX = "model.diffusion_model."
+MATRIX = (8, 256)
+# Under their authors' names: each tensor's shape, and its type at Q4_K from BF16.
+MODELS = {
+    "flux": {
+        "double_blocks.0.img_attn.proj.weight": (MATRIX, "Q4_K"),
+        "double_blocks.0.img_attn.norm.key_norm.scale": ((128,), "F32"),
+        "txt_in.weight": (MATRIX, "F32"),
+        "final_layer.adaLN_modulation.1.weight": (MATRIX, "F32"),
+    },
+    "sd3": {
+        "joint_blocks.0.x_block.attn.qkv.weight": (MATRIX, "Q4_K"),
+        "pos_embed": ((1, 4, 256), "F32"),
+        "x_embedder.proj.weight": ((8, 16, 2, 2), "F32"),
+        "t_embedder.mlp.0.weight": (MATRIX, "F32"),
+    },
+    "sdxl": {
+        "label_emb.0.0.weight": (MATRIX, "F32"),
+        "input_blocks.0.0.weight": ((8, 4, 3, 3), "F16"),
+        "out.2.weight": ((4, 8, 3, 3), "F16"),
+        "input_blocks.1.0.emb_layers.1.weight": (MATRIX, "Q4_K"),
+        f"output_blocks.0.1.transformer_blocks.0.{'attn1.' * 10}weight": (MATRIX, "Q4_K"),
+    },
+    "wan": {
+        "blocks.0.self_attn.norm_q.weight": ((256,), "F32"),
+        "blocks.0.self_attn.q.weight": (MATRIX, "Q4_K"),
+        "blocks.0.modulation": ((1, 6, 256), "F32"),
+        "head.modulation": ((1, 2, 256), "F32"),
+        "patch_embedding.weight": ((8, 16, 1, 2, 2), "F32"),
+        "text_embedding.2.weight": (MATRIX, "F32"),
+    },
+    "qwen_image": {
+        "transformer_blocks.0.img_mod.1.weight": (MATRIX, "Q4_K"),
+        "txt_norm.weight": ((256,), "F32"),
+        "norm_out.linear.weight": (MATRIX, "F32"),
+        "proj_out.weight": (MATRIX, "F32"),
+    },
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "weights.safetensors"
+
+
+def save(path, family, prefix="", **others):
+    tensors = random_tensors({prefix + name: shape for name, (shape, _) in MODELS[family].items()})
+    save_file({name: x.astype(ml_dtypes.bfloat16) for name, x in (tensors | others).items()}, path)
+    return path
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_each_family_is_recognised_and_keeps_its_floats(path, out, family):
+    report = ggmlq.quantize_file(save(path, family), out, "q4_k_m", strict=True)
+    assert not report.warnings
+    reader = gguf.GGUFReader(out)
+    assert reader.fields["general.architecture"].contents() == family
+    written = {t.name: (tuple(t.shape[::-1]), t.tensor_type.name) for t in reader.tensors}
+    assert written == MODELS[family]
+    original, converted = float_tensors(path), float_tensors(out)
+    for name, (_, qtype) in written.items():
+        assert qtype != "F32" or np.array_equal(original[name], converted[name])
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_a_float_gguf_gives_the_same(path, out, tmp_path, family):
+    ggmlq.quantize_file(save(path, family), out, "q4_k")
+    ggmlq.quantize_file(path, tmp_path / "float.gguf", "bf16", strict=True)
+    ggmlq.quantize_file(tmp_path / "float.gguf", tmp_path / "second.gguf", "q4_k", strict=True)
+    assert raw_tensors(tmp_path / "second.gguf") == raw_tensors(out)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "kept"),
+    [("flux", PREFIX, ""), ("qwen_image", "module.transformer.", ""), ("sdxl", PREFIX, PREFIX)],
+)
+def test_prefixes(path, convert, family, prefix, kept):
+    assert convert(save(path, family, prefix)).keys() == {kept + name for name in MODELS[family]}
+
+
+def test_a_file_with_a_vae_and_text_encoders_stays_whole(path, out):
+    encoder = "conditioner.embedders.0.model."
+    others = {f"{encoder}token_embedding.weight": MATRIX, f"{encoder}0.fc1.weight": MATRIX}
+    report = ggmlq.quantize_file(save(path, "sdxl", PREFIX, **random_tensors(others)), out, "q8_0")
+    assert warned(report, "2 tensors beside", "are kept")
+    types = types_in(report)
+    assert [types[name] for name in others] == ["F32", "Q8_0"]
+    assert types[f"{PREFIX}label_emb.0.0.weight"] == "F32"
+
+
+def test_folders_and_pipelines(folder, out, convert):
+    part = folder / "transformer"
+    part.mkdir(parents=True)
+    expected = convert(save(part / "diffusion_pytorch_model.safetensors", "qwen_image")).keys()
+    assert convert(part).keys() == expected
+    write_json(part / "config.json", {"_class_name": "QwenImageTransformer2DModel"})
+    write_json(folder / "model_index.json", {})
+    assert convert(folder).keys() == expected
+    assert metadata_of(out)["general.architecture"] == "qwen_image"
+
+
+def test_what_a_loader_would_not_take_is_said(path, refused):
+    save(path, "wan")
+    refused("those of Wan", path, arch="flux", strict=True)
+    refused("diffusers cannot load IQ3_S", path, "iq3_s", strict=True)
+    refused("need blocks.0.modulation as F32 or F16", path, include="0.modulation", strict=True)
+    save(path, "wan", **random_tensors({"x" * 128: (1,)}))
+    refused("more than 127 bytes", path, strict=True)
+
+
+def test_a_size_is_met_with_types_that_the_loaders_have(path):
+    save_file(flux_tensors(dtype=np.float16), path)
+    report = ggmlq.quantize_file(path, None, "6.3bpw", dry_run=True, strict=True, threads=1)
+    assert 6.2 < report.bits_per_weight <= 6.3
+    assert set(types_in(report).values()) <= {"F16", "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K"}
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("family", MODELS)
+def test_diffusers_loads_it_and_comes_close(folder, out, family):
+    import diffusers
+    import torch
+
+    model, inputs = diffusers_model(family)
+    model.bfloat16().save_pretrained(folder)
+    with torch.no_grad():
+        expected = model.float()(**inputs)[0]
+    for target, ceiling in (("q8_0", 0.02), ("q4_k", 0.15)):
+        report = ggmlq.quantize_file(folder, out, target, threads=1)
+        assert target.upper() in types_in(report).values()
+        assert metadata_of(out)["general.architecture"] == family
+        config = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
+        loaded = type(model).from_single_file(
+            str(out), config=str(folder), quantization_config=config, torch_dtype=torch.float32
+        )
+        with torch.no_grad():
+            error = float((loaded(**inputs)[0] - expected).norm() / expected.norm())
+        print(f"{family} at {target}: relative error {error:.4f}")
+        assert error < ceiling

@@ -1,0 +1,114 @@
+"""Checkpoints as training leaves them, and files that a runtime would not load."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import ggmlq
+from testkit.checkpoints import adapter, assert_close, checkpoint, edit_json, random_tensors
+from testkit.support import float_tensors, warned
+
+Q = "model.layers.0.self_attn.q_proj"
+FACTORS = {f"{Q}.lora_A.weight": (4, 64), f"{Q}.lora_B.weight": (64, 4)}
+
+
+def save(folder, tensors):
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "gptq", "awq", "fp8", None])
+def test_float_weights_overrule_quantization_config(llama, convert, out, method):
+    expected = convert(llama)
+    edit_json(llama / "config.json", quantization_config={"quant_method": method, "bits": 4})
+    assert warned(ggmlq.quantize_file(llama, out, "f32", strict=True), "quantization_config")
+    assert_close(float_tensors(out), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "dtype"),
+    [
+        ("awq", "qweight", np.int32),
+        ("bitsandbytes", "weight", np.uint8),
+        ("bitsandbytes", "weight.absmax", np.float32),
+        ("hqq", "W_q", np.uint8),
+        ("bitnet", "weight", np.float32),
+    ],
+)
+def test_weights_that_are_quantized_are_still_refused(folder, refused, method, name, dtype):
+    tensors = checkpoint(folder, quantization_config={"quant_method": method})
+    save(folder, tensors | {f"{Q}.{name}": np.zeros((64, 64), dtype)})
+    refused("already quantized", folder)
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["module.", "_orig_mod.", "module._orig_mod.", "base_model.model.", "model.", "net.backbone."],
+)
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_prefix_on_every_name_changes_nothing(folder, convert, model_type, prefix):
+    tensors = checkpoint(folder, model_type)
+    expected = convert(folder)
+    save(folder, {prefix + name: values for name, values in tensors.items()})
+    assert_close(convert(folder), expected)
+
+
+def test_wrappers_of_single_layers(folder, convert):
+    tensors = checkpoint(folder)
+    expected = convert(folder)
+    wrapped = ".1._fsdp_wrapped_module._checkpoint_wrapped_module."
+    save(folder, {name.replace(".1.", wrapped): values for name, values in tensors.items()})
+    assert_close(convert(folder), expected)
+
+
+def test_a_prefix_does_not_hide_another_fault(folder, refused):
+    tensors = checkpoint(folder)
+    del tensors[f"{Q}.weight"]
+    save(folder, {f"module.{name}": values for name, values in tensors.items()})
+    refused(f"'{Q}.weight'", folder)
+
+
+@pytest.mark.parametrize("base", ["weight", "base_layer.weight"])
+def test_unmerged_factors(folder, refused, base):
+    tensors = checkpoint(folder) | random_tensors(FACTORS)
+    tensors[f"{Q}.{base}"] = tensors.pop(f"{Q}.weight")
+    save(folder, {f"base_model.model.{name}": values for name, values in tensors.items()})
+    refused("must be merged", folder)
+    refused("must be merged", folder / "model.safetensors", arch="mine", strict=True)
+    assert_close(float_tensors(folder), tensors)
+
+
+def test_an_adapter_beside_the_weights(llama, convert, out):
+    plain = convert(llama)
+    adapter(llama, FACTORS)
+    assert warned(ggmlq.quantize_file(llama, out, "f32"), "adapter, which was left out", "lora=")
+    assert_close(float_tensors(out), plain)
+    assert not warned(ggmlq.quantize_file(llama, out, "f32", lora=llama), "left out")
+    assert (float_tensors(out)["blk.0.attn_q.weight"] != plain["blk.0.attn_q.weight"]).any()
+
+
+@pytest.mark.parametrize("start", ["mica", "MiCA", "nora", "Gaussian"])
+def test_starts_that_leave_the_base_unchanged(llama, tmp_path, convert, start):
+    adapter(tmp_path / "plain", FACTORS)
+    adapter(tmp_path / "other", FACTORS, init_lora_weights=start)
+    assert_close(convert(llama, lora=tmp_path / "other"), convert(llama, lora=tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "words"),
+    [("bert", "will not load"), ("llama", "will not load"), ("qwen-image", "'qwen_image'")],
+)
+def test_raw_names_under_an_architecture_that_will_not_load(llama, out, refused, arch, words):
+    path = llama / "model.safetensors"
+    refused(words, path, arch=arch, strict=True)
+    assert warned(ggmlq.quantize_file(path, out, "q8_0", arch=arch), words)
+    assert not ggmlq.quantize_file(path, out, "q8_0", arch="my-runtime", strict=True).warnings
+
+
+def test_a_mapping_with_a_misspelled_architecture(llama, out, refused):
+    mapping = {"version": 1, "vocabulary": False, "tensors": [{"from": "*", "to": "*"}]}
+    for name in ("llama.", "Llama", "lama"):
+        options = {"mapping": mapping | {"architecture": name}}
+        refused("'llama' may be meant", llama, strict=True, **options)
+        assert warned(ggmlq.quantize_file(llama, out, "q8_0", **options), f"'{name}'")
+    newer = mapping | {"architecture": "llama9"}
+    assert not ggmlq.quantize_file(llama, out, "q8_0", mapping=newer, strict=True).warnings
