@@ -7,7 +7,8 @@ import numpy as np
 
 from ..containers.folder import Folder
 from ..encoding.array_checks import Floats
-from ..errors import quoted
+from ..errors import printable, quoted
+from ..remarks import object_to
 from ..tokenizers.vocabulary import tokens_by_number
 from .family import Checkpoint
 
@@ -17,6 +18,8 @@ _BINS = _AUDIO["n_fft"] // 2 + 1
 _MAX_MELS = 1024
 # Slaney's mel scale is linear up to this knee, and logarithmic above it.
 _KNEE_HERTZ, _KNEE_MEL, _LOG_STEP = 1000, 15, math.log(6.4) / 27
+# whisper.cpp knows the special tokens by these ids. It takes each further token for a language.
+_ENGLISH_TOKENS, _ENGLISH_NO_TIMESTAMPS, _MOST_RELEASED_TOKENS = 51864, 50362, 51866
 
 
 def mel_filters(count: int) -> Floats:
@@ -74,10 +77,25 @@ def _tokens(folder: Folder, most: int) -> list[bytes]:
         raise vocab.error(f"the token {quoted(error.object)} is not byte-level BPE") from None
 
 
+def _object_to_moved_ids(folder: Folder, size: int) -> None:
+    assumed = _ENGLISH_NO_TIMESTAMPS + size - _ENGLISH_TOKENS
+    stated = folder.settings("added_tokens.json").get("<|notimestamps|>")
+    if stated is None:
+        stated = folder.settings("generation_config.json").get("no_timestamps_token_id")
+    agrees = size <= _MOST_RELEASED_TOKENS if stated is None else stated == assumed
+    if size < _ENGLISH_TOKENS or not agrees:
+        object_to(
+            f"whisper.cpp takes the special tokens' ids from the vocabulary's size, and with the "
+            f"{size} tokens of {printable(folder.path)} it will use the wrong ones. Remove added "
+            "tokens, or fine-tune with Whisper's own vocabulary."
+        )
+
+
 def filters_and_vocabulary(checkpoint: Checkpoint) -> bytes:
     folder, config = checkpoint
     filters = _filters(folder, config.count("num_mel_bins", most=_MAX_MELS))
     tokens = _tokens(folder, config.count("vocab_size"))
+    _object_to_moved_ids(folder, config.count("vocab_size"))
     parts = [struct.pack("<2i", *filters.shape), filters.astype("<f4").tobytes()]
     parts.append(struct.pack("<i", len(tokens)))
     return b"".join(parts + [struct.pack("<I", len(token)) + token for token in tokens])

@@ -1,11 +1,26 @@
 """Checkpoints as training leaves them, and files that a runtime would not load."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from testkit.checkpoints import adapter, assert_close, checkpoint, edit_json, random_tensors
+from ggmlq.containers.folder import Folder
+from ggmlq.containers.input_file import InputFiles
+from ggmlq.families.family import Checkpoint
+from ggmlq.families.whisper_header import filters_and_vocabulary
+from ggmlq.parsing.settings import Settings
+from ggmlq.remarks import collecting
+from testkit.checkpoints import (
+    adapter,
+    assert_close,
+    checkpoint,
+    edit_json,
+    random_tensors,
+    write_json,
+)
 from testkit.support import float_tensors, warned
 
 Q = "model.layers.0.self_attn.q_proj"
@@ -112,3 +127,24 @@ def test_a_mapping_with_a_misspelled_architecture(llama, out, refused):
         assert warned(ggmlq.quantize_file(llama, out, "q8_0", **options), f"'{name}'")
     newer = mapping | {"architecture": "llama9"}
     assert not ggmlq.quantize_file(llama, out, "q8_0", mapping=newer, strict=True).warnings
+
+
+@pytest.mark.parametrize(
+    ("size", "no_timestamps", "runs"),
+    [
+        (51864, 50362, True),
+        (51865, None, True),
+        (51866, 50364, True),
+        (51867, 50365, True),  # one more language
+        (51866, 50363, False),  # a token added at the end
+        (51870, None, False),
+        (1000, None, False),
+    ],
+)
+def test_whisper_with_ids_that_whisper_cpp_does_not_expect(tmp_path, size, no_timestamps, runs):
+    write_json(tmp_path / "vocab.json", {"a": 0})
+    write_json(tmp_path / "generation_config.json", {"no_timestamps_token_id": no_timestamps})
+    config = Settings({"num_mel_bins": 80, "vocab_size": size}, "config.json")
+    with closing(InputFiles()) as files, collecting() as remarks:
+        filters_and_vocabulary(Checkpoint(Folder(str(tmp_path), files), config))
+    assert len(remarks.objections) == (not runs)
