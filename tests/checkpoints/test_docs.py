@@ -10,6 +10,7 @@ import ggmlq
 from ggmlq.cli import main
 from testkit.cache import download
 from testkit.checkpoints import adapter, checkpoint, random_tensors
+from testkit.image_models import flux_tensors
 from testkit.oracles import logit_error, random_model
 from testkit.support import metadata_of
 
@@ -47,9 +48,15 @@ def test_a_folder_with_and_without_adapters(follow, capsys):
 
 
 def test_a_bare_file(follow):
-    save_file(random_tensors({"w": (4, 32)}), Path("unet.safetensors"))
+    save_file(random_tensors({"w": (4, 32)}), Path("weights.safetensors"))
     follow("checkpoints.md", "--arch")
-    assert types_in("unet.gguf") == {"w": "Q8_0"}
+    assert types_in("weights.gguf") == {"w": "Q8_0"}
+
+
+def test_an_image_model(follow):
+    save_file(flux_tensors(), Path("flux1-dev.safetensors"))
+    follow("image-models.md", "flux")
+    assert set(types_in("flux.gguf").values()) == {"Q4_K", "F32"}
 
 
 @pytest.mark.peer
