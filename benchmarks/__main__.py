@@ -10,7 +10,7 @@ import platform
 
 import numpy as np
 
-from ggmlq.encoding.codec import backend
+from ggmlq.encoding.backends import backend
 from testkit.peers import UnavailableError
 
 from . import files, kernels

@@ -20,7 +20,7 @@ import numpy as np
 from ggmlq import QType, dequantize_array
 from ggmlq.encoding import _kernels
 from ggmlq.encoding.array_checks import EFFORTS, normalised_importance
-from ggmlq.encoding.codec import backend
+from ggmlq.encoding.backends import backend
 from ggmlq.qtype import SEARCHED, SEARCHED_ON_REQUEST, nbytes
 from testkit import weights
 from testkit.weights import Floats

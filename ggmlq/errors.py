@@ -16,8 +16,16 @@ class BadTypeError(GgmlqError, TypeError):
     pass
 
 
+class NoSuchTensorError(GgmlqError, KeyError):
+    __str__ = Exception.__str__  # a KeyError would quote the sentence
+
+
 class MissingPathError(GgmlqError, FileNotFoundError):
     """A shard, or the destination's folder, found missing before any work."""
+
+
+class ExistsError(GgmlqError, FileExistsError):
+    pass
 
 
 class UnwritableError(GgmlqError, PermissionError):
@@ -57,11 +65,15 @@ def quoted(text: object) -> str:
     return f"'{printable(shown if len(shown) <= 200 else shown[:200] + '...')}'"
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choices, with a leading space; or nothing."""
+def suggestion(word: str, choices: Iterable[str], *, always: bool = False) -> str:
+    """A sentence that offers the close choices, with a leading space; or nothing.
+
+    `always` offers the closest however far, for a pattern, which is only a part of a name.
+    """
     from difflib import get_close_matches
 
     by_lower = {choice[:200].lower(): choice for choice in choices}
     near = get_close_matches(word[:200].lower(), by_lower, n=3, cutoff=0.5)
-    near = near or get_close_matches(word[:200].lower(), by_lower, n=3, cutoff=0)
+    if always and not near:
+        near = get_close_matches(word[:200].lower(), by_lower, n=3, cutoff=0)
     return f" Closest: {', '.join(printable(by_lower[key]) for key in near)}." if near else ""

@@ -81,9 +81,19 @@ SEARCHED = ALWAYS_SEARCHED | SEARCHED_ON_REQUEST
 BY_NUMBER = {qtype.value: qtype for qtype in QType}
 
 
+_FLOAT_NAMES = {
+    "FP32": "F32",
+    "FLOAT32": "F32",
+    "FP16": "F16",
+    "FLOAT16": "F16",
+    "BFLOAT16": "BF16",
+}
+
+
 def spelling_key(name: str) -> str:
-    """Make Q4_K_M, Q4KM and q4-k-m equal."""
-    return re.sub(r"[-_\s]", "", name).upper()
+    """Make Q4_K_M, Q4KM and q4-k-m equal, and fp16 and F16."""
+    key = re.sub(r"[-_\s]", "", name).upper()
+    return _FLOAT_NAMES.get(key, key)
 
 
 _BY_KEY = {spelling_key(qtype.name): qtype for qtype in QType}

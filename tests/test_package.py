@@ -31,7 +31,8 @@ SIGNATURES = {
         "token_embedding_type=None, tensor_type=None, tensor_type_file=None, include_weights=None, "
         "exclude_weights=None, estimate_importance=True, allow_estimated_importance=False, "
         "prune_layers=None, override_kv=None, keep_split=False, split_max_size=None, "
-        "save_recipe=None, lora=None, arch=None, pre_tokenizer=None, mapping=None"
+        "save_recipe=None, lora=None, arch=None, pre_tokenizer=None, mapping=None, "
+        "no_clobber=False"
     ),
     "calibrate_model": (
         "source, destination, *, text=None, tokens=None, threads=None, progress=None, lora=None, "

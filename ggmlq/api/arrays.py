@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ..encoding import array_checks as checks
 from ..encoding import pieces
 from ..encoding.array_checks import Bytes, Effort
-from ..encoding.codec import Conversion, backend
+from ..encoding.backends import backend
+from ..encoding.codec import Conversion
 from ..encoding.feedback import Feedback
 from ..encoding.pieces import Piece
 from ..encoding.threads import check_threads, run_jobs

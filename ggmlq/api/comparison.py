@@ -8,6 +8,7 @@ from ..encoding.threads import run_jobs
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType
+from .by_name import full_name
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,6 @@ class Comparison:
     only_in_original: list[str]
     only_in_quantized: list[str]
     shape_mismatches: list[ShapeMismatch]
-
-
-def full_name(name: str, section: str | None) -> str:
-    return f"{section}:{name}" if section else name
 
 
 def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

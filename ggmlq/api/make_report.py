@@ -6,6 +6,7 @@ from ..planning.plan import Decision, Plan
 from ..planning.presets.table import find_preset
 from ..remarks import Remarks
 from ..run.tasks import Outcome
+from .by_name import ByName
 from .report import Report, TensorReport
 
 
@@ -50,7 +51,7 @@ def make_report(
         seconds=seconds,
         warnings=tuple(warnings),
         notices=tuple(remarks.notices),
-        tensors=tuple(tensors),
+        tensors=ByName(tensors),
     )
 
 

@@ -1,5 +1,7 @@
 """`open_model`, and the read-only view of a model that it gives."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ from ..model.tensor import LazyTensor
 from ..parsing.paths import StrPath, as_path
 from ..qtype import QType, nbytes
 from ..sources.spec import SourceSpec
+from .by_name import ByName
 
 
 class Tensor:
@@ -67,14 +70,14 @@ class _Metadata(Mapping[str, Any]):
 
 
 class Model:
-    """An open model: its `path`, `format`, `metadata` and `tensors`."""
+    """An open model: its `path`, `format`, `metadata` and `tensors`, by number or by name."""
 
     def __init__(self, model: LazyModel) -> None:
         self._model = model
         self.path: str = model.path
         self.format: str = model.format
         self.metadata: Mapping[str, Any] = _Metadata(model.metadata)
-        self.tensors: tuple[Tensor, ...] = tuple(map(Tensor, model.tensors))
+        self.tensors: ByName[Tensor] = ByName(map(Tensor, model.tensors))
 
     def close(self) -> None:
         self._model.close()

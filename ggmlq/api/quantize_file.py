@@ -1,17 +1,18 @@
 """`quantize_file`: open, plan, check, run, report."""
 
+from __future__ import annotations  # so that help() shows the types by their short names
+
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
-from ..containers.destinations import check_destinations, check_folder, try_folder
-from ..containers.layout import FileLayout
-from ..containers.output_file import writing
+import numpy as np
+
 from ..encoding.array_checks import Effort, effort_number
-from ..encoding.codec import backend
+from ..encoding.backends import backend
 from ..encoding.threads import check_threads
-from ..errors import BadTypeError, BadValueError, UnwritableError, option, quoted
+from ..errors import BadTypeError, BadValueError, option, quoted
 from ..parsing.byte_sizes import parse_byte_size
 from ..parsing.layer_lists import parse_layers
 from ..parsing.paths import StrPath, as_path
@@ -22,6 +23,7 @@ from ..planning.planner import inputs_for, make_plan
 from ..planning.presets.table import find_preset
 from ..planning.recipes.recipe import recipe_as_toml, storable_type
 from ..planning.recipes.rules import plan_as_recipe
+from ..planning.targets import Target
 from ..qtype import QType
 from ..remarks import collecting, warn
 from ..run.local import Progress, run_plans
@@ -31,6 +33,7 @@ from ..sources.hub_address import HUB
 from ..sources.spec import SourceSpec
 from ..stages import watching
 from .make_report import make_report
+from .outputs import Outputs
 from .report import Report
 
 Strings = str | Iterable[str] | None
@@ -39,7 +42,7 @@ Strings = str | Iterable[str] | None
 def quantize_file(
     source: StrPath,
     destination: StrPath | None,
-    target: targets.Target,
+    target: Target,
     *,
     imatrix: StrPath | None = None,
     effort: Effort = "normal",
@@ -69,13 +72,25 @@ def quantize_file(
     arch: str | None = None,
     pre_tokenizer: str | None = None,
     mapping: Mapping[str, Any] | StrPath | None = None,
+    no_clobber: bool = False,
 ) -> Report:
     """Quantize a model, streaming it. The destination ends up complete or untouched.
 
-    `target` is a type or preset, a size such as "4.5bpw" or "3.8GB", or a recipe. With
-    `destination=None` the file is `ggml-model-TARGET.gguf`, beside the source. `progress` is called
-    in this thread with the weights done and their total. The other keywords are the flags of
-    `ggmlq quantize`. Nothing is printed: warnings are in the report.
+    source       a GGUF, legacy GGML or safetensors file; a checkpoint's folder; "hf://owner/name"
+    destination  the file to write; with None, ggml-model-TARGET.gguf beside the source
+    target       a preset or type ("q4_k_m"), a size ("4.5bpw", "3.8GB"), or a recipe
+
+    The keywords are the flags of `ggmlq quantize`, whose --help explains each. Most needed:
+
+    imatrix      a calibration file, for much lower error at few bits
+    effort       "fast", "normal" or "best"
+    dry_run      plan and report, but write no model
+    lora         adapters to merge first: a path, (path, scale), or a list of those
+    tensor_type  types by pattern, such as {"attn_v": "q6_k"}
+    override_kv  metadata to set, such as {"general.name": "Mine"}
+    progress     called in this thread with the weights done and their total
+
+    Nothing is printed: warnings are in the `Report`. Bad input raises a `GgmlqError`.
     """
     started = time.perf_counter()
     target_text = targets.target_text(target)
@@ -110,58 +125,45 @@ def quantize_file(
         prune_layers=[]
         if prune_layers is None
         else parse_layers(prune_layers, option("prune_layers")),
-        override_kv=as_pairs(override_kv, option("override_kv"), "KEY=TYPE:VALUE"),
+        override_kv=_overrides(override_kv),
         keep_split=keep_split,
         split_max_size=_optional_size(split_max_size),
     )
-    spec = SourceSpec(
-        as_path(source, "source"), conversion_options(lora, arch, pre_tokenizer, mapping)
+    conversion = conversion_options(lora, arch, pre_tokenizer, mapping)
+    spec = SourceSpec(as_path(source, "source"), conversion)
+    outputs = Outputs(
+        model=_optional_path(destination, "destination"),
+        recipe=_optional_path(save_recipe, "save_recipe"),
+        dry_run=dry_run,
+        no_clobber=no_clobber,
     )
-    path, recipe_out = (
-        _optional_path(destination, "destination"),
-        _optional_path(save_recipe, "save_recipe"),
-    )
-    for named in filter(None, (path, recipe_out)):  # opening may read weights, or download them
-        check_folder(named)
-    if spec.path.startswith(HUB):
-        targets.check_spelling(target)
-        check_destinations([FileLayout(path)] if path and not dry_run else [], [])
-
     is_preset = find_preset(target_text) is not None or target_text.isdigit()
+
     with collecting() as remarks, ExitStack() as stack:
+        # These come first, since opening may read weights, or download them.
+        if outputs.model is not None:
+            targets.check_order(outputs.model, target)
+        outputs.check_early(downloads=spec.path.startswith(HUB))
+        if spec.path.startswith(HUB):
+            targets.check_spelling(target)
         if type_items == []:
             warn(f"{option('tensor_type_file', str(type_file))} is empty.")
+
         model = stack.enter_context(closing(spec.open(headers_only=dry_run and is_preset)))
         recipe = targets.as_recipe(target, model)
-        if path is None:
-            path = targets.default_destination(spec.path, model, target)
-            _check_default_folder(path, dry_run)
-        elif dry_run:
-            try_folder(path)
+        path = outputs.model_path(targets.default_destination(spec.path, model, target), model)
         inputs = stack.enter_context(inputs_for(spec, model, recipe, options).open(model))
         with watching(lambda *stage: progress and progress(0, inputs.model.size)):
             plan = make_plan(inputs, path, recipe, options)
 
-        layouts = [] if dry_run else list(plan.layouts)
-        if recipe_out:
-            saved = plan_as_recipe(plan, [*options.include, *recipe.include])
-            layouts.insert(0, FileLayout(recipe_out))
-            layouts[0].add_bytes(recipe_as_toml(saved).encode())
-        read = [*inputs.paths, type_file, targets.recipe_path(target)]
-        check_destinations(layouts, filter(None, read))
-        with writing(layouts) as files:
+        def saved_recipe() -> str:
+            return recipe_as_toml(plan_as_recipe(plan, [*options.include, *recipe.include]))
+
+        read = filter(None, [*inputs.paths, type_file, targets.recipe_path(target)])
+        with outputs.writing(plan.layouts, saved_recipe, read) as files:
             outcomes = None if dry_run else run_plans([plan], inputs, files, threads, progress)[0]
+    outputs.note_replaced()  # to the command line, since a second run should give the same report
     return make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)
-
-
-def _check_default_folder(path: str, dry_run: bool) -> None:
-    """A dry run that names no destination is a question about the model, wherever that lies."""
-    try:
-        check_folder(path)
-    except UnwritableError as error:
-        if not dry_run:
-            raise
-        warn(str(error))
 
 
 def _optional_path(value: StrPath | None, what: str) -> str | None:
@@ -181,3 +183,18 @@ def _optional_size(value: int | str | None) -> int | None:
             f"{option('split_max_size')} takes a size such as 500M or 2G, not {quoted(value)}."
         )
     return size
+
+
+def _overrides(value: Mapping[str, Any] | Strings) -> list[tuple[str, Any]]:
+    """In a mapping, a string needs no type before it, and NumPy's numbers count as Python's."""
+    pairs = as_pairs(value, option("override_kv"), "KEY=TYPE:VALUE")
+    if not isinstance(value, Mapping):
+        return pairs
+    plain = []
+    for key, item in pairs:
+        if isinstance(item, str) and not item.startswith(("int:", "float:", "bool:", "str:")):
+            item = f"str:{item}"
+        elif isinstance(item, (np.number, np.bool_, np.ndarray)):
+            item = item.tolist()
+        plain.append((key, item))
+    return plain

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..qtype import QType
+from .by_name import ByName
 
 JSON_VERSION = 1
 
@@ -27,6 +28,11 @@ class TensorReport:
     max_error: float | None
     histogram: tuple[int, ...] | None
 
+    def __repr__(self) -> str:
+        error = "" if self.relative_rmse is None else f", error {self.relative_rmse:.4f}"
+        types = f"{self.source_qtype.name} to {self.qtype.name}"
+        return f"<TensorReport {self.name!r} {self.shape}: {types}{error}>"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -46,7 +52,14 @@ class Report:
     seconds: float
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
-    tensors: tuple[TensorReport, ...]
+    tensors: ByName[TensorReport]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Report {self.destinations[0]!r}{' (dry run)' if self.dry_run else ''}: "
+            f"{self.target}, {self.nbytes:,} bytes, {self.bits_per_weight:.2f} bits per weight, "
+            f"{len(self.tensors)} tensors, {len(self.warnings)} warnings>"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""

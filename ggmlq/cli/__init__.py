@@ -7,29 +7,32 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-from ..errors import GgmlqError, option_spelling, printable
+from ..errors import GgmlqError, option_spelling
 from .arguments import as_flag, parse_arguments
+from .streams import give_up_on, prepare_streams, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     # ggmlq uses no BLAS, whose idle threads would otherwise spin while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
+    prepare_streams()
     spelling = option_spelling.set(as_flag)
     try:
         command, arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
         _load(command).run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print("ggmlq: interrupted", file=sys.stderr)
+        say("interrupted")
         return 130
     except BrokenPipeError:  # as in `ggmlq inspect model | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        give_up_on(sys.stdout)
         return 1
     except (GgmlqError, OSError, MemoryError) as error:
-        print(f"ggmlq: error: {printable(_describe(error))}", file=sys.stderr)
+        say("error", _describe(error))
+        try:
+            sys.stdout.flush()
+        except OSError:  # which may be the error itself, as on a full disk
+            give_up_on(sys.stdout)
         return 1
     finally:
         option_spelling.reset(spelling)

@@ -10,8 +10,9 @@ _QUANTIZE_USAGE = "ggmlq quantize SOURCE [DESTINATION] TARGET [THREADS] [options
 _QUANTIZE_DESCRIPTION = """\
 Quantize a model. The destination ends up complete or untouched.
 
-  SOURCE       a GGUF file (or its first shard); a legacy GGML file of Whisper, Bark,
-               GPT-2 or GPT-J; a safetensors file; a Hugging Face folder; hf://owner/name
+  SOURCE       a Hugging Face folder; hf://owner/name, a file in it or its page
+               a GGUF file (or its first shard); a safetensors file
+               a legacy GGML file of Whisper, Bark, GPT-2 or GPT-J
   DESTINATION  by default ggml-model-TARGET.gguf, beside the source
   TARGET       a preset or type: q4_k_m, q8_0, or its number (see `ggmlq types`)
                a size: 4.5bpw, 3.8GB, 3.5GiB
@@ -30,6 +31,8 @@ PATTERN is a regular expression that may match anywhere in a tensor's name."""
 _QUANTIZE_FLAGS = {
     "output": [
         ("--dry-run", "", "show the plan, and write no model"),
+        ("--no-clobber", "", "refuse to replace a file that exists"),
+        ("--verbose", "", "show each tensor too"),
         ("--json", "", "print the report as JSON"),
         ("--quiet", "", "print no report and no progress, only warnings and errors"),
         ("--save-recipe", "FILE", "write a recipe that reproduces this plan"),
@@ -69,7 +72,9 @@ _QUANTIZE_FLAGS = {
 
 
 def _add_threads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=int, metavar="N", help="default, or 0: all usable CPUs")
+    parser.add_argument(
+        "--threads", "-t", type=int, metavar="N", help="default, or 0: all usable CPUs"
+    )
 
 
 def _define_quantize(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +89,9 @@ def _define_quantize(parser: argparse.ArgumentParser) -> None:
         help="how hard to search for low error (default: normal)",
     )
     _add_threads(parser)
+    parser.add_argument(
+        "--max-buffer-size", type=int, metavar="MIB", help="as in llama-quantize, but never needed"
+    )
     for title, flags in _QUANTIZE_FLAGS.items():
         _add_flags(parser, title, flags)
 
@@ -144,12 +152,14 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
 
 def _define_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--verbose", action="store_true", help="show each layer's tensors apart")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _define_compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("original", metavar="ORIGINAL")
     parser.add_argument("quantized", metavar="QUANTIZED")
+    parser.add_argument("--verbose", action="store_true", help="show each layer's tensors apart")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--plot", metavar="FILE", help="draw error by layer and role (PNG, SVG or PDF)"

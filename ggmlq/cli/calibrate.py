@@ -7,7 +7,7 @@ from ..api.calibrate_model import CalibrationReport, calibrate_model
 from ..errors import printable
 from .arguments import running_keywords
 from .progress import progress_bars
-from .report_text import print_remarks
+from .streams import print_remarks
 from .tables import print_json, size_text
 
 

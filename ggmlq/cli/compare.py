@@ -3,12 +3,15 @@
 import argparse
 from contextlib import closing
 
-from ..api.comparison import Comparison, compare_models, full_name
-from ..errors import BadValueError, printable
+from ..api.comparison import Comparison, TensorDifference, compare_models
+from ..errors import BadValueError
 from ..sources.spec import SourceSpec
 from . import plot
 from .arguments import thread_count
-from .tables import print_json, print_table, shape_text
+from .layer_groups import grouped, ungrouped
+from .tables import print_fields, print_json, print_table, shape_text
+
+_MOST_PROBLEMS = 10
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,39 +25,47 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(comparison)
     else:
-        _print_comparison(comparison)
+        _print_comparison(comparison, arguments.verbose)
     if arguments.plot:
         if not comparison.tensors:
             raise BadValueError("The models have no tensor in common, so there is nothing to plot.")
         plot.write_plot(comparison, arguments.plot)
 
 
-def _print_comparison(comparison: Comparison) -> None:
+def _print_comparison(comparison: Comparison, verbose: bool) -> None:
     different = [t for t in comparison.tensors if t.max_error or t.not_finite]
-    rows = [
-        [
-            full_name(t.name, t.section),
-            shape_text(t.shape),
-            f"{t.original_qtype.name}>{t.qtype.name}",
-            f"{t.relative_rmse:.5f}",
-            f"{t.max_error:.3g}",
-            str(t.not_finite or ""),
-        ]
-        for t in different
-    ]
-    heads = ["tensor", "shape", "type", "rel. RMSE", "max error", "not finite"]
-    print_table(heads, rows, right=",".join(heads[3:]))
     problems = [[name, "missing from the second model"] for name in comparison.only_in_original]
     problems += [[name, "missing from the first model"] for name in comparison.only_in_quantized]
     problems += [
         [m.name, f"shape {shape_text(m.original_shape)} against {shape_text(m.shape)}"]
         for m in comparison.shape_mismatches
     ]
-    if problems:
+    fields = {
+        "error": f"{comparison.relative_rmse:.2%} of the weights that differ (relative RMSE)",
+        "tensors": f"{len(different)} tensors differ, {len(comparison.tensors) - len(different)} "
+        f"are equal, {len(problems)} were not compared",
+    }
+    print_fields(f"{comparison.quantized} against {comparison.original}", fields)
+    if different:
         print()
-        print_table(["tensor", "not compared"], problems)
-    print(f"\n{printable(comparison.original)} against {printable(comparison.quantized)}")
-    print(
-        f"{len(different)} tensors differ, with relative RMSE {comparison.relative_rmse:.5f}; "
-        f"{len(comparison.tensors) - len(different)} are equal; {len(problems)} were not compared"
-    )
+        _print_differences(different, verbose)
+    if problems:
+        shown = problems if verbose else problems[:_MOST_PROBLEMS]
+        print()
+        print_table(["tensor", "not compared"], shown)
+        if len(shown) < len(problems):
+            print(f"Add --verbose to see {len(problems) - len(shown)} more.")
+
+
+def _print_differences(tensors: list[TensorDifference], verbose: bool) -> None:
+    """They come worst first, so a group's first member is its worst."""
+    groups = grouped(tensors, lambda tensor: (tensor.qtype, tensor.not_finite > 0))
+    rows = []
+    for name, layers, members in ungrouped(tensors) if verbose else groups:
+        worst = members[0]
+        largest = max(tensor.max_error for tensor in members)
+        not_finite = sum(tensor.not_finite for tensor in members)
+        errors = [f"{worst.relative_rmse:.2%}", f"{largest:.3g}", str(not_finite or "")]
+        rows.append([name, layers, worst.qtype.name, *errors])
+    heads = ["tensor", "layers", "type", "error", "largest", "not finite"]
+    print_table(heads, rows, right=",".join(heads[3:]))

@@ -9,7 +9,7 @@ from ..errors import printable
 from . import plot
 from .arguments import running_keywords
 from .progress import progress_bars
-from .report_text import print_remarks
+from .streams import print_remarks
 from .tables import print_json, print_table, size_text
 
 _LANGUAGE_HEADS = ["mean KLD", "+-", "median", "99%", "same top", "perplexity"]

@@ -1,43 +1,108 @@
 """`ggmlq inspect`."""
 
 import argparse
+import math
 from collections import Counter
-from contextlib import closing
-from typing import Any
+from dataclasses import dataclass
 
-from ..api.comparison import full_name
-from ..errors import printable
+from ..errors import GgmlqError
 from ..model.metadata import Kind, Value
 from ..sources.spec import SourceSpec
-from .tables import print_json, print_table, shape_text, size_text
+from .layer_groups import grouped, ungrouped
+from .streams import print_remarks
+from .tables import print_fields, print_json, print_table, shape_text, size_text
 
 _ITEMS_SHOWN = 4
 
 
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    section: str | None
+    shape: tuple[int, ...]
+    qtype: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class _Contents:
+    path: str
+    format: str
+    nbytes: int
+    metadata: dict[str, Value]
+    tensors: list[_Row]
+    refusal: GgmlqError | None
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * sum(tensor.nbytes for tensor in self.tensors) / max(self.weights, 1)
+
+
 def run(arguments: argparse.Namespace) -> None:
-    with closing(SourceSpec(arguments.model).open(headers_only=True)) as model:
-        size = model.files.nbytes
-    weights = sum(tensor.size for tensor in model.tensors)
-    bits = 8 * sum(tensor.nbytes for tensor in model.tensors) / max(weights, 1)
+    contents = _read(SourceSpec(arguments.model))
     if arguments.json:
-        fields = ("name", "section", "shape", "qtype", "nbytes")
-        data: dict[str, Any] = {"path": model.path, "format": model.format, "nbytes": size}
-        data["bits_per_weight"] = bits
-        data["metadata"] = {key: value.decode() for key, value in model.metadata.items()}
-        data["tensors"] = [{name: getattr(t, name) for name in fields} for t in model.tensors]
-        print_json(data)
-        return
-    print_table(["key", "value"], [[key, _preview(value)] for key, value in model.metadata.items()])
+        print_json(
+            {
+                "path": contents.path,
+                "format": contents.format,
+                "nbytes": contents.nbytes,
+                "bits_per_weight": contents.bits_per_weight,
+                "metadata": {key: value.decode() for key, value in contents.metadata.items()},
+                "tensors": contents.tensors,
+            }
+        )
+    else:
+        _print_contents(contents, arguments.verbose)
+    if contents.refusal:
+        print_remarks([f"Shown as stored, since it cannot be converted: {contents.refusal}"], [])
+
+
+def _read(spec: SourceSpec) -> _Contents:
+    try:
+        model = spec.open(headers_only=True)
+    except GgmlqError as refusal:
+        return _as_stored(spec.path, refusal)
+    model.close()
+    rows = [_Row(t.name, t.section, t.shape, t.qtype.name, t.nbytes) for t in model.tensors]
+    refusal_if_bare = model.refusal if model.bare else None
+    size = model.files.nbytes
+    return _Contents(model.path, model.format, size, model.metadata, rows, refusal_if_bare)
+
+
+def _as_stored(path: str, refusal: GgmlqError) -> _Contents:
+    from ..sources.stored_view import stored_view
+
+    try:
+        notes, entries, size = stored_view(path)
+    except (GgmlqError, OSError):
+        raise refusal from None
+    metadata = {f"safetensors.{key}": Value.of(Kind.STRING, text) for key, text in notes.items()}
+    rows = [_Row(entry.name, None, entry.shape, entry.dtype, entry.nbytes) for entry in entries]
+    return _Contents(path, "safetensors", size, metadata, rows, refusal)
+
+
+def _print_contents(contents: _Contents, verbose: bool) -> None:
+    types = Counter(tensor.qtype for tensor in contents.tensors).most_common()
+    fields = {
+        "format": contents.format,
+        "size": size_text(contents.nbytes),
+        "weights": f"{contents.weights:,}, at {contents.bits_per_weight:.2f} bits per weight",
+        "tensors": ", ".join(f"{count} {name}" for name, count in types) or "none",
+    }
+    print_fields(contents.path, fields)
     print()
-    rows = [
-        [full_name(t.name, t.section), shape_text(t.shape), t.qtype.name, size_text(t.nbytes)]
-        for t in model.tensors
-    ]
-    print_table(["tensor", "shape", "type", "size"], rows, right="size")
-    types = Counter(tensor.qtype.name for tensor in model.tensors).most_common()
-    print(f"\n{printable(model.path)}")
-    print(f"{model.format}, {size_text(size)}, {weights:,} weights, {bits:.2f} bits per weight")
-    print(f"{len(model.tensors)} tensors: {', '.join(f'{count} {name}' for name, count in types)}")
+    print_table(["key", "value"], [[k, _preview(value)] for k, value in contents.metadata.items()])
+    print()
+    groups = grouped(contents.tensors, lambda tensor: (tensor.shape, tensor.qtype))
+    rows = []
+    for name, layers, members in ungrouped(contents.tensors) if verbose else groups:
+        size = size_text(sum(tensor.nbytes for tensor in members))
+        rows.append([name, layers, shape_text(members[0].shape), members[0].qtype, size])
+    print_table(["tensor", "layers", "shape", "type", "size"], rows, right="size")
 
 
 def _preview(value: Value) -> str:

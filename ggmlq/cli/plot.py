@@ -5,7 +5,8 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
-from ..api.comparison import Comparison, full_name
+from ..api.by_name import full_name
+from ..api.comparison import Comparison
 from ..api.evaluate_models import EvaluationReport
 from ..containers.destinations import check_destinations
 from ..containers.layout import FileLayout

@@ -6,27 +6,36 @@ import sys
 
 from ..api.quantize_file import quantize_file
 from ..planning.targets import is_named_target
+from ..remarks import collecting
 from .arguments import thread_count
 from .progress import progress_bars
-from .report_text import print_remarks, print_report
+from .report_text import print_report
+from .streams import print_remarks
 from .tables import print_json
 
 
 def run(arguments: argparse.Namespace) -> None:
     source, destination, target, threads = _positionals(arguments)
     keywords = vars(arguments).copy()
-    for name in ("positionals", "usage_error", "json", "quiet"):
+    for name in ("positionals", "usage_error", "json", "quiet", "verbose", "max_buffer_size"):
         del keywords[name]
     keywords["threads"] = thread_count(arguments.threads if threads is None else threads)
     keywords["estimate_importance"] = not keywords.pop("no_estimate_importance")
     keywords["prune_layers"] = arguments.prune_layers and ",".join(arguments.prune_layers)
-    with progress_bars(sys.stderr.isatty() and not arguments.quiet) as progress:
+    with (
+        progress_bars(sys.stderr.isatty() and not arguments.quiet) as progress,
+        collecting() as asides,
+    ):
         report = quantize_file(source, destination, target, progress=progress, **keywords)
-    if arguments.json:
-        print_json(report)
-    elif not arguments.quiet:
-        print_report(report)
-    print_remarks(() if arguments.quiet else report.notices, report.warnings)
+    try:
+        if arguments.json:
+            print_json(report)
+        elif not arguments.quiet:
+            print_report(report, verbose=arguments.verbose)
+    finally:  # they matter even if nobody reads the report
+        print_remarks(
+            () if arguments.quiet else [*report.notices, *asides.notices], report.warnings
+        )
 
 
 def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, int | None]:
@@ -42,6 +51,8 @@ def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, i
         threads = int(words.pop())
     if len(words) == 2 and not words[1].lower().endswith((".gguf", ".bin")):
         return words[0], None, words[1], threads
+    if len(words) > 3 and all(map(is_target, words[2:])):
+        arguments.usage_error("quantize takes one TARGET; for several, use `ggmlq release`")
     if len(words) != 3:
         arguments.usage_error(
             "expected SOURCE, DESTINATION and TARGET, such as: in.gguf out.gguf q4_k_m"

@@ -1,132 +1,79 @@
-"""A report for people. In a large model, tensors that differ only in their layer share a line."""
+"""A report for people: a summary, the types and their reasons, and on request each tensor."""
 
 import math
-import re
-import sys
-import textwrap
+from collections import Counter
 from collections.abc import Sequence
 
-from ..api.comparison import full_name
+from ..api.by_name import full_name
 from ..api.report import Report, TensorReport
-from ..errors import printable
-from ..parsing.layer_lists import format_layers
-from .tables import WIDTH, print_table, shape_text, size_text, sparkline
+from .tables import counted, print_fields, print_table, shape_text, size_text, sparkline
 
-_MOST_LINES_UNGROUPED = 60
-_MOST_REASONS_NAMED = 24
-_LONGEST_NAME_IN_FULL = 36
-_FIRST_NUMBER = re.compile(r"(?:(?<=[./])|(?<=/h))[0-9]{1,5}(?=[./]|$)")
-
-Group = tuple[str, list[TensorReport]]
+_MOST_REASONS_NAMED = 12
+_IMPORTANCE = {"imatrix": "from the imatrix", "estimated": "estimated from the weights"}
 
 
-def print_report(report: Report) -> None:
-    """Reasons are too long for the tensors' table, so it refers to a second one by number."""
-    explanations = _explanations(report.tensors)
-    number_of = {id(t): str(n) for n, (_, tensors) in enumerate(explanations, 1) for t in tensors}
-    groups = _grouped(report.tensors, number_of)
-    rows = [[*_describe(g), *_measurements(g[1]), number_of[id(g[1][0])]] for g in groups]
-    heads = ["tensor", "shape", "type", "size", "error", "codes", "why"]
-    print_table(heads, rows, right="size,error,why")
+def print_report(report: Report, *, verbose: bool = False) -> None:
+    _print_summary(report)
     print()
-    rows = [
-        [str(n), qtype, str(len(tensors)), size_text(_nbytes(tensors)), importance, reason]
-        for n, ((qtype, importance, reason), tensors) in enumerate(explanations, 1)
-    ]
-    heads = ["why", "type", "tensors", "size", "importance", "reason"]
-    print_table(heads, rows, right="why,tensors,size", wrap_last=True)
+    _print_reasons(report.tensors)
     print()
-    _print_totals(report)
+    if verbose:
+        _print_tensors(report.tensors)
+    else:
+        print("Add --verbose to see each tensor.")
+
+
+def _print_summary(report: Report) -> None:
+    files = report.destinations[0]
+    if len(report.destinations) > 1:
+        files += f" and {counted(len(report.destinations) - 1, 'more shard')}"
+    title = f"Wrote {files} ({report.target}) in {report.seconds:.1f} s"
+    if report.dry_run:
+        title = f"Would write {files} ({report.target})"
+    weights = sum(math.prod(tensor.shape) for tensor in report.tensors)
+    fields = {
+        "size": f"{size_text(report.nbytes)}, from {size_text(report.source_nbytes)}",
+        "weights": f"{weights:,}, at {report.bits_per_weight:.2f} bits per weight",
+    }
+    if report.relative_rmse is not None:
+        fields["error"] = f"{report.relative_rmse:.2%} of the converted weights (relative RMSE)"
+    if origins := Counter(tensor.importance for tensor in report.tensors if tensor.importance):
+        fields["importance"] = "; ".join(
+            f"{_IMPORTANCE[origin]} for {counted(count, 'tensor')}"
+            for origin, count in origins.most_common()
+        )
+    print_fields(title, fields)
 
 
 def _nbytes(tensors: Sequence[TensorReport]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _explanations(
-    tensors: Sequence[TensorReport],
-) -> list[tuple[tuple[str, str, str], list[TensorReport]]]:
-    """Each combination of type, importance and reason, with its tensors; the largest first."""
+def _print_reasons(tensors: Sequence[TensorReport]) -> None:
     too_many = len({tensor.reason for tensor in tensors}) > _MOST_REASONS_NAMED
     groups: dict[object, list[TensorReport]] = {}
     for t in tensors:
-        key = t.qtype, t.importance, t.fallback_from, None if too_many else t.reason
-        groups.setdefault(key, []).append(t)
-    explanations = []
+        groups.setdefault((t.qtype, t.fallback_from, None if too_many else t.reason), []).append(t)
+    rows = []
     for group in sorted(groups.values(), key=_nbytes, reverse=True):
-        first, others = group[0], len({tensor.reason for tensor in group}) - 1
-        reason = first.reason if first.fallback_from is None else f"* {first.reason}"
+        reason, others = group[0].reason, len({tensor.reason for tensor in group}) - 1
         if others:
-            reason += f", and {others} more"
-        explanations.append(((first.qtype.name, first.importance or "", reason), group))
-    return explanations
+            reason += f", and {counted(others, 'other reason')}"
+        rows.append([group[0].qtype.name, str(len(group)), size_text(_nbytes(group)), reason])
+    print_table(["type", "tensors", "size", "why"], rows, right="tensors,size", wrap_last=True)
 
 
-def _grouped(tensors: Sequence[TensorReport], number_of: dict[int, str]) -> list[Group]:
-    if len(tensors) <= _MOST_LINES_UNGROUPED:
-        return [(full_name(tensor.name, tensor.section), [tensor]) for tensor in tensors]
-    families: dict[object, dict[object, list[TensorReport]]] = {}
+def _print_tensors(tensors: Sequence[TensorReport]) -> None:
+    rows = []
     for t in tensors:
-        family = families.setdefault((t.section, *_FIRST_NUMBER.split(t.name, maxsplit=1)), {})
-        family.setdefault((t.shape, t.source_qtype, number_of[id(t)]), []).append(t)
-    groups = [(_shared_name(g), g) for family in families.values() for g in family.values()]
-    if max(len(name) for name, _ in groups) > _LONGEST_NAME_IN_FULL:
-        return [(re.sub(r"\.(blocks|layers)\.", ".", name), group) for name, group in groups]
-    return groups
-
-
-def _shared_name(tensors: list[TensorReport]) -> str:
-    name = tensors[0].name
-    if len(tensors) > 1:
-        numbers = sorted(int(m[0]) for t in tensors if (m := _FIRST_NUMBER.search(t.name)))
-        spans = format_layers(numbers)
-        name = _FIRST_NUMBER.sub(f"{{{spans if len(spans) <= 9 else f'{len(numbers)}x'}}}", name, 1)
-    return full_name(name, tensors[0].section)
-
-
-def _describe(group: Group) -> list[str]:
-    name, tensors = group
-    first = tensors[0]
-    types = first.qtype.name + ("*" if first.fallback_from is not None else "")
-    if first.qtype is not first.source_qtype:
-        types = f"{first.source_qtype.name}>{types}"
-    return [name, shape_text(first.shape), types, size_text(_nbytes(tensors))]
-
-
-def _measurements(tensors: list[TensorReport]) -> list[str]:
-    first, worst = tensors[0], max(tensor.relative_rmse or 0 for tensor in tensors)
-    measured = first.relative_rmse is not None and first.qtype is not first.source_qtype
-    histograms = [tensor.histogram for tensor in tensors if tensor.histogram]
-    codes = sparkline([sum(bins) for bins in zip(*histograms, strict=True)]) if histograms else ""
-    return [f"{worst:.4f}" if measured else "", codes]
-
-
-def _print_totals(report: Report) -> None:
-    weights = sum(math.prod(tensor.shape) for tensor in report.tensors)
-    shards = f" and {len(report.destinations) - 1} more" if len(report.destinations) > 1 else ""
-    lines = {
-        "size": f"{size_text(report.source_nbytes)} -> {size_text(report.nbytes)}, "
-        f"{report.bits_per_weight:.2f} bits per weight, {weights:,} weights"
-    }
-    if report.relative_rmse is not None:
-        lines["error"] = f"{report.relative_rmse:.4f} relative RMSE over the converted tensors"
-    if report.histogram:
-        shares = (f"{count / sum(report.histogram):.3f}" for count in report.histogram)
-        lines["codes"] = " ".join(share.removeprefix("0") for share in shares)
-    action = "would be" if report.dry_run else "wrote"
-    lines[action] = f"{printable(report.destinations[0])}{shards} ({printable(report.target)})"
-    lines["time"] = f"{report.seconds:.2f} s"
-    for label, text in lines.items():
-        print(
-            textwrap.fill(
-                f"{label:<9}{text}", WIDTH, subsequent_indent=" " * 9, break_on_hyphens=False
-            )
+        measured = t.relative_rmse is not None and t.qtype is not t.source_qtype
+        rows.append(
+            [
+                full_name(t.name, t.section),
+                shape_text(t.shape),
+                t.qtype.name,
+                f"{t.relative_rmse:.2%}" if measured else "",
+                sparkline(t.histogram) if t.histogram else "",
+            ]
         )
-
-
-def print_remarks(notices: Sequence[str], warnings: Sequence[str]) -> None:
-    sys.stdout.flush()
-    for notice in notices:
-        print(f"ggmlq: note: {printable(notice)}", file=sys.stderr)
-    for warning in warnings:
-        print(f"ggmlq: warning: {printable(warning)}", file=sys.stderr)
+    print_table(["tensor", "shape", "type", "error", "codes used"], rows, right="error")

@@ -1,16 +1,16 @@
-"""Text for terminals: tables of at most 100 columns, sizes and histograms."""
+"""Text for terminals: tables of at most 80 columns, sizes and histograms."""
 
 import json
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unicodedata import east_asian_width
 
 from ..api.report import JSON_VERSION, plain_data
 from ..errors import printable
 
-WIDTH = 100
+WIDTH = 80
 
 
 def print_json(data: Any) -> None:
@@ -18,11 +18,32 @@ def print_json(data: Any) -> None:
 
 
 def size_text(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024 or unit == "GiB":
+    """In thousands, as size targets and the Hub count."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95 or unit == "GB":
             break
-        count /= 1024
+        count /= 1000
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def print_wrapped(text: str, indent: int = 0) -> None:
+    """A long path stays on one line, so that it can be copied."""
+    lines = textwrap.wrap(
+        printable(text), WIDTH, subsequent_indent=" " * indent, break_long_words=False,
+        break_on_hyphens=False,
+    )  # fmt: skip
+    print("\n".join(lines))
+
+
+def print_fields(title: str, fields: Mapping[str, str]) -> None:
+    print_wrapped(title, 2)
+    width = max(map(len, fields)) + 2
+    for label, text in fields.items():
+        print_wrapped(f"  {label:<{width}}{text}", width + 2)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shape_text(shape: Sequence[int]) -> str:

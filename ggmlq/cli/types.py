@@ -3,8 +3,8 @@
 import argparse
 
 from ..containers.legacy import FTYPES
-from ..encoding.codec import backend
-from ..planning.presets.table import ALIASES, PRESETS
+from ..encoding.backends import backend
+from ..planning.presets.table import ALIASES, PRESETS, WIDE_PRESETS
 from ..planning.weighting import needs_imatrix
 from ..qtype import ACTIVATIONS, ALWAYS_SEARCHED, COPY_ONLY, SEARCHED_ON_REQUEST, QType
 from .tables import print_table
@@ -13,7 +13,7 @@ _ENCODERS = (
     (COPY_ONLY, "none: only copied"),
     (ACTIVATIONS, "ggml's bytes; for arrays only"),
     (ALWAYS_SEARCHED, "searched"),
-    (SEARCHED_ON_REQUEST, "ggml's bytes; searched with importance or best effort"),
+    (SEARCHED_ON_REQUEST, "ggml's bytes, or searched"),
     (frozenset(QType), "ggml's bytes"),
 )
 
@@ -28,17 +28,18 @@ def run(arguments: argparse.Namespace) -> None:
         ]
         for qtype in sorted(QType, key=lambda t: (t in COPY_ONLY, t.bits_per_weight))
     ]
-    heads = ["type", "id", "legacy ftype", "block", "bits", "encoder"]
-    print_table(heads, rows, right="id,legacy ftype,block,bits")
+    heads = ["type", "id", "ftype", "block", "bits", "encoder"]
+    print_table(heads, rows, right="id,ftype,block,bits")
     print()
     alias_of = {name: alias for alias, name in ALIASES.items()}
     presets = sorted(
-        PRESETS.values(), key=lambda p: 99 if p.base is None else p.base.bits_per_weight
+        (PRESETS | WIDE_PRESETS).values(),
+        key=lambda p: 99 if p.base is None else p.base.bits_per_weight,
     )
     rows = [
         [
             preset.name,
-            "" if preset.number is None else str(preset.number),
+            "" if preset.number is None or preset.widens else str(preset.number),
             "" if preset.base is None else preset.base.name,
             alias_of.get(preset.name, ""),
             "yes" if preset.name == "IQ3_XS" or needs_imatrix(preset.base, preset.name) else "",

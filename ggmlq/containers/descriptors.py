@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 _HELD = 8
 _BORROWED = 12
@@ -18,8 +20,6 @@ class DescriptorBudget:
 
 
 class Descriptor:
-    """`with descriptor.use() as number:` works from any thread."""
-
     def __init__(self, number: int, reopen: Callable[[], int], budget: DescriptorBudget) -> None:
         self._number: int | None = number
         self._reopen, self._budget = reopen, budget
@@ -29,15 +29,14 @@ class Descriptor:
         else:
             self._release()
 
-    @contextmanager
-    def use(self) -> Iterator[int]:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """With the open file's number as the first argument. Safe to call from any thread."""
         if self._number is not None:
-            yield self._number
-            return
+            return function(self._number, *arguments)
         with self._budget.borrowed:
             number = self._reopen()
             try:
-                yield number
+                return function(number, *arguments)
             finally:
                 os.close(number)
 

@@ -8,8 +8,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ..errors import BadValueError, MissingPathError, NoSpaceError, UnwritableError, printable
+from ..errors import (
+    BadValueError,
+    ExistsError,
+    MissingPathError,
+    NoSpaceError,
+    UnwritableError,
+    option,
+    printable,
+)
 from .layout import FileLayout
+
+_MOST_LINKS = 40
 
 
 def check_folder(path: str) -> str:
@@ -52,6 +62,8 @@ def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> 
                 raise BadValueError(f"{shown} is the same file as a source; choose another name.")
             if not stat.S_ISREG(older.st_mode):
                 raise BadValueError(f"{shown} is a folder or a device; name a file to write.")
+            if older.st_size and own_descriptor(layout.path) is not None:
+                raise BadValueError(f"{shown} is an open file that holds data; name a new one.")
     check_space(layouts)
 
 
@@ -65,4 +77,26 @@ def check_space(layouts: Sequence[FileLayout]) -> None:
             raise NoSpaceError(
                 f"{shown} needs {needed_by_disk[disk]} bytes of space, and its disk has "
                 f"{usage.free} free; make room, or choose another folder."
+            )
+
+
+def own_descriptor(path: str) -> int | None:
+    """The number of an open file that is named as /dev/stdout or /dev/fd/3 are."""
+    for _ in range(_MOST_LINKS):
+        folder, name = os.path.split(path)
+        is_table = os.path.realpath(folder) in ("/dev/fd", f"/proc/{os.getpid()}/fd")
+        if is_table and name.isascii() and name.isdigit():
+            return int(name)
+        if not os.path.islink(path):
+            break
+        path = os.path.join(folder, os.readlink(path))
+    return None
+
+
+def refuse_existing(layouts: Sequence[FileLayout]) -> None:
+    for layout in layouts:
+        if os.path.exists(layout.path):
+            raise ExistsError(
+                f"{printable(layout.path)} exists, and {option('no_clobber', True)} keeps it; "
+                "choose another name."
             )

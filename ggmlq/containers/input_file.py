@@ -80,8 +80,7 @@ class InputFile:
         if self._descriptor.closed:
             raise self.error("is closed; read its tensors inside the `with` block")
         while out.nbytes:
-            with self._descriptor.use() as number:
-                count = self._read_some(number, offset, out[: 1 << 30])
+            count = self._descriptor.call(self._read_some, offset, out[: 1 << 30])
             if count == 0:
                 raise self.error("shrank while it was being read; run again when it is complete")
             offset, out = offset + count, out[count:]

@@ -3,39 +3,43 @@
 import os
 import signal
 import stat
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 
 from ..encoding.array_checks import Bytes
 from .descriptors import Descriptor, DescriptorBudget
 from .layout import FileLayout
+from .temporary_files import marked_as_live, remove_leftovers, temporary_names
 
-
-def _hidden_sibling(path: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+# Windows sizes a file by writing zeros, and so would write all of it twice.
+_SIZED_FIRST = sys.platform != "win32"
+_WRITE_BACK_BYTES = 16 << 20
 
 
 class OutputFile:
-    def __init__(self, layout: FileLayout, budget: DescriptorBudget) -> None:
-        self.layout = layout
+    def __init__(self, layout: FileLayout, temporary: str, budget: DescriptorBudget) -> None:
+        self.layout, self.temporary = layout, temporary
         self.path = os.path.realpath(layout.path)  # a link keeps pointing at the model
-        self.temporary = _hidden_sibling(self.path)
         self._budget = budget
         self._descriptor: Descriptor | None = None
         self._lock = threading.Lock()
+        self._written_back = 0
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if error.errno is not None:
-                error.filename = self.layout.path
+            self._name(error)
             raise
+
+    def _name(self, error: OSError) -> None:
+        if error.errno is not None:
+            error.filename = self.layout.path
 
     def create(self) -> None:
         flags = os.O_WRONLY | getattr(os, "O_BINARY", 0)
@@ -43,47 +47,57 @@ class OutputFile:
             number = os.open(self.temporary, flags | os.O_CREAT | os.O_EXCL, 0o666)
             reopen = partial(os.open, self.temporary, flags)
             self._descriptor = Descriptor(number, reopen, self._budget)
-        self._take_older_mode(stat.S_IWUSR)
-        with self._opened() as number:
-            os.ftruncate(number, self.layout.size)
-        for offset, data in self.layout.fixed:
-            self.write(offset, data)
+            self._take_older_mode(stat.S_IRUSR | stat.S_IWUSR)
+            if _SIZED_FIRST:  # which finds a file system's limit before any work
+                self._descriptor.call(os.ftruncate, self.layout.size)
 
     def write(self, offset: int, data: bytes | Bytes) -> None:
         """From any thread."""
-        rest = memoryview(data) if isinstance(data, bytes) else data.data
-        with self._opened() as number:
-            while rest.nbytes:
-                if hasattr(os, "pwrite"):
-                    count = os.pwrite(number, rest, offset)
-                else:
-                    with self._lock:
-                        os.lseek(number, offset, os.SEEK_SET)
-                        count = os.write(number, rest)
-                offset, rest = offset + count, rest[count:]
+        assert self._descriptor is not None
+        try:
+            view = memoryview(data) if isinstance(data, bytes) else data.data
+            self._descriptor.call(self._write, offset, view)
+        except OSError as error:
+            self._name(error)
+            raise
+
+    def _write(self, number: int, offset: int, rest: memoryview) -> None:
+        while rest.nbytes:
+            if hasattr(os, "pwrite"):
+                count = os.pwrite(number, rest, offset)
+            else:
+                with self._lock:
+                    os.lseek(number, offset, os.SEEK_SET)
+                    count = os.write(number, rest)
+            offset, rest = offset + count, rest[count:]
+        start = self._written_back
+        if offset - start >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what is written, so that the final sync has little left.
+            self._written_back = offset
+            with suppress(OSError):
+                os.posix_fadvise(number, start, offset - start, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
-        with self._opened() as number:
-            self._take_older_mode()
-            os.fsync(number)
+        """The headers come last, since some systems fill all before a write with zeros."""
+        assert self._descriptor is not None
+        for offset, data in self.layout.fixed:
+            self.write(offset, data)
         with self.naming_errors():
-            self._close()
+            self._descriptor.call(self._sync)
+            self._descriptor.close()
+
+    def _sync(self, number: int) -> None:
+        if os.fstat(number).st_size < self.layout.size:  # it ends in padding
+            self._write(number, self.layout.size - 1, memoryview(b"\0"))
+        self._take_older_mode()
+        os.fsync(number)
 
     def discard(self) -> None:
         with suppress(OSError):
-            self._close()
+            if self._descriptor is not None:
+                self._descriptor.close()
         with suppress(OSError):
             os.unlink(self.temporary)
-
-    def _close(self) -> None:
-        if self._descriptor is not None:
-            self._descriptor.close()
-
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        assert self._descriptor is not None
-        with self.naming_errors(), self._descriptor.use() as number:
-            yield number
 
     def _take_older_mode(self, extra_bits: int = 0) -> None:
         with suppress(OSError):  # there may be no older file, or no permissions to keep
@@ -93,12 +107,19 @@ class OutputFile:
 @contextmanager
 def writing(layouts: Sequence[FileLayout]) -> Iterator[list[OutputFile]]:
     """The files take their names when the block ends without an error."""
-    budget = DescriptorBudget()
-    files = [OutputFile(layout, budget) for layout in layouts]
-    with _cleanup_before_termination():
+    budget, names = DescriptorBudget(), temporary_names([os.path.realpath(x.path) for x in layouts])
+    files = [OutputFile(layout, name, budget) for layout, name in zip(layouts, names, strict=True)]
+    # The first to be made and the last to be renamed show, between them, that the run is alive.
+    first_in_folder = {os.path.dirname(file.path): file for file in reversed(files)}
+    last_in_folder = {os.path.dirname(file.path): file for file in files}
+    with _cleanup_before_termination(), ExitStack() as marks:
         try:
+            for file in first_in_folder.values():
+                remove_leftovers(file.path)
             for file in files:
                 file.create()
+                if file in (*first_in_folder.values(), *last_in_folder.values()):
+                    marks.enter_context(marked_as_live(file.temporary))
             yield files
             for file in files:
                 file.finish()
@@ -119,7 +140,7 @@ def _keep_aside(path: str, backup: str) -> None:
 
 def _rename_all(files: Sequence[OutputFile]) -> None:
     """The last rename commits. Until then, older files are kept aside so they can come back."""
-    backups = {file: _hidden_sibling(file.path) for file in files[:-1]}
+    backups = {file: file.temporary.removesuffix("tmp") + "old" for file in files[:-1]}
     try:
         for file in files:
             with file.naming_errors():

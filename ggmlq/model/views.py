@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..encoding.array_checks import Bytes, Floats
-from ..encoding.codec import backend
+from ..encoding.backends import backend
 from ..encoding.pieces import Piece, pieces
 from ..encoding.sharing import shared_recent
 from ..qtype import QType, is_quantized, nbytes

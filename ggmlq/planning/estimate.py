@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ..encoding.array_checks import Floats
-from ..encoding.codec import backend
+from ..encoding.backends import backend
 from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces
 from ..encoding.sharing import SharedJobs
 from ..families.naming import EMBEDDINGS, OUTPUT

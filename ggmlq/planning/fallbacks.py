@@ -1,13 +1,17 @@
 """The type that a tensor gets when its rows do not fit the one that was wanted."""
 
+import math
+from collections.abc import Callable
+
 from ..model.tensor import TensorInfo, listed
-from ..qtype import QType
+from ..qtype import QType, is_quantized
 from ..remarks import object_to
 from .plan import Decision
 
 # For rows that a type's blocks do not divide. The types that are not listed fall back to Q4_0.
 _FALLBACKS = {QType.Q4_K: QType.Q5_0, QType.Q5_K: QType.Q5_1, QType.Q6_K: QType.Q8_0}
 _FALLBACKS |= {qtype: QType.IQ4_NL for qtype in QType if qtype.name.startswith("IQ")}
+_SHARE_THAT_DEFEATS = 0.1  # of a model's weights
 
 
 def fitting_type(tensor: TensorInfo, wanted: QType) -> QType:
@@ -18,13 +22,21 @@ def fitting_type(tensor: TensorInfo, wanted: QType) -> QType:
     return QType.BF16 if tensor.qtype is QType.BF16 else QType.F16  # F16 cannot hold all of BF16
 
 
-def object_to_fallbacks(decisions: list[Decision]) -> None:
-    groups: dict[tuple[QType, QType], list[TensorInfo]] = {}
-    for decision in decisions:
-        if decision.fallback_from is not None:
-            groups.setdefault((decision.fallback_from, decision.qtype), []).append(decision.tensor)
-    for (wanted, qtype), tensors in groups.items():
-        object_to(
-            f"Fallback from {wanted.name} to {qtype.name}, for rows that are not a multiple of "
-            f"{wanted.block_size}: {listed(tensors, 2)}."
-        )
+def object_to_fallbacks(decisions: list[Decision], total_size: Callable[[], int] | None) -> None:
+    """Once for all. With `total_size`, a preset that is much changed is told of size targets."""
+    fallen = [decision for decision in decisions if decision.fallback_from is not None]
+    if not fallen:
+        return
+    swaps = {(d.fallback_from.name, d.qtype.name) for d in fallen if d.fallback_from is not None}
+    lengths = sorted({decision.tensor.columns for decision in fallen})
+    problem = (
+        f"Fallback from {', '.join(f'{wanted} to {given}' for wanted, given in sorted(swaps))}: "
+        f"those types' blocks do not divide the rows of {' or '.join(map(str, lengths[:4]))} in "
+        f"{listed([decision.tensor for decision in fallen], 1)}."
+    )
+    weights = sum(decision.tensor.size for decision in decisions)
+    quantized = sum(decision.tensor.size for decision in fallen if is_quantized(decision.qtype))
+    if total_size and quantized > _SHARE_THAT_DEFEATS * weights:
+        bits = math.ceil(80 * total_size() / weights) / 10
+        problem += f" For a better model of this size, give {bits:g}bpw as the target."
+    object_to(problem)

@@ -53,7 +53,6 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
 
     mixture = _mixture(inputs, preset, overrides, options)
     decisions, unruled = _decide(model, preset, mixture, recipe, options)
-    object_to_fallbacks(decisions)
     for_image_loaders, limits = is_image_model(model), gguf_writer.LLAMA_CPP_LIMITS
     if for_image_loaders:
         limits = IMAGE_LOADER_LIMITS
@@ -70,6 +69,7 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
     def total_size() -> int:
         return sum(layout.size for layout in lay_out(PRESETS["F16"]))
 
+    object_to_fallbacks(decisions, None if size or options.pure else total_size)
     if size:
         check_requantizing(model, [replace(d, qtype=QType.F32) for d in unruled], options)
         fit = SizeFit(size, model, unruled, weighting, total_size)
@@ -93,11 +93,11 @@ def _without_idle_flags(options: Options, preset: Preset, tied: bool) -> Options
     """Where llama-quantize ignores a flag without a word, ignore it too, but say so."""
     if not options.pure and preset.base is not None and is_quantized(preset.base):
         return options
-    idle: dict[str, Any] = {"tensor_type": []}
+    idle: dict[str, Any] = {}
     if tied or preset.base is None:
         idle["output_tensor_type"] = None
     if preset.base is None:
-        idle["token_embedding_type"] = None
+        idle |= {"token_embedding_type": None, "tensor_type": []}
     cause = option("pure", True) if options.pure else f"the target {preset.name}"
     for name, unset in idle.items():
         if getattr(options, name) != unset:
@@ -156,7 +156,7 @@ def _give_type(decision: Decision, wanted: QType | None, reason: str, for_llama_
         return
     qtype = fitting_type(tensor, wanted)
     if qtype is not wanted:
-        decision.reason = f"fallback: rows of {tensor.columns} do not fit {wanted.name} ({reason})"
+        decision.reason = f"fallback: rows of {tensor.columns} do not fit {wanted.name}"
         decision.fallback_from = wanted
     if qtype is wanted or is_quantized(qtype) or for_llama_cpp:
         decision.qtype = qtype

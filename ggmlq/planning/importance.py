@@ -40,7 +40,7 @@ class ImatrixSpec(NamedTuple):
             imatrix = read_imatrix(file)
             for text in (*self.wanted, *self.unwanted):
                 if not any(text in name for name in imatrix.entries):
-                    near = suggestion(text, imatrix.entries)
+                    near = suggestion(text, imatrix.entries, always=True)
                     warn(f"No imatrix entry's name contains {quoted(text)}.{near}")
             entries = {name: entry for name, entry in imatrix.entries.items() if self._takes(name)}
             yield replace(imatrix, entries=entries) if entries else None

@@ -5,17 +5,20 @@ from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..families.family import LegacyLoader
 from ..families.registry import family_of
 from ..model.model import LazyModel
-from ..model.tensor import listed
+from ..model.tensor import TensorInfo, listed
 from ..qtype import QType, spelling_key
-from ..remarks import object_to, warn
+from ..remarks import note, object_to, warn
 from .inputs import Inputs
 from .options import Options
 from .plan import Decision, Plan
 from .recipes.recipe import Recipe
 from .recipes.rules import first_match, ordered_rules, unselected_tensors
 from .refusals import check_objections, check_requantizing
+from .size.target import SizeTarget, parse_size
 from .weighting import Weighting
 
+# Those that the loaders' own quantizers write, and so that every back end of theirs runs.
+_MOST_ACCURATE_FIRST = "F16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 Q3_K Q2_K"
 _GGUF_ONLY = (
     "leave_output_tensor output_tensor_type token_embedding_type prune_layers override_kv "
     "keep_split split_max_size"
@@ -26,15 +29,41 @@ def plan_legacy(inputs: Inputs, path: str, base: str, recipe: Recipe, options: O
     model = inputs.model
     loader = family_of(model).loader
     assert loader is not None
-    weight_type = _weight_type(base, model, loader)
-    needed = [
-        loader.float_type(t, weight_type) if t.tags.kept else weight_type for t in model.tensors
-    ]
+    size = parse_size(base)
+    if size:
+        weight_type = _best_within(size, model, loader, recipe, options)
+    else:
+        weight_type = _weight_type(base, model, loader)
+    decisions = _decide(model, loader, weight_type, recipe, options)
+    _check_rows(model, loader, decisions)
+    check_requantizing(model, decisions, options)
+    Weighting(inputs, options).assign(decisions, weight_type.name)
+    if odd := [
+        d.tensor for d in decisions if d.qtype is not _needed_type(d.tensor, loader, weight_type)
+    ]:
+        object_to(
+            f"{loader.title}'s loader will refuse this file: it fixes each tensor's type, and "
+            f"expects another for {listed(odd)}."
+        )
+    check_objections(model, options)
+    if weight_type in loader.warnings:
+        warn(loader.warnings[weight_type])
+    layout = lay_out_legacy(path, model.sections, decisions, weight_type)
+    return Plan(inputs.spec, options.effort, weight_type.name, decisions, [layout])
 
+
+def _needed_type(tensor: TensorInfo, loader: LegacyLoader, weight_type: QType) -> QType:
+    return loader.float_type(tensor, weight_type) if tensor.tags.kept else weight_type
+
+
+def _decide(
+    model: LazyModel, loader: LegacyLoader, weight_type: QType, recipe: Recipe, options: Options
+) -> list[Decision]:
     rules = ordered_rules(recipe, options)
     unselected = unselected_tensors(model, recipe, options, rules)
     decisions = []
-    for index, (tensor, qtype) in enumerate(zip(model.tensors, needed, strict=True)):
+    for index, tensor in enumerate(model.tensors):
+        qtype = _needed_type(tensor, loader, weight_type)
         rule, changes = first_match(rules, tensor), qtype is not tensor.qtype
         kept_by_rule = rule is not None and rule.qtype is None and changes
         selected = tensor not in unselected or kept_by_rule
@@ -46,19 +75,26 @@ def plan_legacy(inputs: Inputs, path: str, base: str, recipe: Recipe, options: O
             qtype, reason = weight_type, option("include") if tensor.tags.kept else "base type"
         decisions.append(Decision(index, tensor.info(), qtype, reason, selected))
 
-    _check_rows(model, loader, decisions)
-    check_requantizing(model, decisions, options)
-    Weighting(inputs, options).assign(decisions, weight_type.name)
-    if odd := [d.tensor for d in decisions if d.qtype is not needed[d.index]]:
-        object_to(
-            f"{loader.title}'s loader will refuse this file: it fixes each tensor's type, and "
-            f"expects another for {listed(odd)}."
-        )
-    check_objections(model, options)
-    if weight_type in loader.warnings:
-        warn(loader.warnings[weight_type])
-    layout = lay_out_legacy(path, model.sections, decisions, weight_type)
-    return Plan(inputs.spec, options.effort, weight_type.name, decisions, [layout])
+    return decisions
+
+
+def _best_within(
+    size: SizeTarget, model: LazyModel, loader: LegacyLoader, recipe: Recipe, options: Options
+) -> QType:
+    sizes = {}
+    for qtype in (QType[name] for name in _MOST_ACCURATE_FIRST.split()):
+        decisions = _decide(model, loader, qtype, recipe, options)
+        rows_fit = all(d.tensor.columns % d.qtype.block_size == 0 for d in decisions)
+        if qtype is QType.F16 or (rows_fit and qtype in _accepted_types(loader)):
+            sizes[qtype] = lay_out_legacy("", model.sections, decisions, qtype).size
+            if sizes[qtype] <= size.budget(model.size):
+                note(f"{qtype.name} is the best type within {size.text}; this file takes only one.")
+                return qtype
+    qtype, least = min(sizes.items(), key=lambda item: item[1])
+    raise BadValueError(
+        f"{printable(model.path)} cannot be made {size.text}: the smallest is {qtype.name}, with "
+        f"{8 * least / max(model.size, 1):.3f}bpw ({least} bytes)."
+    )
 
 
 def refuse_gguf_options(model: LazyModel, recipe: Recipe, options: Options) -> None:
@@ -84,7 +120,7 @@ def _weight_type(text: str, model: LazyModel, loader: LegacyLoader) -> QType:
     for qtype in accepted:
         if text == str(FTYPES[qtype]) or spelling_key(text) == spelling_key(qtype.name):
             return qtype
-    near = "" if text.isdigit() else suggestion(text, (qtype.name for qtype in accepted))
+    near = suggestion(text, (qtype.name for qtype in accepted)) if "_" in text else ""
     raise BadValueError(
         f"{printable(model.path)} is a legacy {loader.title} model, whose loader takes one type "
         f"for all weights, and not {quoted(text)}.{near} It takes: "

@@ -6,15 +6,16 @@ from enum import Enum
 from numbers import Integral
 from typing import Any
 
-from ..errors import BadTypeError, BadValueError, GgmlqError, printable
+from ..errors import BadTypeError, BadValueError, GgmlqError, printable, quoted
 from ..model.model import Container, LazyModel
 from ..parsing.paths import StrPath
 from ..parsing.text_files import parse_json, read_text
 from ..qtype import QType
+from ..remarks import warn
 from ..sources.hub_address import HUB
 from .presets.table import as_preset, find_preset, usual_name
 from .recipes.recipe import Recipe, read_recipe, recipe_from_mapping
-from .size.target import parse_size
+from .size.target import parse_size, refuse_mistyped_size
 
 Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
 
@@ -50,7 +51,27 @@ def check_spelling(target: Target) -> None:
     if path is not None:
         os.stat(path)
     elif not (isinstance(target, (Recipe, Mapping)) or is_named_target(text) or text.isdigit()):
+        refuse_mistyped_size(text)
         as_preset(text)
+
+
+def check_order(destination: str, target: Target) -> None:
+    """A target where the destination belongs."""
+    if not is_named_target(destination):
+        return
+    text = target_text(target)
+    if isinstance(target, (Recipe, Mapping)):
+        return
+    is_target = is_named_target(text) or text.isdigit() or recipe_path(target) is not None
+    if text.lower().endswith((".gguf", ".bin")) or not is_target:
+        raise BadValueError(
+            "The order is swapped: the destination comes before the target. Write "
+            f"{printable(text)} and then {printable(destination)}."
+        )
+    warn(
+        f"{quoted(destination)} was taken as the destination's file name. For several targets at "
+        "once, use `ggmlq release`."
+    )
 
 
 def as_recipe(target: Target, model: LazyModel) -> Recipe:
@@ -62,6 +83,7 @@ def as_recipe(target: Target, model: LazyModel) -> Recipe:
         return _from_document(target, None, model)
     path = recipe_path(target)
     if path is None:
+        refuse_mistyped_size(target_text(target))
         return Recipe(target_text(target))
     if not path.lower().endswith(".json"):
         return read_recipe(path)

@@ -108,7 +108,7 @@ def weights_name_in(folder: Folder, subfolder: str) -> str:
     return _usual_name(folder, (*usual, half)) or f"{subfolder}/{_USUAL_SAFETENSORS[1]}"
 
 
-def read_weights(folder: Folder, name: str) -> Weights:
+def read_weights(folder: Folder, name: str, *, packed_too: bool = False) -> Weights:
     if not name.endswith(INDEX_ENDING):
         return read_file(folder.open(name))
     index = folder.settings(name, required=True)
@@ -116,7 +116,8 @@ def read_weights(folder: Folder, name: str) -> Weights:
     shard_of = {tensor: weight_map.typed(tensor, str) for tensor in weight_map.values}
     if not shard_of:
         raise index.wrong("weight_map", "an object that gives each tensor's shard")
-    refuse_packed_names(shard_of, index.origin)  # before the shards are downloaded
+    if not packed_too:
+        refuse_packed_names(shard_of, index.origin)  # before the shards are downloaded
     shards = sorted(set(shard_of.values()))
     for shard in shards:
         parts = re.split(r"[/\\]", shard)

@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from ..encoding.array_checks import Floats
-from ..encoding.codec import backend
+from ..encoding.backends import backend
 from ..encoding.sharing import shared_recent
 from ..errors import quoted, suggestion
 from ..model.tensor import LazyTensor, Tensors

@@ -43,7 +43,7 @@ def test_a_folder_with_and_without_adapters(follow, capsys):
     for name in ("my-adapter", "my-other-adapter"):
         adapter(Path(name), {"lm_head.lora_A.weight": (4, 64), "lm_head.lora_B.weight": (300, 4)})
     follow("checkpoints.md", "my-model model.gguf")
-    assert "; 0 were not compared" in capsys.readouterr().out
+    assert ", 0 were not compared" in capsys.readouterr().out
     assert "output.weight" in types_in("model.gguf")
 
 

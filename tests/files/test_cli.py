@@ -71,10 +71,18 @@ def test_failures_are_one_line_and_exit_with_1(cli, model, words, cause):
 
 
 def test_every_flag_is_a_keyword_and_the_reverse(cli):
-    flags = set(re.findall(r"^  --([a-z-]+)", cli("quantize --help").out, re.M)) - {"json", "quiet"}
+    flags = set(re.findall(r"^  --([a-z-]+)", cli("quantize --help").out, re.M)) - {
+        "json",
+        "quiet",
+        "verbose",
+        "max-buffer-size",
+    }
     parameters = inspect.signature(quantize_file).parameters.values()
     keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"progress"}
-    assert {flag.removeprefix("no-").replace("-", "_") for flag in flags} == keywords
+    named = {
+        flag.replace("no-estimate", "estimate").replace("no-feedback", "feedback") for flag in flags
+    }
+    assert {name.replace("-", "_") for name in named} == keywords
 
 
 def test_flags_reach_their_keywords(cli, model, imatrix):
@@ -95,9 +103,9 @@ def test_flags_reach_their_keywords(cli, model, imatrix):
 
 @pytest.mark.parametrize("command", ["", "quantize", "inspect", "compare", "types"])
 def test_help(cli, monkeypatch, command):
-    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("COLUMNS", "80")
     status, out, _ = cli(command, "--help")
-    assert status == 0 and out.startswith(f"usage: ggmlq {command}") and widest(out) <= 100
+    assert status == 0 and out.startswith(f"usage: ggmlq {command}") and widest(out) <= 80
 
 
 def test_version_and_help_do_not_load_numpy(cli):
@@ -115,20 +123,20 @@ def test_quiet_prints_only_warnings_and_the_library_prints_nothing(cli, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_report_shows_each_tensor_and_the_totals(cli, model):
+def test_report_starts_with_a_summary_and_shows_each_tensor_on_request(cli, model):
     out = cli("quantize in.gguf out.gguf q4_0").out
-    assert re.search(
-        r"^blk.3.attn_q.weight +8x256 +F16>Q4_0 +1.1 KiB +0.0\d+ +[▁-█]{16} +\d$", out, re.M
-    )
-    assert re.search(r"^codes +(\.\d{3} ){15}\.\d{3}$", out, re.M)
-    assert all(word in out for word in ("bits per weight", "relative RMSE", "out.gguf", "time"))
+    assert out.startswith("Wrote out.gguf (Q4_0) in ") and "blk." not in out
+    assert all(word in out for word in ("bits per weight", "relative RMSE", "base type"))
+    out = cli("quantize in.gguf out.gguf q4_0 --verbose").out
+    assert re.search(r"^blk.3.attn_q.weight +8x256 +Q4_0 +\d\.\d\d% +[▁-█]{16}$", out, re.M)
 
 
 def test_dry_run_shows_whole_reasons(cli):
     write_gguf("in.gguf", *transformer(layers=32, width=576, rows=1536, hidden=1536, hollow=True))
     out = cli("quantize in.gguf q4_k_m --dry-run").out
-    assert "rows of 576 do not fit Q4_K" in out and "down, ends or each 3rd" in out
-    assert "would be" in out and list(contents(".")) == ["in.gguf"]
+    assert "rows of 576 do not fit Q4_K" in out
+    assert "feed-forward outputs in the outer layers and every third" in " ".join(out.split())
+    assert out.startswith("Would write") and list(contents(".")) == ["in.gguf"]
 
 
 @pytest.mark.parametrize("flag", ["", "--dry-run"])
@@ -137,10 +145,12 @@ def test_report_of_1000_tensors_is_short_and_narrow(cli, flag):
     tensors |= {f"{'犬' * 60}.weight": weights(2, 32), f"{'long.' * 30}weight": weights(2, 32)}
     write_gguf("in.gguf", tensors, metadata)
     out = cli("quantize in.gguf out.gguf q4_k_m", flag).out
-    assert len(tensors) > 1000 and widest(out) <= 100 and out.count("\n") < 60
-    assert "blk.{0-99}.attn_q.weight" in out
+    assert len(tensors) > 1000 and widest(out) <= 80 and out.count("\n") < 25
+    assert widest(cli("quantize in.gguf q4_k_m --dry-run --verbose").out) <= 80
     for command in ("inspect in.gguf", "compare in.gguf out.gguf")[: 1 if flag else 2]:
-        assert widest(cli(command).out) <= 100
+        short, full = cli(command).out, cli(command, "--verbose").out
+        assert widest(short + full) <= 80 and short.count("\n") < 60 < 500 < full.count("\n")
+        assert re.search(r"^blk.N.attn_q.weight +0-99 ", short, re.M)
 
 
 def test_progress_is_called_in_order_up_to_the_total(tensors, model):
@@ -220,7 +230,7 @@ def test_inspect(cli):
 def test_types_lists_every_type_and_preset(cli):
     out = cli("types").out
     first_words = {line.split()[0] for line in out.splitlines() if line}
-    assert {qtype.name for qtype in QType} | set(PRESETS) <= first_words and widest(out) <= 100
+    assert {qtype.name for qtype in QType} | set(PRESETS) <= first_words and widest(out) <= 80
     assert re.search(r"^Q5_0 +6 +8 +32 +5.5000", out, re.M)
 
 
@@ -248,8 +258,8 @@ def test_compare(cli, tensors, model):
     errors = [row["relative_rmse"] for row in rows]
     expected = [relative_rmse(tensors[row["name"]], decoded[row["name"]]) for row in rows]
     assert errors == sorted(errors, reverse=True) == pytest.approx(expected, rel=1e-4)
-    out = cli("compare in.gguf changed.gguf").out
-    assert out.splitlines()[2].startswith(rows[0]["name"])
+    out = cli("compare in.gguf changed.gguf --verbose").out
+    assert out.splitlines()[6].startswith(rows[0]["name"])
     assert "shape 16x256 against 3x256" in out and "3 were not compared" in out
 
 

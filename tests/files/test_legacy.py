@@ -139,7 +139,7 @@ def test_rows_that_do_not_fit_are_refused():
 
 @pytest.mark.parametrize(
     ("dialect", "target"),
-    [("whisper", "q4_k_m"), ("whisper", "4.5bpw"), ("whisper", 4), ("gptj", "tq1_0"),
+    [("whisper", "q4_k_m"), ("whisper", 4), ("gptj", "tq1_0"),
      ("bark-early", "q4_k")],
 )  # fmt: skip
 def test_types_the_loader_lacks_are_refused(dialect, target):

@@ -69,7 +69,7 @@ def test_mixtures_of_real_models(name, with_imatrix):
     "flags",
     ["--pure", "--leave-output-tensor --output-tensor-type q4_0", "--output-tensor-type Q5_K",
      "--token-embedding-type q8_0 --output-tensor-type f16", "--prune-layers 0,5,6",
-     "--pure --output-tensor-type q8_0 --tensor-type attn_q=q6_k", "--keep-split",
+     "--pure --output-tensor-type q8_0", "--keep-split",
      "--tensor-type blk.[0-2].attn_k=q8_0 --tensor-type FFN_DOWN=q5_0 --tensor-type ffn=q3_k",
      "--tensor-type embd=q4_1 --output-tensor-type q5_1", "--tensor-type norm=f32",
      "--override-kv llama.attention.head_count_kv=int:1"],

@@ -54,7 +54,7 @@ def test_mixture_order_and_reasons():
     wider = [n for n in range(32) if types[f"blk.{n}.ffn_down.weight"] == "Q6_K"]
     assert wider == [0, 1, 2, 3, *range(6, 28, 3), 28, 29, 30, 31]
     reasons = [entry(report, name).reason for name in (QUERY, DOWN, "output_norm.weight")]
-    assert reasons == ["base type", "mixture: down, ends or each 3rd", "not a matrix"]
+    assert reasons[::2] == ["base type", "not a matrix"] and "every third" in reasons[1]
 
 
 def test_mxfp4_by_its_own_name_is_a_base_type(model):

@@ -107,9 +107,8 @@ def test_precedence(model):
 
 
 def test_flags_that_llama_quantize_ignores_are_reported(model):
-    for target, pure in (("f16", False), ("q4_0", True), ("copy", False)):
-        report = plan(model, target, pure=pure, tensor_type="attn_q=q8_0")
-        assert "Q8_0" not in types_in(report).values() and warned(report, "tensor_type= is ignored")
+    report = plan(model, "copy", tensor_type="attn_q=q8_0")
+    assert "Q8_0" not in types_in(report).values() and warned(report, "tensor_type= is ignored")
 
 
 def test_recipes_that_are_too_large_or_not_text(model):

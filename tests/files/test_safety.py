@@ -200,6 +200,8 @@ def test_signals_part_way(model, name):
     assert (done.returncode, done.stderr) == expected
     assert before.items() <= contents(".").items()
     assert len(contents(".")) == len(before) + (name == "SIGKILL")
+    quantize_file(model, "out.gguf", "q8_0")
+    assert contents(".").keys() == before.keys()
 
 
 @needs_posix

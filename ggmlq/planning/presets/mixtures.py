@@ -7,6 +7,7 @@ condition holds. The first row that applies wins; with none, the tensor gets the
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...families.registry import family_of
 from ...model.metadata import encode_name
@@ -37,23 +38,43 @@ def _extra_bits(index: int, count: int) -> bool:
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
-CONDITIONS: dict[str, Callable[[Place], bool]] = {
-    "falcon": lambda p: p.falcon,
-    "odd rows": lambda p: not p.rows_fit_base,
-    "stacked experts": lambda p: p.stacked,
-    "8 experts": lambda p: p.experts == 8,
-    "4+ experts": lambda p: p.experts >= 4,
-    "grouped queries": lambda p: p.grouped,
-    "imatrix": lambda p: p.imatrix,
-    "no imatrix": lambda p: not p.imatrix,
-    "first 2": lambda p: p.rank < 2,
-    "first 4": lambda p: p.rank < 4,
-    "first 1/16": lambda p: p.layer < p.layers // 16,
-    "first 1/8": lambda p: p.layer < p.layers // 8,
-    "earliest 1/8": lambda p: p.rank < p.layers // 8,
-    "middle layers": lambda p: p.layers // 8 <= p.layer < 7 * p.layers // 8,
-    "ends or each 3rd": lambda p: _extra_bits(p.layer, p.layers),
-    "ends or each 3rd V": lambda p: _extra_bits(p.rank, p.value_tensors),
+class Condition(NamedTuple):
+    holds: Callable[[Place], bool]
+    words: str  # for the report
+
+
+_SOME_LAYERS = "in the outer layers and every third one"
+CONDITIONS = {
+    "falcon": Condition(lambda p: p.falcon, "of Falcon"),
+    "odd rows": Condition(lambda p: not p.rows_fit_base, "with awkward rows"),
+    "stacked experts": Condition(lambda p: p.stacked, "of experts"),
+    "8 experts": Condition(lambda p: p.experts == 8, "with 8 experts"),
+    "4+ experts": Condition(lambda p: p.experts >= 4, "with 4 or more experts"),
+    "grouped queries": Condition(lambda p: p.grouped, "that several heads share"),
+    "imatrix": Condition(lambda p: p.imatrix, "with an imatrix"),
+    "no imatrix": Condition(lambda p: not p.imatrix, "without an imatrix"),
+    "first 2": Condition(lambda p: p.rank < 2, "in the first 2 layers"),
+    "first 4": Condition(lambda p: p.rank < 4, "in the first 4 layers"),
+    "first 1/16": Condition(lambda p: p.layer < p.layers // 16, "in the first layers"),
+    "first 1/8": Condition(lambda p: p.layer < p.layers // 8, "in the first layers"),
+    "earliest 1/8": Condition(lambda p: p.rank < p.layers // 8, "in the first layers"),
+    "middle layers": Condition(
+        lambda p: p.layers // 8 <= p.layer < 7 * p.layers // 8, "in the middle layers"
+    ),
+    "ends or each 3rd": Condition(lambda p: _extra_bits(p.layer, p.layers), _SOME_LAYERS),
+    "ends or each 3rd V": Condition(lambda p: _extra_bits(p.rank, p.value_tensors), _SOME_LAYERS),
+}
+_ROLE_WORDS = {
+    Role.OUTPUT: "the output matrix",
+    Role.EMBEDDING: "the embedding",
+    Role.Q: "attention queries",
+    Role.K: "attention keys",
+    Role.V: "attention values",
+    Role.O: "attention outputs",
+    Role.UP: "feed-forward inputs",
+    Role.GATE: "feed-forward gates",
+    Role.DOWN: "feed-forward outputs",
+    Role.OTHER: "other matrices",
 }
 
 _ALL = "*"
@@ -144,7 +165,8 @@ class Mixture:
         self._grouped = key_heads > 0 and heads // key_heads >= 4
         self._is_70b = self._family.is_70b(layers, heads != key_heads)
         self._value_tensors = sum(self._role(tensor) is Role.V for tensor in model.tensors)
-        self._rows = [row for row in MIXTURES if row[0] == _ALL or preset.name in row[0].split()]
+        name = preset.widens or preset.name
+        self._rows = [row for row in MIXTURES if row[0] == _ALL or name in row[0].split()]
         self._ranks: dict[str, int] = {}
         seen = Counter[Role]()
         for tensor in sorted(model.tensors, key=output_order):
@@ -155,16 +177,20 @@ class Mixture:
     def choose(self, tensor: TensorInfo) -> tuple[QType, str]:
         role, place = self._role(tensor), self._place(tensor)
         qtype, reason = self._base, "base type"
-        for _, roles, conditions, name in self._rows:
+        subject = f"the preset's type for {_ROLE_WORDS[role]}"
+        if self._preset.widens and role in (Role.OUTPUT, Role.EMBEDDING):
+            return QType.Q8_0, subject
+        for _, roles, keys, name in self._rows:
+            conditions = [CONDITIONS[key] for key in keys.split(", ") if key]
             applies = roles == _ALL or role in roles.split()
-            if applies and all(CONDITIONS[c](place) for c in conditions.split(", ") if c):
+            if applies and all(condition.holds(place) for condition in conditions):
                 if name != _BASE:
                     qtype = QType[name]
-                    reason = f"mixture: {role}, {conditions}" if conditions else f"mixture: {role}"
+                    reason = " ".join([subject, *(condition.words for condition in conditions)])
                 break
         exempt = self._preset.name in _IQ1_IQ2.split()
         if role is Role.V and self._is_70b and qtype in (QType.Q3_K, QType.Q4_K) and not exempt:
-            qtype, reason = QType.Q5_K, "mixture: V, 70B model"
+            qtype, reason = QType.Q5_K, f"{subject} of a 70B model"
         return qtype, reason
 
     def _role(self, tensor: TensorInfo) -> Role:

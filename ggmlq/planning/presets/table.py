@@ -1,6 +1,7 @@
 """llama-quantize's presets: their names, their numbers and their base types."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from ...errors import BadValueError, quoted, suggestion
 from ...qtype import QType, spelling_key
@@ -11,6 +12,7 @@ class Preset:
     name: str
     number: int | None  # the value of general.file_type
     base: QType | None  # None converts nothing
+    widens: str | None = None  # it is this preset, but with the embedding and the output as Q8_0
 
 
 # name, number, and the base type if it is not the name
@@ -33,7 +35,15 @@ ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 # llama-quantize keeps MXFP4 for experts; by its own name it is a base type like any other.
 _PLAIN = {"MXFP4": Preset("MXFP4", PRESETS["MXFP4_MOE"].number, QType.MXFP4)}
-_BY_NAME = _PLAIN | PRESETS | {alias: PRESETS[name] for alias, name in ALIASES.items()}
+# Names that publishers gave to these, and that llama-quantize does not know.
+_WIDENED = {
+    "Q2_K_L": "Q2_K", "Q3_K_XL": "Q3_K_L", "Q4_K_L": "Q4_K_M", "Q5_K_L": "Q5_K_M", "Q6_K_L": "Q6_K"
+}  # fmt: skip
+WIDE_PRESETS = {
+    name: replace(PRESETS[plain], name=name, widens=plain) for name, plain in _WIDENED.items()
+}
+_BY_NAME = _PLAIN | PRESETS | WIDE_PRESETS
+_BY_NAME |= {alias: PRESETS[name] for alias, name in ALIASES.items()}
 _BY_KEY = {spelling_key(name): preset for name, preset in _BY_NAME.items()}
 _BY_KEY |= {str(p.number): p for p in PRESETS.values() if p.number is not None}
 
@@ -45,9 +55,10 @@ def find_preset(text: str) -> Preset | None:
 def as_preset(text: str) -> Preset:
     if preset := find_preset(text):
         return preset
+    is_word = re.fullmatch(r"[\w -]+", text) and not text.isdigit()  # and so no file's name
     raise BadValueError(
         f"{quoted(text)} is not a preset, a size such as 4.5bpw or 3.8GB, or a recipe file."
-        f"{'' if text.isdigit() else suggestion(text, _BY_NAME)} `ggmlq types` lists the presets."
+        f"{suggestion(text, _BY_NAME) if is_word else ''} `ggmlq types` lists the presets."
     )
 
 

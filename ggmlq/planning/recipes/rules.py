@@ -114,7 +114,9 @@ def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTens
     if not matched:
         where = "" if rule.layers is None else f" in layers {format_layers(chain(*rule.layers))}"
         near = suggestion(
-            re.sub(r"[\\^$]", "", rule.pattern.pattern), (t.name for t in model.tensors)
+            re.sub(r"[\\^$]", "", rule.pattern.pattern),
+            (t.name for t in model.tensors),
+            always=True,
         )
         raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
     changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)

@@ -103,7 +103,7 @@ class Translator:
         elif not found:
             raise table.error(
                 f"{quoted(pattern)} in {table.name(key)} matches no module of "
-                f"{printable(self._model.path)}.{suggestion(pattern, modules)[:-1]}"
+                f"{printable(self._model.path)}.{suggestion(pattern, modules, always=True)[:-1]}"
             )
         return found
 

@@ -14,7 +14,7 @@ from ..plan import Decision
 from ..presets.table import PRESETS, Preset, as_preset
 from ..weighting import Weighting
 from .allocation import spend
-from .sampled_errors import Choice, candidate_types, measure_choices
+from .sampled_errors import Choice, candidate_types, lacks_types, measure_choices
 from .sensitivity import sensitivities
 from .target import SizeTarget
 
@@ -78,7 +78,7 @@ class SizeFit:
             f"{8 * size / max(weights, 1):.3f}bpw ({size} bytes)" for size in (smallest, largest)
         )
         hint = ""
-        if budget < smallest and not self.weighting.importances.imatrix:
+        if budget < smallest and any(lacks_types(d.tensor, self.weighting) for d in self.decisions):
             hint = f" Smaller types need {option('imatrix')}."
         raise BadValueError(
             f"{printable(self.model.path)} cannot be made {self.target.text}: the reachable range "

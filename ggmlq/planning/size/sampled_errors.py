@@ -56,13 +56,21 @@ def _trial_effort(qtype: QType, effort: Effort) -> int:
     return EFFORTS.index("fast" if qtype in CODEBOOKS or effort == "fast" else "normal")
 
 
+def _fitting_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
+    fitting = (types for block, types in _CANDIDATES.items() if tensor.columns % block == 0)
+    return [qtype for qtype in next(fitting, []) if qtype in weighting.loadable_types]
+
+
+def lacks_types(tensor: TensorInfo, weighting: Weighting) -> bool:
+    """Whether an imatrix entry would let it be smaller."""
+    return any(weighting.is_lacking(tensor, qtype) for qtype in _fitting_types(tensor, weighting))
+
+
 def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
     """The last is a float type."""
     if tensor.size == 0:
         return [tensor.qtype]
-    fitting = (types for block, types in _CANDIDATES.items() if tensor.columns % block == 0)
-    types = [qtype for qtype in next(fitting, []) if not weighting.is_lacking(tensor, qtype)]
-    types = [qtype for qtype in types if qtype in weighting.loadable_types]
+    types = [t for t in _fitting_types(tensor, weighting) if not weighting.is_lacking(tensor, t)]
     return [*types, QType.BF16 if tensor.qtype is QType.BF16 else QType.F16]
 
 
