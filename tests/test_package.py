@@ -32,7 +32,7 @@ SIGNATURES = {
         "exclude_weights=None, estimate_importance=True, allow_estimated_importance=False, "
         "prune_layers=None, override_kv=None, keep_split=False, split_max_size=None, "
         "save_recipe=None, lora=None, arch=None, pre_tokenizer=None, mapping=None, "
-        "no_clobber=False"
+        "no_clobber=False, metadata=None"
     ),
     "calibrate_model": (
         "source, destination, *, text=None, tokens=None, threads=None, progress=None, lora=None, "

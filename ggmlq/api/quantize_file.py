@@ -18,6 +18,7 @@ from ..parsing.layer_lists import parse_layers
 from ..parsing.paths import StrPath, as_path
 from ..parsing.text_files import read_words
 from ..planning import targets
+from ..planning.metadata_edits import Metadata, read_metadata_edits
 from ..planning.options import Options, as_pairs, as_strings
 from ..planning.planner import inputs_for, make_plan
 from ..planning.presets.table import find_preset
@@ -73,6 +74,7 @@ def quantize_file(
     pre_tokenizer: str | None = None,
     mapping: Mapping[str, Any] | StrPath | None = None,
     no_clobber: bool = False,
+    metadata: Metadata = None,
 ) -> Report:
     """Quantize a model, streaming it. The destination ends up complete or untouched.
 
@@ -126,6 +128,7 @@ def quantize_file(
         if prune_layers is None
         else parse_layers(prune_layers, option("prune_layers")),
         override_kv=_overrides(override_kv),
+        metadata=read_metadata_edits(metadata),
         keep_split=keep_split,
         split_max_size=_optional_size(split_max_size),
     )
@@ -159,7 +162,8 @@ def quantize_file(
         def saved_recipe() -> str:
             return recipe_as_toml(plan_as_recipe(plan, [*options.include, *recipe.include]))
 
-        read = filter(None, [*inputs.paths, type_file, targets.recipe_path(target)])
+        settings = [type_file, options.metadata.path, targets.recipe_path(target)]
+        read = filter(None, [*inputs.paths, *settings])
         with outputs.writing(plan.layouts, saved_recipe, read) as files:
             outcomes = None if dry_run else run_plans([plan], inputs, files, threads, progress)[0]
     outputs.note_replaced()  # to the command line, since a second run should give the same report

@@ -65,6 +65,7 @@ _QUANTIZE_FLAGS = {
     "GGUF output": [
         ("--prune-layers", "LIST...", "drop these layers, such as 20,22-24"),
         ("--override-kv", "KEY=TYPE:VALUE...", "set metadata; TYPE is int, float, bool or str"),
+        ("--metadata", "FILE", "set or remove any keys, from JSON or TOML"),
         ("--keep-split", "", "write one shard for each shard of the source"),
         ("--split-max-size", "SIZE", "write shards of at most SIZE, such as 500M or 2G"),
     ],

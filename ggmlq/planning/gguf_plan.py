@@ -50,6 +50,8 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
     if not (size or recipe.rules):
         options = _without_idle_flags(options, preset, model.tied)
     overrides, weighting = parse_overrides(options.override_kv), Weighting(inputs, options)
+    edits = options.metadata.resolved(model.metadata)
+    options.metadata.warn_of_slips(model.metadata)
 
     mixture = _mixture(inputs, preset, overrides, options)
     decisions, unruled = _decide(model, preset, mixture, recipe, options)
@@ -63,7 +65,7 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
 
     def lay_out(named: Preset) -> list[FileLayout]:
         types = [decision.qtype for decision in decisions]
-        metadata = output_metadata(inputs, named, types, overrides)
+        metadata = output_metadata(inputs, named, types, overrides, edits)
         return _lay_out(path, metadata, decisions, model.shards, options)
 
     def total_size() -> int:

@@ -21,7 +21,7 @@ from .weighting import Weighting
 _MOST_ACCURATE_FIRST = "F16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 Q3_K Q2_K"
 _GGUF_ONLY = (
     "leave_output_tensor output_tensor_type token_embedding_type prune_layers override_kv "
-    "keep_split split_max_size"
+    "metadata keep_split split_max_size"
 )
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from ..containers.gguf_reader import SPLIT_KEYS
 from ..containers.imatrix import Imatrix
 from ..errors import BadValueError, option, quoted
+from ..model.general_keys import text_in
 from ..model.metadata import Kind, Value, encode_name, set_last
+from ..model.naming import last_name
 from ..qtype import QType
 from ..transforms.layers import KeepLayers
 from .inputs import Inputs
@@ -16,6 +18,7 @@ from .presets.table import Preset, find_preset
 _QUANTIZATION_VERSION = 2
 _GUESSED_FILE_TYPE = 1024
 _IMATRIX_STRING_BYTES = 127
+_IMATRIX_PATHS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
 _OVERRIDE_TYPES: dict[str, Any] = {
     "int": int,
     "float": float,
@@ -52,11 +55,18 @@ def _typed(value: object) -> Value:
 
 
 def output_metadata(
-    inputs: Inputs, preset: Preset, types: Sequence[QType], overrides: dict[str, Value]
+    inputs: Inputs,
+    preset: Preset,
+    types: Sequence[QType],
+    overrides: dict[str, Value],
+    edits: dict[str, Value | None],
 ) -> dict[str, Value]:
     """The keys are set in llama-quantize's order, so that equal files have equal bytes."""
     source, imatrix = inputs.model.metadata, inputs.importances.imatrix
     metadata = dict(source)
+    for key in _IMATRIX_PATHS:  # which an earlier quantizer may have left
+        if path := text_in(source, key):
+            metadata[key] = Value.of(Kind.STRING, last_name(path))
     set_last(metadata, "general.quantization_version", Value.of(Kind.U32, _QUANTIZATION_VERSION))
     set_last(metadata, "general.file_type", _file_type(source, preset, types))
     for key, value in (overrides | _imatrix_keys(imatrix)).items():
@@ -64,6 +74,11 @@ def output_metadata(
     if any(isinstance(edit, KeepLayers) for edit in inputs.spec.edits):
         key = f"{inputs.model.architecture}.block_count"
         set_last(metadata, key, source[key])
+    for key, edit in edits.items():
+        if edit is None and key not in overrides:
+            metadata.pop(key, None)
+        elif edit is not None and key not in overrides:
+            metadata[key] = edit
     return metadata
 
 
@@ -81,10 +96,10 @@ def _imatrix_keys(imatrix: Imatrix | None) -> dict[str, Value]:
     if imatrix is None:
         return {}
 
-    def text(value: str) -> Value:
-        return Value.of(
-            Kind.STRING, encode_name(value)[:_IMATRIX_STRING_BYTES].decode(errors="ignore")
-        )
+    def text(path: str) -> Value:
+        """Unlike llama-quantize's, it has no folders: they would be published with the file."""
+        name = encode_name(last_name(path))[:_IMATRIX_STRING_BYTES]
+        return Value.of(Kind.STRING, name.decode(errors="ignore"))
 
     keys = {"file": text(imatrix.path)}
     if imatrix.dataset:

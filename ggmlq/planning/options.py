@@ -7,6 +7,7 @@ from typing import Any
 from ..encoding.array_checks import Effort
 from ..errors import BadTypeError, BadValueError, quoted
 from ..qtype import QType
+from .metadata_edits import MetadataEdits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Options:
     allow_estimated_importance: bool = False
     prune_layers: list[int] = field(default_factory=list)
     override_kv: list[tuple[str, Any]] = field(default_factory=list)
+    metadata: MetadataEdits = field(default_factory=MetadataEdits)
     keep_split: bool = False
     split_max_size: int | None = None
 

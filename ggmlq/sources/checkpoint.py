@@ -33,6 +33,7 @@ from .bare import (
     recognise_image_model,
 )
 from .conversion_options import ConversionOptions
+from .description import described, with_merged_adapters
 from .dtypes import as_tensors
 from .hub import folder_at
 from .hub_address import HUB, split_location
@@ -55,7 +56,9 @@ class Converter:
     def of_converted_file(self, model: LazyModel) -> LazyModel:
         self._refuse(["arch", "pre_tokenizer", "mapping"], "is already converted")
         adapters = [_for_family(adapter, family_of(model)) for adapter in self._adapters()]
-        return merged_into_gguf(model, adapters) if adapters else model
+        if not adapters:
+            return model
+        return with_merged_adapters(merged_into_gguf(model, adapters), adapters)
 
     def of_weights_file(self) -> LazyModel:
         """A file of weights or an index of shards, which is bare unless a mapping is given."""
@@ -152,9 +155,10 @@ class Converter:
         texts = {"general.architecture": arch or _UNKNOWN}
         texts |= {f"safetensors.{key}": text for key, text in sorted(weights.notes.items())}
         metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
-        return LazyModel(
+        model = LazyModel(
             self.path, weights.format, list(tensors.values()), self.files, metadata, bare=True
         )
+        return described(model, checkpoint, adapters)
 
     def _deferred(self, refusal: GgmlqError) -> GgmlqError:
         """Reading a model is worth a delay; a download, or a conversion with options, is not."""
@@ -220,7 +224,7 @@ class Converter:
             metadata = _gguf_metadata(mapping, values, tensors, tokenizer)
             tensors += rope.tensors + extras.tensors
             model = LazyModel(self.path, "checkpoint", tensors, self.files, metadata, refusal=flaw)
-        return family.finish(model, Checkpoint(folder, config))
+        return described(family.finish(model, Checkpoint(folder, config)), original, adapters)
 
     def _text_model(
         self, stored: list[LazyTensor], whole: Settings, config: Settings, family: Family

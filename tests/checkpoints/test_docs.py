@@ -47,6 +47,12 @@ def test_a_folder_with_and_without_adapters(follow, capsys):
     assert "output.weight" in types_in("model.gguf")
 
 
+def test_metadata(follow):
+    checkpoint(Path("my-model"))
+    follow("checkpoints.md", "--metadata")
+    assert metadata_of("pirate.gguf")["general.base_model.0.name"] == "SmolLM2 135M"
+
+
 def test_a_bare_file(follow):
     save_file(random_tensors({"w": (4, 32)}), Path("weights.safetensors"))
     follow("checkpoints.md", "--arch")

@@ -42,7 +42,7 @@ def hub(folder, monkeypatch):
 def test_only_the_needed_files_are_fetched(hub, folder, convert):
     shard(folder, checkpoint(folder))
     needed = sorted(path.name for path in folder.iterdir())
-    for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.json", "README.md"):
+    for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.json", "figure.png"):
         (folder / name).touch()
     assert_close(convert("hf://owner/name@refs/pr/1"), float_tensors(folder))
     assert sorted(hub.asked) == [("owner/name", name, "refs/pr/1") for name in needed]

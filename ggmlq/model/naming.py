@@ -1,0 +1,87 @@
+"""Models' names, and the parts that GGUF's naming convention sees in them."""
+
+import re
+from typing import NamedTuple
+
+from .model import LazyModel
+
+HUB_PAGES = "https://huggingface.co/"
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+_SIZE = re.compile(r"(?:([0-9]{1,4})x)?([0-9]{1,6}(?:\.[0-9]{1,6})?)([KMBT])", re.I)
+_ACTIVE_SIZE = re.compile(r"A[0-9]{1,6}(?:\.[0-9]{1,6})?[KMBT]", re.I)
+_VERSION = re.compile(r"v[0-9]+(?:\.[0-9]+)*", re.I)
+_UNITS = "KMBT"
+_HASH = re.compile(r"[0-9a-f]{32,}", re.I)
+
+
+class NameParts(NamedTuple):
+    """The fields are named as the keys under `general.`. Those that a name lacks are empty."""
+
+    basename: str = ""
+    size_label: str = ""
+    finetune: str = ""
+    version: str = ""
+
+
+def last_name(path: str) -> str:
+    """Without its folders, whichever system wrote them."""
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def is_hash(name: str) -> bool:
+    return bool(_HASH.fullmatch(name))
+
+
+def reads_as_phi3(name: str) -> bool:
+    """llama.cpp drops the spaces after special tokens only for a model that is so named."""
+    return "phi-3" in name.lower() or "phi3" in name.lower()
+
+
+def words_of(name: str) -> list[str]:
+    return name.replace("-", " ").split()
+
+
+def as_title(name: str) -> str:
+    """`gemma-2-9b-it` is "Gemma 2 9b It", as llama.cpp's converter has it."""
+    return " ".join(
+        word.title()
+        if word.islower() and word[0].isalpha() and not _VERSION.fullmatch(word)
+        else word
+        for word in words_of(name)
+    )
+
+
+def parts_of(name: str, weights: int) -> NameParts:
+    """`Mistral-7B-Instruct-v0.2` has all four."""
+    words = words_of(name)
+    version = words.pop() if words[1:] and _VERSION.fullmatch(words[-1]) else ""
+    for at, word in enumerate(words):
+        if at and _is_size(word, weights):
+            active = bool(words[at + 1 :] and _ACTIVE_SIZE.fullmatch(words[at + 1]))
+            end = at + 1 + active
+            size = "-".join(words[at:end]).upper().replace("X", "x")
+            return NameParts("-".join(words[:at]), size, "-".join(words[end:]), version)
+    return NameParts("-".join(words), version=version) if version else NameParts()
+
+
+def _is_size(word: str, weights: int) -> bool:
+    """A number far from the count of weights is something else, such as a context of 128k."""
+    match = _SIZE.fullmatch(word)
+    if match is None:
+        return False
+    stated: float = (
+        int(match[1] or 1) * float(match[2]) * 1000 ** (_UNITS.index(match[3].upper()) + 1)
+    )
+    return weights / 8 <= stated <= weights * 2
+
+
+def counted_size_label(model: LazyModel) -> str:
+    """Such as 135M or 1.7B. Where there are experts, their number and the size with one: 8x7.2B."""
+    experts, weights = model.count_setting("expert_count"), model.size
+    if experts > 1:
+        weights = sum(t.size // experts if t.experts == experts else t.size for t in model.tensors)
+    power = min(max((len(str(weights)) - 1) // 3, 1), len(_UNITS))
+    number = weights / 1000**power
+    label = f"{number:.{0 if round(number) >= 10 else 1}f}{_UNITS[power - 1]}"
+    return f"{experts}x{label}" if experts > 1 else label

@@ -1,0 +1,162 @@
+"""The `metadata` option: keys to set or remove, from a JSON or TOML file or from a mapping."""
+
+import re
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from ..containers.gguf_reader import SPLIT_KEYS
+from ..errors import BadTypeError, BadValueError, option, printable, quoted, suggestion
+from ..model import general_keys as keys
+from ..model.metadata import Kind, Value
+from ..model.naming import reads_as_phi3
+from ..parsing.paths import StrPath, as_path
+from ..parsing.settings import shown
+from ..parsing.text_files import parse_json, read_text
+from ..remarks import object_to, warn
+
+Metadata = Mapping[str, Any] | StrPath | None
+
+_KEY = re.compile(r"[^\s.]+(?:\.[^\s.]+)*")
+_MOST_LEVELS = 8
+# llama.cpp's converter takes these lists of objects, and writes numbered keys for them.
+_NUMBERED = {"general.base_models": keys.BASE_MODEL, "general.datasets": keys.DATASET}
+_USUAL_KINDS = dict.fromkeys((*keys.TEXT_KEYS, *keys.TEXT_LIST_KEYS), Kind.STRING)
+_USUAL_KINDS |= {keys.SAMPLING + name: kind for name, kind in keys.SAMPLING_KINDS.items()}
+_FLOATS = (Kind.F32, Kind.F64)
+_WANTED = {Kind.STRING: "a string", Kind.BOOL: "true or false"} | dict.fromkeys(_FLOATS, "a number")
+
+
+class MetadataEdits(NamedTuple):
+    """Plain data. The types are settled only against a model, whose keys keep theirs."""
+
+    items: tuple[tuple[str, Any], ...] = ()
+    path: str | None = None
+
+    def resolved(self, source: Mapping[str, Value]) -> dict[str, Value | None]:
+        """None removes a key."""
+        edits: dict[str, Value | None] = {}
+        for key, given in self.items:
+            if key in _NUMBERED:
+                edits |= dict.fromkeys(
+                    old for old in source if old.startswith(f"{_NUMBERED[key]}.")
+                )
+                edits |= keys.numbered_keys(_NUMBERED[key], self._entries(key, given))
+            else:
+                edits[key] = None if given is None else self._value(key, given, source.get(key))
+        return edits
+
+    def warn_of_slips(self, source: Mapping[str, Value]) -> None:
+        old_name = keys.text_in(source, keys.NAME)
+        for key, given in self.items:
+            if key == keys.NAME and reads_as_phi3(str(given)) != reads_as_phi3(old_name):
+                object_to(
+                    f"{self._origin}: llama.cpp tokenizes by whether {key} holds 'phi-3' or "
+                    f"'phi3', and {shown(given)} changes that."
+                )
+            unknown = key not in source and key not in _USUAL_KINDS
+            if unknown and ("." not in key or key.startswith(keys.SAMPLING)):
+                near = suggestion(key, _USUAL_KINDS)
+                warn(f"{self._origin}: llama.cpp does not know the key {quoted(key)}.{near}")
+
+    @property
+    def _origin(self) -> str:
+        return printable(self.path) if self.path else option("metadata")
+
+    def _wrong(self, key: str, given: Any, wanted: str) -> BadValueError:
+        return BadValueError(
+            f"{self._origin}: {printable(key)} takes {wanted}, not {shown(given)}."
+        )
+
+    def _entries(self, key: str, given: Any) -> list[Mapping[str, str]]:
+        entries = [] if given is None else given
+        if not isinstance(entries, (list, tuple)) or not all(map(_is_entry, entries)):
+            raise self._wrong(key, given, 'a list such as [{"name": "...", "repo_url": "..."}]')
+        return list(entries)
+
+    def _value(self, key: str, given: Any, old: Value | None) -> Value:
+        given = given.tolist() if hasattr(given, "tolist") else given
+        is_list = isinstance(given, (list, tuple))
+        items = list(given) if is_list else [given]
+        kind = _USUAL_KINDS.get(key)
+        if kind is not None and is_list and key not in keys.TEXT_LIST_KEYS:
+            raise self._wrong(key, given, "one value")
+        if kind is None and old is not None:  # llama.cpp refuses a key of another type
+            kind = old.array_head[0] if old.kind is Kind.ARRAY else old.kind
+        if kind is None:
+            kind = _kind_for(items, is_list)
+            if not all(_fits(item, kind) for item in items):
+                raise self._wrong(key, given, "a string, number or boolean, or a list of one kind")
+        if not all(_fits(item, kind) for item in items):
+            raise self._wrong(key, given, _WANTED.get(kind, "a whole number"))
+        try:
+            if is_list or key in keys.TEXT_LIST_KEYS:
+                return Value.array(kind, items)
+            return Value.of(kind, given)
+        except BadValueError:
+            raise self._wrong(key, given, f"what {kind.name} can hold") from None
+
+
+def _is_entry(entry: object) -> bool:
+    return isinstance(entry, Mapping) and all(isinstance(text, str) for text in entry.values())
+
+
+def _fits(item: object, kind: Kind) -> bool:
+    if kind is Kind.BOOL or isinstance(item, bool):
+        return kind is Kind.BOOL and isinstance(item, bool)
+    if kind is Kind.STRING:
+        return isinstance(item, str)
+    return isinstance(item, Real if kind in _FLOATS else Integral)
+
+
+def _kind_for(items: list[Any], is_list: bool) -> Kind:
+    """Whole numbers are unsigned alone and signed in a list, as llama.cpp's own mostly are."""
+    if all(isinstance(item, str) for item in items):
+        return Kind.STRING
+    if all(isinstance(item, bool) for item in items):
+        return Kind.BOOL
+    if not all(isinstance(item, Integral) for item in items):
+        return Kind.F32
+    if is_list or items[0] < 0:
+        return Kind.I32 if min(items) >= -(2**31) and max(items) < 2**31 else Kind.I64
+    return Kind.U32 if items[0] < 2**32 else Kind.U64
+
+
+def read_metadata_edits(given: Metadata) -> MetadataEdits:
+    if given is None:
+        return MetadataEdits()
+    path = None if isinstance(given, Mapping) else as_path(given, "metadata")
+    document = given if isinstance(given, Mapping) else _read(str(path))
+    origin = printable(path) if path else option("metadata")
+    items: dict[str, Any] = {}
+    for key, value in _flattened(document, "", origin):
+        removes_architecture = key == "general.architecture" and value is None
+        if not _KEY.fullmatch(key) or key in SPLIT_KEYS or removes_architecture:
+            raise BadValueError(f"{origin} cannot change the key {quoted(key)}.")
+        if key in items:
+            raise BadValueError(f"{origin} sets the key {quoted(key)} twice.")
+        items[key] = value
+    return MetadataEdits(tuple(items.items()), path)
+
+
+def _read(path: str) -> dict[str, Any]:
+    import tomllib  # late, since few runs need it
+
+    text = read_text(path)
+    if path.lower().endswith(".json") or text.lstrip().startswith("{"):
+        return parse_json(text, path, unique_keys=True)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadValueError(f"{printable(path)} is not JSON, nor valid TOML: {error}.") from None
+
+
+def _flattened(table: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:
+    """Tables within tables, which TOML makes of dotted keys, give dotted keys again."""
+    for name, value in table.items():
+        if not isinstance(name, str):
+            raise BadTypeError(f"The keys of {origin} must be strings, not {quoted(name)}.")
+        if isinstance(value, Mapping) and prefix.count(".") < _MOST_LEVELS:
+            yield from _flattened(value, f"{prefix}{name}.", origin)
+        else:
+            yield prefix + name, value

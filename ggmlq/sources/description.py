@@ -1,0 +1,162 @@
+"""Making a converted model say what it is, from its card, its name and its sampling defaults."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from ..containers.folder import Folder
+from ..containers.recognise import refuse_impostors
+from ..errors import GgmlqError, option, printable
+from ..families.family import Checkpoint
+from ..model import general_keys as keys
+from ..model.metadata import Kind, Value
+from ..model.model import Container, LazyModel
+from ..model.naming import as_title, counted_size_label, last_name, parts_of, reads_as_phi3
+from ..parsing.front_matter import FrontMatter, UnreadableError
+from ..parsing.settings import Settings
+from ..parsing.text_files import MAX_TEXT_BYTES
+from ..remarks import warn
+from ..transforms.adapter import Adapter
+from .hub_address import is_folder, split_location
+from .model_names import as_text, folder_name, is_telling, reference_to
+from .sampling import sampling_keys
+
+CARD = "README.md"
+_PHI3 = "Phi-3"  # the name that its tokenizer leaves in the metadata
+
+# A key under `general.`, and what cards call it.
+_CARD_TEXTS = {
+    "author": ("author", "model_author", "model_creator"),
+    "organization": ("organization", "model_organization"),
+    "description": ("description", "model_description"),
+    "license": ("license",),
+    "license.name": ("license_name",),
+    "license.link": ("license_link",),
+}
+
+
+class Card:
+    """What cannot be read counts as absent, with a warning."""
+
+    def __init__(self, folder: Folder | None) -> None:
+        self._front, self.exists = FrontMatter(""), False
+        self._origin = printable(os.path.join(folder.path, CARD)) if folder else ""
+        try:
+            if folder and folder.find(CARD):
+                self.exists = True
+                self._front = FrontMatter(_card_text(folder))
+        except UnreadableError as error:
+            self._warn(f"{self._origin}: the front matter is left out, since {error}.")
+        except (GgmlqError, OSError) as error:
+            self._warn(f"The model card is left out: {printable(error)}")
+
+    def texts(self, *names: str) -> list[str]:
+        """Of all these keys, without repeats."""
+        found = []
+        for name in names:
+            try:
+                found += self._front.texts(name)
+            except UnreadableError as error:
+                self._warn(f"{self._origin}: {name} is left out, since {error}.")
+        return list(dict.fromkeys(found))
+
+    def first(self, *names: str) -> str:
+        """Of the first of these keys that is set. A list, as of two licences, is joined."""
+        return next((",".join(texts) for name in names if (texts := self.texts(name))), "")
+
+    def _warn(self, problem: str) -> None:
+        warn(f"{problem} Correct it, or set the keys with {option('metadata', 'FILE')}.")
+
+
+def _card_text(folder: Folder) -> str:
+    """A stray byte in the prose below must not cost the front matter."""
+    with closing(folder.open(CARD)) as file:
+        data = file.head(MAX_TEXT_BYTES)
+        if data.startswith(b"version https://git-lfs"):
+            refuse_impostors(file)
+    text = data.decode(json.detect_encoding(data), "replace")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> LazyModel:
+    if model.container is not Container.GGUF:
+        return model
+    folder, config = checkpoint.folder, checkpoint.config
+    file = None if is_folder(model.path) else split_location(model.path)[1]
+    # What lies beside a lone file may be about anything.
+    own_folder = folder if file is None or config.values else None
+    card = Card(own_folder)
+    name = _name(card, own_folder, config, file)
+    if not name and model.architecture != "unknown":
+        name = str(config.get("model_type", model.architecture))
+    found = keys.text_values({"general.type": "model"})
+    found |= name_keys(name, model.size, counted_size_label(model))
+    found |= card_keys(card)
+    if own_folder:
+        found |= sampling_keys(own_folder)
+    metadata = {"general.architecture": model.metadata["general.architecture"]} | found
+    metadata |= model.metadata  # a mapping's own keys win
+    if name and model.setting(keys.NAME) in (None, _PHI3):
+        title = _for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
+        metadata[keys.NAME] = Value.of(Kind.STRING, title)
+    return with_merged_adapters(replace(model, metadata=metadata), adapters)
+
+
+def _for_tokenizer(title: str, is_phi3: bool) -> str:
+    """Under the wrong kind of name, llama.cpp tokenizes differently or refuses the file."""
+    title = re.sub("(phi)[- ]?3", r"\1-3" if is_phi3 else r"\1 3", title, flags=re.I)
+    return f"{title} ({_PHI3})" if is_phi3 and not reads_as_phi3(title) else title
+
+
+def _name(card: Card, folder: Folder | None, config: Settings, file: str | None) -> str:
+    """config.json comes last, because a fine-tune's names the model that it started from."""
+    stated = last_name(card.first("model_name", "name"))
+    if is_telling(stated, published=True):  # trainers put their output folder there
+        return stated
+    names = [folder_name(folder.path)] if folder else []
+    if file:
+        names.append(as_text(os.path.splitext(file.removesuffix(".index.json"))[0]))
+    names.append(as_text(last_name(str(config.get("_name_or_path", "")))))
+    return next((name for name in names if is_telling(name, published=card.exists)), "")
+
+
+def name_keys(name: str, weights: int, size_label: str) -> dict[str, Value]:
+    """`size_label` is for a name that has none."""
+    parts = parts_of(name, weights)
+    parts = parts._replace(size_label=parts.size_label or size_label)
+    texts = {"name": name if " " in name else as_title(name)} | parts._asdict()
+    return keys.text_values({f"general.{key}": text for key, text in texts.items()})
+
+
+def card_keys(card: Card) -> dict[str, Value]:
+    found = keys.text_values(
+        {f"general.{key}": card.first(*names) for key, names in _CARD_TEXTS.items()}
+    )
+    bases, datasets = card.texts("base_model", "base_models"), card.texts("datasets", "dataset")
+    found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(base) for base in bases])
+    found |= keys.numbered_keys(keys.DATASET, [reference_to(x, "datasets/") for x in datasets])
+    lists = {
+        "general.tags": card.texts("tags", "pipeline_tag"),
+        "general.languages": card.texts("languages", "language"),
+    }
+    return found | {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}
+
+
+def with_merged_adapters(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel:
+    """They follow any that an earlier conversion merged."""
+    if not adapters:
+        return model
+    names = keys.texts_in(model.metadata, keys.MERGED_NAMES)
+    scales = model.setting(keys.MERGED_SCALES)
+    if not (isinstance(scales, list) and len(scales) == len(names)):
+        names, scales = [], []
+    names += [folder_name(adapter.folder.path) for adapter in adapters]
+    scales += [adapter.strength for adapter in adapters]
+    merged = {
+        keys.MERGED_NAMES: Value.array(Kind.STRING, names),
+        keys.MERGED_SCALES: Value.array(Kind.F32, scales),
+    }
+    return replace(model, metadata=model.metadata | merged)
