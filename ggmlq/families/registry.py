@@ -1,9 +1,9 @@
 """Finding a model's family. Each module here that has a list `FAMILIES` contributes those."""
 
-import os
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from pkgutil import iter_modules
 
 from ..containers.legacy import Dialect
 from ..errors import BadValueError, printable
@@ -20,10 +20,9 @@ _UNKNOWN = Family()
 
 @cache
 def all_families() -> list[Family]:
-    files = os.listdir(os.path.dirname(__file__))
-    names = {name.partition(".")[0] for name in files if name.endswith((".py", ".pyc"))}
+    names = {found.name for found in iter_modules(import_module(".", __package__).__path__)}
     families: list[Family] = []
-    for name in sorted(names.difference(_SLOW_TO_LOAD, ["__init__"])):
+    for name in sorted(names.difference(_SLOW_TO_LOAD)):
         families += getattr(import_module(f".{name}", __package__), "FAMILIES", [])
     return families
 
