@@ -85,6 +85,8 @@ class Family:
     prepare: Callable[[list[LazyTensor], Checkpoint], list[LazyTensor]] = lambda stored, _: stored
     # For settings that only the tensors reveal.
     reconfigure: Callable[[Settings, list[LazyTensor]], Settings] = lambda config, stored: config
+    # In the fused stack that an adapter knows, gate and up alternate, and inputs come first.
+    experts_alternate: bool = False
     table: Table | None = None
     finish: Callable[[LazyModel, Checkpoint], LazyModel] = lambda model, checkpoint: model
 
@@ -95,6 +97,8 @@ class Family:
     norm_elsewhere: Callable[[Tags], str | None] = lambda tags: None
     predicts_tokens: bool = True  # an encoder does not
     layer_patterns: tuple[LayerPattern, ...] = ()
+    # Given the model and how many layers it will have: keys to set, without their prefix.
+    after_layer_edit: Callable[[LazyModel, int], dict[str, Value]] = lambda model, layers: {}
     # The stacks that lose layers together, with the keys that count their layers.
     stacks: Mapping[str, str] = field(default_factory=lambda: {MAIN_STACK: "block_count"})
     shared_from_first_layer: tuple[str, ...] = ()  # parts that a layer without its own takes there

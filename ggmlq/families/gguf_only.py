@@ -8,7 +8,7 @@ from .layer_metadata import LINEAR_ATTENTION, sliding_window
 # The periods of sliding-window attention that llama.cpp assumes.
 _FULL_ATTENTION_LAST = {
     "afmoe": 4, "cohere2": 4, "exaone-moe": 4, "exaone4": 4, "gemma-embedding": 6, "gemma2": 2,
-    "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "llama4": 4, "olmo2": 4, "plamo3": 8,
+    "gemma3": 6, "gemma3n": 5, "llama4": 4, "olmo2": 4, "plamo3": 8,
 }  # fmt: skip
 _FULL_ATTENTION_FIRST = {"cohere2moe": 4, "modern-bert": 3, "smallthinker": 4}
 _LAYERS_OF_70B = {"olmo": 80, "deci": 80, "jais2": 68}

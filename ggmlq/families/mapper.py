@@ -109,7 +109,7 @@ class Mapper:
                 raise self._error(name, f"is there, but config.json lacks {idle[0].rule.when}.")
             near = suggestion(name, (p for rule in self._rules for p in rule.sources))
             raise self._error(name, f"matches no rule of {title}; see {option('mapping')}.{near}")
-        if len(found) > 1 and not all(placement.rule.rows for placement in found):
+        if len(found) > 1 and not all(p.rule.rows or p.rule.steps for p in found):
             first, second = (quoted(placement.rule.sources[0]) for placement in found[:2])
             raise self._error(name, f"matches twice in {title}: {first} and {second}.")
         for placement in found:
@@ -181,7 +181,7 @@ class Mapper:
     def unbuild(self, placement: Placement, tensor: LazyTensor) -> Tensors:
         """The inverse of `build`, for the built-in tables. Rows that were cut off become zeros."""
         rule, config, count = placement.rule, self.config, len(placement.sources)
-        ranks = (2,) if rule.transpose or rule.rows else (1, 2)
+        ranks = (2,) if rule.transpose or rule.rows else (1, 2, len(rule.shape or ()))
         if len(tensor.shape) not in ranks or not tensor.size or tensor.shape[0] % count:
             raise self._error(tensor.name, f"has the unexpected shape {tensor.shape}.")
         tensor = views.as_float32(tensor)

@@ -32,6 +32,7 @@ class Tags(NamedTuple):
     role: Role = Role.OTHER
     kept: str | None = None  # why no preset or rule converts it
     locked: bool = False  # and `include` does not either
+    native: bool = False  # trained in its quantized type, so no other type holds it better
 
     @property
     def block(self) -> int | None:

@@ -159,6 +159,13 @@ def row_runs(matrix: LazyTensor, period: int, first: int, count: int) -> LazyTen
     return from_rows(matrix, (runs * count, *rest), matrix.qtype, rows)
 
 
+def runs_in_each(stack: LazyTensor, period: int, first: int, count: int) -> LazyTensor:
+    """`row_runs` of each matrix, whose rows `period` must divide."""
+    matrices, rows, *rest = stack.shape
+    runs = row_runs(replace(stack, shape=(matrices * rows, *rest)), period, first, count)
+    return replace(runs, shape=(matrices, rows // period * count, *rest))
+
+
 def _picked_rows(tensor: LazyTensor, wanted: NDArray[Any]) -> Bytes:
     """For rows that lie close together."""
     low = int(wanted.min())

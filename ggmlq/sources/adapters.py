@@ -30,11 +30,10 @@ _PLAIN_KEYS = frozenset(
     layers_pattern layers_to_transform loftq_config lora_alpha lora_bias lora_dropout lora_ga_config
     megatron_config megatron_core merge_weights modules_to_save modules_to_tie peft_type
     peft_version qalora_group_size r rank_pattern revision runtime_config target_modules
-    target_modules_to_tie task_type trainable_token_indices use_dora use_rslora""".split()
+    target_modules_to_tie target_parameters task_type trainable_token_indices use_dora
+    use_rslora""".split()
 )
-_VARIANT_KEY = re.compile(
-    r"use_.*|.*_config|alora_invocation_tokens|layer_replication|target_parameters|enable_lora"
-)
+_VARIANT_KEY = re.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication|enable_lora")
 
 
 def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:

@@ -14,7 +14,7 @@ from ..encoding.array_checks import Bytes, Floats
 from ..encoding.pieces import Piece
 from ..errors import quoted
 from ..model.tensor import LazyTensor
-from ..model.views import float_rows, from_rows, transposed
+from ..model.views import float_rows, from_rows, matrix_of, stack_of, transposed
 from ..parsing.settings import Settings
 from ..qtype import COPY_ONLY, FLOATS, INTEGERS, QType
 from ..remarks import warn
@@ -87,7 +87,8 @@ def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
         if entry.dtype in _FP8 and len(found) > 1:
             raise entry.error(f"has two scales, {quoted(found[0])} and {quoted(found[1])}")
         if entry.dtype in _FP8 and found:
-            tensors[entry.name] = _with_scales(entry, by_name[found[0]], config)
+            codes, scale = tensors[entry.name], tensors[found[0]]
+            tensors[entry.name] = _with_scales(codes, scale, by_name[found[0]], config)
             scales.add(found[0])
         elif entry.dtype in _FP8:
             unscaled.append(entry)
@@ -123,8 +124,9 @@ def _check_plain_cast(unscaled: list[Entry], entries: Sequence[Entry], expected:
             )
 
 
-def _with_scales(entry: Entry, scale_entry: Entry, config: Settings) -> LazyTensor:
-    codes, scale = _plain_tensor(entry), _plain_tensor(scale_entry)
+def _with_scales(
+    codes: LazyTensor, scale: LazyTensor, scale_entry: Entry, config: Settings
+) -> LazyTensor:
     if scale.qtype in INTEGERS:
         raise scale_entry.error(f"holds integers, so it is no scale known here; {USE_FLOATS}")
 
@@ -134,10 +136,13 @@ def _with_scales(entry: Entry, scale_entry: Entry, config: Settings) -> LazyTens
         return values.view(np.uint8)
 
     if scale.size == 1:
-        return LazyTensor(
-            entry.name, entry.shape, QType.F32, read_with_one_scale, checkpoint_names=(entry.name,)
+        return replace(codes, read=read_with_one_scale)
+    if len(codes.shape) == 3 and codes.size and scale.shape[:1] == codes.shape[:1]:  # experts
+        return stack_of(
+            codes.shape[0],
+            lambda n: _with_scales(matrix_of(codes, n), matrix_of(scale, n), scale_entry, config),
         )
-    height, width = _block_shape(entry, scale_entry, config)
+    height, width = _block_shape(codes.shape, scale.shape, scale_entry, config)
 
     def rows(first: int, stop: int) -> Floats:
         values = float_rows(codes, first, stop)
@@ -152,23 +157,25 @@ def _with_scales(entry: Entry, scale_entry: Entry, config: Settings) -> LazyTens
     return from_rows(codes, codes.shape, QType.F32, rows)
 
 
-def _block_shape(entry: Entry, scale: Entry, config: Settings) -> list[int]:
+def _block_shape(
+    shape: tuple[int, ...], scales: tuple[int, ...], scale: Entry, config: Settings
+) -> list[int]:
     """How many rows and columns share a scale."""
-    grid, quantization = (*scale.shape, 1)[:2], config.section("quantization_config")
-    if len(entry.shape) == 2 and len(scale.shape) in (1, 2) and 0 not in (*grid, *entry.shape):
-        axes = list(zip(entry.shape, grid, strict=True))
+    grid, quantization = (*scales, 1)[:2], config.section("quantization_config")
+    if len(shape) == 2 and len(scales) in (1, 2) and 0 not in (*grid, *shape):
+        axes = list(zip(shape, grid, strict=True))
         even = [size // count if size % count == 0 else 0 for size, count in axes]
         candidates = [[_USUAL_BLOCK] * 2, even]
         if quantization.get("weight_block_size") is not None:
             candidates = [quantization.indices("weight_block_size")]
-        if len(scale.shape) == 1:
+        if len(scales) == 1:
             candidates = []
-        for block in (*candidates, [1, entry.shape[1]]):
+        for block in (*candidates, [1, shape[1]]):
             if len(block) == 2 and 0 not in block:
-                needed = tuple(-(-size // n) for size, n in zip(entry.shape, block, strict=True))
+                needed = tuple(-(-size // n) for size, n in zip(shape, block, strict=True))
                 if needed == grid:
                     return block
     raise scale.error(
         f"has shape {scale.shape}, which is not one scale per tensor, row or block of "
-        f"{entry.shape}; check weight_block_size in config.json"
+        f"{shape}; check weight_block_size in config.json"
     )

@@ -31,21 +31,30 @@ class Adapter:
     def error(self, tensor: LazyTensor, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self.path)}: {tensor.label} {problem}")
 
-    def _setting(self, module: str, table: str, key: str) -> tuple[Settings, str]:
-        patterns = self.config.section(table)
+    def _target_name(self, module: str, parameter: str) -> str:
+        """What the patterns are matched with: the module's name, or that of its parameter."""
         module = self._saved_names.get(module, module)
+        name = f"{module.replace('.base_layer', '')}.{parameter}"
+        targets = self.config.strings("target_parameters", [])
+        is_target = any(f".{name}".endswith(f".{target}") for target in targets)
+        return name if is_target or parameter != "weight" else module
+
+    def _setting(self, name: str, table: str, key: str) -> tuple[Settings, str]:
+        patterns = self.config.section(table)
         for pattern in patterns.values:
             where = f"{printable(self.config.origin)}: {table}"
-            if compile_pattern(rf"(?:.*\.)?(?:{pattern})", where).fullmatch(module):
+            if compile_pattern(rf"(?:.*\.)?(?:{pattern})", where).fullmatch(name):
                 return patterns, pattern
         return self.config, key
 
-    def rank(self, module: str) -> float:
-        holder, key = self._setting(module, "rank_pattern", "r")
+    def rank(self, module: str, parameter: str = "weight") -> float:
+        holder, key = self._setting(self._target_name(module, parameter), "rank_pattern", "r")
         return holder.positive(key, 8)
 
-    def scale(self, module: str) -> float:
-        holder, key = self._setting(module, "alpha_pattern", "lora_alpha")
-        rank = self.rank(module)
+    def scale(self, module: str, parameter: str = "weight") -> float:
+        holder, key = self._setting(
+            self._target_name(module, parameter), "alpha_pattern", "lora_alpha"
+        )
+        rank = self.rank(module, parameter)
         divisor = math.sqrt(rank) if self.config.flag("use_rslora") else rank
         return self.strength * holder.number(key, 8) / divisor

@@ -31,6 +31,7 @@ class BaseLayout:
     ties: Mapping[str, str] = field(default_factory=dict)
     stored_transposed: Callable[[str], bool] | None = None
     resizable: bool = False  # whether a saved embedding may have another number of rows
+    experts_alternate: bool = False  # as in Family
 
 
 def merge(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -> Tensors:
@@ -196,7 +197,7 @@ class _ModuleMerger:
         self._changed[weight.name] = merged
 
 
-def _computed(like: LazyTensor, rows: Callable[[int, int], Floats]) -> LazyTensor:
+def computed(like: LazyTensor, rows: Callable[[int, int], Floats]) -> LazyTensor:
     def quietly(first: int, stop: int) -> Floats:
         with np.errstate(all="ignore"):  # the encoder refuses what is not finite
             return rows(first, stop)
@@ -215,14 +216,14 @@ def _plus_product(
         backend().add_product(values, factor, recent.get(right, partial(float_rows, right)))
         return values
 
-    return _computed(weight, rows)
+    return computed(weight, rows)
 
 
 def _plus_vector(bias: LazyTensor, extra: LazyTensor, scale: float) -> LazyTensor:
     def rows(first: int, stop: int) -> Floats:
         return float_rows(bias, first, stop) + np.float32(scale) * float_rows(extra, first, stop)
 
-    return _computed(bias, rows)
+    return computed(bias, rows)
 
 
 def _squared_lengths(rows: Floats) -> Floats:
@@ -237,7 +238,7 @@ def _with_row_lengths(weight: LazyTensor, lengths: LazyTensor) -> LazyTensor:
         values *= float_rows(lengths, first, stop) / np.sqrt(_squared_lengths(values))[:, None]
         return values
 
-    return _computed(weight, rows)
+    return computed(weight, rows)
 
 
 def _with_column_lengths(weight: LazyTensor, lengths: LazyTensor) -> LazyTensor:
@@ -249,4 +250,4 @@ def _with_column_lengths(weight: LazyTensor, lengths: LazyTensor) -> LazyTensor:
             energies += _squared_lengths(np.ascontiguousarray(values.T))
         return np.asarray(lengths.read_floats() / np.sqrt(energies), np.float32)
 
-    return _computed(weight, lambda first, stop: float_rows(weight, first, stop) * factors())
+    return computed(weight, lambda first, stop: float_rows(weight, first, stop) * factors())

@@ -10,9 +10,11 @@ from ..families.mapping import TensorMapping, mapping_of
 from ..families.registry import family_of
 from ..model.model import Container, LazyModel
 from ..model.tensor import Tensors
+from ..model.views import added
 from ..parsing.settings import Settings
 from .adapter import Adapter
-from .lora import BaseLayout, merge
+from .lora import BaseLayout
+from .lora_experts import merge_with_experts
 
 
 def _config_of(model: LazyModel, mapping: TensorMapping, tied: bool) -> Settings:
@@ -24,7 +26,8 @@ def _config_of(model: LazyModel, mapping: TensorMapping, tied: bool) -> Settings
 
 
 def merged_into_gguf(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel:
-    mapping = mapping_of(family_of(model)) if model.container is Container.GGUF else None
+    family = family_of(model)
+    mapping = mapping_of(family) if model.container is Container.GGUF else None
     if mapping is None:
         raise BadValueError(
             f"{option('lora')} cannot tell which tensors of {printable(model.path)} an adapter "
@@ -39,12 +42,19 @@ def merged_into_gguf(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel
     placements = {name: found for name in stored if (found := placement_of(name, mapping))}
     sources: Tensors = {}
     for name, placement in placements.items():
-        sources |= mapper.unbuild(placement, stored[name])
+        for source, part in mapper.unbuild(placement, stored[name]).items():
+            # Targets that share a source each give their own rows, and zeros for the others.
+            sources[source] = added(sources[source], part) if source in sources else part
 
-    layout = BaseLayout(mapping.optional_prefix, mapper.ties(), mapper.stored_transposed)
+    layout = BaseLayout(
+        mapping.optional_prefix,
+        mapper.ties(),
+        mapper.stored_transposed,
+        experts_alternate=family.experts_alternate,
+    )
     changed: Tensors = {}
     for adapter in adapters:
-        changed |= merge(sources | changed, adapter, layout)
+        changed |= merge_with_experts(sources | changed, adapter, layout)
     sources |= changed
 
     for name, placement in placements.items():

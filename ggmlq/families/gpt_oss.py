@@ -1,0 +1,191 @@
+"""gpt-oss, whose experts were trained and published as MXFP4."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from ..encoding.array_checks import Bytes
+from ..encoding.pieces import Piece
+from ..errors import BadValueError, printable, quoted
+from ..model import views
+from ..model.metadata import Kind, Value
+from ..model.model import LazyModel
+from ..model.tags import Tags
+from ..model.tensor import LazyTensor, TensorInfo
+from ..parsing.settings import Settings
+from ..qtype import QType
+from .experts import (
+    LAYER,
+    MLP,
+    check_expert_counts,
+    misshapen,
+    norms_before,
+    routed_rules,
+    with_feed_forward,
+    with_target,
+)
+from .family import Checkpoint, Extras, Family, Table
+from .layer_metadata import sliding_window
+from .llama import llama_table
+from .naming import ggml_tags
+from .rope import rope_section, rope_settings
+from .tables import with_own_output
+
+_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)", re.S)
+_USUAL_ROPE = {
+    "rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False
+}  # fmt: skip
+_MXFP4_MOE = 38  # general.file_type
+_BLOCK = np.dtype([("exponent", "u1"), ("front", "<u8"), ("back", "<u8")])
+_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
+_NIBBLE = np.uint64(4)
+_NO_NUMBER = 255
+
+
+def _table() -> Table:
+    count, width, inner = "num_local_experts", "hidden_size", "intermediate_size"
+    table = llama_table(
+        reorder=False,
+        qkv_bias=True,
+        output_bias=True,
+        requires={"attention_bias": [True], "swiglu_limit": [7], "swiglu_alpha": [1.702]},
+        head_dim=64,
+        rms_norm_eps=1e-5,
+        rope_theta=150000,
+        sliding_window=128,
+        num_experts_per_tok=4,
+    )
+    router, *stacks = routed_rules(count, inner, "router")
+    biases = [
+        {
+            "from": f"{MLP}.experts.{x}_proj.bias",
+            "to": f"blk.{{n}}.ffn_{x}_exps.bias",
+            "shape": [count, outputs],
+            "float32": True,
+        }
+        for x, outputs in (("gate", inner), ("up", inner), ("down", width))
+    ]
+    sinks = {
+        "from": f"{LAYER}.self_attn.sinks",
+        "to": "blk.{n}.attn_sinks.weight",
+        "shape": ["num_attention_heads"],
+    }
+    metadata = {
+        "attention.sliding_window": "sliding_window",
+        "expert_count": count,
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": inner,
+    }
+    table = with_target(table, "blk.{n}.ffn_norm.weight", "blk.{n}.post_attention_norm.weight")
+    rules = [router | {"bias": True}, *stacks, *biases, sinks]
+    return with_feed_forward(table, rules, metadata) | {"rope": False}
+
+
+def _extras(config: Settings) -> Extras:
+    check_expert_counts(config, "num_local_experts")
+    for layer, kind in enumerate(config.typed("layer_types", list, [])):
+        if kind != ("sliding_attention", "full_attention")[layer % 2]:
+            raise config.wrong("layer_types", "sliding_attention and full_attention in turn")
+    rope = rope_section(config).values or _USUAL_ROPE
+    # llama.cpp rounds the ends of YaRN's ramp, which the published models do not. All its users
+    # live with that, and the key is there for a build that follows it.
+    truncate = rope.get("truncate")
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    values, _ = rope_settings(config.changed(**{key: {**rope, "truncate": None}}))
+    if rope.get("rope_type", rope.get("type")) == "llama3":
+        raise config.error("llama.cpp has no llama3 rope scaling for this architecture")
+    if isinstance(truncate, bool):
+        values["rope.scaling.yarn_truncate"] = Value.of(Kind.BOOL, truncate)
+    return Extras(values, [])
+
+
+def _prepare(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+    """As `stacked_experts`. Here gate and up alternate, and float matrices are transposed."""
+    where, by_name = printable(checkpoint.folder.path), {t.name: t for t in stored}
+    tensors = []
+    for tensor in stored:
+        found = _EXPERTS.fullmatch(tensor.name)
+        if found is None:
+            tensors.append(tensor)
+            continue
+        owner, projection, kind = found.groups()
+        stem = f"{owner}.{projection}_proj"
+        if kind == "_scales" and f"{stem}_blocks" in by_name:
+            continue
+        if kind in ("_blocks", "_scales"):
+            stack = _repacked(stem, by_name, where)
+        elif len(tensor.shape) != (2 if kind else 3) or not tensor.size:
+            raise misshapen(where, tensor, "and is no stack of experts")
+        else:
+            stack = tensor if kind else views.each_transposed(tensor)
+        role = "bias" if kind == "_bias" else "weight"
+        if projection == "down":
+            tensors.append(replace(stack, name=f"{stem}.{role}"))
+            continue
+        if stack.shape[1] % 2:
+            raise misshapen(where, tensor, "which does not halve into a gate and an up projection")
+        for first, half in enumerate(("gate", "up")):
+            name = f"{owner}.{half}_proj.{role}"
+            tensors.append(replace(views.runs_in_each(stack, 2, first, 1), name=name))
+    return tensors
+
+
+def _repacked(stem: str, stored: dict[str, LazyTensor], where: str) -> LazyTensor:
+    """The same codes and exponents in GGML's order.
+
+    A checkpoint's byte j holds codes 2j and 2j + 1 of its block, and GGML's j and j + 16.
+    """
+    for name in (f"{stem}_blocks", f"{stem}_scales"):
+        if name not in stored:
+            raise BadValueError(
+                f"{where}: tensor {quoted(name)} is missing. Is the checkpoint complete?"
+            )
+        if stored[name].qtype is not QType.I16:  # which unsigned bytes are widened to
+            raise misshapen(where, stored[name], "and does not hold MXFP4's bytes")
+    blocks, scales = stored[f"{stem}_blocks"], stored[f"{stem}_scales"]
+    if len(scales.shape) != 3 or not scales.size or blocks.shape != (*scales.shape, 16):
+        raise misshapen(where, blocks, f"which is not 16 bytes for each of {scales.shape} scales")
+
+    def read(piece: Piece) -> Bytes:
+        first, count = piece.start // 32, piece.size // 32
+        exponents = scales.read(Piece(first, count)).view("<i2")
+        if (exponents == _NO_NUMBER).any():
+            raise misshapen(where, scales, "and holds a NaN. Download the model again")
+        pairs = blocks.read(Piece(16 * first, 16 * count)).view("<u8").reshape(count, 4)
+        codes = (pairs | pairs << _NIBBLE) & _LOW_NIBBLES  # one in each byte
+        out = np.empty(count, _BLOCK)
+        out["exponent"] = exponents
+        out["front"] = codes[:, 0] | codes[:, 2] << _NIBBLE
+        out["back"] = codes[:, 1] | codes[:, 3] << _NIBBLE
+        return out.view(np.uint8)
+
+    shape = (*scales.shape[:2], 32 * scales.shape[2])
+    return replace(blocks, shape=shape, qtype=QType.MXFP4, read=read)
+
+
+def _finish(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+    if any(tensor.qtype is QType.MXFP4 for tensor in model.tensors):
+        file_type = {"general.file_type": Value.of(Kind.U32, _MXFP4_MOE)}
+        model = replace(model, metadata=model.metadata | file_type)
+    return with_own_output(model, checkpoint)
+
+
+def _tags(tensor: TensorInfo) -> Tags:
+    return ggml_tags(tensor)._replace(native=tensor.qtype is QType.MXFP4 and len(tensor.shape) == 3)
+
+
+GPT_OSS = Family(
+    architecture="gpt-oss",
+    tag=_tags,
+    model_types=("gpt_oss",),
+    extras=_extras,
+    prepare=_prepare,
+    experts_alternate=True,
+    table=_table(),
+    finish=_finish,
+    # No estimate for ffn_down: its input has biases and an offset, which the estimate lacks.
+    norm_before=norms_before("post_attention_norm"),
+    layer_patterns=(sliding_window(2),),
+)
+FAMILIES = [GPT_OSS]

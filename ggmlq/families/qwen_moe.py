@@ -1,0 +1,92 @@
+"""Qwen2-MoE, Qwen3-MoE and Qwen3.5-MoE: their dense relatives with experts in every layer."""
+
+from dataclasses import replace
+
+from ..model.model import LazyModel
+from ..parsing.settings import Settings
+from .experts import (
+    MATRICES_BEFORE,
+    MLP,
+    check_expert_counts,
+    feed_forward_rules,
+    norms_before,
+    routed_rules,
+    stacked_experts,
+    with_feed_forward,
+)
+from .family import Checkpoint, Extras, Family, Table
+from .llama import llama_table, warn_of_sliding_window
+from .qwen import QWEN2
+from .tables import module, with_own_output
+
+
+def _with_experts(dense: Table, *, shared: bool, normalised: bool) -> Table:
+    """llama.cpp does not ask whether the chosen experts' weights are `normalised` to sum to 1."""
+    rules = routed_rules("num_experts", "moe_intermediate_size")
+    metadata = {
+        "expert_count": "num_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": "moe_intermediate_size",
+    }
+    if shared:
+        inner, gate = "shared_expert_intermediate_size", "blk.{n}.ffn_gate_inp_shexp"
+        rules += feed_forward_rules(f"{MLP}.shared_expert", "_shexp", inner)
+        rules.append(module(f"{MLP}.shared_expert_gate", gate, 1, "hidden_size", float32=True))
+        metadata["expert_shared_feed_forward_length"] = inner
+    requires = {"norm_topk_prob": [normalised], "decoder_sparse_step": [1], "mlp_only_layers": [[]]}
+    defaults = {"num_experts": "num_local_experts", "intermediate_size": "moe_intermediate_size"}
+    return with_feed_forward(dense, rules, metadata) | {
+        "requires": dense["requires"] | requires,
+        "defaults": dense["defaults"] | defaults,
+    }
+
+
+def _extras(config: Settings) -> Extras:
+    check_expert_counts(config, "num_experts")
+    return Extras({}, [])
+
+
+def _qwen2_extras(config: Settings) -> Extras:
+    if config.count("head_dim * num_attention_heads") != config.count("hidden_size"):
+        raise config.wrong("head_dim", "hidden_size / num_attention_heads for llama.cpp")
+    return _extras(config)
+
+
+def _finish_qwen2(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+    return with_own_output(warn_of_sliding_window(model, checkpoint), checkpoint)
+
+
+QWEN2_MOE = Family(
+    architecture="qwen2moe",
+    model_types=("qwen2_moe",),
+    extras=_qwen2_extras,
+    tokenizer=QWEN2.tokenizer,
+    prepare=stacked_experts,
+    table=_with_experts(
+        llama_table(reorder=False, qkv_bias="qkv_bias", use_sliding_window=False),
+        shared=True,
+        normalised=False,
+    ),
+    finish=_finish_qwen2,
+    norm_before=norms_before(),
+    matrices_before=MATRICES_BEFORE,
+)
+QWEN3_MOE = replace(
+    QWEN2_MOE,
+    architecture="qwen3moe",
+    model_types=("qwen3_moe",),
+    extras=_extras,
+    table=_with_experts(
+        llama_table(
+            reorder=False,
+            head_norms=True,
+            requires={"attention_bias": [False]},
+            use_sliding_window=False,
+            norm_topk_prob=False,
+        ),
+        shared=False,
+        normalised=True,
+    ),
+    finish=warn_of_sliding_window,
+)
+FAMILIES = [QWEN2_MOE, QWEN3_MOE]
