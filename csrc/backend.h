@@ -50,7 +50,7 @@ struct ggmlq_backend {
     void (*transpose)(const uint8_t *matrix, size_t stride, uint8_t *out, size_t out_stride,
                       size_t rows, size_t columns, size_t item_bytes);
     ggmlq_feedback_bytes (*feedback_bytes)(size_t columns, size_t rank);
-    double (*prepare_feedback)(const ggmlq_inputs *inputs, void *plan, void *scratch);
+    void (*prepare_feedback)(const ggmlq_inputs *inputs, void *plan, void *scratch);
     /* GGMLQ_TOO_LARGE stands for any refused value. */
     ggmlq_status (*convert_with_feedback)(weight_run source, const ggmlq_format *target,
                                           uint8_t *out, const void *plan, void *scratch,

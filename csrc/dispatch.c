@@ -148,12 +148,11 @@ ggmlq_feedback_bytes ggmlq_feedback_size(const ggmlq_backend *backend, size_t co
     return backend->feedback_bytes(columns, rank);
 }
 
-double ggmlq_prepare_feedback(const ggmlq_backend *backend, const ggmlq_inputs *inputs, void *plan,
-                              void *scratch) {
+void ggmlq_prepare_feedback(const ggmlq_backend *backend, const ggmlq_inputs *inputs, void *plan,
+                            void *scratch) {
     const float_mode mode = enter_ieee_mode();
-    const double share = backend->prepare_feedback(inputs, plan, scratch);
+    backend->prepare_feedback(inputs, plan, scratch);
     restore_mode(mode);
-    return share;
 }
 
 ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *backend, ggmlq_blocks source,
@@ -169,7 +168,8 @@ ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *backend, ggmlq_blo
         backend->convert_with_feedback(from, to.format, out, plan, scratch, search);
     restore_mode(mode);
     if (status != GGMLQ_TOO_LARGE) return status;
-    /* Feedback takes the weights out of order. A plain search finds the first that is refused. */
+    /* Feedback takes the weights out of order. A plain search finds the first that is refused,
+     * and only the best effort searches in every format. */
     return ggmlq_convert(backend, source, type, out, out_bytes, none,
                          (ggmlq_search){GGMLQ_BEST, NULL}, 0, culprit);
 }

@@ -125,9 +125,9 @@ typedef struct {
 ggmlq_feedback_bytes ggmlq_feedback_size(const ggmlq_backend *backend, size_t columns, size_t rank);
 
 /* Fills `plan`, which must not move afterwards, and may serve many threads. The columns and the
- * rank are not 0. Returns the expected error with feedback, as a share of that without. */
-double ggmlq_prepare_feedback(const ggmlq_backend *backend, const ggmlq_inputs *inputs, void *plan,
-                              void *scratch);
+ * rank are not 0. */
+void ggmlq_prepare_feedback(const ggmlq_backend *backend, const ggmlq_inputs *inputs, void *plan,
+                            void *scratch);
 
 /* As ggmlq_convert, for whole rows and a searched `type`. */
 ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *backend, ggmlq_blocks source,

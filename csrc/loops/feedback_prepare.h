@@ -99,9 +99,8 @@ static void order_columns(const ggmlq_inputs *inputs, tile_plan *tile) {
     }
 }
 
-/* Fills in U and D. Returns the sum of H's diagonal. */
-static float load_moments(const ggmlq_inputs *inputs, const tile_plan *tile, preparation *work) {
-    float diagonal = 0;
+/* Fills in U and D. */
+static void load_moments(const ggmlq_inputs *inputs, const tile_plan *tile, preparation *work) {
     memset(work->u, 0, TILE * work->rank * sizeof(float));
     for (size_t j = 0; j < TILE; j++) work->d[j] = 1; /* the padding's is never felt */
     for (size_t j = 0; j < tile->width; j++) {
@@ -113,9 +112,7 @@ static float load_moments(const ggmlq_inputs *inputs, const tile_plan *tile, pre
         const float shared = dot(u, u, work->rank);
         const float own = importance > shared ? importance - shared : 0;
         work->d[j] = own + inputs->damping * importance + inputs->floor;
-        diagonal += work->d[j] + shared;
     }
-    return diagonal;
 }
 
 /* U^T, with its columns in `order`, or as they are if that is NULL. */
@@ -219,13 +216,11 @@ static void couple_by_groups(preparation *work, tile_plan *tile) {
     }
 }
 
-/* Returns the expected error with feedback, as a share of that without. */
-static double prepare_feedback(const ggmlq_inputs *inputs, void *plan_bytes, void *scratch) {
+static void prepare_feedback(const ggmlq_inputs *inputs, void *plan_bytes, void *scratch) {
     const size_t tile_count = round_up(inputs->columns, TILE) / TILE,
                  rank = round_up(inputs->rank, STRIP);
     const plan_memory memory = lay_out_plan(&(arena){plan_bytes, 0}, tile_count, rank);
     float *next_couplings = memory.couplings;
-    double with_feedback = 0, without = 0;
     preparation work;
     lay_out_preparation(&work, &(arena){scratch, 0}, tile_count, rank);
     *memory.plan =
@@ -237,7 +232,7 @@ static double prepare_feedback(const ggmlq_inputs *inputs, void *plan_bytes, voi
     for (size_t t = tile_count; t-- > 0;) {
         tile_plan *tile = &memory.tiles[t];
         order_columns(inputs, tile);
-        without += (double)load_moments(inputs, tile, &work);
+        load_moments(inputs, tile, &work);
         const strips transposed = transposed_factors(&work, NULL);
         uncoupled_costs(&work, transposed, tile->importance);
         for (size_t end = TILE; end > 0; end -= COLUMNS_AT_ONCE)
@@ -254,10 +249,8 @@ static double prepare_feedback(const ggmlq_inputs *inputs, void *plan_bytes, voi
             if (inputs->grouped) couple_by_groups(&work, tile);
             memcpy(tile->importance, work.v, sizeof work.v);
         }
-        with_feedback += (double)sum_in_order(tile->importance, tile->width);
         set_multiple(tile->importance, 0.5f, tile->importance, TILE); /* a search wants at most 1 */
         /* Over very long rows, rounding errors would otherwise turn M negative. */
         for (size_t k = 0; k < rank; k++) work.remaining[k * rank + k] += 0x1p-20f;
     }
-    return with_feedback / without;
 }

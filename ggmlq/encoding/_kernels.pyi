@@ -79,8 +79,6 @@ class FeedbackPlan:
         least_gain: float,
         grouped: bool,
     ) -> None: ...
-    @property
-    def error_share(self) -> float: ...
     def convert(
         self,
         source: NDArray[np.uint8],

@@ -56,7 +56,7 @@ cdef extern from "ggmlq.h" nogil:
                                ggmlq_difference *)
     ggmlq_status ggmlq_histogram(const ggmlq_backend *, ggmlq_blocks, uint64_t *)
     ggmlq_feedback_bytes ggmlq_feedback_size(const ggmlq_backend *, size_t, size_t)
-    double ggmlq_prepare_feedback(const ggmlq_backend *, const ggmlq_inputs *, void *, void *)
+    void ggmlq_prepare_feedback(const ggmlq_backend *, const ggmlq_inputs *, void *, void *)
     ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *, ggmlq_blocks, int, void *,
                                              size_t, const void *, void *, int, size_t *)
     void ggmlq_add_product(const ggmlq_backend *, float *, const float *, const float *, size_t,
@@ -222,7 +222,6 @@ cdef class FeedbackPlan:
     cdef const ggmlq_backend *kernels
     cdef void *plan
     cdef ggmlq_feedback_bytes sizes
-    cdef readonly double error_share
 
     def __cinit__(self, Backend backend not None, const float[::1] importance not None,
                   const float[:, ::1] correlations not None, float damping, float floor,
@@ -237,7 +236,7 @@ cdef class FeedbackPlan:
         self.plan = allocate(self.sizes.plan)
         cdef void *scratch = allocate(self.sizes.scratch_to_prepare)
         with nogil:
-            self.error_share = ggmlq_prepare_feedback(self.kernels, &inputs, self.plan, scratch)
+            ggmlq_prepare_feedback(self.kernels, &inputs, self.plan, scratch)
             free(scratch)
 
     def __dealloc__(self):

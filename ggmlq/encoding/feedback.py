@@ -69,10 +69,6 @@ class Feedback:
                 )
             return slot.plan
 
-    def gain(self, expert: int = 0) -> float:
-        """The share of the error that feedback is expected to leave."""
-        return self.plan_for(QType.Q4_K, expert).error_share
-
     def remaining_error(self, rows: Floats, qtype: QType, effort: int, expert: int = 0) -> float:
         """The relative squared error of these whole rows' products with the inputs.
 

@@ -1,5 +1,9 @@
 """Error feedback: less error in the outputs, the same bytes however it is run, and bad input."""
 
+import hashlib
+import json
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,7 +13,7 @@ from ggmlq import QType, dequantize_array, quantize_array, reference
 from ggmlq.encoding import pieces
 from ggmlq.encoding.array_checks import as_importance
 from ggmlq.encoding.codec import Conversion
-from ggmlq.encoding.feedback import Feedback
+from ggmlq.encoding.feedback import DAMPING, Feedback, damping_floor
 from ggmlq.qtype import CODEBOOKS
 from testkit import weights
 from testkit.peers import ggml
@@ -90,6 +94,18 @@ def test_rows_are_independent_of_pieces_threads_and_neighbours(qtype, monkeypatc
     for piece_weights in (256, 4096):  # rows that are longer than a piece, and shorter
         monkeypatch.setattr(pieces, "PIECE_WEIGHTS", piece_weights)
         assert (quantize_array(x, qtype, threads=3, **options) == whole).all()
+
+
+def feedback_digest(qtype):
+    options = {"importance": skewed_importance(), "correlations": bell(512, 16) * 8}
+    return hashlib.sha256(quantize_array(corner_cases(), qtype, **options)).hexdigest()[:32]
+
+
+@EACH_TYPE
+def test_bytes_are_the_same_on_every_platform(qtype):
+    """After changing a search or the feedback on purpose, renew its digest."""
+    expected = json.loads(Path(__file__).with_name("feedback-digests.json").read_text())
+    assert feedback_digest(qtype) == expected[qtype.name]
 
 
 @BOTH
@@ -255,8 +271,12 @@ def test_the_planners_estimates():
     without = unrelated.remaining_error(x, QType.Q4_0, 1)
     y = dequantize_array(quantize_array(x, "q4_0", importance=importance), "q4_0")
     assert without == pytest.approx(weights.relative_rmse(x, y, importance) ** 2, rel=0.03)
-    assert unrelated.gain() == pytest.approx(1)
-    assert related.remaining_error(x, QType.Q4_0, 1) / without == pytest.approx(
-        related.gain(), rel=0.1
-    )
+    blocks = quantize_array(x, "q4_0", importance=importance, correlations=related.correlations)
+    errors = (x - dequantize_array(blocks, "q4_0")).astype(np.float64)
+    factors = np.sqrt(importance.T) * related.correlations
+    moments = factors @ factors.T
+    diagonal = (1 + DAMPING) * importance[0] + damping_floor(importance[0])
+    np.fill_diagonal(moments, diagonal)
+    expected = ((errors @ moments) * errors).sum() / (x**2 @ diagonal).sum()
+    assert related.remaining_error(x, QType.Q4_0, 1) == pytest.approx(expected, rel=1e-4)
     assert related.remaining_error(x, QType.Q8_0, 1) < without / 100
