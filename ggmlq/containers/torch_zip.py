@@ -3,7 +3,6 @@
 import io
 import os
 import struct
-import warnings
 import zipfile
 
 from ..errors import printable, quoted
@@ -78,10 +77,7 @@ class Archive:
 
 def _list_members(file: InputFile) -> list[zipfile.ZipInfo]:
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            zipfile.ZipFile(_DirectoryReader(file)) as archive,
-        ):
+        with zipfile.ZipFile(_DirectoryReader(file)) as archive:
             return archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, UnicodeError, struct.error, OSError) as error:
         raise file.error(

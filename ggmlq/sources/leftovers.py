@@ -9,7 +9,7 @@ from typing import TypeVar
 from ..containers.folder import Folder
 from ..errors import GgmlqError, option, printable, quoted
 from ..model.tensor import LazyTensor
-from ..remarks import note, warn
+from ..remarks import collecting, current_remarks, note, warn
 
 Result = TypeVar("Result")
 
@@ -35,12 +35,23 @@ def without_wrappers(tensors: list[LazyTensor]) -> list[LazyTensor]:
     return renamed(tensors, names) if len(set(names)) == len(names) else tensors
 
 
+def _attempt(place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTensor]) -> Result:
+    """What a failed attempt remarked on is forgotten."""
+    with collecting() as remarks:
+        result = place(tensors)
+    current = current_remarks()
+    current.warnings += remarks.warnings
+    current.notices += remarks.notices
+    current.objections += remarks.objections
+    return result
+
+
 def under_any_prefix(
     place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTensor]
 ) -> Result:
     """A script's own module may hold the model under any name, so try without what all share."""
     try:
-        return place(tensors)
+        return _attempt(place, tensors)
     except GgmlqError:
         prefix = ""
         for _ in range(_MOST_PREFIXES):
@@ -50,7 +61,7 @@ def under_any_prefix(
             prefix += parts[0][0] + "."
             tensors = renamed(tensors, (rest for _, _, rest in parts))
             try:
-                result = place(tensors)
+                result = _attempt(place, tensors)
             except GgmlqError:
                 continue
             note(f"The prefix {quoted(prefix)} of the tensors' names is ignored.")

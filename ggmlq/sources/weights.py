@@ -72,7 +72,6 @@ def weights_name(folder: Folder) -> str:
     if usual := _usual_name(folder, _USUAL_SAFETENSORS):
         return usual
     names = [name for name in folder.names() if "/" not in name and not _NOT_THE_MODEL.match(name)]
-    nested = [name for name in folder.names() if "/" in name]  # only the Hub lists those
     if any(name.startswith(_USUAL_PICKLES) for name in names):
         # Mistral's own format has other names for its tensors.
         names = [name for name in names if not name.startswith("consolidated")]
@@ -80,7 +79,6 @@ def weights_name(folder: Folder) -> str:
         _only_name(folder, names, (".safetensors",))
         or _usual_name(folder, _USUAL_PICKLES)
         or _only_name(folder, names, _PICKLE_ENDINGS)
-        or _only_name(folder, nested, (".safetensors",))
     )
     if found:
         return found
@@ -89,6 +87,8 @@ def weights_name(folder: Folder) -> str:
         raise BadValueError(
             f"{where} is an adapter; give its base model, and this as {option('lora')}."
         )
+    if last_resort := _only_name(folder, folder.names(), (".safetensors",)):
+        return last_resort
     raise MissingPathError(
         f"{where} has no model.safetensors, no pytorch_model.bin and no index of their shards; "
         "download the weights too."
