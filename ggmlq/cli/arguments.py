@@ -11,7 +11,7 @@ _QUANTIZE_DESCRIPTION = """\
 Quantize a model. The destination ends up complete or untouched.
 
   SOURCE       a Hugging Face folder; hf://owner/name, a file in it or its page
-               a GGUF file (or its first shard); a safetensors file
+               a GGUF file (or its first shard); a safetensors or PyTorch file
                a legacy GGML file of Whisper, Bark, GPT-2 or GPT-J
   DESTINATION  by default ggml-model-TARGET.gguf, beside the source
   TARGET       a preset or type: q4_k_m, q8_0, or its number (see `ggmlq types`)
@@ -58,7 +58,7 @@ _QUANTIZE_FLAGS = {
     ],
     "checkpoints": [
         ("--lora", "ADAPTER[:SCALE]...", "merge this PEFT adapter before quantizing"),
-        ("--arch", "NAME", "general.architecture for a bare safetensors file"),
+        ("--arch", "NAME", "general.architecture for bare weights"),
         ("--pre-tokenizer", "NAME", "llama.cpp's name for a pre-tokenizer that is not recognised"),
         ("--mapping", "FILE", "a tensor mapping of your own, for another architecture"),
     ],
