@@ -24,6 +24,12 @@ import convert_hf_to_gguf, conversion, torch
 torch.set_num_threads(1)
 logging.basicConfig(level=logging.ERROR)
 recognise = conversion.TextModel.get_vocab_base_pre
+load = conversion.ModelBase.load_hparams
+def load_with_old_names(folder, *arguments, **options):  # which transformers 5 drops
+    stored = json.loads((folder / "config.json").read_bytes())
+    old = {key: stored[key] for key in ["rotary_pct"] if key in stored}
+    return old | load(folder, *arguments, **options)
+conversion.ModelBase.load_hparams = staticmethod(load_with_old_names)
 for folder, out, pre, vocabulary, flags in json.load(sys.stdin):
     print("converting", folder, file=sys.stderr)
     conversion.TextModel.get_vocab_base_pre = (lambda *_: pre) if pre else recognise

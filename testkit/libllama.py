@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -33,7 +34,8 @@ def run_all(requests):
         raise UnavailableError("llama-cpp-python is not installed")
     plain = [request._replace(path=str(request.path))._asdict() for request in requests]
     command = [sys.executable, "-P", __file__]
-    done = subprocess.run(command, input=pickle.dumps(plain), capture_output=True)
+    quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}
+    done = subprocess.run(command, input=pickle.dumps(plain), capture_output=True, env=quiet)
     if done.returncode:
         raise RuntimeError(f"libllama failed:\n{done.stderr.decode(errors='replace')[-2500:]}")
     return [Reply(*reply) for reply in pickle.loads(done.stdout)]

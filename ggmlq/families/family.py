@@ -1,6 +1,6 @@
 """All that ggmlq knows about a family of models. `docs/architecture.md` shows how to add one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ from ..qtype import QType
 from ..tokenizers.quirks import TokenizerQuirks
 from .naming import ggml_tags
 
-# In the form of a user's mapping. A rule may also have `steps`, a list of Step, and `in_layers`,
-# a function of the config and a layer's number that says whether the rule exists there.
+# In the form of a user's mapping. A rule may also have `steps`, a list of Step; `when`, a flag of
+# the config without which it does not exist; and `in_layers`, a function of the config and a
+# layer's number that says whether it exists there.
 Table = dict[str, Any]
 
 # Says which family made a GGUF file, where its architecture does not.
@@ -62,6 +63,9 @@ class LayerPattern(NamedTuple):
     period: int  # unless `key` gives another, or a flag for each layer
     key: str = ""
     first: bool = False  # that layer starts each period; otherwise it ends it
+    adjustable: bool = False  # every llama.cpp that runs it takes any period from `key`
+    must_occur: bool = False  # llama.cpp aborts on a model that has no such layer
+    needs: str = ""  # a key without which all layers are alike
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,6 +93,8 @@ class Family:
     experts_alternate: bool = False
     table: Table | None = None
     finish: Callable[[LazyModel, Checkpoint], LazyModel] = lambda model, checkpoint: model
+    # Raises if the runtime cannot take the result, whether of converting or of merging an adapter.
+    check: Callable[[LazyModel], None] = lambda model: None
 
     # What each matrix's input comes from, by their parts in one layer. Importance follows from it.
     norm_before: Mapping[str, str] = field(default_factory=dict)
@@ -97,6 +103,8 @@ class Family:
     norm_elsewhere: Callable[[Tags], str | None] = lambda tags: None
     predicts_tokens: bool = True  # an encoder does not
     layer_patterns: tuple[LayerPattern, ...] = ()
+    # Given the layers to keep, adapts whatever else depends on their places or their number.
+    before_layer_edit: Callable[[LazyModel, Sequence[int]], LazyModel] | None = None
     # Given the model and how many layers it will have: keys to set, without their prefix.
     after_layer_edit: Callable[[LazyModel, int], dict[str, Value]] = lambda model, layers: {}
     # The stacks that lose layers together, with the keys that count their layers.

@@ -6,8 +6,9 @@ from ..errors import BadValueError, printable
 from ..model.metadata import Kind, Value, set_last
 from ..model.model import LazyModel
 from .family import Family, LayerPattern
+from .layer_kinds import object_if_all_sliding, period_of
 
-LINEAR_ATTENTION = LayerPattern("full attention", 4, "full_attention_interval")
+LINEAR_ATTENTION = LayerPattern("full attention", 4, "full_attention_interval", must_occur=True)
 # Arrays whose length may equal the layer count by chance.
 _NOT_PER_LAYER = ("rope.dimension_sections", "classifier.output_labels")
 # Keys by which the layers depend on one another, or on a tensor outside them.
@@ -31,14 +32,14 @@ def metadata_for_layers(
 ) -> dict[str, Value]:
     """`layers` are the model's own numbers, in their new order."""
     prefix, count = f"{model.architecture}.", model.layer_count
-    for key in _ENTANGLED:
+    for key in () if family.before_layer_edit else _ENTANGLED:
         if model.count_setting(key) and list(layers) != list(range(count)):
-            raise _refusal(model, f"its layers depend on their places, through {prefix}{key}")
+            raise layer_refusal(model, f"its layers depend on their places, through {prefix}{key}")
     patterns = {pattern.key: pattern for pattern in (*_STATED_PATTERNS, *family.layer_patterns)}
-    for pattern in patterns.values():
-        _check_pattern(model, pattern, layers)
-
     metadata = dict(model.metadata)
+    for pattern in patterns.values():
+        if period := _new_period(model, pattern, layers):
+            metadata[prefix + pattern.key] = Value.of(Kind.U32, period)
     for key, value in model.metadata.items():
         is_array = key.startswith(prefix) and value.kind is Kind.ARRAY
         if is_array and value.array_head[1] == count and not key.endswith(_NOT_PER_LAYER):
@@ -58,27 +59,38 @@ def metadata_for_layers(
 
 def _count_at_start(model: LazyModel, flags: list[bool], order: str) -> int:
     if not all(flags[: sum(flags)]):
-        raise _refusal(model, f"llama.cpp expects its {order}. Keep that order")
+        raise layer_refusal(model, f"llama.cpp expects its {order}. Keep that order")
     return sum(flags)
 
 
-def _check_pattern(model: LazyModel, pattern: LayerPattern, layers: Sequence[int]) -> None:
+def _new_period(model: LazyModel, pattern: LayerPattern, layers: Sequence[int]) -> int | None:
+    """None if the one that holds now still fits."""
     stated = model.metadata.get(f"{model.architecture}.{pattern.key}")
-    if stated is not None and stated.kind is Kind.ARRAY:
-        return
+    is_array = stated is not None and stated.kind is Kind.ARRAY
     period = model.count_setting(pattern.key, pattern.period)
-    if period <= 1:
-        return
+    if is_array or period <= 1 or (pattern.needs and not model.count_setting(pattern.needs)):
+        return None
     special = 0 if pattern.first else period - 1
+    patterned = model.layer_count - model.count_setting("nextn_predict_layers")
+    flags = [old % period == special for old in layers if old < patterned]
+    if pattern.must_occur and not any(flags):
+        raise layer_refusal(model, f"llama.cpp needs one with {pattern.what}, such as {special}")
+    if pattern.adjustable:
+        object_if_all_sliding(flags)
+        fitting = period_of(flags, period)
+        if fitting and fitting > 1:  # llama.cpp aborts if all layers are of the rarer kind
+            return None if fitting == period else fitting
     for new, old in enumerate(layers):
         if (new % period == special) != (old % period == special):
-            raise _refusal(
+            alike = ", or as many from each run" if pattern.adjustable else ""
+            raise layer_refusal(
                 model,
                 f"llama.cpp gives one layer in {period} {pattern.what}, by its number, so layer "
                 f"{old} would run wrongly as layer {new}. Drop runs of {period} layers, or the "
-                "last ones",
+                f"last ones{alike}",
             )
+    return None
 
 
-def _refusal(model: LazyModel, reason: str) -> BadValueError:
+def layer_refusal(model: LazyModel, reason: str) -> BadValueError:
     return BadValueError(f"{printable(model.path)} cannot take these layers: {reason}.")

@@ -7,7 +7,14 @@ from ..model.model import LazyModel
 from ..parsing.settings import is_number
 from ..remarks import warn
 from .family import Checkpoint, Family, Table
+from .layer_kinds import SLIDING
 from .tables import FEED_FORWARD, PRE_NORM, module
+
+# Multimodal checkpoints leave out whatever equals transformers' defaults.
+_USUAL = {
+    "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "rms_norm_eps": 1e-6,
+}  # fmt: skip
 
 
 def llama_table(
@@ -30,8 +37,7 @@ def llama_table(
         "optional_prefix": "model.",
         "layers": "num_hidden_layers",
         "rope": True,
-        "defaults": {kv_heads: heads, "head_dim": f"{width} / {heads}", "rms_norm_eps": 1e-6}
-        | defaults,
+        "defaults": {kv_heads: heads, "head_dim": f"{width} / {heads}", **_USUAL, **defaults},
         "requires": {"hidden_act": ["silu", "swish"], **(requires or {})},
         "metadata": {
             "block_count": "num_hidden_layers",
@@ -70,7 +76,9 @@ def llama_table(
 def warn_of_sliding_window(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     config = checkpoint.config
     window, context = config.get("sliding_window"), config.get("max_position_embeddings")
-    used = config.get("use_sliding_window", True)
+    kinds = config.get("layer_types")
+    is_listed = SLIDING in kinds if isinstance(kinds, list) else True
+    used = is_listed and config.get("use_sliding_window", True)
     if used and is_number(window) and is_number(context) and window < context:
         warn(
             f"llama.cpp has no sliding window for this architecture, so its results differ "
@@ -93,4 +101,5 @@ LLAMA = Family(
     matrices_before=FEED_FORWARD,
     is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
 )
-FAMILIES = [LLAMA, replace(LLAMA, model_types=("mistral",), table=llama_table())]
+_MISTRAL_TABLE = llama_table(intermediate_size=14336, max_position_embeddings=131072)
+FAMILIES = [LLAMA, replace(LLAMA, model_types=("mistral", "ministral"), table=_MISTRAL_TABLE)]

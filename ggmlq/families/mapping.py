@@ -18,7 +18,7 @@ Formula = str | float
 
 _KEYS = "version architecture optional_prefix layers defaults requires metadata rope vocabulary"
 _RULE_KEYS = "from to drop bias optional layers tied_to transpose rows rotary scale float32 shape"
-_BUILT_IN_RULE_KEYS = "steps in_layers"  # no part of the format that users write
+_BUILT_IN_RULE_KEYS = "steps when in_layers"  # no part of the format that users write
 _WILDCARD = re.compile(r"(\{n\}|\*)")
 _MAX_STARS = 2  # matching takes the name's length to this power
 
@@ -217,7 +217,7 @@ def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
         sources=tuple(sources),
         targets=tuple(targets),
         optional=drop or row.flag("optional"),
-        when=None,
+        when=row.get("when"),
         layers=layers,
         in_layers=row.get("in_layers"),
         tied_to=row.typed("tied_to", str, "") or None,
@@ -242,7 +242,7 @@ def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
         rule,
         sources=tuple(name.removesuffix("weight") + "bias" for name in sources),
         targets=tuple(name.removesuffix("weight") + "bias" for name in targets),
-        when=bias if isinstance(bias, str) else None,
+        when=bias if isinstance(bias, str) else rule.when,
         tied_to=None,
         transpose=False,
         shape=rule.shape and rule.shape[:1],

@@ -16,13 +16,15 @@ _TEXT_PREFIXES = {
     "language_model.lm_head.": "lm_head.",
     "language_model.": "model.",
 }
-_OUTPUT = "lm_head."
+_HEADS = ("lm_head.", "score.", "mtp.", "model.mtp.")  # these lie beside the text model
 # What the whole checkpoint says of these holds for its text model.
 _SHARED_KEYS = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id")
 # The text model that transformers assumes where text_config names none.
 _USUAL_TEXT_MODELS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "llava": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
@@ -54,7 +56,7 @@ def text_names(names: Iterable[str], owner: str) -> dict[str, str]:
         prefix = next((prefix for prefix in _TEXT_PREFIXES if name.startswith(prefix)), None)
         if prefix is not None:
             renamed[name] = _TEXT_PREFIXES[prefix] + name.removeprefix(prefix)
-        elif f"{name}.".startswith(_OUTPUT):
+        elif f"{name}.".startswith(_HEADS):
             renamed[name] = name
         else:
             left_out.add(name.removeprefix("model.").partition(".")[0])

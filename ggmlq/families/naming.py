@@ -14,6 +14,8 @@ _NEVER_CONVERTED = re.compile(
     r"|per_layer_model_proj|ssm_conv1d|shortconv\.conv\.weight|attn_rel_b\.weight|\.position_embd"
     r"|sam\.pos_embd|sam\.neck\.|sam\.net_|\.rel_pos|\.patch_embd|\.patch_merger"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
+    r"|(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[qk]_proj)\.weight|conv_dw"
+    r"|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd"
 )
 
 
@@ -51,13 +53,14 @@ def bare_tags(tensor: TensorInfo) -> Tags:
     return tags
 
 
-def ggml_tags(tensor: TensorInfo) -> Tags:
+def ggml_tags(tensor: TensorInfo, also_kept: str = "") -> Tags:
+    """`also_kept` finds the names that one architecture needs unquantized."""
     tags = bare_tags(tensor)
     if tags.kept:
         return tags
     if not tensor.name.endswith("weight"):
         return tags._replace(kept="not a weight")
-    if _NEVER_CONVERTED.search(tensor.name):
+    if _NEVER_CONVERTED.search(tensor.name) or (also_kept and re.search(also_kept, tensor.name)):
         return tags._replace(kept="llama.cpp needs it unquantized")
     return tags
 

@@ -1,6 +1,6 @@
 """Changes to a tensor that a mapping has no key for, for the `steps` of a built-in rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -61,6 +61,25 @@ def regrouped(
         return (_with_columns if columns else _with_rows)(tensor, source_of)
 
     return Step(partial(move, outer, inner), partial(move, inner, outer))
+
+
+def picked_runs(
+    matrix: LazyTensor, count: int, picked: Sequence[int], *, columns: bool = False
+) -> LazyTensor:
+    """Of `count` equal runs of rows, or of columns, these."""
+    if len(matrix.shape) != 2 or not matrix.size or matrix.shape[int(columns)] % count:
+        raise BadValueError(f"{matrix.label} has shape {matrix.shape}, and so not {count} parts.")
+    length = matrix.shape[int(columns)] // count
+    if not columns:
+        return views.stacked([views.sliced(matrix, n * length, (n + 1) * length) for n in picked])
+    if length % matrix.qtype.block_size:
+        matrix = replace(views.as_float32(matrix), decoded_from=matrix.qtype)
+
+    def rows(first: int, stop: int) -> Bytes:
+        runs = views.stored_rows(matrix, first, stop).reshape(stop - first, count, -1)
+        return runs.take(picked, axis=1)
+
+    return views.from_rows(matrix, (matrix.shape[0], length * len(picked)), matrix.qtype, rows)
 
 
 def _with_rows(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> LazyTensor:

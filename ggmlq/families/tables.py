@@ -1,5 +1,6 @@
 """Parts that many families' tables share."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,22 @@ from .naming import EMBEDDINGS, OUTPUT
 def module(source: str | list[str], target: str, *shape: str | int, **operations: Any) -> Table:
     sources = [f"{name}.weight" for name in ([source] if isinstance(source, str) else source)]
     return {"from": sources, "to": f"{target}.weight", "shape": shape, **operations}
+
+
+def varied(
+    table: Table,
+    *,
+    changes: Mapping[str, Table | None],
+    rules: Sequence[Table] = (),
+    metadata: Table | None = None,
+) -> Table:
+    """`changes` has new keys for the rule of each part, such as `attn_q`, or None to remove it."""
+    kept = []
+    for rule in table["tensors"]:
+        part = rule.get("to", "").removeprefix("blk.{n}.").removesuffix(".weight")
+        if (change := changes.get(part, {})) is not None:
+            kept.append(rule | change)
+    return table | {"tensors": [*kept, *rules], "metadata": table["metadata"] | (metadata or {})}
 
 
 def flags(config: Settings, *keys: str) -> dict[str, Value]:

@@ -18,6 +18,7 @@ from ..families.registry import family_of, predicts_tokens
 from ..model.model import LazyModel
 from ..model.tags import position_of
 from ..model.tensor import LazyTensor, TensorInfo
+from ..model.views import sliced
 from ..qtype import INTEGERS
 
 
@@ -90,6 +91,10 @@ class Estimator:
     def _matrices_before(self, tensor: TensorInfo) -> list[LazyTensor]:
         parts = self._family.matrices_before.get(tensor.tags.part, ())
         found = [matrix for part in parts if (matrix := self._beside(tensor, part))]
+        if len(found) == 1 and found[0].shape[:-1] == (2 * tensor.columns,):  # gate and up in one
+            found = [
+                sliced(found[0], first, first + tensor.columns) for first in (0, tensor.columns)
+            ]
         fit = all(m.shape[:-1] == (tensor.columns,) and self._norm_before(m) for m in found)
         return found if fit else []
 

@@ -58,7 +58,9 @@ class Converter:
         adapters = [_for_family(adapter, family_of(model)) for adapter in self._adapters()]
         if not adapters:
             return model
-        return with_merged_adapters(merged_into_gguf(model, adapters), adapters)
+        model = merged_into_gguf(model, adapters)
+        family_of(model).check(model)
+        return with_merged_adapters(model, adapters)
 
     def of_weights_file(self) -> LazyModel:
         """A file of weights or an index of shards, which is bare unless a mapping is given."""
@@ -224,7 +226,12 @@ class Converter:
             metadata = _gguf_metadata(mapping, values, tensors, tokenizer)
             tensors += rope.tensors + extras.tensors
             model = LazyModel(self.path, "checkpoint", tensors, self.files, metadata, refusal=flaw)
-        return described(family.finish(model, Checkpoint(folder, config)), original, adapters)
+        model = described(family.finish(model, Checkpoint(folder, config)), original, adapters)
+        try:
+            family.check(model)
+        except GgmlqError as refusal:
+            return replace(model, refusal=self._deferred(refusal))
+        return model
 
     def _text_model(
         self, stored: list[LazyTensor], whole: Settings, config: Settings, family: Family

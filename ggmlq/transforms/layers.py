@@ -23,6 +23,8 @@ class KeepLayers(NamedTuple):
         family, counts = family_of(model), _layer_counts(model)
         kept = {stack: [n for n in self.layers if n < count] for stack, count in counts.items()}
         first_stack, *other_stacks = kept
+        if family.before_layer_edit:
+            model = family.before_layer_edit(model, kept[first_stack])
         metadata = metadata_for_layers(model, family, kept[first_stack])
         for stack in other_stacks:
             key = f"{model.architecture}.{family.stacks[stack]}"

@@ -1,0 +1,134 @@
+"""Each decoder family in two builds of llama.cpp, against transformers and the usual converter."""
+
+import numpy as np
+import pytest
+
+import ggmlq
+from testkit import converter, libllama
+from testkit.checkpoints import edit_json
+from testkit.decoders import CONFIGS, FULL, TOKENS, build, save, with_prediction_head
+from testkit.oracles import bpe_tokenizer, logit_error
+from testkit.support import float_tensors, metadata_of
+
+pytestmark = pytest.mark.peer
+
+VARIANTS = {case: (case, {}) for case in CONFIGS} | {
+    "gemma2-own-scale": ("gemma2", {"query_pre_attn_scalar": 7}),
+    "gemma3-all-full": ("gemma3", {"layer_types": [FULL] * 6}),
+    "gemma2-27b": ("gemma2", {"num_hidden_layers": 46, "query_pre_attn_scalar": 16}),
+    "gemma3-own-scale": ("gemma3", {"query_pre_attn_scalar": 7, "sliding_window_pattern": 3}),
+    "gemma3-capped": ("gemma3", {"final_logit_softcapping": 3.0}),
+    "gemma4-unified": ("gemma4", {"model_type": "gemma4_unified_text"}),
+    "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "tie_word_embeddings": True}),
+    "granite4-no-rope": ("granite4", {"position_embedding_type": "nope"}),
+    "phi4-short": ("phi4-long", {"original_max_position_embeddings": 512}),
+    "qwen3_5-pairs": ("qwen3_5", {"full_attention_interval": 2}),
+}
+CLASSES = {
+    "gemma2": "Gemma2", "gemma3": "Gemma3", "gemma4": "Gemma4", "gemma4-e": "Gemma4",
+    "gemma4-moe": "Gemma4", "gpt_neox": "GPTNeoX", "granite": "Granite",
+    "granite4": "GraniteMoeHybrid", "ministral": "Mistral", "ministral3": "Ministral3",
+    "phi3": "Phi3", "phi4-long": "Phi3", "qwen3_5": "Qwen3_5", "smollm3": "SmolLM3",
+}  # fmt: skip
+# Keys that only the converter writes, and that llama.cpp does not read for these models.
+IDLE_KEYS = ("granite.expert_", "granite.ssm.", "smollm3.attention.rope_pattern")
+# The converter joins these; older builds read only the parts.
+JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+IDS = np.random.default_rng(0).integers(2, TOKENS, 70).tolist()  # past every window and context
+
+
+def ceiling(name):
+    """ggml looks GELU up in a table of float16."""
+    return 5e-3 if name.startswith(("gemma", "gpt_neox")) else 2e-5
+
+
+def load(folder):
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    model, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not problems["missing_keys"]
+    return model
+
+
+def logits_of(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def converted(folder, config, tensors, **options):
+    save(folder, config, tensors)
+    bpe_tokenizer().save(str(folder / "tokenizer.json"))
+    ggmlq.quantize_file(folder, folder / "ours.gguf", "f32", threads=1, **options)
+    return folder / "ours.gguf"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("decoders")
+    built = {name: build(case, **changes) for name, (case, changes) in VARIANTS.items()}
+    built["qwen3_5"] = with_prediction_head(*built["qwen3_5"])
+    return {name: converted(root / name, *checkpoint) for name, checkpoint in built.items()}
+
+
+@pytest.fixture(scope="module")
+def newer_logits(files):
+    replies = libllama.run_all([libllama.Request(path, IDS) for path in files.values()])
+    return {name: reply.values for name, reply in zip(files, replies, strict=True)}
+
+
+@pytest.fixture(scope="module")
+def theirs(files):
+    jobs = []
+    for name, architecture in CLASSES.items():
+        folder = files[name].parent
+        edit_json(folder / "config.json", architectures=[f"{architecture}ForCausalLM"])
+        jobs.append(
+            converter.job(
+                folder,
+                folder / "theirs.gguf",
+                vocabulary=name == "ministral3",
+                pre_tokenizer="gpt-2",
+            )
+        )
+    converter.convert_all(jobs)
+    return {name: files[name].with_name("theirs.gguf") for name in CLASSES}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_agree_with_transformers(name, files, newer_logits, tmp_path):
+    model = load(files[name].parent)
+    error = libllama.relative_error(newer_logits[name], logits_of(model, IDS))
+    print(f"at every position, in the newer build: {error:.2e}")
+    assert error < ceiling(name)
+    assert logit_error(files[name], model) < ceiling(name)
+
+    model.save_pretrained(tmp_path)  # with the newest names and settings
+    bpe_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    ggmlq.quantize_file(tmp_path, tmp_path / "again.gguf", "f32", threads=1)
+    if name != "qwen3_5":  # whose prediction head transformers drops
+        assert converter.differences(files[name], tmp_path / "again.gguf") == {}
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_files_agree_with_those_of_llama_cpps_converter(name, files, theirs):
+    stated = metadata_of(files[name])
+    assert stated["general.architecture"] == metadata_of(theirs[name])["general.architecture"]
+    for key, value in metadata_of(theirs[name]).items():
+        if not key.startswith(("general.", "tokenizer.", *IDLE_KEYS)):
+            assert np.all(np.asarray(stated[key]) == value), key
+
+    ours, expected = float_tensors(files[name]), float_tensors(theirs[name])
+    for tensor, values in expected.items():
+        whole = next((whole for whole in JOINED if whole in tensor), None)
+        parts = [tensor.replace(whole, part) for part in JOINED[whole]] if whole else [tensor]
+        actual = np.concatenate([ours.pop(part) for part in parts])
+        if tensor == "token_embd.weight":  # the converter cuts off Gemma's unused rows
+            actual = actual[: len(values)]
+        np.testing.assert_allclose(actual, values, rtol=2e-7, err_msg=tensor)
+    assert not ours
