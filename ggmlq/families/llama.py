@@ -1,19 +1,20 @@
 """Llama and Mistral, and the table that their many relatives vary."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..model.model import LazyModel
-from ..parsing.settings import is_number
+from ..parsing.settings import Settings, is_number
 from ..remarks import warn
 from .family import Checkpoint, Family, Table
 from .layer_kinds import SLIDING
 from .tables import FEED_FORWARD, PRE_NORM, module
 
 # Multimodal checkpoints leave out whatever equals transformers' defaults.
-_USUAL = {
+_USUAL_SIZES = {
     "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
-    "num_attention_heads": 32, "rms_norm_eps": 1e-6,
+    "num_attention_heads": 32,
 }  # fmt: skip
 
 
@@ -37,7 +38,8 @@ def llama_table(
         "optional_prefix": "model.",
         "layers": "num_hidden_layers",
         "rope": True,
-        "defaults": {kv_heads: heads, "head_dim": f"{width} / {heads}", **_USUAL, **defaults},
+        "defaults": {kv_heads: heads, "head_dim": f"{width} / {heads}", "rms_norm_eps": 1e-6}
+        | defaults,
         "requires": {"hidden_act": ["silu", "swish"], **(requires or {})},
         "metadata": {
             "block_count": "num_hidden_layers",
@@ -87,9 +89,17 @@ def warn_of_sliding_window(model: LazyModel, checkpoint: Checkpoint) -> LazyMode
     return model
 
 
+def _with_usual_sizes(checkpoint: Checkpoint, **own: int) -> Settings:
+    config = checkpoint.config
+    is_section = bool(config.path)
+    usual = _USUAL_SIZES | own if is_section else {}
+    return config.changed(**{key: size for key, size in usual.items() if config.get(key) is None})
+
+
 LLAMA = Family(
     architecture="llama",
     model_types=("llama",),
+    configure=_with_usual_sizes,
     table=llama_table(
         qkv_bias="attention_bias",
         output_bias="attention_bias",
@@ -101,5 +111,16 @@ LLAMA = Family(
     matrices_before=FEED_FORWARD,
     is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
 )
-_MISTRAL_TABLE = llama_table(intermediate_size=14336, max_position_embeddings=131072)
-FAMILIES = [LLAMA, replace(LLAMA, model_types=("mistral", "ministral"), table=_MISTRAL_TABLE)]
+
+MISTRAL = replace(
+    LLAMA,
+    model_types=("mistral", "ministral"),
+    configure=partial(
+        _with_usual_sizes,
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    ),
+    table=llama_table(),
+)
+FAMILIES = [LLAMA, MISTRAL]

@@ -36,6 +36,8 @@ def _extras(config: Settings) -> Extras:
 
 _TABLE = llama_table(
     vocab_size=131072,
+    hidden_size=4096,
+    num_attention_heads=32,
     intermediate_size=14336,
     num_hidden_layers=34,
     num_key_value_heads=8,

@@ -24,9 +24,6 @@ def _table() -> Table:
     table = llama_table(
         reorder=False,
         requires={"attention_bias": [False], "mlp_bias": [False], "lm_head_bias": [False]},
-        vocab_size=32064,
-        hidden_size=3072,
-        intermediate_size=8192,
         max_position_embeddings=4096,
         rms_norm_eps=1e-5,
     )

@@ -26,6 +26,7 @@ _TABLE = llama_table(
     requires={"attention_bias": [False], "mlp_bias": [False]},
     vocab_size=128256,
     hidden_size=2048,
+    intermediate_size=11008,
     num_hidden_layers=36,
     num_attention_heads=16,
     num_key_value_heads=4,
