@@ -1,11 +1,14 @@
 """Tiny mixtures of experts under their published names, written with NumPy alone."""
 
+import json
+import math
+import os
 import re
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from .checkpoints import checkpoint, random_tensors, write_json
+from .checkpoints import checkpoint, framed, random_tensors, write_json
 
 WIDTH, INNER, EXPERTS, LAYERS, TOKENS = 64, 96, 4, 4, 300
 HEADS, HEAD_SIZE, RANK, ROTATED, VALUE_SIZE = 2, 32, 32, 8, 64
@@ -154,6 +157,17 @@ def write_settings(folder, model_type, **settings):
 
 def save(folder, tensors):
     save_file(tensors, folder / "model.safetensors")
+
+
+def sparse_safetensors(path, tensors):
+    """Zeros that take no room, from (dtype, shape)."""
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        size = math.prod(shape) * {"F32": 4, "BF16": 2}.get(dtype, 1)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+        end += size
+    framed(path, json.dumps(header).encode())
+    os.truncate(path, path.stat().st_size + end)
 
 
 def mixture(folder, model_type, layers=LAYERS, **settings):

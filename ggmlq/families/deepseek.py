@@ -9,8 +9,8 @@ from ..errors import BadValueError, printable
 from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..model.tags import position_of
-from ..model.tensor import LazyTensor
+from ..model.tags import Role, Tags, position_of
+from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.layer_lists import format_layers
 from ..parsing.settings import Settings
 from ..remarks import note, object_to
@@ -27,6 +27,7 @@ from .experts import (
 )
 from .family import Checkpoint, Extras, Family, Step, Table
 from .llama import llama_table
+from .naming import ggml_tags
 from .rope import rope_section, rope_settings
 from .tables import module, same_input
 
@@ -39,11 +40,26 @@ _V3_DEFAULTS = {
     "scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True,
     "routed_scaling_factor": 2.5, "first_k_dense_replace": 3, "n_group": 8, "topk_group": 4,
 }  # fmt: skip
+_LIKE = {
+    "attn_q_a.weight": Role.Q, "attn_q_b.weight": Role.Q, "attn_k_b.weight": Role.K,
+    "attn_kv_a_mqa.weight": Role.V, "attn_v_b.weight": Role.V,
+}  # fmt: skip
+
+
+def _tags(tensor: TensorInfo) -> Tags:
+    tags = ggml_tags(tensor)
+    return tags._replace(like=_LIKE.get(tags.part))
+
+
+def _head_sizes(config: Settings) -> tuple[int, int]:
+    """Of a key's unrotated part and of a value, from the settings that a GGUF file has too."""
+    rotated = config.count("qk_rope_head_dim")
+    return config.count("qk_head_dim", least=rotated + 1) - rotated, config.count("v_head_dim")
 
 
 def _per_head(tensor: LazyTensor, config: Settings, *, keys: bool) -> LazyTensor:
     """A head's rows give its keys and then its values. llama.cpp wants each as a stack."""
-    key_size, value_size = config.count("qk_nope_head_dim"), config.count("v_head_dim")
+    key_size, value_size = _head_sizes(config)
     shape = (config.count(_HEADS), key_size + value_size, config.count("kv_lora_rank"))
     if tensor.shape != (shape[0] * shape[1], shape[2]):
         raise config.error(
@@ -58,8 +74,7 @@ def _per_head(tensor: LazyTensor, config: Settings, *, keys: bool) -> LazyTensor
 
 def _joined_heads(stack: LazyTensor, config: Settings, *, keys: bool) -> LazyTensor:
     """With zeros for the other half, which has a rule of its own."""
-    value_size = config.count("v_head_dim")
-    key_size = config.count("qk_head_dim") - config.count("qk_rope_head_dim")
+    key_size, value_size = _head_sizes(config)
     stack = views.each_transposed(stack) if keys else stack
     other = views.zeros(stack.name, (value_size if keys else key_size, stack.shape[2]))
     parts = []
@@ -214,6 +229,7 @@ def _after_layer_edit(model: LazyModel, layers: int) -> dict[str, Value]:
 
 DEEPSEEK = Family(
     architecture="deepseek2",
+    tag=_tags,
     model_types=("deepseek_v2", "deepseek_v3"),
     configure=_configure,
     extras=_extras,

@@ -41,6 +41,11 @@ def _with_experts(dense: Table, *, shared: bool, normalised: bool) -> Table:
     }
 
 
+def _qwen2_table() -> Table:
+    table = llama_table(reorder=False, qkv_bias="qkv_bias", use_sliding_window=False)
+    return table | {"defaults": table["defaults"] | {"qkv_bias": True}}
+
+
 def _extras(config: Settings) -> Extras:
     check_expert_counts(config, "num_experts")
     return Extras({}, [])
@@ -63,7 +68,7 @@ QWEN2_MOE = Family(
     tokenizer=QWEN2.tokenizer,
     prepare=stacked_experts,
     table=_with_experts(
-        llama_table(reorder=False, qkv_bias="qkv_bias", use_sliding_window=False),
+        _qwen2_table(),
         shared=True,
         normalised=False,
     ),

@@ -30,6 +30,7 @@ class Tags(NamedTuple):
     layer: int | None = None
     part: str = ""
     role: Role = Role.OTHER
+    like: Role | None = None  # for a size target, where llama-quantize's mixtures give it no role
     kept: str | None = None  # why no preset or rule converts it
     locked: bool = False  # and `include` does not either
     native: bool = False  # trained in its quantized type, so no other type holds it better

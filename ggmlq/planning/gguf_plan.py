@@ -6,13 +6,13 @@ from typing import Any
 from ..containers import gguf_writer
 from ..containers.destinations import check_space, try_folder
 from ..containers.layout import FileLayout
-from ..errors import BadValueError, option
+from ..errors import BadValueError, option, printable
 from ..families.registry import family_of
 from ..model.metadata import Value
 from ..model.model import LazyModel
 from ..model.tensor import listed
 from ..qtype import QType, is_quantized
-from ..remarks import object_to, warn
+from ..remarks import note, object_to, warn
 from .fallbacks import fitting_type, object_to_fallbacks
 from .image_loaders import (
     IMAGE_LOADER_LIMITS,
@@ -135,7 +135,7 @@ def _decide(
     for_llama_cpp, tensors = family_of(model).for_llama_cpp, list(enumerate(model.tensors))
     if for_llama_cpp and not options.keep_split:
         tensors.sort(key=lambda item: output_order(item[1]))
-    decisions, unruled = [], []
+    decisions, unruled, native = [], [], []
     for index, tensor in tensors:
         decision = Decision(index, tensor.info(), tensor.qtype, "copied")
         decisions.append(decision)
@@ -143,12 +143,21 @@ def _decide(
             decision.reason, decision.selected = unselected[tensor], False
         elif rule := first_match(rules, tensor):
             _give_type(decision, rule.qtype, rule.origin, for_llama_cpp)
+        elif tensor.tags.native and not options.allow_requantize:
+            decision.reason = f"trained as {tensor.qtype.name}"
+            native.append(tensor)
         else:
             unruled.append(decision)
             if mixture:
                 _give_type(decision, *mixture.choose(tensor), for_llama_cpp)
             elif preset.base is not None:
                 _give_type(decision, preset.base, "base type", for_llama_cpp)
+    if native:
+        note(
+            f"{len(native)} tensors, such as {printable(native[0].name)}, were trained as "
+            f"{native[0].qtype.name} and are copied without loss. To convert them too, pass "
+            f"{option('allow_requantize', True)}."
+        )
     return decisions, unruled
 
 

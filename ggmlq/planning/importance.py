@@ -80,7 +80,7 @@ class Importances:
         """As the kernels take it."""
         if origin is Origin.IMATRIX:
             return normalised_importance(self.measured(tensor))
-        return normalised_importance(self.estimator.inputs(tensor)[None])
+        return normalised_importance(self.estimator.inputs(tensor).reshape(-1, tensor.columns))
 
 
 def _entry_name(tensor: TensorInfo) -> str:

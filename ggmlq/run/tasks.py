@@ -58,8 +58,8 @@ class TaskEncoder:
         """In the first plan's order. Listing them reads nothing."""
         for index, decisions in self._decisions.items():
             tensor = decisions[0].tensor
-            measured = any(decision.importance is Origin.IMATRIX for decision in decisions)
-            for piece in pieces(tensor.shape, by_matrix=measured and tensor.experts > 1):
+            weighted = any(decision.importance for decision in decisions)
+            for piece in pieces(tensor.shape, by_matrix=weighted and tensor.experts > 1):
                 yield Task(index, piece)
 
     def encode(self, task: Task) -> Iterator[Encoded]:

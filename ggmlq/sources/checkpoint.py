@@ -24,6 +24,7 @@ from ..tokenizers.reading import TOKENIZER_FILES
 from ..tokenizers.tokenizer import Tokenizer
 from ..transforms.adapter import Adapter
 from ..transforms.lora import BaseLayout, merge
+from ..transforms.lora_experts import merge_with_experts
 from ..transforms.lora_on_gguf import merged_into_gguf
 from .adapters import read_adapter
 from .bare import (
@@ -202,11 +203,13 @@ class Converter:
 
         def place(stored: list[LazyTensor]) -> tuple[list[LazyTensor], Settings]:
             if not built_in:
-                return self._placed(stored, mapping, config, adapters)
+                return self._placed(stored, family, mapping, config, adapters)
             stored, own = self._text_model(stored, original.config, config, family)
             stored = family.prepare(stored, Checkpoint(folder, own))
             own = mapping.configured(family.reconfigure(own, stored))
-            return self._placed(stored, mapping, own, [_for_family(a, family) for a in adapters])
+            return self._placed(
+                stored, family, mapping, own, [_for_family(a, family) for a in adapters]
+            )
 
         stored = self._stored(original, name)[1]
         try:
@@ -267,6 +270,7 @@ class Converter:
     def _placed(
         self,
         stored: list[LazyTensor],
+        family: Family,
         mapping: TensorMapping,
         config: Settings,
         adapters: list[Adapter],
@@ -274,9 +278,15 @@ class Converter:
         """The config comes back with the vocabulary's size after the adapters."""
         mapper = Mapper(mapping, config, self.path)
         tensors = mapper.by_full_name(stored)
-        layout = BaseLayout(mapping.optional_prefix, mapper.ties(), mapper.stored_transposed, True)
+        layout = BaseLayout(
+            mapping.optional_prefix,
+            mapper.ties(),
+            mapper.stored_transposed,
+            resizable=True,
+            experts_alternate=family.experts_alternate,
+        )
         for adapter in adapters:
-            changed = merge(tensors, adapter, layout)
+            changed = merge_with_experts(tensors, adapter, layout)
             if size := _new_vocabulary_size(tensors, changed, mapping, adapter):
                 config = mapping.configured(config, vocab_size=size)
             tensors |= changed

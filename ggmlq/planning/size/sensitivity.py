@@ -11,7 +11,7 @@ import numpy as np
 
 from ...families.registry import family_of, predicts_tokens
 from ...model.model import LazyModel
-from ...model.tags import Role
+from ...model.tags import MAIN_STACK, Role
 from ...model.tensor import LazyTensor
 from ..estimate import Estimator
 from .samples import sample_of
@@ -37,11 +37,12 @@ def sensitivities(
         stack, layer = tensor.tags.stack, tensor.tags.layer
         totals[_pool(tensor)] += math.ceil(_share(tensor))
         last_layers[stack] = max(last_layers[stack], layer or 0)
+    last_layers[MAIN_STACK] -= model.count_setting("nextn_predict_layers")  # they only draft
     weights, roles_known = model.size, family_of(model).for_llama_cpp
     embedding_is_output = model.tied and predicts_tokens(model)
 
     def sensitivity(tensor: LazyTensor) -> float:
-        tags = tensor.tags
+        tags = tensor.tags._replace(role=tensor.tags.like or tensor.tags.role)
         if tags.role is Role.OTHER or tensor.size == 0 or not roles_known:
             return sum(_BY_ROLE.values()) * tensor.size / max(weights, 1)
         if tags.role is Role.OUTPUT:
@@ -58,7 +59,8 @@ def sensitivities(
 
 
 def _pool(tensor: LazyTensor) -> Role:
-    return Role.V if tensor.tags.role is Role.QKV else tensor.tags.role
+    role = tensor.tags.like or tensor.tags.role
+    return Role.V if role is Role.QKV else role
 
 
 def _share(tensor: LazyTensor) -> float:
