@@ -93,7 +93,7 @@ class Converter:
             return self._mapped(checkpoint, family, mapping)
         name = image_weights_name(folder, config)
         if self.options.arch is not None:
-            return self._bare(checkpoint, name)
+            return self._bare(checkpoint, None if has_weights(folder) else name)
         is_at_hand = not self.path.startswith(HUB) and has_weights(folder)
         if (name or is_at_hand) and recognise_image_model(self._stored(checkpoint, name)[1]):
             return self._bare(checkpoint, name)

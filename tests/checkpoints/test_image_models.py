@@ -110,6 +110,8 @@ def test_folders_and_pipelines(folder, out, convert):
     write_json(folder / "model_index.json", {})
     assert convert(folder).keys() == expected
     assert metadata_of(out)["general.architecture"] == "qwen_image"
+    save(folder / "single.safetensors", "flux")
+    assert convert(folder, arch="flux").keys() == MODELS["flux"].keys()
 
 
 def test_what_a_loader_would_not_take_is_said(path, refused):
