@@ -76,14 +76,14 @@ def llama_cpp_tokens(path, text):
     return json.loads(done.stdout)
 
 
-def logit_error(path, model):
+def logit_error(path, model, *flags):
     """The RMS difference of the last token's logits, relative to their spread."""
     import torch
 
     folder = path.parent / "logits"
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-ngl", 0, "-t", 1, "-c", 256)
     saving = ("--save-logits", "--logits-output-dir", folder, "--no-warmup")
-    run("llama-debug", "-m", path, "-p", PROMPT, *exact, *saving)
+    run("llama-debug", "-m", path, "-p", PROMPT, *exact, *saving, *flags)
     tokens = np.fromfile(folder / f"llamacpp-{path.stem}-tokens.bin", np.int32)
     logits = np.fromfile(folder / f"llamacpp-{path.stem}.bin", np.float32)
     with torch.no_grad():

@@ -71,7 +71,7 @@ class Mapper:
         return any(found.rule.transpose for found in _placements_of(name, self._rules))
 
     def place(self, tensors: Tensors) -> list[LazyTensor]:
-        placements = list(dict.fromkeys(p for name in tensors for p in self._claims(name)))
+        placements = list(dict.fromkeys(p for name in tensors for p in self.claims(name)))
         self._check_complete(placements, tensors)
         placed: Tensors = {}
         for placement in placements:
@@ -97,7 +97,10 @@ class Mapper:
         warn(f"{quoted(name)} differs from {quoted(twin)}, so they are no longer tied.")
         return False
 
-    def _claims(self, name: str) -> list[Placement]:
+    def has_rule_for(self, name: str) -> bool:
+        return bool(_placements_of(name, self._rules))
+
+    def claims(self, name: str) -> list[Placement]:
         matches, title = _placements_of(name, self._rules), printable(self.mapping.origin)
         found = [p for p in matches if self._exists(p.rule, p.captures.layer)]
         if matches and not found:

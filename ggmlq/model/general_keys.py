@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from .metadata import Kind, Value
 
-NAME = "general.name"
+NAME, TYPE = "general.name", "general.type"
+ADAPTER = "adapter"  # a type; the usual one is "model"
 SAMPLING = "general.sampling."
 SAMPLING_KINDS = {
     "sequence": Kind.STRING,

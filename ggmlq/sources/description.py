@@ -92,7 +92,7 @@ def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapt
     name = _name(card, own_folder, config, file)
     if not name and model.architecture != "unknown":
         name = str(config.get("model_type", model.architecture))
-    found = keys.text_values({"general.type": "model"})
+    found = keys.text_values({keys.TYPE: "model"})
     found |= name_keys(name, model.size, counted_size_label(model))
     found |= card_keys(card)
     if own_folder:
