@@ -101,6 +101,7 @@ class Family:
     matrices_before: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # The whole name of that norm, where it lies outside the matrix's layer.
     norm_elsewhere: Callable[[Tags], str | None] = lambda tags: None
+    damps_estimates: bool = False  # where the layers' gains say little about their inputs
     predicts_tokens: bool = True  # an encoder does not
     layer_patterns: tuple[LayerPattern, ...] = ()
     # Given the layers to keep, adapts whatever else depends on their places or their number.

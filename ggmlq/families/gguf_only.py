@@ -37,7 +37,6 @@ def _has_layers(count: int) -> Callable[[int, bool], bool]:
 
 FAMILIES = [
     Family(architecture="falcon", is_falcon=True),
-    Family(architecture="t5encoder", predicts_tokens=False),
     *(
         Family(architecture=name, tag=partial(ggml_tags, also_kept=pattern))
         for name, pattern in _ALSO_UNQUANTIZED.items()

@@ -3,6 +3,7 @@
 from ..tokenizers.quirks import TokenizerQuirks
 from .family import Family
 from .llama import llama_table, warn_of_sliding_window
+from .qwen_rerankers import with_rerankers
 from .tables import FEED_FORWARD, PRE_NORM
 
 QWEN2 = Family(
@@ -30,4 +31,4 @@ QWEN3 = Family(
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
 )
-FAMILIES = [QWEN2, QWEN3]
+FAMILIES = [QWEN2, with_rerankers(QWEN3)]

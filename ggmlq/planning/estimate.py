@@ -39,6 +39,12 @@ class Estimator:
 
     def inputs(self, tensor: TensorInfo) -> Floats:
         """The mean square of each column's input, for a tensor that is covered."""
+        squares = self._from_white_noise(tensor)
+        if self._family.damps_estimates and tensor.tags.layer is not None:
+            return np.sqrt(np.sqrt(squares))
+        return squares
+
+    def _from_white_noise(self, tensor: TensorInfo) -> Floats:
         with np.errstate(all="ignore"):
             if norm := self._norm_before(tensor):
                 squares = np.square(norm.read_floats())
@@ -71,7 +77,7 @@ class Estimator:
         energies = np.empty((len(matrices), tensor.columns), np.float32)
         jobs = []
         for matrix, out in zip(matrices, energies, strict=True):
-            inputs = self.inputs(matrix)
+            inputs = self._from_white_noise(matrix)
             jobs += [partial(_row_energies, matrix, inputs, out, p) for p in pieces(matrix.shape)]
         return energies, SharedJobs(jobs)
 

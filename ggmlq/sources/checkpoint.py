@@ -14,6 +14,7 @@ from ..families.mapping import TensorMapping, checked_name, mapping_of, parse_ma
 from ..families.multimodal import is_multimodal, text_config, text_names
 from ..families.registry import by_model_type, family_of
 from ..families.rope import rope_settings
+from ..families.sentence_transformers import POOLING_KEY, embedding_keys, without_need_of_output
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor, Tensors
@@ -188,6 +189,7 @@ class Converter:
             mapping.values(config)
             rope = rope_settings(config) if mapping.rope else Extras({}, [])
             extras = family.extras(config)
+            embedding = {} if family.loader else embedding_keys(Checkpoint(folder, config))
         except GgmlqError as refusal:
             return self._for_reading_only(refusal, original)
         header, tokenizer, flaw = b"", None, None
@@ -207,6 +209,8 @@ class Converter:
             stored, own = self._text_model(stored, original.config, config, family)
             stored = family.prepare(stored, Checkpoint(folder, own))
             own = mapping.configured(family.reconfigure(own, stored))
+            if POOLING_KEY in embedding:
+                own = without_need_of_output(own, stored)
             return self._placed(
                 stored, family, mapping, own, [_for_family(a, family) for a in adapters]
             )
@@ -219,7 +223,7 @@ class Converter:
                 cause = BadValueError(f"{printable(self.path)}: {unmerged}")
                 return self._for_reading_only(cause, original)
             return self._for_reading_only(refusal, original)
-        values = rope.values | mapping.values(config) | extras.values
+        values = embedding | rope.values | mapping.values(config) | extras.values
         if family.loader:
             model = LazyModel(
                 self.path, family.loader.dialect.name, tensors, self.files, values,

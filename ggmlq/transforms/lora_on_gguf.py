@@ -35,7 +35,8 @@ def merged_into_gguf(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel
             "the checkpoint that the adapter was trained on."
         )
     stored = {tensor.name: tensor for tensor in model.tensors}
-    tied = "output.weight" not in stored and "token_embd.weight" in stored
+    has_output = placement_of("output.weight", mapping) is not None  # an encoder has none
+    tied = has_output and "output.weight" not in stored and "token_embd.weight" in stored
     if tied:
         stored["output.weight"] = replace(stored["token_embd.weight"], name="output.weight")
     mapper = Mapper(mapping, _config_of(model, mapping, tied), model.path)

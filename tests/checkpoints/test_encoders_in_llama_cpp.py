@@ -1,0 +1,269 @@
+"""Embedders, rerankers and T5 in llama.cpp, against transformers and llama.cpp's own converter."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import ggmlq
+from testkit import converter
+from testkit.cache import download
+from testkit.encoders import add_modules
+from testkit.libllama import Request, relative_error, run_all, token_ids
+from testkit.oracles import MIXED_TEXT, bpe_tokenizer
+from testkit.peers import run
+from testkit.vocabularies import copy_files, vocabulary_file
+
+pytestmark = pytest.mark.peer
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+RERANKER, FLAN_T5 = "cross-encoder/ms-marco-MiniLM-L6-v2", "google/flan-t5-small"
+TOKENS = np.random.default_rng(0).integers(4, 700, 150).tolist()  # past T5's last bucket
+DECODER_TOKENS = [0, *TOKENS[:40]]
+
+BERT = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+BERT |= {"num_hidden_layers": 2, "max_position_embeddings": 160}
+ROBERTA = BERT | {"type_vocab_size": 1}
+QWEN3 = BERT | {"num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
+T5 = {"d_model": 64, "d_ff": 96, "d_kv": 8, "num_heads": 4, "num_layers": 3}
+T5 |= {"num_decoder_layers": 2, "decoder_start_token_id": 0}
+FLAN = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+# transformers' class, its settings, and sentence-transformers' pooling
+CASES = {
+    "bert": ("BertModel", BERT, "mean"),
+    "bert-unpooled": ("BertForMaskedLM", BERT, None),
+    "bert-reranker": ("BertForSequenceClassification", BERT | {"num_labels": 3}, None),
+    "roberta": ("RobertaModel", ROBERTA, "cls"),
+    "roberta-reranker": ("RobertaForSequenceClassification", ROBERTA | {"num_labels": 3}, None),
+    "xlm-roberta": ("XLMRobertaModel", ROBERTA, "mean"),
+    "xlm-roberta-reranker": ("XLMRobertaForSequenceClassification", ROBERTA, None),
+    "qwen3-embedder": ("Qwen3Model", QWEN3, "lasttoken"),
+    "qwen3-reranker": ("Qwen3ForCausalLM", QWEN3, None),
+    "qwen3-classifier": ("Qwen3ForSequenceClassification", QWEN3 | {"num_labels": 1}, None),
+    "t5": ("T5ForConditionalGeneration", T5, None),
+    "flan-t5": ("T5ForConditionalGeneration", FLAN, None),
+    "t5-encoder": ("T5EncoderModel", FLAN, "mean"),
+}
+
+
+def random_model(folder, class_name, settings, pooling):
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model_class = getattr(transformers, class_name)
+    model = model_class(model_class.config_class(vocab_size=720, **settings)).eval()
+    with torch.no_grad():
+        if class_name == "T5ForConditionalGeneration" and "tie_word_embeddings" in settings:
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        for name, values in model.named_parameters():
+            is_gain = values.ndim == 1 and name.endswith("weight")
+            spread = 1 if "relative" in name else 0.2 if values.ndim == 1 else 0.125
+            values.normal_(float(is_gain), spread)
+    model.save_pretrained(folder)
+    tokenizer = bpe_tokenizer()
+    tokenizer.add_tokens(["yes", "no", "|"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if pooling:
+        add_modules(folder, Pooling={"pooling_mode": pooling})
+    return model
+
+
+def expected_of(case, model):
+    import torch
+
+    class_name, _, pooling = CASES[case]
+    tokens = torch.tensor([TOKENS])
+    with torch.no_grad():
+        if class_name == "T5ForConditionalGeneration":
+            return model(tokens, decoder_input_ids=torch.tensor([DECODER_TOKENS])).logits[0]
+        if case == "qwen3-classifier":
+            return torch.cat([model(tokens).logits[0], torch.zeros(1)]).softmax(0)
+        if case == "qwen3-reranker":
+            tokenizer = bpe_tokenizer()
+            tokenizer.add_tokens(["yes", "no"])
+            answers = [tokenizer.token_to_id(answer) for answer in ("yes", "no")]
+            return model(tokens).logits[0, -1, answers].softmax(0)
+        if "Classification" in class_name:
+            return model(tokens).logits[0]
+        states = model.base_model(tokens).last_hidden_state[0]
+    return {"mean": states.mean(0), "cls": states[0], "lasttoken": states[-1], None: states}[
+        pooling
+    ]
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """By case: its folder, its F32 file, and what transformers gives."""
+    root, made = tmp_path_factory.mktemp("encoders"), {}
+    for case, arguments in CASES.items():
+        model = random_model(root / case, *arguments)
+        ggmlq.quantize_file(root / case, root / f"{case}.gguf", "f32", threads=1)
+        made[case] = root / case, root / f"{case}.gguf", expected_of(case, model).numpy()
+    return made
+
+
+def request_for(case, path):
+    if CASES[case][0] == "T5ForConditionalGeneration":
+        return Request(path, TOKENS, decoder_tokens=DECODER_TOKENS)
+    return Request(path, TOKENS, output="embeddings")
+
+
+def test_outputs_agree_with_transformers(converted):
+    replies = run_all([request_for(case, path) for case, (_, path, _) in converted.items()])
+    errors = {}
+    for reply, (case, (_, _, expected)) in zip(replies, converted.items(), strict=True):
+        assert reply.values.shape == expected.shape
+        errors[case] = relative_error(reply.values, expected)
+        print(f"{case}: {errors[case]:.1e}")
+    assert {case: error for case, error in errors.items() if not error < 3e-3} == {}
+
+
+def test_files_with_a_size_and_fewer_layers_run(converted, tmp_path):
+    """Against transformers' model without that layer, which for T5 held the position bias."""
+    import torch
+
+    requests, expected = [], []
+    for case in ("bert", "xlm-roberta-reranker", "qwen3-reranker", "flan-t5", "t5-encoder"):
+        model = random_model(tmp_path / case, *CASES[case])
+        for layers in [m for m in model.modules() if isinstance(m, torch.nn.ModuleList)]:
+            if type(layers[0]).__name__ == "T5Block":
+                first, second = (block.layer[0].SelfAttention for block in layers[:2])
+                second.relative_attention_bias = first.relative_attention_bias
+                second.has_relative_attention_bias = True
+            if not type(layers[0]).__name__.startswith("T5Layer"):
+                del layers[0]
+        model.config.use_cache = False
+        path = tmp_path / f"{case}.gguf"
+        ggmlq.quantize_file(converted[case][0], path, "17bpw", prune_layers=[0], threads=1)
+        requests.append(request_for(case, path))
+        expected.append(expected_of(case, model).numpy())
+    for reply, values in zip(run_all(requests), expected, strict=True):
+        assert np.linalg.norm(reply.values - values) < 0.05 * np.linalg.norm(values)
+
+
+# The converter's files lack these, and so run wrongly or need a flag.
+BEYOND_THE_CONVERTER = {
+    "bert-reranker": {"bert.pooling_type", "cls.weight", "cls.bias"},
+    "roberta-reranker": {"bert.pooling_type"},
+    "xlm-roberta-reranker": {"bert.pooling_type", "bert.classifier.output_labels"},
+    "qwen3-reranker": {"qwen3.rope.dimension_count", "qwen3.vocab_size"},  # or are just implied
+    "t5": {"dec.output_norm.weight"},  # which holds the output's scale
+    "t5-encoder": {"t5encoder.pooling_type"},
+}
+PREFIXES = ("general.", "tokenizer.", "ggmlq.")
+
+
+def real(repository):
+    return download(repository, ["*.json", "*.model", "model.safetensors"])
+
+
+def test_files_agree_with_the_converters(converted, tmp_path):
+    cases = [case for case in CASES if case not in ("qwen3-embedder", "qwen3-classifier")]
+    jobs = [converter.job(converted[c][0], tmp_path / c, vocabulary=False) for c in cases]
+    jobs.append(converter.job(real(MINILM), tmp_path / "theirs.gguf"))
+    converter.convert_all(jobs)
+    for case in cases:
+        found = converter.differences(converted[case][1], tmp_path / case, ignored=PREFIXES)
+        assert found.keys() == BEYOND_THE_CONVERTER.get(case, set()), case
+    ggmlq.quantize_file(real(MINILM), tmp_path / "ours.gguf", "f32", threads=1)
+    ignored = ("general.", "ggmlq.", "tokenizer.ggml.pre")  # which WordPiece does not use
+    found = converter.differences(tmp_path / "ours.gguf", tmp_path / "theirs.gguf", ignored=ignored)
+    assert found == {"tokenizer.ggml.normalizer.strip_accents": (True, None)}
+
+
+SENTENCES = [
+    "The quick brown fox jumps over the lazy dog.",
+    "Quantizing a model trades a little accuracy for a lot of memory.",
+    "¿Dónde está la estación de tren más cercana?",
+    "Сегодня в Москве холодно, и идёт снег.",
+    "今天天气很好。",
+    "ok",
+]
+
+
+def embedding_program(path, texts, *flags):
+    prompt = path.with_suffix(".txt")
+    prompt.write_text("\n".join(texts), encoding="utf-8")
+    options = ("--embd-normalize", -1, "-c", 512, "-t", 1, "--no-warmup")
+    return run("llama-embedding", "-m", path, "-f", prompt, *options, *flags).stdout
+
+
+@pytest.mark.parametrize("repository", [MINILM, MULTILINGUAL])
+def test_real_embedders_at_q8_0(repository, out):
+    import torch
+    import transformers
+    from tokenizers import Tokenizer
+
+    folder = real(repository)
+    assert not ggmlq.quantize_file(folder, out, "q8_0", threads=1).warnings
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()
+    model = transformers.AutoModel.from_pretrained(folder)
+    printed = embedding_program(out, SENTENCES, "--embd-output-format", "array")
+    cosines = []
+    for text, vector in zip(SENTENCES, np.array(json.loads(printed)), strict=True):
+        with torch.no_grad():
+            states = model(torch.tensor([tokenizer.encode(text).ids])).last_hidden_state
+        expected = states[0].mean(0).numpy()
+        cosines.append(vector @ expected / np.linalg.norm(vector) / np.linalg.norm(expected))
+    print("cosines:", np.round(cosines, 5))
+    assert min(cosines) >= 0.999
+    out.unlink()
+
+
+def test_the_real_reranker_keeps_its_order(out):
+    import torch
+    import transformers
+
+    query = "How many people live in Berlin?"
+    documents = [
+        "Berlin is well known for its museums.",
+        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square "
+        "kilometers.",
+        "A panda eats bamboo.",
+        "In 2014, the city state Berlin had 37,368 live births.",
+    ]
+    folder = real(RERANKER)
+    ggmlq.quantize_file(folder, out, "q8_0", threads=1)
+    printed = embedding_program(out, [f"{query}\t{document}" for document in documents])
+    scores = np.array(re.findall(r"rerank score \d+: *(\S+)", printed), float)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    pairs = tokenizer([query] * len(documents), documents, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        expected = model(**pairs).logits[:, 0].numpy()
+        del pairs["token_type_ids"]  # as llama.cpp runs it
+        with_one_type = model(**pairs).logits[:, 0].numpy()
+    print("scores:", scores, "with one token type:", with_one_type, "with two:", expected)
+    assert scores.argsort().tolist() == expected.argsort().tolist()
+    np.testing.assert_allclose(scores, with_one_type, atol=0.2)
+
+
+def test_the_real_flan_t5_translates(out):
+    ggmlq.quantize_file(real(FLAN_T5), out, "q8_0", threads=1)
+    prompt = "translate English to German: How old are you?"
+    options = ("-n", 12, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64)
+    assert "Wie " in run("llama-completion", "-m", out, "-p", prompt, *options).stdout
+
+
+def test_robertas_and_the_cased_berts_own_tokens(tmp_path):
+    from tokenizers import Tokenizer
+
+    roberta = download("FacebookAI/roberta-base", ["*.json", "merges.txt"])
+    files = []
+    for names in (["tokenizer.json"], ["vocab.json", "merges.txt"]):
+        folder = copy_files(roberta, tmp_path / names[0].replace(".", "-"), *names)
+        files.append(vocabulary_file(folder, 50265, model_type="roberta"))
+    (path, keys, _), (_, from_older_files, _) = files
+    assert keys == from_older_files and keys["add_sep_token"]
+    own = Tokenizer.from_file(str(roberta / "tokenizer.json"))
+    assert token_ids(path, MIXED_TEXT) == own.encode(MIXED_TEXT).ids
+
+    cased = download("google-bert/bert-base-cased", ["*.json"])
+    path = vocabulary_file(copy_files(cased, tmp_path / "cased", "tokenizer.json"), 28996)[0]
+    own = Tokenizer.from_file(str(cased / "tokenizer.json"))
+    assert token_ids(path, MIXED_TEXT) == own.encode(MIXED_TEXT).ids
