@@ -28,11 +28,16 @@ SETTINGS = {
     "mixtral": {"num_local_experts": EXPERTS},
     "qwen2_moe": {"num_experts": EXPERTS, "shared_expert_intermediate_size": INNER},
     "qwen3_moe": {"num_experts": EXPERTS, "norm_topk_prob": True},
+    "qwen3_5_moe_text": {
+        "num_experts": EXPERTS, "shared_expert_intermediate_size": INNER, "head_dim": HEAD_SIZE,
+        "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": HEADS,
+        "linear_key_head_dim": HEAD_SIZE, "linear_value_head_dim": HEAD_SIZE,
+    },
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": RANK, "n_group": 2, "topk_group": 1},
     "glm4_moe": {"n_routed_experts": EXPERTS, "use_qk_norm": True},
     "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": HEAD_SIZE},
-}
+}  # fmt: skip
 
 
 def _weights(owner, **shapes):
@@ -45,7 +50,14 @@ def _gated(owner, inner=INNER):
     )
 
 
-def _attention(model_type):
+def _attention(model_type, layer):
+    if model_type == "qwen3_5_moe_text" and layer % 2 == 0:
+        shapes = _weights(
+            "linear_attn", in_proj_qkv=(2 * WIDTH, WIDTH), in_proj_z=(WIDTH, WIDTH),
+            in_proj_a=(HEADS, WIDTH), in_proj_b=(HEADS, WIDTH), conv1d=(2 * WIDTH, 1, 4),
+            norm=(HEAD_SIZE,), out_proj=(WIDTH, WIDTH),
+        )  # fmt: skip
+        return shapes | {"linear_attn.dt_bias": (HEADS,), "linear_attn.A_log": (HEADS,)}
     if model_type.startswith("deepseek"):
         queries = HEADS * (HEAD_SIZE + ROTATED)
         low_rank = {
@@ -64,7 +76,9 @@ def _attention(model_type):
     shapes = {f"self_attn.{x}_proj.weight": (WIDTH, WIDTH) for x in "qkvo"}
     biased = {"qwen2_moe": "qkv", "gpt_oss": "qkvo"}.get(model_type, "")
     shapes |= {f"self_attn.{x}_proj.bias": (WIDTH,) for x in biased}
-    if model_type in ("qwen3_moe", "glm4_moe"):
+    if model_type == "qwen3_5_moe_text":
+        shapes["self_attn.q_proj.weight"] = (2 * WIDTH, WIDTH)
+    if model_type in ("qwen3_moe", "qwen3_5_moe_text", "glm4_moe"):
         shapes |= _weights("self_attn", q_norm=(HEAD_SIZE,), k_norm=(HEAD_SIZE,))
     return shapes | ({"self_attn.sinks": (HEADS,)} if model_type == "gpt_oss" else {})
 
@@ -89,7 +103,7 @@ def _feed_forward(model_type, layer, experts, inner):
         shapes |= _gated("mlp.shared_experts", inner)
     if model_type in ("deepseek_v3", "glm4_moe"):
         shapes["mlp.gate.e_score_correction_bias"] = (experts,)
-    if model_type == "qwen2_moe":
+    if "shared_expert_intermediate_size" in SETTINGS[model_type]:
         shapes |= _gated("mlp.shared_expert") | {"mlp.shared_expert_gate.weight": (1, WIDTH)}
     return shapes
 
@@ -100,7 +114,7 @@ def shapes_of(model_type, layers=LAYERS, experts=EXPERTS, inner=INNER):
     shapes["lm_head.weight"] = (TOKENS, WIDTH)
     for n in range(layers):
         layer = {"input_layernorm.weight": (WIDTH,), "post_attention_layernorm.weight": (WIDTH,)}
-        layer |= _attention(model_type) | _feed_forward(model_type, n, experts, inner)
+        layer |= _attention(model_type, n) | _feed_forward(model_type, n, experts, inner)
         shapes |= {f"model.layers.{n}.{name}": shape for name, shape in layer.items()}
     return shapes
 

@@ -1,11 +1,9 @@
 """DeepSeek V2 and V3, whose attention keeps one low-rank vector for all keys and values."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..errors import BadValueError, printable
 from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
@@ -14,6 +12,7 @@ from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.layer_lists import format_layers
 from ..parsing.settings import Settings
 from ..remarks import note, object_to
+from . import exact
 from .experts import (
     LAYER,
     MATRICES_BEFORE,
@@ -26,9 +25,10 @@ from .experts import (
     with_dense_then_routed,
 )
 from .family import Checkpoint, Extras, Family, Step, Table
+from .layer_metadata import layer_refusal
 from .llama import llama_table
 from .naming import ggml_tags
-from .rope import rope_section, rope_settings
+from .rope import rope_kind, rope_section, rope_settings, with_rope_section
 from .tables import module, same_input
 
 _ATTENTION, _HEADS = f"{LAYER}.self_attn", "num_attention_heads"
@@ -174,12 +174,8 @@ def _lite_problem(layers: int) -> str:
 def _rope(config: Settings) -> dict[str, Value]:
     rope = rope_section(config)
     plain = {k: v for k, v in rope.values.items() if k not in ("mscale", "mscale_all_dim")}
-    changes = {rope.path.removesuffix(".").rpartition(".")[2]: plain}
-    values = rope_settings(config.changed(**changes)).values
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "yarn"):
-        raise rope.wrong("rope_type" if rope.get("rope_type") else "type", '"yarn" for llama.cpp')
-    if kind == "yarn" and rope.positive("factor") > 1:
+    values = rope_settings(with_rope_section(config, plain), "yarn").values
+    if rope_kind(config) == "yarn" and rope.positive("factor") > 1:
         values |= {key: Value.of(Kind.F32, x) for key, x in _yarn_factors(rope).items()}
     return values
 
@@ -190,7 +186,7 @@ def _yarn_factors(rope: Settings) -> Mapping[str, float]:
     With g(m) = 1 + m * log(factor) / 10, llama.cpp's are attn_factor and attn_factor * g(10 *
     yarn_log_multiplier). If the multiplier is 0, both are attn_factor * g(1).
     """
-    slope = math.log(rope.positive("factor")) / 10
+    slope = exact.log(rope.positive("factor")) / 10
     own, of_all = (rope.positive(k) if rope.get(k) else 0 for k in ("mscale", "mscale_all_dim"))
     multiplier, attention = "rope.scaling.yarn_log_multiplier", "rope.scaling.attn_factor"
     if own and own == of_all:  # as in all of DeepSeek's models
@@ -212,19 +208,17 @@ def _prepare(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTenso
     return stacked_experts(stored, checkpoint)
 
 
-def _after_layer_edit(model: LazyModel, layers: int) -> dict[str, Value]:
+def _before_layer_edit(model: LazyModel, layers: Sequence[int]) -> LazyModel:
     """States what llama.cpp would guess from the number of layers."""
     before, vocabulary = model.layer_count, model.count_setting("vocab_size")
     rank = model.count_setting("attention.q_lora_rank")
-    if rank and _is_taken_for_lite(layers, vocabulary):
-        raise BadValueError(
-            f"{printable(model.path)} cannot take these layers: {_lite_problem(layers)}. "
-            "Keep one more or one fewer."
-        )
+    if rank and _is_taken_for_lite(len(layers), vocabulary):
+        raise layer_refusal(model, f"{_lite_problem(len(layers))}. Keep more or fewer")
     is_glm = before in (47, 48) and vocabulary == 154880
     gating = model.count_setting("expert_gating_func") or (2 if is_glm else 1)
     counts = {"attention.q_lora_rank": rank, "expert_gating_func": gating}
-    return {key: Value.of(Kind.U32, count) for key, count in counts.items()}
+    stated = {f"{model.architecture}.{key}": Value.of(Kind.U32, n) for key, n in counts.items()}
+    return replace(model, metadata=model.metadata | stated)
 
 
 DEEPSEEK = Family(
@@ -242,6 +236,6 @@ DEEPSEEK = Family(
         **same_input("attn_kv_a_norm", "attn_kv_b", "attn_v_b"),
     },
     matrices_before=MATRICES_BEFORE,
-    after_layer_edit=_after_layer_edit,
+    before_layer_edit=_before_layer_edit,
 )
 FAMILIES = [DEEPSEEK]

@@ -5,7 +5,7 @@ However a checkpoint stores them, the tables see one stack for each projection o
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings
 from ..remarks import object_to
 from .family import Checkpoint, Table
-from .tables import FEED_FORWARD, PRE_NORM, module, same_input
+from .tables import FEED_FORWARD, PRE_NORM, module, same_input, varied
 
 LAYER = "model.layers.{n}"
 MLP = f"{LAYER}.mlp"
@@ -33,6 +33,8 @@ MATRICES_BEFORE = FEED_FORWARD | {
     f"ffn_down_{kind}.weight": (f"ffn_up_{kind}.weight", f"ffn_gate_{kind}.weight")
     for kind in ("exps", "shexp")
 }
+# For `varied`, where llama.cpp names the norm before the feed-forward block as transformers does.
+POST_ATTENTION_NORM = {"ffn_norm": {"to": "blk.{n}.post_attention_norm.weight"}}
 
 
 def norms_before(feed_forward_norm: str = "ffn_norm") -> dict[str, str]:
@@ -59,15 +61,10 @@ def routed_rules(count: str, inner: str, router: str = "gate", **operations: Any
     ]
 
 
-def with_feed_forward(table: Table, rules: Iterable[Table], metadata: Table) -> Table:
+def with_feed_forward(table: Table, rules: list[Table], metadata: Table) -> Table:
     """A dense model's table with other feed-forward blocks."""
-    kept = [rule for rule in table["tensors"] if f"{MLP}." not in str(rule["from"])]
-    return table | {"tensors": [*kept, *rules], "metadata": table["metadata"] | metadata}
-
-
-def with_target(table: Table, old: str, new: str) -> Table:
-    rules = [rule | {"to": new} if rule.get("to") == old else rule for rule in table["tensors"]]
-    return table | {"tensors": rules}
+    dense = dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"])
+    return varied(table, changes=dense, rules=rules, metadata=metadata)
 
 
 def check_expert_counts(config: Settings, count: str) -> None:

@@ -106,8 +106,6 @@ class Family:
     layer_patterns: tuple[LayerPattern, ...] = ()
     # Given the layers to keep, adapts whatever else depends on their places or their number.
     before_layer_edit: Callable[[LazyModel, Sequence[int]], LazyModel] | None = None
-    # Given the model and how many layers it will have: keys to set, without their prefix.
-    after_layer_edit: Callable[[LazyModel, int], dict[str, Value]] = lambda model, layers: {}
     # The stacks that lose layers together, with the keys that count their layers.
     stacks: Mapping[str, str] = field(default_factory=lambda: {MAIN_STACK: "block_count"})
     shared_from_first_layer: tuple[str, ...] = ()  # parts that a layer without its own takes there

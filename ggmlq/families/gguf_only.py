@@ -50,8 +50,5 @@ FAMILIES = [
         Family(architecture=name, layer_patterns=(sliding_window(period, first=True),))
         for name, period in _FULL_ATTENTION_FIRST.items()
     ),
-    *(
-        Family(architecture=name, layer_patterns=(LINEAR_ATTENTION,))
-        for name in ("qwen3next", "qwen35moe")
-    ),
+    Family(architecture="qwen3next", layer_patterns=(LINEAR_ATTENTION,)),
 ]

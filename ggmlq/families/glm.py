@@ -10,28 +10,24 @@ from ..tokenizers.quirks import TokenizerQuirks
 from .experts import (
     LAYER,
     MATRICES_BEFORE,
+    POST_ATTENTION_NORM,
     is_routed,
     norms_before,
     predictor_layers,
     routing_values,
     stacked_experts,
     with_dense_then_routed,
-    with_target,
 )
 from .family import Checkpoint, Extras, Family, Table
 from .llama import llama_table
 from .rope import partial_rope
-from .tables import module
+from .tables import module, varied
 
 _ALL_LAYERS = "num_hidden_layers + predictors"
 
 
 def _is_predictor(config: Settings, layer: int) -> bool:
     return layer >= config.count("num_hidden_layers")
-
-
-def _has_head_norms(config: Settings, layer: int) -> bool:
-    return config.flag("use_qk_norm")
 
 
 def _table() -> Table:
@@ -43,7 +39,7 @@ def _table() -> Table:
 
     def head_norm(x: str) -> Table:
         source, target = f"{LAYER}.self_attn.{x}_norm", f"blk.{{n}}.attn_{x}_norm"
-        return module(source, target, "head_dim", in_layers=_has_head_norms)
+        return module(source, target, "head_dim", when="use_qk_norm")
 
     width, vocabulary = "hidden_size", "vocab_size"
     table = llama_table(
@@ -69,7 +65,7 @@ def _table() -> Table:
         predictor("shared_head.norm", "shared_head_norm", width, optional=True),
     ]
     table["metadata"]["block_count"] = _ALL_LAYERS
-    table = with_target(table, "blk.{n}.ffn_norm.weight", "blk.{n}.post_attention_norm.weight")
+    table = varied(table, changes=POST_ATTENTION_NORM)
     return with_dense_then_routed(table, is_routed) | {"layers": _ALL_LAYERS, "rope": False}
 
 

@@ -15,22 +15,23 @@ from ..model.tags import Tags
 from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.settings import Settings
 from ..qtype import QType
+from ..remarks import note
 from .experts import (
     LAYER,
     MLP,
+    POST_ATTENTION_NORM,
     check_expert_counts,
     misshapen,
     norms_before,
     routed_rules,
     with_feed_forward,
-    with_target,
 )
 from .family import Checkpoint, Extras, Family, Table
 from .layer_metadata import sliding_window
 from .llama import llama_table
 from .naming import ggml_tags
-from .rope import rope_section, rope_settings
-from .tables import with_own_output
+from .rope import rope_section, rope_settings, with_rope_section
+from .tables import varied, with_own_output
 
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)", re.S)
 _USUAL_ROPE = {
@@ -77,7 +78,7 @@ def _table() -> Table:
         "expert_used_count": "num_experts_per_tok",
         "expert_feed_forward_length": inner,
     }
-    table = with_target(table, "blk.{n}.ffn_norm.weight", "blk.{n}.post_attention_norm.weight")
+    table = varied(table, changes=POST_ATTENTION_NORM)
     rules = [router | {"bias": True}, *stacks, *biases, sinks]
     return with_feed_forward(table, rules, metadata) | {"rope": False}
 
@@ -88,15 +89,11 @@ def _extras(config: Settings) -> Extras:
         if kind != ("sliding_attention", "full_attention")[layer % 2]:
             raise config.wrong("layer_types", "sliding_attention and full_attention in turn")
     rope = rope_section(config).values or _USUAL_ROPE
-    # llama.cpp rounds the ends of YaRN's ramp, which the published models do not. All its users
-    # live with that, and the key is there for a build that follows it.
-    truncate = rope.get("truncate")
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    values, _ = rope_settings(config.changed(**{key: {**rope, "truncate": None}}))
-    if rope.get("rope_type", rope.get("type")) == "llama3":
-        raise config.error("llama.cpp has no llama3 rope scaling for this architecture")
-    if isinstance(truncate, bool):
-        values["rope.scaling.yarn_truncate"] = Value.of(Kind.BOOL, truncate)
+    plain = with_rope_section(config, {**rope, "truncate": None})
+    values = rope_settings(plain, "linear", "yarn").values
+    if rope.get("truncate") is False:  # as in the published models, so it cannot be refused
+        values["rope.scaling.yarn_truncate"] = Value.of(Kind.BOOL, False)
+        note("YaRN's truncate is false, which llama.cpp may ignore; that shifts results slightly.")
     return Extras(values, [])
 
 

@@ -51,8 +51,6 @@ def metadata_for_layers(
         from_end = [n >= count - extra for n in reversed(layers)]
         kept = _count_at_start(model, from_end, "multi-token prediction layers last")
         metadata[f"{prefix}nextn_predict_layers"] = Value.of(Kind.U32, kept)
-    for key, value in family.after_layer_edit(model, len(layers)).items():
-        metadata[prefix + key] = value
     set_last(metadata, f"{prefix}block_count", Value.of(Kind.U32, len(layers)))
     return metadata
 

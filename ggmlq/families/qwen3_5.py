@@ -11,7 +11,8 @@ from ..encoding.array_checks import Bytes
 from ..encoding.pieces import Piece
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..model.tensor import LazyTensor
+from ..model.tags import Role, Tags
+from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.settings import Settings
 from ..qtype import QType
 from ..tokenizers.quirks import TokenizerQuirks
@@ -20,6 +21,7 @@ from .family import Checkpoint, Extras, Family, Step, Table
 from .layer_kinds import FULL, LINEAR, full_attention_period, layer_count, with_period
 from .layer_metadata import LINEAR_ATTENTION
 from .llama import llama_table
+from .naming import ggml_tags
 from .rope import partial_rope, rope_section
 from .steps import PLUS_ONE, regrouped
 from .tables import FEED_FORWARD, PRE_NORM, module, same_input, varied
@@ -36,6 +38,13 @@ _DEFAULTS: Table = {
 }  # fmt: skip
 # The multi-token prediction head, whose layers llama.cpp numbers after the others.
 _PREDICTION = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]{1,4})\.)?(.*)", re.S)
+_LIKE = {"attn_gate.weight": Role.Q, "ssm_out.weight": Role.O}
+_LIKE |= {"ssm_alpha.weight": Role.K, "ssm_beta.weight": Role.K}
+
+
+def _tags(tensor: TensorInfo) -> Tags:
+    tags = ggml_tags(tensor)
+    return tags._replace(like=_LIKE.get(tags.part))
 
 
 def _is_full(config: Settings, layer: int) -> bool:
@@ -189,6 +198,7 @@ def _finish(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
 
 QWEN3_5 = Family(
     architecture="qwen35",
+    tag=_tags,
     model_types=("qwen3_5_text",),
     extras=_extras,
     tokenizer=TokenizerQuirks(own_class=("Qwen3_5Tokenizer", "qwen35")),

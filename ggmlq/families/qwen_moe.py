@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..model.model import LazyModel
+from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings
 from .experts import (
     MATRICES_BEFORE,
@@ -17,7 +18,13 @@ from .experts import (
 from .family import Checkpoint, Extras, Family, Table
 from .llama import llama_table, warn_of_sliding_window
 from .qwen import QWEN2
+from .qwen3_5 import QWEN3_5
 from .tables import module, with_own_output
+
+_QWEN3_5_DEFAULTS = {
+    "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256,
+    "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+}  # fmt: skip
 
 
 def _with_experts(dense: Table, *, shared: bool, normalised: bool) -> Table:
@@ -61,6 +68,23 @@ def _finish_qwen2(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     return with_own_output(warn_of_sliding_window(model, checkpoint), checkpoint)
 
 
+def _qwen3_5_table() -> Table:
+    assert QWEN3_5.table is not None
+    table = _with_experts(QWEN3_5.table, shared=True, normalised=True)
+    del table["metadata"]["feed_forward_length"]
+    table["defaults"] |= _QWEN3_5_DEFAULTS
+    return table
+
+
+def _qwen3_5_extras(config: Settings) -> Extras:
+    check_expert_counts(config, "num_experts")
+    return QWEN3_5.extras(config)
+
+
+def _prepare_qwen3_5(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+    return QWEN3_5.prepare(stacked_experts(stored, checkpoint), checkpoint)
+
+
 QWEN2_MOE = Family(
     architecture="qwen2moe",
     model_types=("qwen2_moe",),
@@ -94,4 +118,14 @@ QWEN3_MOE = replace(
     ),
     finish=warn_of_sliding_window,
 )
-FAMILIES = [QWEN2_MOE, QWEN3_MOE]
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    architecture="qwen35moe",
+    model_types=("qwen3_5_moe_text",),
+    extras=_qwen3_5_extras,
+    prepare=_prepare_qwen3_5,
+    table=_qwen3_5_table(),
+    norm_before={**QWEN3_5.norm_before, **norms_before("post_attention_norm")},
+    matrices_before=MATRICES_BEFORE,
+)
+FAMILIES = [QWEN2_MOE, QWEN3_MOE, QWEN3_5_MOE]

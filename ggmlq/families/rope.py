@@ -24,8 +24,16 @@ _FIXED = {
 }
 
 
+def _section_name(config: Settings) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
 def rope_section(config: Settings) -> Settings:
-    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return config.section(_section_name(config))
+
+
+def with_rope_section(config: Settings, values: dict[str, object]) -> Settings:
+    return config.changed(**{_section_name(config): values})
 
 
 def rope_kind(config: Settings) -> object:

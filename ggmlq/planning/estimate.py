@@ -21,6 +21,8 @@ from ..model.tensor import LazyTensor, TensorInfo
 from ..model.views import sliced
 from ..qtype import INTEGERS
 
+_VALUES_KEPT = 1 << 22  # of finished estimates; those of a large model's experts would exceed it
+
 
 class Estimator:
     """Threads that want the same estimate share the work."""
@@ -38,7 +40,10 @@ class Estimator:
         return bool(self._norm_before(tensor) or self._matrices_before(tensor))
 
     def inputs(self, tensor: TensorInfo) -> Floats:
-        """The mean square of each column's input, for a tensor that is covered."""
+        """The mean square of each column's input, for a tensor that is covered.
+
+        Where it follows from stacked matrices, each expert has a row.
+        """
         squares = self._from_white_noise(tensor)
         if self._family.damps_estimates and tensor.tags.layer is not None:
             return np.sqrt(np.sqrt(squares))
@@ -70,13 +75,16 @@ class Estimator:
         jobs.finish()
         with self._lock, np.errstate(all="ignore"):
             self._started.pop(tensor.name, None)
-            return self._finished.setdefault(tensor.name, energies.prod(axis=0))
+            estimate = self._finished.pop(tensor.name, energies.prod(axis=0))
+            while sum(kept.size for kept in self._finished.values()) > _VALUES_KEPT:
+                del self._finished[next(iter(self._finished))]
+            return self._finished.setdefault(tensor.name, estimate)
 
     def _start_reading(self, tensor: TensorInfo) -> tuple[Floats, SharedJobs]:
         matrices = self._matrices_before(tensor)
-        energies = np.empty((len(matrices), tensor.columns), np.float32)
+        energies = np.empty((len(matrices), *matrices[0].shape[:-1]), np.float32)
         jobs = []
-        for matrix, out in zip(matrices, energies, strict=True):
+        for matrix, out in zip(matrices, energies.reshape(len(matrices), -1), strict=True):
             inputs = self._from_white_noise(matrix)
             jobs += [partial(_row_energies, matrix, inputs, out, p) for p in pieces(matrix.shape)]
         return energies, SharedJobs(jobs)
@@ -101,7 +109,8 @@ class Estimator:
             found = [
                 sliced(found[0], first, first + tensor.columns) for first in (0, tensor.columns)
             ]
-        fit = all(m.shape[:-1] == (tensor.columns,) and self._norm_before(m) for m in found)
+        outputs = (*tensor.shape[-3:-2], tensor.columns)
+        fit = all(m.shape[:-1] == outputs and self._norm_before(m) for m in found)
         return found if fit else []
 
 

@@ -1,10 +1,10 @@
 """From a file's entries to tensors of GGML's types. FP8 gets its scales here."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,13 @@ from ..encoding.array_checks import Bytes, Floats
 from ..encoding.pieces import Piece
 from ..errors import quoted
 from ..model.tensor import LazyTensor
-from ..model.views import float_rows, from_rows, matrix_of, stack_of, transposed
+from ..model.views import float_rows, from_rows, matrix_of, stack_of, stored_rows, transposed
 from ..parsing.settings import Settings
 from ..qtype import COPY_ONLY, FLOATS, INTEGERS, QType
 from ..remarks import warn
 from .packed import ALREADY_QUANTIZED, USE_FLOATS, refuse_packed
+
+Block = Sequence[int]
 
 _NATIVE = {qtype.name: qtype for qtype in FLOATS | COPY_ONLY} | {"BOOL": QType.I8}
 _UNSIGNED = {"U8": QType.I16, "U16": QType.I32, "U32": QType.I64}  # GGML has signed types only
@@ -30,6 +32,7 @@ _FP8 = {
     "F8_E5M2FNUZ": (2, 16, [0x80]),
 }
 _USUAL_BLOCK = 128
+_LOOKUPS_AT_ONCE = 1 << 15
 _ACTIVATION_SCALE = re.compile(
     r".*\.((input|output|activation|k|v|kv|q|prob)_scale|input_scale_ub|scale_input)|scaled_fp8"
 )
@@ -50,24 +53,47 @@ def _fp8_values(dtype: str) -> Floats:
     return np.asarray(values, np.float32)
 
 
+@cache
+def _fp8_pairs(dtype: str) -> NDArray[np.uint64]:
+    """For two codes at a time, which is twice as fast."""
+    codes = np.arange(1 << 16, dtype="<u2").view(np.uint8)
+    return _fp8_values(dtype)[codes].view(np.uint64)
+
+
+def _read_native(entry: Entry, piece: Piece) -> Bytes:
+    return entry.read(piece.start, piece.size)
+
+
+def _read_unsigned(entry: Entry, piece: Piece) -> Bytes:
+    size = BITS[entry.dtype] // 8
+    return _read_native(entry, piece).view(f"<u{size}").astype(f"<i{2 * size}").view(np.uint8)
+
+
+def _read_fp8(entry: Entry, piece: Piece) -> Bytes:
+    codes, values = _read_native(entry, piece), np.empty(piece.size, np.float32)
+    if piece.size < _LOOKUPS_AT_ONCE or piece.size % 2:
+        return _fp8_values(entry.dtype).take(codes, out=values, mode="wrap").view(np.uint8)
+    pairs, out = codes.view("<u2"), values.view(np.uint64)
+    for first in range(0, len(pairs), _LOOKUPS_AT_ONCE):  # NumPy copies the indices it is given
+        part = slice(first, first + _LOOKUPS_AT_ONCE)
+        _fp8_pairs(entry.dtype).take(pairs[part], out=out[part], mode="wrap")
+    return values.view(np.uint8)
+
+
+def _lazy(entry: Entry, qtype: QType, read: Callable[[Piece], Bytes]) -> LazyTensor:
+    return LazyTensor(entry.name, entry.shape, qtype, read, checkpoint_names=(entry.name,))
+
+
 def _plain_tensor(entry: Entry) -> LazyTensor:
     if len(entry.shape) == 2 and entry.strides == (1, entry.shape[0]):
         return transposed(_plain_tensor(replace(entry, shape=entry.shape[::-1], strides=None)))
-
-    def widened(qtype: QType, widen: Callable[[Bytes], NDArray[Any]]) -> LazyTensor:
-        def read(piece: Piece) -> Bytes:
-            return widen(entry.read(piece.start, piece.size)).view(np.uint8)
-
-        return LazyTensor(entry.name, entry.shape, qtype, read, checkpoint_names=(entry.name,))
-
-    dtype, size = entry.dtype, BITS[entry.dtype] // 8
-    if dtype in _NATIVE:
-        return widened(_NATIVE[dtype], lambda data: data)
-    if dtype in _UNSIGNED:
-        return widened(_UNSIGNED[dtype], lambda d: d.view(f"<u{size}").astype(f"<i{2 * size}"))
-    if dtype.startswith("F8"):
-        return widened(QType.F32, _fp8_values(dtype).take)
-    raise entry.error(f"is {dtype}, which no GGML type holds; {USE_FLOATS}")
+    if entry.dtype in _NATIVE:
+        return _lazy(entry, _NATIVE[entry.dtype], partial(_read_native, entry))
+    if entry.dtype in _UNSIGNED:
+        return _lazy(entry, _UNSIGNED[entry.dtype], partial(_read_unsigned, entry))
+    if entry.dtype.startswith("F8"):
+        return _lazy(entry, QType.F32, partial(_read_fp8, entry))
+    raise entry.error(f"is {entry.dtype}, which no GGML type holds; {USE_FLOATS}")
 
 
 def _scale_names(name: str) -> list[str]:
@@ -80,31 +106,35 @@ def _scale_names(name: str) -> list[str]:
 def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
     refuse_packed(entries, config)
     by_name = {entry.name: entry for entry in entries}
-    tensors = {entry.name: _plain_tensor(entry) for entry in entries}
-    unscaled, scales = [], set[str]()
+    scale_of, unscaled = {}, []
     for entry in entries:
         found = [name for name in _scale_names(entry.name) if name in by_name]
         if entry.dtype in _FP8 and len(found) > 1:
             raise entry.error(f"has two scales, {quoted(found[0])} and {quoted(found[1])}")
         if entry.dtype in _FP8 and found:
-            codes, scale = tensors[entry.name], tensors[found[0]]
-            tensors[entry.name] = _with_scales(codes, scale, by_name[found[0]], config)
-            scales.add(found[0])
+            scale_of[entry.name] = by_name[found[0]]
         elif entry.dtype in _FP8:
             unscaled.append(entry)
-        elif _is_scaled(tensors[entry.name], found):
+        elif found and _is_scaled(_plain_tensor(entry), found):
             raise entry.error(ALREADY_QUANTIZED)
+    scales = {scale.name for scale in scale_of.values()}
     if unscaled:
         _check_plain_cast(unscaled, entries, bool(scales or config.get("quantization_config")))
         warn(
             f"{len(unscaled)} FP8 tensors, such as {quoted(unscaled[0].name)}, come without scales "
             "and are taken at face value."
         )
-    return [
-        tensor
-        for name, tensor in tensors.items()
-        if name not in scales and not (scales and _ACTIVATION_SCALE.fullmatch(name))
-    ]
+    blocks: dict[object, Block] = {}  # a model has tens of thousands of tensors, of few shapes
+    tensors = []
+    for entry in entries:
+        if scale := scale_of.get(entry.name):
+            kind = (entry.shape, scale.shape, scale.dtype)
+            if kind not in blocks:
+                blocks[kind] = _block_shape(entry, scale, config)
+            tensors.append(_with_scales(entry, scale, blocks[kind]))
+        elif entry.name not in scales and not (scales and _ACTIVATION_SCALE.fullmatch(entry.name)):
+            tensors.append(_plain_tensor(entry))
+    return tensors
 
 
 def _is_scaled(tensor: LazyTensor, scale_names: list[str]) -> bool:
@@ -124,12 +154,18 @@ def _check_plain_cast(unscaled: list[Entry], entries: Sequence[Entry], expected:
             )
 
 
-def _with_scales(
-    codes: LazyTensor, scale: LazyTensor, scale_entry: Entry, config: Settings
-) -> LazyTensor:
-    if scale.qtype in INTEGERS:
-        raise scale_entry.error(f"holds integers, so it is no scale known here; {USE_FLOATS}")
+def _with_scales(entry: Entry, scale: Entry, block: Block) -> LazyTensor:
+    if entry.strides:  # its view keeps bands between reads
+        return _scaled(_plain_tensor(entry), _plain_tensor(scale), block)
+    return _lazy(entry, QType.F32, partial(_read_scaled, entry, scale, block))
 
+
+def _read_scaled(entry: Entry, scale: Entry, block: Block, piece: Piece) -> Bytes:
+    """The views are made here, since making them all would be most of the time of opening."""
+    return _scaled(_plain_tensor(entry), _plain_tensor(scale), block).read(piece)
+
+
+def _scaled(codes: LazyTensor, scale: LazyTensor, block: Block) -> LazyTensor:
     def read_with_one_scale(piece: Piece) -> Bytes:
         with np.errstate(all="ignore"):  # the encoder refuses what is not finite
             values: Floats = codes.read(piece).view(np.float32) * scale.read_floats()
@@ -137,15 +173,14 @@ def _with_scales(
 
     if scale.size == 1:
         return replace(codes, read=read_with_one_scale)
-    if len(codes.shape) == 3 and codes.size and scale.shape[:1] == codes.shape[:1]:  # experts
+    if len(codes.shape) == 3:
         return stack_of(
-            codes.shape[0],
-            lambda n: _with_scales(matrix_of(codes, n), matrix_of(scale, n), scale_entry, config),
+            codes.shape[0], lambda n: _scaled(matrix_of(codes, n), matrix_of(scale, n), block)
         )
-    height, width = _block_shape(codes.shape, scale.shape, scale_entry, config)
+    height, width = block
 
     def rows(first: int, stop: int) -> Floats:
-        values = float_rows(codes, first, stop)
+        values = stored_rows(codes, first, stop).view(np.float32)
         factors = float_rows(scale, first // height, (stop - 1) // height + 1)
         factors = factors[np.arange(first, stop) // height - first // height]
         if factors.shape[1] > 1:
@@ -157,10 +192,15 @@ def _with_scales(
     return from_rows(codes, codes.shape, QType.F32, rows)
 
 
-def _block_shape(
-    shape: tuple[int, ...], scales: tuple[int, ...], scale: Entry, config: Settings
-) -> list[int]:
-    """How many rows and columns share a scale."""
+def _block_shape(entry: Entry, scale: Entry, config: Settings) -> Block:
+    """How many rows and columns share a scale, in a matrix or in each of a stack's."""
+    if _plain_tensor(scale).qtype in INTEGERS:
+        raise scale.error(f"holds integers, so it is no scale known here; {USE_FLOATS}")
+    shape, scales = entry.shape, scale.shape
+    if len(shape) == 3 and 0 not in shape and scales[:1] == shape[:1]:
+        shape, scales = shape[1:], scales[1:]
+    if math.prod(scales) == 1:
+        return shape
     grid, quantization = (*scales, 1)[:2], config.section("quantization_config")
     if len(shape) == 2 and len(scales) in (1, 2) and 0 not in (*grid, *shape):
         axes = list(zip(shape, grid, strict=True))
@@ -177,5 +217,5 @@ def _block_shape(
                     return block
     raise scale.error(
         f"has shape {scale.shape}, which is not one scale per tensor, row or block of "
-        f"{shape}; check weight_block_size in config.json"
+        f"{entry.shape}; check weight_block_size in config.json"
     )
