@@ -27,6 +27,7 @@ from ..transforms.adapter import Adapter
 from ..transforms.lora import BaseLayout, merge
 from ..transforms.lora_experts import merge_with_experts
 from ..transforms.lora_on_gguf import merged_into_gguf
+from .adapter_file import adapter_model, base_of, is_lone_adapter
 from .adapters import read_adapter
 from .bare import (
     as_loaders_name_them,
@@ -84,12 +85,13 @@ class Converter:
         folder = folder_at(self.path, self.files)
         config = folder.settings("config.json")
         checkpoint = Checkpoint(folder, config)
+        if is_lone_adapter(folder):
+            return self._of_adapter()
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint)
         if is_multimodal(config) and self.options.arch is not None:
             return self._bare(checkpoint)
-        family = _family_named_in(text_config(config))
-        family = family.variant(Checkpoint(folder, text_config(config))) or family
+        family = _family_for(checkpoint)
         if mapping := mapping_of(family):
             return self._mapped(checkpoint, family, mapping)
         name = image_weights_name(folder, config)
@@ -107,6 +109,13 @@ class Converter:
             "tensors' names"
         )
         return self._for_reading_only(refusal, checkpoint)
+
+    def _of_adapter(self) -> LazyModel:
+        self._refuse(ConversionOptions._fields, "is an adapter, and is written as one")
+        adapter = read_adapter(self.path, 1, self.files)
+        base = base_of(adapter)
+        family = _family_for(base)
+        return adapter_model(self.path, _for_family(adapter, family), base, family)
 
     def _refuse(self, keywords: Sequence[str], because: str) -> None:
         for keyword in self.options.given():
@@ -300,6 +309,12 @@ class Converter:
 def _for_family(adapter: Adapter, family: Family) -> Adapter:
     names = text_names(adapter.modules, adapter.path)
     return adapter.renamed({old: family.rename(new) for old, new in names.items()})
+
+
+def _family_for(checkpoint: Checkpoint) -> Family:
+    config = text_config(checkpoint.config)
+    family = _family_named_in(config)
+    return family.variant(Checkpoint(checkpoint.folder, config)) or family
 
 
 def _family_named_in(config: Settings) -> Family:

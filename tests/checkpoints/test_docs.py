@@ -47,6 +47,14 @@ def test_a_folder_with_and_without_adapters(follow, capsys):
     assert "output.weight" in types_in("model.gguf")
 
 
+def test_an_adapter_as_a_file(follow):
+    checkpoint(Path("my-model"), tie_word_embeddings=False)
+    shapes = {"lm_head.lora_A.weight": (4, 64), "lm_head.lora_B.weight": (300, 4)}
+    adapter(Path("my-adapter"), shapes, base_model_name_or_path="my-model")
+    follow("checkpoints.md", "adapter.gguf")
+    assert types_in("adapter.gguf") == {f"output.weight.lora_{x}": "F16" for x in "ab"}
+
+
 def test_metadata(follow):
     checkpoint(Path("my-model"))
     follow("checkpoints.md", "--metadata")
