@@ -3,20 +3,19 @@
 import io
 import os
 from importlib.util import find_spec
-from typing import Any
 
 from ..api.by_name import full_name
 from ..api.comparison import Comparison
 from ..api.evaluate_models import EvaluationReport
 from ..containers.destinations import check_destinations
 from ..containers.layout import FileLayout
-from ..containers.output_file import writing
+from ..containers.output_file import save_bytes
 from ..errors import BadValueError, MissingExtraError, printable
+from ..measuring.chart import divergence_chart
 from ..model.tags import position_of
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_ROLES = 20
-_LEAST_LOSS = 1e-8  # a logarithmic axis has no zero
 
 
 def _format_of(path: str) -> str:
@@ -64,38 +63,12 @@ def write_plot(comparison: Comparison, path: str) -> None:
         axes.grid(alpha=0.3)
         title = f"worst {_MOST_ROLES} of {len(roles)}" if len(roles) > _MOST_ROLES else None
         figure.legend(loc="outside right upper", fontsize="small", title=title)
-        _save(figure, path)
+        image = io.BytesIO()
+        figure.savefig(image, format=_format_of(path))
+    save_bytes(path, image.getvalue())
 
 
 def write_divergence_plot(report: EvaluationReport, path: str) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(8, 5), layout="constrained")
-        axes = figure.subplots()
-        for model in report.models:
-            loss = model.mean_kld if model.mean_cosine is None else 1 - model.mean_cosine
-            point = (model.nbytes / 1e6, max(loss or 0, _LEAST_LOSS))
-            axes.errorbar(*point, yerr=model.mean_kld_error, marker="o", color="C0", capsize=3)
-            name = printable(os.path.basename(model.path)).removesuffix(".gguf")
-            axes.annotate(name, point, (6, 4), textcoords="offset points", fontsize="small")
-        embeds = report.original_perplexity is None
-        axes.set(
-            xlabel="file size, MB",
-            ylabel=f"{'1 - mean cosine' if embeds else 'mean KL divergence'} (lower is better)",
-            yscale="log",
-            title=f"against {printable(os.path.basename(os.path.normpath(report.original)))}",
-        )
-        axes.margins(0.15)
-        axes.grid(alpha=0.3, which="both")
-        _save(figure, path)
-
-
-def _save(figure: Any, path: str) -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format=_format_of(path))
-    layout = FileLayout(path)
-    layout.add_bytes(image.getvalue())
-    with writing([layout]):
-        pass
+    files = [(os.path.basename(file.path).removesuffix(".gguf"), file) for file in report.models]
+    original = os.path.basename(os.path.normpath(report.original))
+    save_bytes(path, divergence_chart(files, original, _format_of(path)))

@@ -9,21 +9,13 @@ from unicodedata import east_asian_width
 
 from ..api.report import JSON_VERSION, plain_data
 from ..errors import printable
+from ..parsing.byte_sizes import size_text as size_text
 
 WIDTH = 80
 
 
 def print_json(data: Any) -> None:
     print(json.dumps({"version": JSON_VERSION, **plain_data(data)}, indent=1, allow_nan=False))
-
-
-def size_text(count: float) -> str:
-    """In thousands, as size targets and the Hub count."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95 or unit == "GB":
-            break
-        count /= 1000
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
 def print_wrapped(text: str, indent: int = 0) -> None:

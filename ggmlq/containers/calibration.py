@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import quoted
 from ..model.metadata import Kind, Value
+from ..model.naming import last_name
 from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import QType
 from .gguf_writer import lay_out_file
@@ -59,9 +60,10 @@ def lay_out_calibration(path: str, calibration: Calibration) -> FileLayout:
         if measured.correlations is not None:
             arrays[f"correlations.{number}"] = measured.correlations
             factor_numbers.update(dict.fromkeys(measured.matrices, number))
+    names = [last_name(path) for path in calibration.datasets]  # the file may be published
     metadata = {
         "general.type": Value.of(Kind.STRING, "imatrix"),
-        "imatrix.datasets": Value.array(Kind.STRING, calibration.datasets),
+        "imatrix.datasets": Value.array(Kind.STRING, names),
         "imatrix.chunk_count": Value.of(Kind.U32, calibration.chunks),
         "imatrix.chunk_size": Value.of(Kind.U32, calibration.chunk_size),
         _VERSION_KEY: Value.of(Kind.U32, VERSION),

@@ -130,6 +130,13 @@ def writing(layouts: Sequence[FileLayout]) -> Iterator[list[OutputFile]]:
                 file.discard()
 
 
+def save_bytes(path: str, data: bytes) -> None:
+    layout = FileLayout(path)
+    layout.add_bytes(data)
+    with writing([layout]):
+        pass
+
+
 def _keep_aside(path: str, backup: str) -> None:
     """A second link leaves the older file in place too, should the process be killed."""
     try:

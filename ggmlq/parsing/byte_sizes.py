@@ -15,3 +15,12 @@ def parse_byte_size(text: str) -> int | None:
         return None
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(Fraction(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def size_text(count: float) -> str:
+    """In thousands, as size targets and the Hub count."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95 or unit == "GB":
+            break
+        count /= 1000
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

@@ -1,0 +1,51 @@
+"""The chart of what files have lost against their sizes. It needs matplotlib."""
+
+import io
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..errors import printable
+
+_LEAST_LOSS = 1e-8  # a logarithmic axis has no zero
+
+
+class Measured(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def mean_kld(self) -> float | None: ...
+
+    @property
+    def mean_kld_error(self) -> float | None: ...
+
+    @property
+    def mean_cosine(self) -> float | None: ...
+
+
+def divergence_chart(files: Sequence[tuple[str, Measured]], original: str, form: str) -> bytes:
+    """Each file comes with its label. `form` is png, svg or pdf."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    image = io.BytesIO()
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(8, 5), layout="constrained")
+        axes = figure.subplots()
+        for label, file in files:
+            loss = file.mean_kld if file.mean_cosine is None else 1 - file.mean_cosine
+            point = (file.nbytes / 1e6, max(loss or 0, _LEAST_LOSS))
+            axes.errorbar(*point, yerr=file.mean_kld_error, marker="o", color="C0", capsize=3)
+            name = printable(label)
+            axes.annotate(name, point, (6, 4), textcoords="offset points", fontsize="small")
+        embeds = files[0][1].mean_cosine is not None
+        axes.set(
+            xlabel="file size, MB",
+            ylabel=f"{'1 - mean cosine' if embeds else 'mean KL divergence'} (lower is better)",
+            yscale="log",
+            title=f"against {printable(original)}",
+        )
+        axes.margins(0.15)
+        axes.grid(alpha=0.3, which="both")
+        figure.savefig(image, format=form)
+    return image.getvalue()
