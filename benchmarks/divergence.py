@@ -1,45 +1,65 @@
-"""Mean KL divergence from the float model, as llama-perplexity measures it."""
+"""KL divergence from the float model, by the steps of `ggmlq evaluate`."""
 
 import hashlib
-import re
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from ggmlq.api.evaluation_run import EvaluationRun, Source
+from ggmlq.api.runnable import read_text, scratch_folder
+from ggmlq.measuring.evaluation import Recording
+from ggmlq.measuring.runner import CHUNK
+from ggmlq.sources.spec import SourceSpec
 from testkit.cache import cached
-from testkit.peers import run
-from testkit.real import real_file
 
-CHUNKS = {"evaluation.txt": 6, "code.txt": 4}
+from .subjects import Subject, mixed_text
 
 
-def _perplexity(model: Path, text: str, *arguments: object) -> str:
-    done = run(
-        "llama-perplexity",
-        "-m",
-        model,
-        "-c",
-        512,
-        "-b",
-        512,
-        "--chunks",
-        CHUNKS[text],
-        "-t",
-        1,
-        *arguments,
-    )
-    return done.stdout + done.stderr
+class Result(NamedTuple):
+    size: int
+    kld: float
+    median: float
 
 
-def mean_kld(quantized: Path, original: str, text: str = "evaluation.txt") -> float:
-    """A result is kept under the file's digest, because each takes up to a minute."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Source]:
+    spec = SourceSpec(str(path))
+    with closing(spec.open()) as model:
+        yield Source(spec, model)
 
-    def save_logits(path: Path) -> None:
-        _perplexity(real_file(original), text, "-f", real_file(text), "--kl-divergence-base", path)
 
-    def measure(path: Path) -> None:
-        logits = cached(f"{original}.{text}.{CHUNKS[text]}.logits", save_logits)
-        output = _perplexity(quantized, text, "--kl-divergence-base", logits, "--kl-divergence")
-        path.write_text(re.findall(r"Mean\s+KLD:\s+([0-9.]+)", output)[0])
+class Judge:
+    """Runs the original at most once, and a file only if no result is kept under its digest."""
 
-    with quantized.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    return float(cached(f"{digest}.{text}.{CHUNKS[text]}.kld", measure).read_text())
+    def __init__(self, subject: Subject, scratch: str, threads: int | None) -> None:
+        self.subject, self.scratch, self.threads = subject, Path(scratch), threads
+        self._steps = EvaluationRun(scratch, threads, progress=None, passes=0)
+
+    @cached_property
+    def _recording(self) -> Recording:
+        text, tokens = read_text(str(mixed_text())), CHUNK * self.subject.chunks
+        with _opened(self.subject.path()) as original:
+            return self._steps.record(original, text, tokens)[1]
+
+    def result_of(self, quantized: Path) -> Result:
+        def measure(path: Path) -> None:
+            with _opened(quantized) as source:
+                divergences = self._steps.score(source, self._recording).divergences
+            size = quantized.stat().st_size
+            path.write_text(json.dumps([size, divergences.mean(), np.median(divergences)]))
+
+        with quantized.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
+        saved = cached(f"{digest}.{self.subject.chunks}.kld.json", measure)
+        return Result(*json.loads(saved.read_text()))
+
+
+@contextmanager
+def judging(subject: Subject, threads: int | None) -> Iterator[Judge]:
+    with scratch_folder() as scratch:
+        yield Judge(subject, scratch, threads)

@@ -1,135 +1,119 @@
-"""KL divergence of ggmlq's files beside llama-quantize's, by llama-perplexity.
+"""KL divergence of ggmlq's files beside llama-quantize's.
 
-    python -m benchmarks.quality [presets] [sizes] [codebooks] [--chart FILE]
+    python -m benchmarks.quality [PART...] [--model NAME]... [--preset NAME]... [--chart FILE]
 
-All three parts take about 45 minutes on one core. Results are kept, so a second run measures only
-the files that changed.
+    calibrated   `ggmlq calibrate` against llama-imatrix (the default)
+    imatrix      both tools given llama-imatrix's file
+    plain        neither tool given any
+    tokens       ggmlq alone, by the number of tokens that it calibrates on
+
+The first part takes about two CPU hours and 15 GB of disk, nearly all for SmolLM2-1.7B.
+Calibrations and the peer's results are kept, and a file is judged again only if it changed.
 """
 
 import argparse
 import json
 import statistics
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ggmlq
 from testkit.cache import cached
 from testkit.peers import run
-from testkit.real import real_file, real_imatrix
-from testkit.weights import REAL
 
-from .divergence import CHUNKS, mean_kld
+from .divergence import Judge, Result, judging
+from .subjects import SUBJECTS
 from .tables import print_table
 
-PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "Q4_0")
-SIZES_OF = ("Q3_K_M", "Q4_K_M", "Q5_K_M")
-CODEBOOK_PRESETS = ("IQ1_M", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_M")
+PARTS = ("calibrated", "imatrix", "plain", "tokens")
+PRESETS = ("IQ2_M", "Q2_K", "Q3_K_M", "Q4_K_M")
+TOKENS = (512, 2048, 8192, None)
 
 
-class Case(NamedTuple):
-    model: str
-    imatrix: bool
-    text: str = "evaluation.txt"
-
-    @property
-    def label(self) -> str:
-        return f"{self.model}, {'imatrix' if self.imatrix else 'no imatrix'}"
+class Row(NamedTuple):
+    theirs: Result
+    same_preset: Result
+    same_size: Result
 
 
-class Result(NamedTuple):
-    size: int
-    kld: float
+def theirs(judge: Judge, preset: str, with_imatrix: bool) -> Result:
+    subject = judge.subject
+    name = f"{subject.stem}.{'peer' if with_imatrix else 'plain-peer'}.{preset}"
+
+    def quantize(path: Path) -> None:
+        flags = ["--imatrix", subject.imatrix()] if with_imatrix else []
+        run("llama-quantize", *flags, subject.path(), path, preset, judge.threads or 0)
+
+    def measure(path: Path) -> None:
+        quantized = cached(f"{name}.gguf", quantize)
+        path.write_text(json.dumps(judge.result_of(quantized)))
+        quantized.unlink()
+
+    return Result(*json.loads(cached(f"{name}.{subject.chunks}.json", measure).read_text()))
 
 
-def measured(case: Case, write: Callable[[Path], object]) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, "model.gguf"))
-        return Result(path.stat().st_size, mean_kld(path, REAL[case.model], case.text))
+def ours(judge: Judge, target: str, imatrix: Path | None) -> Result:
+    path = judge.scratch / "ours.gguf"
+    ggmlq.quantize_file(judge.subject.path(), path, target, imatrix=imatrix, threads=judge.threads)
+    return judge.result_of(path)
 
 
-def theirs(case: Case, preset: str) -> Result:
-    original = REAL[case.model]
-
-    def write(path: Path) -> None:
-        flags = ["--imatrix", real_imatrix(original)] if case.imatrix else []
-        run("llama-quantize", *flags, real_file(original), path, preset)
-
-    name = f"{original}.{preset}.{case.imatrix}.{case.text}.{CHUNKS[case.text]}.json"
-    saved = cached(name, lambda path: path.write_text(json.dumps(measured(case, write))))
-    return Result(*json.loads(saved.read_text()))
+def compare(judge: Judge, part: str, preset: str) -> Row:
+    imatrix = None
+    if part != "plain":
+        imatrix = judge.subject.imatrix() if part == "imatrix" else judge.subject.calibration()
+    peer = theirs(judge, preset, with_imatrix=imatrix is not None)
+    return Row(peer, ours(judge, preset, imatrix), ours(judge, f"{peer.size}B", imatrix))
 
 
-def ours(case: Case, target: str, **options: Any) -> Result:
-    source = real_file(REAL[case.model])
-    imatrix = real_imatrix(source.name) if case.imatrix else None
-    return measured(
-        case, lambda path: ggmlq.quantize_file(source, path, target, imatrix=imatrix, **options)
+def print_rows(title: str, rows: dict[str, Row]) -> None:
+    def ratios(row: Row) -> list[float]:
+        mine = (row.same_preset, row.same_size)
+        means = [result.kld / row.theirs.kld for result in mine]
+        return means + [result.median / row.theirs.median for result in mine]
+
+    lines = [
+        [preset, f"{row.theirs.size / 1e6:.0f}", f"{row.theirs.kld:.3g}"]
+        + [f"{ratio:.2f}" for ratio in ratios(row)]
+        for preset, row in rows.items()
+    ]
+    columns = zip(*map(ratios, rows.values()), strict=True)
+    lines.append(
+        ["geometric mean", "", ""] + [f"{statistics.geometric_mean(c):.2f}" for c in columns]
     )
+    heads = ["preset", "MB", "their KLD", "same preset", "same size"]
+    heads += ["medians, same preset", "medians, same size"]
+    print_table(f"{title}: ggmlq's KLD over llama-quantize's", heads, lines)
 
 
-def at_their_size(case: Case, preset: str) -> Result:
-    return ours(case, f"{theirs(case, preset).size}B")
+def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
+    lines = []
+    for tokens in TOKENS:
+        imatrix = judge.subject.calibration(tokens)
+        ratios = (ours(judge, p, imatrix).kld / theirs(judge, p, True).kld for p in presets)
+        lines.append([str(tokens or "default"), *(f"{ratio:.2f}" for ratio in ratios)])
+    print_table(f"{title}: ggmlq's KLD over llama-quantize's", ["tokens", *presets], lines)
 
 
-def encoders_alone(case: Case, preset: str) -> Result:
-    return ours(case, preset, estimate_importance=False)
-
-
-def compare(
-    title: str, cases: list[Case], presets: tuple[str, ...], measure: Callable[[Case, str], Result]
-) -> None:
-    ratios: dict[Case, list[float]] = {case: [] for case in cases}
-    rows = []
-    for preset in presets:
-        rows.append([preset])
-        for case in cases:
-            if preset == "Q4_0" and not case.imatrix:  # the same bytes on both sides
-                rows[-1].append("")
-                continue
-            mine, peer = measure(case, preset).kld, theirs(case, preset).kld
-            ratios[case].append(mine / peer)
-            rows[-1].append(f"{mine / peer:.2f} ({mine:.3g})")
-    rows.append(
-        ["geometric mean", *(f"{statistics.geometric_mean(r):.2f}" for r in ratios.values())]
-    )
-    print_table(
-        f"{title}: ggmlq's KLD over llama-quantize's (and ggmlq's KLD)",
-        ["preset", *(c.label for c in cases)],
-        rows,
-    )
-    pooled = [ratio for column in ratios.values() for ratio in column]
-    print(
-        f"Overall geometric mean {statistics.geometric_mean(pooled):.3f}, largest {max(pooled):.3f}"
-    )
-
-
-def cases_for(text: str = "evaluation.txt") -> list[Case]:
-    return [Case(model, imatrix, text) for model in REAL for imatrix in (False, True)]
-
-
-def draw_chart(path: str) -> None:
+def draw_chart(path: str, by_model: dict[str, dict[str, Row]]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, model in zip(figure.subplots(1, 2), REAL, strict=True):
-        for imatrix, style in ((False, "-"), (True, "--")):
-            for tool, measure, colour in (
-                ("llama-quantize", theirs, "0.45"),
-                ("ggmlq", at_their_size, "C0"),
-            ):
-                points = [measure(Case(model, imatrix), preset) for preset in SIZES_OF]
-                sizes, divergences = [p.size / 1e6 for p in points], [p.kld for p in points]
-                label = f"{tool}, imatrix" if imatrix else tool
-                axes.semilogy(sizes, divergences, style, marker="o", color=colour, label=label)
-        axes.set(title=model, xlabel="file size, MB", ylabel="mean KL divergence (lower is better)")
+    labels = ("llama-imatrix and llama-quantize", "ggmlq, same preset", "ggmlq, same size")
+    figure = Figure(figsize=(3 * len(by_model) + 1, 4), layout="constrained")
+    panels = figure.subplots(1, len(by_model), squeeze=False)[0]
+    for axes, (model, rows) in zip(panels, by_model.items(), strict=True):
+        series = zip(*rows.values(), strict=True)
+        for results, label, colour in zip(series, labels, ("0.45", "C1", "C0"), strict=True):
+            points = sorted((result.size / 1e6, result.kld) for result in results)
+            axes.semilogy(*zip(*points, strict=True), marker="o", color=colour, label=label)
+        axes.set(title=model, xlabel="file size, MB")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    panels[0].set_ylabel("mean KL divergence (lower is better)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=100)
 
 
@@ -137,23 +121,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", metavar="PART", help="presets, sizes or codebooks")
-    parser.add_argument("--chart", metavar="FILE", help="draw KLD against file size")
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--model", action="append", choices=list(SUBJECTS))
+    parser.add_argument("--preset", action="append", type=str.upper)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--chart", metavar="FILE", help="draw the first part")
     arguments = parser.parse_args()
-    parts = set(arguments.parts) or {"presets", "sizes", "codebooks"}
-    if parts - {"presets", "sizes", "codebooks"}:
-        parser.error("the parts are presets, sizes and codebooks")
-    if "presets" in parts:
-        compare("Same preset, no estimate", cases_for(), PRESETS, encoders_alone)
-        plain = [case for case in cases_for() if not case.imatrix]
-        compare("Same preset, estimated importance", plain, SIZES_OF, ours)
-    if "sizes" in parts:
-        for text in CHUNKS:
-            compare(f"Same size, {text}", cases_for(text), SIZES_OF, at_their_size)
-    if "codebooks" in parts:
-        compare("Same preset, no estimate", [Case("GPT-2", True)], CODEBOOK_PRESETS, encoders_alone)
+    parts, presets = arguments.parts or ["calibrated"], arguments.preset or list(PRESETS)
+    if set(parts) - set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+
+    charted: dict[str, dict[str, Row]] = {}
+    for model in arguments.model or SUBJECTS:
+        with judging(SUBJECTS[model], arguments.threads) as judge:
+            for part in parts:
+                if part == "tokens":
+                    print_curve(model, judge, presets)
+                    continue
+                possible = [p for p in presets if part != "plain" or not p.startswith("IQ2")]
+                rows = {preset: compare(judge, part, preset) for preset in possible}
+                print_rows(f"{model}, {part}", rows)
+                charted.setdefault(model, rows)
     if arguments.chart:
-        draw_chart(arguments.chart)
+        draw_chart(arguments.chart, charted)
 
 
 if __name__ == "__main__":

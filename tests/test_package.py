@@ -30,6 +30,7 @@ SIGNATURES = {
         "exclude=None, pure=False, leave_output_tensor=False, output_tensor_type=None, "
         "token_embedding_type=None, tensor_type=None, tensor_type_file=None, include_weights=None, "
         "exclude_weights=None, estimate_importance=True, allow_estimated_importance=False, "
+        "feedback=True, "
         "prune_layers=None, override_kv=None, keep_split=False, split_max_size=None, "
         "save_recipe=None, lora=None, arch=None, pre_tokenizer=None, mapping=None, "
         "no_clobber=False, metadata=None"

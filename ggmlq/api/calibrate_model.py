@@ -20,7 +20,7 @@ from ..measuring.correlations import RANK
 from ..model.model import LazyModel
 from ..parsing.layer_lists import format_layers
 from ..parsing.paths import StrPath, as_path
-from ..qtype import is_quantized
+from ..qtype import QType, is_quantized
 from ..remarks import collecting, note, warn
 from ..sources.adapter_list import Adapters
 from ..sources.conversion_options import conversion_options
@@ -32,9 +32,12 @@ from .runnable import (
     as_paths,
     check_runnable,
     check_running,
-    model_file,
+    converted_file,
+    is_runnable_as_stored,
     read_text,
-    scratch_folder,
+    scratch_file,
+    stored_file,
+    usual_type,
 )
 
 DEFAULT_TOKENS = 32768
@@ -88,7 +91,7 @@ def calibrate_model(
     spec = SourceSpec(as_path(source, "source"), conversion)
     path = as_path(destination, "destination")
     text_paths = [] if text is None else as_paths(text, "text")
-    folder = check_folder(path)
+    check_folder(path)
 
     def report_progress(done: int, total: int) -> None:
         advance("calibrating", done, total)
@@ -98,13 +101,17 @@ def calibrate_model(
     with collecting() as remarks:
         texts = [read_text(text_path) for text_path in text_paths]
         require_llama()
-        with closing(spec.open()) as model, scratch_folder(folder) as scratch:
+        with closing(spec.open()) as model, scratch_file(path) as scratch:
             check_runnable(model)
             inputs = [*model.files.paths, *text_paths]
             check_destinations([FileLayout(path, _largest_size(model))], inputs)
-            if any(is_quantized(tensor.qtype) for tensor in model.tensors):
+            if is_quantized(usual_type(model)):
                 note(f"{printable(spec.path)} is quantized; its float weights would serve better.")
-            file = model_file(spec, model, scratch, threads)
+            if is_runnable_as_stored(spec, model):
+                file = stored_file(spec, model, threads)
+            else:
+                qtype = QType.F16 if usual_type(model) is QType.F16 else QType.BF16
+                file = converted_file(spec, qtype, scratch, threads)
             job = partial(calibrate, file, texts, int(tokens or DEFAULT_TOKENS))
             calibration = run_in_child(job, file.name, report_progress)
         layout = lay_out_calibration(path, calibration)

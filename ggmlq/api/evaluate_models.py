@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,33 +12,30 @@ import numpy as np
 from ..containers.destinations import check_space
 from ..containers.layout import FileLayout
 from ..errors import BadValueError, printable
-from ..measuring.child import Progress, require_llama, run_in_child
+from ..measuring.child import Progress, require_llama
 from ..measuring.evaluation import (
     Numbers,
     Scores,
-    check_loads,
-    choose_chunks,
-    record,
-    score,
 )
 from ..measuring.texts import Text
 from ..model.metadata import Kind
 from ..model.model import LazyModel
 from ..parsing.paths import StrPath, as_path
+from ..qtype import is_quantized
 from ..remarks import collecting, note, warn
 from ..sources.adapter_list import Adapters
 from ..sources.conversion_options import conversion_options
 from ..sources.spec import SourceSpec
-from ..stages import advance
+from .evaluation_run import EvaluationRun, Source
 from .report import JSON_VERSION, plain_data
 from .runnable import (
     Paths,
     as_paths,
     check_runnable,
     check_running,
-    model_file,
     read_text,
     scratch_folder,
+    usual_type,
 )
 
 DEFAULT_TOKENS = 8192
@@ -116,22 +112,14 @@ def evaluate_models(
             check_runnable(model)
             _check_same_vocabulary(models[0], model)
         scratch = stack.enter_context(scratch_folder())
-        saved = os.path.join(scratch, "outputs")
-        check_space([FileLayout(saved, _most_saved_bytes(models[0], wanted, given))])
-        first, *others = (
-            model_file(spec, model, scratch, threads)
-            for spec, model in zip(specs, models, strict=True)
-        )
-        passes = _Passes(len(models), progress)
-        for file in others:
-            run_in_child(partial(check_loads, file), file.name, passes.show)
-        job = partial(choose_chunks, first, given, wanted)
-        text_name, chunks = run_in_child(job, first.name, passes.writing())
-        recording = run_in_child(partial(record, first, chunks, saved), first.name, passes.next())
-        results = [
-            _evaluation(model, run_in_child(partial(score, f, recording), f.name, passes.next()))
-            for model, f in zip(models[1:], others, strict=True)
-        ]
+        check_space([FileLayout(os.path.join(scratch, "outputs"), _room(models[0], wanted, given))])
+        first, *others = map(Source, specs, models)
+        steps = EvaluationRun(scratch, threads, progress, len(models))
+        for source in others:
+            steps.check_loads(source)
+        text_name, recording = steps.record(first, given, wanted)
+        results = [_evaluation(source.model, steps.score(source, recording)) for source in others]
+        chunks = recording.chunks
         run = sum(map(len, chunks))
         if text_name and not given:
             note(f"This model cannot write text, so it read {text_name}.")
@@ -152,31 +140,6 @@ def evaluate_models(
     )
 
 
-class _Passes:
-    """One count for all passes over the text: each model's, and perhaps one that writes it."""
-
-    def __init__(self, models: int, progress: Progress | None) -> None:
-        self._count, self._started, self._progress = models, 0, progress
-
-    def writing(self) -> Progress:
-        def show_writing(done: int, total: int) -> None:
-            if not self._started:
-                self._count, self._started = self._count + 1, 1
-            self.show(done, total)
-
-        return show_writing
-
-    def next(self) -> Progress:
-        self._started += 1
-        return self.show
-
-    def show(self, done: int, total: int) -> None:
-        counts = (self._started - 1) * total + done, self._count * total
-        advance("evaluating", *counts)
-        if self._progress:
-            self._progress(*counts)
-
-
 def _vocabulary_size(model: LazyModel) -> int:
     tokens = model.metadata.get("tokenizer.ggml.tokens")
     return tokens.array_head[1] if tokens and tokens.kind is Kind.ARRAY else 0
@@ -194,9 +157,12 @@ def _check_same_vocabulary(original: LazyModel, model: LazyModel) -> None:
         )
 
 
-def _most_saved_bytes(original: LazyModel, tokens: int, text: Text | None) -> int:
-    """Two bytes a logit for half of the tokens. A token is rarely under two characters."""
-    return _vocabulary_size(original) * min(tokens, len(text.content) // 2 if text else tokens)
+def _room(original: LazyModel, tokens: int, text: Text | None) -> int:
+    """For one model's decoded weights, and two bytes a logit for half of the tokens."""
+    if text:
+        tokens = min(tokens, len(text.content))
+    decoded = 0 if is_quantized(usual_type(original)) else 2 * original.size
+    return decoded + _vocabulary_size(original) * tokens
 
 
 def _perplexity(surprises: Numbers) -> float:

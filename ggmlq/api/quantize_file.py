@@ -64,6 +64,7 @@ def quantize_file(
     exclude_weights: Strings = None,
     estimate_importance: bool = True,
     allow_estimated_importance: bool = False,
+    feedback: bool = True,
     prune_layers: Iterable[int] | str | None = None,
     override_kv: Mapping[str, Any] | Strings = None,
     keep_split: bool = False,
@@ -124,6 +125,7 @@ def quantize_file(
         exclude_weights=as_strings(exclude_weights, "exclude_weights"),
         estimate_importance=estimate_importance,
         allow_estimated_importance=allow_estimated_importance,
+        feedback=feedback,
         prune_layers=[]
         if prune_layers is None
         else parse_layers(prune_layers, option("prune_layers")),

@@ -3,11 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..containers.output_file import writing
+from ..containers.temporary_files import marked_as_live, remove_leftovers, temporary_names
 from ..encoding.cpus import usable_cpus
 from ..encoding.threads import check_threads
 from ..errors import BadTypeError, BadValueError, printable, quoted
@@ -18,7 +20,6 @@ from ..parsing.paths import StrPath, as_path
 from ..qtype import QType
 from ..remarks import note
 from ..sources.spec import SourceSpec
-from ..stages import advance
 from .quantize_file import quantize_file
 
 Paths = StrPath | Iterable[StrPath]
@@ -65,29 +66,44 @@ def check_runnable(model: LazyModel) -> None:
 
 
 @contextmanager
-def scratch_folder(parent: str | None = None) -> Iterator[str]:
+def scratch_folder() -> Iterator[str]:
     """`writing` is there to make SIGTERM unwind, so that the folder is removed then too."""
-    with writing([]), TemporaryDirectory(prefix=".ggmlq-", dir=parent) as folder:
+    with writing([]), TemporaryDirectory(prefix="ggmlq-") as folder:
         yield folder
 
 
-def model_file(spec: SourceSpec, model: LazyModel, scratch: str, threads: int | None) -> ModelFile:
-    """A GGUF file as it is; anything else converted, in the float type of most of its weights."""
-    if model.format == "gguf" and not spec.conversion.given():
-        path = model.files.paths[0]
-    else:
-        weights = Counter[QType]()
-        for tensor in model.tensors:
-            weights[tensor.qtype] += tensor.size
-        usual = weights.most_common(1)[0][0]
-        path = os.path.join(scratch, f"{len(os.listdir(scratch))}.gguf")
-        quantize_file(
-            spec.path,
-            path,
-            usual if usual in (QType.F16, QType.F32) else QType.BF16,
-            threads=threads,
-            allow_requantize=True,
-            progress=lambda done, total: advance("converting", done, total),
-            **spec.conversion._asdict(),
-        )
+@contextmanager
+def scratch_file(destination: str) -> Iterator[str]:
+    """Named like the destination's temporary file, so the next run removes a killed one's."""
+    remove_leftovers(destination)
+    marker, path = temporary_names([os.path.realpath(destination)] * 2)
+    with writing([]), ExitStack() as stack:
+        for name in (marker, path):
+            stack.callback(Path(name).unlink, missing_ok=True)
+        Path(marker).touch()
+        stack.enter_context(marked_as_live(marker))
+        yield path
+
+
+def is_runnable_as_stored(spec: SourceSpec, model: LazyModel) -> bool:
+    return model.format == "gguf" and not spec.conversion.given()
+
+
+def usual_type(model: LazyModel) -> QType:
+    """That of most of its weights."""
+    weights = Counter[QType]()
+    for tensor in model.tensors:
+        weights[tensor.qtype] += tensor.size
+    return max(weights, key=weights.__getitem__, default=QType.F32)
+
+
+def stored_file(spec: SourceSpec, model: LazyModel, threads: int | None) -> ModelFile:
+    return ModelFile(model.files.paths[0], spec.path, int(threads or usable_cpus()))
+
+
+def converted_file(spec: SourceSpec, qtype: QType, path: str, threads: int | None) -> ModelFile:
+    Path(path).unlink(missing_ok=True)  # first, so that one model's room is enough
+    quantize_file(
+        spec.path, path, qtype, threads=threads, allow_requantize=True, **spec.conversion._asdict()
+    )
     return ModelFile(path, spec.path, int(threads or usable_cpus()))

@@ -40,6 +40,7 @@ _QUANTIZE_FLAGS = {
     ],
     "importance": [
         ("--imatrix", "FILE", "a file from `ggmlq calibrate` or llama-imatrix"),
+        ("--no-feedback", "", "do not use the correlations that `ggmlq calibrate` measured"),
         ("--include-weights", "TEXT...", "use only imatrix entries whose name contains TEXT"),
         ("--exclude-weights", "TEXT...", "drop imatrix entries whose name contains TEXT"),
         ("--no-estimate-importance", "", "do not estimate importance from the weights"),

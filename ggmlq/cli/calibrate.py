@@ -8,7 +8,7 @@ from ..errors import printable
 from .arguments import running_keywords
 from .progress import progress_bars
 from .streams import print_remarks
-from .tables import print_json, size_text
+from .tables import counted, print_fields, print_json, size_text
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,10 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print_report(report: CalibrationReport) -> None:
     texts = printable(", ".join(report.texts)) or "the model's own text"
-    print(f"ran       {report.tokens:,} tokens of {texts}")
-    print(
-        f"measured  the importance of {report.matrices} matrices, the correlations of "
-        f"{report.correlations} and the sensitivity of {report.sensitivities}"
+    print_fields(
+        f"Wrote {printable(report.destination)} ({size_text(report.nbytes)})",
+        {
+            "ran": f"{counted(report.tokens, 'token')} of {texts}, in {report.seconds:.0f} s",
+            "measured": f"the importance of {counted(report.matrices, 'tensor')}, the "
+            f"correlations of {report.correlations} and the sensitivity of {report.sensitivities}",
+            "next": "give it to `ggmlq quantize` with --imatrix",
+        },
     )
-    print(f"wrote     {printable(report.destination)} ({size_text(report.nbytes)})")
-    print(f"time      {report.seconds:.0f} s")

@@ -10,9 +10,9 @@ from . import plot
 from .arguments import running_keywords
 from .progress import progress_bars
 from .streams import print_remarks
-from .tables import print_json, print_table, size_text
+from .tables import counted, print_fields, print_json, print_table, size_text
 
-_LANGUAGE_HEADS = ["mean KLD", "+-", "median", "99%", "same top", "perplexity"]
+_LANGUAGE_HEADS = ["mean KLD", "+-", "median", "99%", "same top", "PPL"]
 _EMBEDDING_HEADS = ["mean cosine", "least"]
 
 
@@ -36,22 +36,37 @@ def run(arguments: argparse.Namespace) -> None:
 def _figures(model: ModelEvaluation) -> list[str]:
     if model.mean_cosine is not None:
         return [f"{model.mean_cosine:.6f}", f"{model.min_cosine:.6f}"]
-    divergences = (model.mean_kld, model.mean_kld_error, model.median_kld, model.p99_kld)
-    shown = [f"{value:.5f}" for value in divergences]
-    return [*shown, f"{model.same_top:.1%}", f"{model.perplexity:.5g}"]
+    return [
+        f"{model.mean_kld:.3g}",
+        f"{model.mean_kld_error:.2g}",
+        f"{model.median_kld:.3g}",
+        f"{model.p99_kld:.3g}",
+        f"{model.same_top:.1%}",
+        f"{model.perplexity:.4g}",
+    ]
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    names = [os.path.basename(os.path.normpath(path)).removesuffix(".gguf") for path in paths]
+    return names if len(set(names)) == len(names) else paths
 
 
 def _print_report(report: EvaluationReport) -> None:
     embeds = report.original_perplexity is None
-    heads = ["file", "size", "bits", *(_EMBEDDING_HEADS if embeds else _LANGUAGE_HEADS)]
+    heads = ["file", "size", *(_EMBEDDING_HEADS if embeds else _LANGUAGE_HEADS)]
+    names = _short_names([model.path for model in report.models])
     rows = [
-        [model.path, size_text(model.nbytes), f"{model.bits_per_weight:.2f}", *_figures(model)]
-        for model in report.models
+        [name, size_text(model.nbytes), *_figures(model)]
+        for name, model in zip(names, report.models, strict=True)
     ]
     print_table(heads, rows, right=",".join(heads[1:]))
-    perplexity = "" if embeds else f", perplexity {report.original_perplexity:.5g}"
-    print(
-        f"\nagainst {printable(report.original)} ({size_text(report.original_nbytes)}{perplexity})"
-    )
+    print()
+    original = size_text(report.original_nbytes)
+    if not embeds:
+        original += f", perplexity {report.original_perplexity:.4g}"
+    scored = counted(report.scored, "passage" if embeds else "token")
     text = printable(report.text or "the original's own text")
-    print(f"on {report.scored:,} {'passages' if embeds else 'tokens'} of {text}")
+    print_fields(
+        f"Against {printable(report.original)}",
+        {"original": original, "scored": f"{scored} of {text}"},
+    )

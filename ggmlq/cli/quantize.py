@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     for name in ("positionals", "usage_error", "json", "quiet", "verbose", "max_buffer_size"):
         del keywords[name]
     keywords["threads"] = thread_count(arguments.threads if threads is None else threads)
+    keywords["feedback"] = not keywords.pop("no_feedback")
     keywords["estimate_importance"] = not keywords.pop("no_estimate_importance")
     keywords["prune_layers"] = arguments.prune_layers and ",".join(arguments.prune_layers)
     with (

@@ -36,7 +36,10 @@ class Sketch:
 
     def factor(self) -> NDArray[np.float16]:
         """F for the inputs' correlation matrix, strongest direction first; no row longer than 1."""
-        factor, _ = self._principal_factor(self._norms())
+        norms = self._norms()
+        factor, _ = self._principal_factor(norms)
+        true_norms = np.sqrt(self._squares)[:, None]
+        factor *= norms / np.where(true_norms > 0, true_norms, np.inf)
         lengths = np.linalg.norm(factor, axis=1, keepdims=True)
         limit = np.float32(1 - 2**-10)  # leaves room for rounding to float16
         factor *= limit / np.maximum(lengths, limit)

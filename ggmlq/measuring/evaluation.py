@@ -18,6 +18,10 @@ Numbers = NDArray[np.float64]
 _PASSAGE = 128  # tokens in a text that is embedded
 
 
+class NotFiniteError(BadValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Recording:
     path: str  # of the original's outputs: compressed logits, or embeddings
@@ -97,7 +101,7 @@ def _scored_outputs(runner: Runner, chunk: Tokens) -> Floats:
     """The chunk's embedding, or the logits of its second half for which the next token is known."""
     outputs = runner.run(chunk) if runner.embeds else runner.run(chunk, len(chunk) // 2)[:-1]
     if not np.isfinite(outputs.max(axis=1)).all():
-        raise BadValueError(
+        raise NotFiniteError(
             f"{printable(runner.file.name)} gives NaN or infinity when it runs. Its weights are "
             "damaged, or too large for their type."
         )

@@ -12,7 +12,8 @@ import numpy as np
 
 from ..containers.calibration import MeasuredInput
 from ..encoding.array_checks import EFFORTS, Floats, normalised_importance
-from ..encoding.codec import Conversion, decode
+from ..encoding.codec import Conversion, decode, difference
+from ..encoding.feedback import Feedback
 from ..encoding.pieces import Piece
 from ..model.tensor import LazyTensor
 from ..qtype import QType
@@ -47,11 +48,19 @@ def noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> Noise:
     sums = np.ones(tensor.columns, np.float32) if measured is None else measured.sums.sum(axis=0)
     importance = normalised_importance(sums[None])
     qtype = QType.Q4_K if tensor.columns % QType.Q4_K.block_size == 0 else QType.IQ4_NL
-    conversion = Conversion(rows.shape, QType.F32, qtype, importance, EFFORTS.index("normal"))
-    blocks = conversion.convert(rows.ravel().view(np.uint8), Piece(0, rows.size))
+    effort, feedback = EFFORTS.index("normal"), None
+    if measured is not None and measured.correlations is not None:
+        feedback = Feedback(importance, measured.correlations)
+    conversion = Conversion(rows.shape, QType.F32, qtype, importance, effort, feedback=feedback)
+    weights = rows.ravel().view(np.uint8)
+    blocks = conversion.convert(weights, Piece(0, rows.size))
     errors = decode(blocks, qtype).reshape(rows.shape) - rows
-    relative = np.sum(importance * errors**2) / (np.sum(importance * rows**2) or 1)
-    return Noise(errors, _row_scales(tensor), float(relative))
+    if feedback:
+        relative = feedback.remaining_error(rows, qtype, effort)
+    else:
+        by_weight = np.tile(importance[0], len(rows))
+        relative = difference(weights, QType.F32, blocks, qtype, by_weight).relative_rmse ** 2
+    return Noise(errors, _row_scales(tensor), relative)
 
 
 def _root_mean_squares(rows: Floats) -> Floats:

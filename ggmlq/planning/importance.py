@@ -1,4 +1,4 @@
-"""A tensor's importance: its imatrix entry, or an estimate."""
+"""A tensor's importance, from an imatrix or estimated; and what else a calibration knows of it."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,11 +8,16 @@ from typing import NamedTuple
 
 from ..containers.imatrix import Imatrix, read_imatrix
 from ..containers.input_file import InputFile
-from ..encoding.array_checks import Floats, importance_problem, normalised_importance
+from ..encoding.array_checks import (
+    Floats,
+    as_correlations,
+    importance_problem,
+    normalised_importance,
+)
 from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..model.model import LazyModel
 from ..model.tags import Role
-from ..model.tensor import TensorInfo
+from ..model.tensor import LazyTensor, TensorInfo
 from ..remarks import warn
 from .estimate import Estimator
 
@@ -81,6 +86,38 @@ class Importances:
         if origin is Origin.IMATRIX:
             return normalised_importance(self.measured(tensor))
         return normalised_importance(self.estimator.inputs(tensor).reshape(-1, tensor.columns))
+
+    def has_correlations(self, tensor: TensorInfo) -> bool:
+        if self.imatrix is None or not self.is_measured(tensor):
+            return False
+        factor = self.imatrix.correlations.get(_entry_name(tensor))
+        return factor is not None and factor.shape[0] == tensor.columns
+
+    def correlations(self, tensor: TensorInfo) -> Floats:
+        """Of a tensor that has them."""
+        assert self.imatrix is not None
+        return _read_factor(self.imatrix.correlations[_entry_name(tensor)])
+
+    def check_correlations(self) -> None:
+        """Reads them all, so that a damaged file is refused before any work."""
+        if self.imatrix is None:
+            return
+        for factor, name in {f: name for name, f in self.imatrix.correlations.items()}.items():
+            try:
+                as_correlations(_read_factor(factor), factor.shape[:1])
+            except BadValueError:
+                raise BadValueError(
+                    f"{printable(self.imatrix.path)} is corrupt: the correlations of "
+                    f"{quoted(name)} have a row that is not finite, or is longer than 1. "
+                    f"Calibrate again, or pass {option('feedback', False)}."
+                ) from None
+
+    def sensitivity(self, tensor: TensorInfo) -> float | None:
+        return self.imatrix.sensitivities.get(_entry_name(tensor)) if self.imatrix else None
+
+
+def _read_factor(factor: LazyTensor) -> Floats:
+    return factor.read_floats().reshape(factor.shape)
 
 
 def _entry_name(tensor: TensorInfo) -> str:

@@ -29,6 +29,7 @@ class Options:
     exclude_weights: list[str] = field(default_factory=list)
     estimate_importance: bool = True
     allow_estimated_importance: bool = False
+    feedback: bool = True
     prune_layers: list[int] = field(default_factory=list)
     override_kv: list[tuple[str, Any]] = field(default_factory=list)
     metadata: MetadataEdits = field(default_factory=MetadataEdits)

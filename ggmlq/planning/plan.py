@@ -19,6 +19,7 @@ class Decision(OutputTensor):
     selected: bool = True  # False for tensors that no preset or rule may convert
     fallback_from: QType | None = None
     importance: Origin | None = None
+    feedback: bool = False  # with the imatrix's correlations
 
     @property
     def converts(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which importance each tensor gets, and which types cannot do without one."""
+"""Which importance and feedback each tensor gets, and which types need an imatrix."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ..model.tags import Role
 from ..model.tensor import TensorInfo, listed
 from ..parsing.layer_lists import format_layers
 from ..qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, QType
-from ..remarks import warn
+from ..remarks import note, warn
 from .image_loaders import is_image_model
 from .importance import Origin
 from .inputs import Inputs
@@ -27,6 +27,8 @@ class Weighting:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.importances, self.options = inputs.importances, options
         self._path = inputs.model.path
+        if options.feedback:
+            self.importances.check_correlations()
         self.loadable_types = image.TYPES if is_image_model(inputs.model) else frozenset(QType)
 
     def origin_for(self, tensor: TensorInfo, qtype: QType) -> Origin | None:
@@ -39,6 +41,10 @@ class Weighting:
         estimated = self.options.estimate_importance and self.importances.estimator.covers(tensor)
         return Origin.ESTIMATED if searched and estimated else None
 
+    def feeds_back(self, tensor: TensorInfo) -> bool:
+        """If it is given a searched type."""
+        return self.options.feedback and self.importances.has_correlations(tensor)
+
     def is_lacking(self, tensor: TensorInfo, qtype: QType, preset: str = "") -> bool:
         """Whether llama-quantize would refuse this type for want of an imatrix entry."""
         exempt = tensor.tags.role in _UNMEASURED_ROLES or tensor.size == 0
@@ -50,6 +56,9 @@ class Weighting:
         converted = [decision for decision in decisions if decision.converts]
         for decision in converted:
             decision.importance = self.origin_for(decision.tensor, decision.qtype)
+            decision.feedback = decision.qtype in SEARCHED and self.feeds_back(decision.tensor)
+        if fed_back := sum(decision.feedback for decision in converted):
+            note(f"{fed_back} tensors are rounded with error feedback.")
         if lacking := [d for d in converted if self.is_lacking(d.tensor, d.qtype, preset)]:
             types = ", ".join(sorted({decision.qtype.name for decision in lacking}))
             problem = (

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from ..encoding._kernels import FEEDBACK_ROWS
 from ..encoding.array_checks import Bytes, effort_number
 from ..encoding.codec import Conversion, Difference, code_counts, difference
-from ..encoding.pieces import Piece, pieces
+from ..encoding.feedback import Feedback
+from ..encoding.pieces import Piece, pieces, row_bands
 from ..encoding.sharing import Recent
 from ..errors import BadValueError, printable
 from ..planning.importance import Origin
@@ -59,7 +61,12 @@ class TaskEncoder:
         for index, decisions in self._decisions.items():
             tensor = decisions[0].tensor
             weighted = any(decision.importance for decision in decisions)
-            for piece in pieces(tensor.shape, by_matrix=weighted and tensor.experts > 1):
+            by_matrix = weighted and tensor.experts > 1
+            if any(decision.feedback for decision in decisions):
+                parts = row_bands(tensor.shape, FEEDBACK_ROWS, by_matrix=by_matrix)
+            else:
+                parts = pieces(tensor.shape, by_matrix=by_matrix)
+            for piece in parts:
                 yield Task(index, piece)
 
     def encode(self, task: Task) -> Iterator[Encoded]:
@@ -92,6 +99,9 @@ class TaskEncoder:
         tensor, decisions = self._model.tensors[index], self._decisions[index]
         origins = {decision.importance for decision in decisions if decision.importance}
         loaded = {origin: self._importances.load(tensor, origin) for origin in origins}
+        feedback = None
+        if any(decision.feedback for decision in decisions):
+            feedback = Feedback(loaded[Origin.IMATRIX], self._importances.correlations(tensor))
         return [
             Conversion(
                 tensor.shape,
@@ -99,6 +109,7 @@ class TaskEncoder:
                 decision.qtype,
                 loaded[decision.importance] if decision.importance else None,
                 effort_number(plan.effort),
+                feedback=feedback if decision.feedback else None,
             )
             for plan, decision in zip(self._plans, decisions, strict=True)
         ]

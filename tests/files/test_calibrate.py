@@ -12,7 +12,9 @@ import gguf
 import numpy as np
 import pytest
 
-from ggmlq import Recipe, Rule, calibrate_model, evaluate_models, quantize_file
+from ggmlq import QType, Recipe, Rule, calibrate_model, evaluate_models, quantize_file
+from ggmlq.encoding.array_checks import normalised_importance
+from ggmlq.encoding.feedback import Feedback
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
 from testkit.peers import run
@@ -23,7 +25,7 @@ peer = pytest.mark.peer
 
 @pytest.fixture
 def text():
-    letters = np.random.default_rng(0).integers(97, 123, 1100, np.uint8)
+    letters = np.random.default_rng(0).integers(33, 92, 1100, np.uint8)
     Path("text.txt").write_bytes(letters.tobytes())
     return "text.txt"
 
@@ -115,16 +117,22 @@ def test_a_model_writes_its_own_text(cli):
 @peer
 def test_sensitivities_predict_what_quantizing_one_matrix_does(text):
     tensors, metadata = runnable.decoder()
-    tensors["blk.0.ffn_down.weight"] /= 3
+    # In a random model, attention fades along a text: probes and scores would see different ones.
+    for layer in (0, 1):
+        tensors[f"blk.{layer}.attn_output.weight"] /= 100
+    tensors["blk.0.ffn_down.weight"] /= 4
     calibrated((tensors, metadata), text=[text] * 8, tokens=8192)
-    found = table_in("out.gguf", "sensitivities")
-    names = ["output.weight", "token_embd.weight", "blk.0.ffn_up.weight", "blk.1.ffn_up.weight"]
-    predicted = []
+    found, numbers = (table_in("out.gguf", name) for name in ("sensitivities", "correlations"))
+    arrays, predicted = arrays_in("out.gguf"), []
+    names = ["output.weight", "blk.0.ffn_up.weight", "blk.1.ffn_up.weight", "blk.1.ffn_down.weight"]
     for name in names:
-        report = quantize_file("in.gguf", name, Recipe("copy", [Rule(f"^{name}", "iq4_nl")]))
-        predicted.append(found[name] * report.relative_rmse**2)
+        recipe = Recipe("copy", [Rule(f"^{name}", "iq4_nl")])
+        quantize_file("in.gguf", name, recipe, imatrix="out.gguf")
+        importance = normalised_importance(arrays[f"{name}.in_sum2"].reshape(1, -1))
+        feedback = Feedback(importance, arrays[f"correlations.{numbers[name]}"])
+        predicted.append(found[name] * feedback.remaining_error(tensors[name], QType.IQ4_NL, 1))
     measured = evaluate_models("in.gguf", names, text=text, tokens=1024, threads=1).models
-    assert max(predicted) > 4 * min(predicted)
+    assert max(predicted) > 2 * min(predicted)
     assert predicted == pytest.approx([model.mean_kld for model in measured], rel=0.5)
 
 

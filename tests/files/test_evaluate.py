@@ -73,7 +73,7 @@ def test_progress_counts_every_pass_once():
 def test_an_encoder_with_a_decoder(cli):
     files = with_quants(runnable.encoder_and_decoder(), "q8_0", "q4_0")
     out = cli("evaluate in.gguf", *files, "--tokens 512 --threads 1").out
-    fine, coarse = (float(line.split()[4]) for line in out.splitlines()[1:3])
+    fine, coarse = (float(line.split()[3]) for line in out.splitlines()[1:3])
     assert fine < coarse and "255 tokens of the Python manual" in out
 
 

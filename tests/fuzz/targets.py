@@ -14,6 +14,7 @@ from ggmlq import GgmlqError, QType
 from ggmlq.cli.report_text import print_report
 from testkit import builders
 from testkit.builders import Stored, Typed, weights
+from testkit.calibrations import calibration
 from testkit.torch_files import Called, Raw, Saver
 
 RECIPES = [
@@ -112,6 +113,16 @@ class Workbench:
             for form in ("gguf", "legacy")
         ]
 
+    def calibration(self):
+        self._quantize(self.model, "iq4_nl", imatrix=self.input)
+        self._quantize(self.model, "25bpw", imatrix=self.input, dry_run=True)
+
+    def calibration_seeds(self):
+        names = ("blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight")
+        parts = {name: self.tensors[name] for name in names}
+        stored = calibration(parts, rank=2, sensitivities=dict.fromkeys(names, 0.5))
+        return [builders.write_gguf(self.input, *stored).read_bytes()]
+
     def safetensors(self):
         self._model(("25bpw", {}))
 
@@ -153,4 +164,4 @@ class Workbench:
         return [text.encode() for text in RECIPES]
 
 
-PARSERS = ("legacy", "gguf", "imatrix", "safetensors", "torch", "recipe")
+PARSERS = ("legacy", "gguf", "imatrix", "calibration", "safetensors", "torch", "recipe")

@@ -51,7 +51,7 @@ class SizeFit:
     def _measure(self) -> list[list[Choice]]:
         tensors = [self.model.tensors[decision.index] for decision in self.decisions]
         advance("planning", 0, len(tensors))
-        matters = sensitivities(self.model, tensors, self.weighting.importances.estimator)
+        matters = sensitivities(self.model, tensors, self.weighting.importances)
         ladders: list[list[Choice]] = []
 
         def measure(tensor: LazyTensor) -> list[Choice]:

@@ -1,19 +1,26 @@
 """Trying each type on a sample of a tensor."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ...encoding._kernels import FEEDBACK_ROWS
 from ...encoding.array_checks import EFFORTS, Effort, Floats
 from ...encoding.codec import Conversion, difference
+from ...encoding.feedback import Feedback
 from ...encoding.pieces import Piece
 from ...encoding.threads import stop_if_abandoned
 from ...errors import BadValueError
 from ...model.tensor import LazyTensor, TensorInfo
 from ...qtype import CODEBOOKS, SEARCHED_ON_REQUEST, QType, nbytes
+from ..importance import Origin
 from ..weighting import Weighting
-from .samples import sample_of
+from .samples import LONGEST_WHOLE_ROW, sample_of
+
+Trial = Callable[[QType, int], float]  # the relative squared error of a type, at an effort
 
 
 def _types(names: str) -> list[QType]:
@@ -74,29 +81,53 @@ def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
     return [*types, QType.BF16 if tensor.qtype is QType.BF16 else QType.F16]
 
 
+def _plain_trial(tensor: LazyTensor, weighting: Weighting) -> Trial:
+    sample = sample_of(tensor)
+    values = _finite_weights(sample).view(np.uint8)
+    whole = Piece(0, values.size // 4)
+    importance = _sample_importance(tensor, [piece for piece, _ in sample], weighting)
+
+    def squared_error(qtype: QType, effort: int) -> float:
+        trial = Conversion((whole.size,), QType.F32, qtype, effort=effort)
+        if importance is not None and weighting.origin_for(tensor, qtype):
+            trial = replace(trial, importance=importance[None])
+        blocks = trial.convert(values, whole)
+        error = difference(values, QType.F32, blocks, qtype, importance).relative_rmse
+        return error * error
+
+    return squared_error
+
+
+def _feedback_trial(tensor: LazyTensor, weighting: Weighting) -> Trial:
+    """Preparing for each expert would take longer than the trials, so their mean stands for all."""
+    importance = weighting.importances.load(tensor, Origin.IMATRIX)
+    mean = functools.reduce(np.add, importance) / np.float32(len(importance))  # in a fixed order
+    feedback = Feedback(mean[None], weighting.importances.correlations(tensor))
+    rows = _finite_weights(sample_of(tensor, FEEDBACK_ROWS)).reshape(-1, tensor.columns)
+    return functools.partial(feedback.remaining_error, rows)
+
+
+def _finite_weights(sample: list[tuple[Piece, Floats]]) -> Floats:
+    weights = np.concatenate([run for _, run in sample])
+    weights[~np.isfinite(weights)] = 0  # the run refuses these, whether or not they are sampled
+    return weights
+
+
 def measure_choices(tensor: LazyTensor, sensitivity: float, weighting: Weighting) -> list[Choice]:
     """The types worth having, smallest first: each has less error than all before it."""
     if tensor.size == 0:
         return [Choice(0, 0.0, tensor.qtype)]
-    types, sample = candidate_types(tensor, weighting), sample_of(tensor)
-    weights = np.concatenate([run for _, run in sample])
-    weights[~np.isfinite(weights)] = 0  # the run refuses these, whether or not they are sampled
-    values, whole = weights.view(np.uint8), Piece(0, weights.size)
-    importance = _sample_importance(tensor, [piece for piece, _ in sample], weighting)
-
+    types = candidate_types(tensor, weighting)
+    feeds_back = weighting.feeds_back(tensor) and tensor.columns <= LONGEST_WHOLE_ROW
+    trial = (_feedback_trial if feeds_back else _plain_trial)(tensor, weighting)
     choices = []
     for qtype in types:
         stop_if_abandoned()
-        effort = _trial_effort(qtype, weighting.options.effort)
-        trial = Conversion((whole.size,), QType.F32, qtype, effort=effort)
-        if importance is not None and weighting.origin_for(tensor, qtype):
-            trial = replace(trial, importance=importance[None])
         try:
-            blocks = trial.convert(values, whole)
+            error = trial(qtype, _trial_effort(qtype, weighting.options.effort))
         except BadValueError:  # too large for this type
             continue
-        error = difference(values, QType.F32, blocks, qtype, importance).relative_rmse
-        choices.append(Choice(nbytes(qtype, tensor.size), sensitivity * error * error, qtype))
+        choices.append(Choice(nbytes(qtype, tensor.size), sensitivity * error, qtype))
 
     worthwhile: list[Choice] = []
     for choice in sorted(choices) or [Choice(tensor.nbytes, 0.0, tensor.qtype)]:

@@ -11,12 +11,14 @@ from ...model.tensor import LazyTensor
 _SAMPLE_RUNS = 16
 _SAMPLE_SHARE = 256  # one weight in so many, within these bounds:
 _FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 12, 1 << 16
+LONGEST_WHOLE_ROW = 8 * _MOST_WEIGHTS
 
 
-def sample_of(tensor: LazyTensor) -> list[tuple[Piece, Floats]]:
+def sample_of(tensor: LazyTensor, fewest_rows: int = 0) -> list[tuple[Piece, Floats]]:
     """Evenly spaced runs of whole rows, or the starts of very long rows."""
     wanted = min(max(tensor.size // _SAMPLE_SHARE, _FEWEST_WEIGHTS), _MOST_WEIGHTS)
-    width, rows = min(tensor.columns, 8 * _MOST_WEIGHTS), tensor.size // tensor.columns
+    wanted = max(wanted, min(fewest_rows * tensor.columns, 16 * _MOST_WEIGHTS))
+    width, rows = min(tensor.columns, LONGEST_WHOLE_ROW), tensor.size // tensor.columns
     runs = min(_SAMPLE_RUNS, rows, max(wanted // width, 4))
     rows_per_run = max(min(wanted // width, rows) // runs, 1)
 

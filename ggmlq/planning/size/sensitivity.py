@@ -5,6 +5,7 @@ information of GPT-2 and SmolLM2, which agree on them to within a factor of abou
 """
 
 import math
+import statistics
 from collections import Counter
 
 import numpy as np
@@ -14,6 +15,7 @@ from ...model.model import LazyModel
 from ...model.tags import MAIN_STACK, Role
 from ...model.tensor import LazyTensor
 from ..estimate import Estimator
+from ..importance import Importances
 from .samples import sample_of
 
 # Of all the tensors of a role together.
@@ -30,6 +32,17 @@ _PER_LOGIT_VARIANCE = 0.375
 
 
 def sensitivities(
+    model: LazyModel, tensors: list[LazyTensor], importances: Importances
+) -> dict[LazyTensor, float]:
+    """Measured where the imatrix says, and otherwise guessed, on the same scale."""
+    guesses = _guesses(model, tensors, importances.estimator)
+    measured = {t: value for t in tensors if (value := importances.sensitivity(t)) is not None}
+    ratios = [value / guesses[tensor] for tensor, value in measured.items() if guesses[tensor]]
+    scale = statistics.median(ratios) if ratios else 1
+    return {tensor: scale * guess for tensor, guess in guesses.items()} | measured
+
+
+def _guesses(
     model: LazyModel, tensors: list[LazyTensor], estimator: Estimator
 ) -> dict[LazyTensor, float]:
     totals, last_layers = Counter[Role](), Counter[str]()

@@ -1,0 +1,73 @@
+"""The models, text and calibration files that quality is measured on."""
+
+import hashlib
+import itertools
+from pathlib import Path
+from typing import NamedTuple
+
+import ggmlq
+from testkit.cache import cached, download
+from testkit.peers import UnavailableError
+from testkit.real import real_file, real_imatrix
+
+_FORTUNES = Path("/usr/share/games/fortunes")
+_TOPICS = ("education", "food", "law", "literature", "science", "sports")
+_PASSAGE = 2000  # characters, or about a chunk
+
+
+class Subject(NamedTuple):
+    file: str
+    chunks: int  # of the text, that it is judged on
+    repository: str = ""  # if the test kit does not build it
+
+    @property
+    def stem(self) -> str:
+        return self.file.removesuffix(".gguf")
+
+    def path(self) -> Path:
+        def convert(path: Path) -> None:
+            folder = download(self.repository, ("*.json", "model.safetensors", "merges.txt"))
+            ggmlq.quantize_file(folder, path, self.stem.rpartition("-")[2])
+
+        return cached(self.file, convert) if self.repository else real_file(self.file)
+
+    def imatrix(self) -> Path:
+        """llama-imatrix's."""
+        self.path()
+        return real_imatrix(self.file)
+
+    def calibration(self, tokens: int | None = None) -> Path:
+        """ggmlq's, on the model's own text."""
+        name = f"{self.stem}.calibration{tokens or ''}.gguf"
+        return cached(name, lambda path: ggmlq.calibrate_model(self.path(), path, tokens=tokens))
+
+
+SUBJECTS = {
+    "SmolLM2-1.7B": Subject("smollm2-1.7b-bf16.gguf", 4, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    "SmolLM2-135M": Subject("smollm2-bf16.gguf", 6),
+    "GPT-2": Subject("gpt2-f16.gguf", 6),
+    "pythia-160m": Subject("pythia-160m-f16.gguf", 6, "EleutherAI/pythia-160m"),
+}
+
+
+def _quotations() -> str:
+    if not _FORTUNES.is_dir():
+        raise UnavailableError("the text needs Debian's package `fortunes`")
+    entries = (e for topic in _TOPICS for e in (_FORTUNES / topic).read_text().split("\n%\n"))
+    lines = {" ".join(entry.split()) for entry in entries}
+    long = (line for line in lines if len(line) >= 500 and line.isprintable())
+    return "\n\n".join(sorted(long, key=lambda line: hashlib.sha256(line.encode()).digest()))
+
+
+def mixed_text() -> Path:
+    """Passages of literary quotations, of Python's language reference and of code, in turn."""
+
+    def passages(text: str) -> list[str]:
+        return [text[at : at + _PASSAGE] for at in range(0, len(text) - _PASSAGE, _PASSAGE)]
+
+    def build(path: Path) -> None:
+        texts = [_quotations(), *(real_file(n).read_text() for n in ("evaluation.txt", "code.txt"))]
+        turns = zip(*map(passages, texts), strict=False)
+        path.write_text("\n\n".join(itertools.chain.from_iterable(turns)))
+
+    return cached("mixed.txt", build)
