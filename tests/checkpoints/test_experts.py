@@ -1,5 +1,6 @@
 """Mixtures of experts: how they may be stored, and all that works on them."""
 
+import json
 import shutil
 import tracemalloc
 
@@ -7,7 +8,14 @@ import numpy as np
 import pytest
 
 import ggmlq
-from testkit.checkpoints import adapter, assert_close, edit_json, random_tensors, raw_safetensors
+from testkit.checkpoints import (
+    adapter,
+    assert_close,
+    edit_json,
+    random_tensors,
+    raw_safetensors,
+    write_json,
+)
 from testkit.experts import (
     EXPERTS,
     HEAD_SIZE,
@@ -26,7 +34,15 @@ from testkit.experts import (
     stack,
     write_settings,
 )
-from testkit.support import encoded, entry, metadata_of, raw_tensors, types_in, warned
+from testkit.support import (
+    encoded,
+    entry,
+    float_tensors,
+    metadata_of,
+    raw_tensors,
+    types_in,
+    warned,
+)
 
 ONE_BY_ONE = [name for name in SETTINGS if name != "gpt_oss"]
 PROJECTIONS = ("gate", "up", "down")
@@ -56,11 +72,40 @@ def test_experts_go_by_their_numbers_and_may_differ_in_type(folder, convert):
     assert np.array_equal(convert(folder)["blk.0.ffn_up_exps.weight"], stack(tensors, 0, "up"))
 
 
+def test_qwen3_5_as_published(folder, out):
+    """With a vision model, fused experts, and a predictor whose own are stored one by one."""
+    tensors = mixture(folder, "qwen3_5_moe_text", layers=2)
+    stored = {n.replace("model.", "model.language_model."): x for n, x in fused(tensors).items()}
+    last = "model.layers.1."
+    stored |= {n.replace(last, "mtp.layers.0."): x for n, x in tensors.items() if last in n}
+    shapes = dict.fromkeys(["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], WIDTH)
+    shapes["fc"] = (WIDTH, 2 * WIDTH)
+    stored |= random_tensors({f"mtp.{name}.weight": shape for name, shape in shapes.items()})
+    save(folder, stored | random_tensors({"model.visual.pos_embed.weight": (4, WIDTH)}))
+    text = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", {"model_type": "qwen3_5_moe", "text_config": text})
+    report = ggmlq.quantize_file(folder, out, "f32")
+    assert any("visual" in notice for notice in report.notices)
+    assert raw_tensors(out)[DOWN] == raw_tensors(out)["blk.2.ffn_down_exps.weight"]
+    assert metadata_of(out)["qwen35moe.nextn_predict_layers"] == 1
+
+
 def test_deepseeks_keys_and_values_are_split_by_head(folder, convert):
     joined = mixture(folder, "deepseek_v3")["model.layers.0.self_attn.kv_b_proj.weight"]
     converted, heads = convert(folder), joined.reshape(HEADS, -1, RANK)
     assert np.array_equal(converted["blk.0.attn_k_b.weight"], heads[:, :HEAD_SIZE].swapaxes(1, 2))
     assert np.array_equal(converted["blk.0.attn_v_b.weight"], heads[:, HEAD_SIZE:])
+
+
+def test_large_fp8_matrices_decode_as_small_ones_do(tmp_path):
+    codes = np.resize(np.arange(0x7F, dtype=np.uint8), (300, 254))
+    tensors = {"large": codes, "small": codes[:1]}
+    path = raw_safetensors(
+        tmp_path / "x.safetensors",
+        {n: ("F8_E4M3", x.shape, x.tobytes()) for n, x in tensors.items()},
+    )
+    values = float_tensors(path)
+    assert np.array_equal(values["large"], values["small"].repeat(300, axis=0))
 
 
 @pytest.mark.parametrize("form", [dict, fused])
@@ -138,7 +183,7 @@ def test_deepseeks_predictor_is_left_out_with_a_notice(folder, out):
     assert metadata_of(out)["deepseek2.block_count"] == 3
 
 
-def test_glms_predictor_is_kept_if_it_is_there(folder, out):
+def test_glms_predictor_is_kept_if_it_is_there(folder, out, refused):
     def counts(**options):
         ggmlq.quantize_file(folder, out, "q8_0", **options)
         return [
@@ -149,6 +194,7 @@ def test_glms_predictor_is_kept_if_it_is_there(folder, out):
     assert counts() == [4, 1]
     assert "blk.3.nextn.eh_proj.weight" in raw_tensors(out)
     assert counts(prune_layers=[3]) == [3, 0]
+    refused("only draft", folder, prune_layers=[0, 1, 2])
     mixture(folder, "glm4_moe", num_nextn_predict_layers=1)
     assert counts() == [4, None]
 
