@@ -50,6 +50,8 @@ def metadata_for_layers(
     if extra := model.count_setting("nextn_predict_layers"):
         from_end = [n >= count - extra for n in reversed(layers)]
         kept = _count_at_start(model, from_end, "multi-token prediction layers last")
+        if kept == len(layers):
+            raise layer_refusal(model, "its multi-token prediction layers only draft for others")
         metadata[f"{prefix}nextn_predict_layers"] = Value.of(Kind.U32, kept)
     set_last(metadata, f"{prefix}block_count", Value.of(Kind.U32, len(layers)))
     return metadata
