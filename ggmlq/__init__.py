@@ -32,6 +32,7 @@ __all__ = [
     "quantize_array",
     "quantize_file",
     "reference",
+    "release_model",
 ]
 
 if _TYPE_CHECKING:
@@ -41,6 +42,7 @@ if _TYPE_CHECKING:
     from .api.evaluate_models import evaluate_models
     from .api.open_model import Model, Tensor, open_model
     from .api.quantize_file import quantize_file
+    from .api.release_model import release_model
     from .api.report import Report, TensorReport
     from .errors import GgmlqError
     from .planning.recipes.recipe import Recipe, Rule
@@ -52,6 +54,7 @@ else:
         "api.arrays": ("dequantize_array", "histogram", "quantize_array"),
         "api.calibrate_model": ("calibrate_model",),
         "api.evaluate_models": ("evaluate_models",),
+        "api.release_model": ("release_model",),
         "errors": ("GgmlqError",),
         "api.quantize_file": ("quantize_file",),
         "api.open_model": ("Model", "Tensor", "open_model"),

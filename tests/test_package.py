@@ -43,6 +43,11 @@ SIGNATURES = {
         "original, quantized, *, text=None, tokens=None, threads=None, progress=None, lora=None, "
         "arch=None, pre_tokenizer=None, mapping=None"
     ),
+    "release_model": (
+        "source, folder, targets=None, *, imatrix=None, text=None, tokens=None, effort='normal', "
+        "threads=None, progress=None, metadata=None, lora=None, arch=None, pre_tokenizer=None, "
+        "mapping=None"
+    ),
     "Recipe": "base, rules=(), keep_layers=None, include=(), version=1",
     "Rule": "pattern, type, layers=None",
 }

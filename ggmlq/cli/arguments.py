@@ -27,6 +27,18 @@ examples:
 
 PATTERN is a regular expression that may match anywhere in a tensor's name."""
 
+_RELEASE_USAGE = "ggmlq release SOURCE FOLDER [TARGET...] [options]"
+_RELEASE_DESCRIPTION = """\
+Calibrate a model, write every target, evaluate them, and write a model card.
+
+  SOURCE  as for quantize
+  FOLDER  is made if need be; a second run keeps what is finished there
+  TARGET  presets, sizes or recipes; by default a ladder that suits the model
+
+examples:
+  ggmlq release hf://HuggingFaceTB/SmolLM2-135M-Instruct smol
+  ggmlq release model-f16.gguf out q8_0 q4_k_m 3.5bpw --text my-data.txt"""
+
 # group: flag, the name of its value (with ... if it may be repeated), help
 _QUANTIZE_FLAGS = {
     "output": [
@@ -79,10 +91,7 @@ def _add_threads(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _define_quantize(parser: argparse.ArgumentParser) -> None:
-    parser.usage, parser.description = _QUANTIZE_USAGE, _QUANTIZE_DESCRIPTION
-    parser.epilog, parser.formatter_class = _QUANTIZE_EXAMPLES, argparse.RawDescriptionHelpFormatter
-    parser.add_argument("positionals", nargs="*", help=argparse.SUPPRESS)
+def _add_effort(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--effort",
         choices=("fast", "normal", "best"),
@@ -90,6 +99,13 @@ def _define_quantize(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         help="how hard to search for low error (default: normal)",
     )
+
+
+def _define_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.description = _QUANTIZE_USAGE, _QUANTIZE_DESCRIPTION
+    parser.epilog, parser.formatter_class = _QUANTIZE_EXAMPLES, argparse.RawDescriptionHelpFormatter
+    parser.add_argument("positionals", nargs="*", help=argparse.SUPPRESS)
+    _add_effort(parser)
     _add_threads(parser)
     parser.add_argument(
         "--max-buffer-size", type=int, metavar="MIB", help="as in llama-quantize, but never needed"
@@ -152,6 +168,24 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_running_flags(parser, 8192)
 
 
+def _define_release(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.description = _RELEASE_USAGE, _RELEASE_DESCRIPTION
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("source", metavar="SOURCE", help=argparse.SUPPRESS)
+    parser.add_argument("folder", metavar="FOLDER", help=argparse.SUPPRESS)
+    parser.add_argument("targets", nargs="*", default=[], help=argparse.SUPPRESS)
+    parser.add_argument("--imatrix", metavar="FILE", help="use this, instead of calibrating")
+    parser.add_argument(
+        "--text",
+        metavar="FILE",
+        action="append",
+        help="calibrate and evaluate on this (repeatable); by default the model writes its own",
+    )
+    _add_running_flags(parser, 32768)
+    _add_effort(parser)
+    parser.add_argument("--metadata", metavar="FILE", help="set any keys, from JSON or TOML")
+
+
 def _define_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("--verbose", action="store_true", help="show each layer's tensors apart")
@@ -173,6 +207,7 @@ _COMMANDS = {
     "quantize": ("quantize a model", _define_quantize),
     "calibrate": ("run a model, and write an imatrix for quantize", _define_calibrate),
     "evaluate": ("run quantized files, and show what each has lost", _define_evaluate),
+    "release": ("make a folder of quantized files, with a model card", _define_release),
     "inspect": ("show a model's metadata and tensors", _define_inspect),
     "compare": ("show the error of each tensor between two models, worst first", _define_compare),
     "types": ("list the tensor types and presets", lambda parser: None),

@@ -1,0 +1,102 @@
+"""Writing a release's targets, in as few passes over the source as can be."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..containers.destinations import check_destinations
+from ..containers.output_file import writing
+from ..model.model import Container, LazyModel
+from ..planning.inputs import Inputs, InputSpec
+from ..planning.options import Options
+from ..planning.plan import Plan
+from ..planning.planner import inputs_for, make_plan
+from ..releasing.identity import Identity
+from ..releasing.record import Product, Record, digest
+from ..releasing.rungs import Rung
+from ..remarks import Remarks, collecting, note, warn
+from ..run.local import run_plans
+from ..sources.spec import SourceSpec
+from ..stages import advance
+from .make_report import make_report
+
+QUANTIZING = "quantizing"  # the stage
+
+_HUB_FILE_LIMIT, _SHARD_SIZE = 50 * 10**9, 48 * 10**9
+_MOST_PER_PASS = 24  # each plan holds its file's header, and so a copy of the vocabulary
+
+
+def key_of(rung: Rung) -> str:
+    return f"file {rung.label.lower()}"
+
+
+@dataclass(frozen=True)
+class FileWriter:
+    spec: SourceSpec
+    source: LazyModel
+    options: Options
+    identity: Identity
+    record: Record
+    inputs: str  # a digest of the source, the metadata and the calibration
+
+    def finished(self, rung: Rung) -> Product | None:
+        return self.record.finished(key_of(rung), self.inputs, self._own_inputs(rung))
+
+    def _own_inputs(self, rung: Rung) -> str:
+        return digest(rung.label if rung.is_preset else rung.recipe_text, self.options.effort)
+
+    def write(self, rungs: Sequence[Rung]) -> None:
+        """A recipe that drops layers reads another model, and so needs a pass of its own."""
+        groups: dict[str, tuple[InputSpec, list[Rung]]] = {}
+        for rung in rungs:
+            spec = inputs_for(self.spec, self.source, rung.recipe, self.options)
+            groups.setdefault(repr(spec.edits), (spec, []))[1].append(rung)
+        for spec, group in groups.values():
+            with spec.open(self.source) as inputs:
+                for start in range(0, len(group), _MOST_PER_PASS):
+                    self._write_pass(inputs, group[start : start + _MOST_PER_PASS])
+
+    def _write_pass(self, inputs: Inputs, rungs: Sequence[Rung]) -> None:
+        plans, remarks = zip(*(self._plan(inputs, rung) for rung in rungs), strict=True)
+        layouts = [layout for plan in plans for layout in plan.layouts]
+        check_destinations(layouts, inputs.paths)
+        self.record.claim([os.path.basename(layout.path) for layout in layouts])
+        with writing(layouts) as files:
+            progress = partial(advance, QUANTIZING)
+            outcomes = run_plans(plans, inputs, files, self.options.threads, progress)
+
+        labels_by_warning: dict[str, list[str]] = {}
+        for rung, plan, outcome, own in zip(rungs, plans, outcomes, remarks, strict=True):
+            report = make_report(plan, self.source, rung.label, outcome, own, 0)
+            names = [os.path.basename(path) for path in report.destinations]
+            product = self.record.add(key_of(rung), self.inputs, self._own_inputs(rung), names)
+            product.facts |= {"target": rung.label, "bits_per_weight": report.bits_per_weight}
+            for warning in report.warnings:
+                labels_by_warning.setdefault(warning, []).append(rung.label)
+            for notice in report.notices:
+                note(notice)
+        self.record.save()
+        for warning, labels in labels_by_warning.items():
+            warn(warning if len(labels) == len(rungs) else f"{', '.join(labels)}: {warning}")
+
+    def _plan(self, inputs: Inputs, rung: Rung) -> tuple[Plan, Remarks]:
+        path = self.record.path(self.identity.file_name(rung.label))
+        may_split = inputs.model.container is Container.GGUF
+
+        def planned(split: bool) -> tuple[Plan, Remarks]:
+            options = replace(self.options, split_max_size=_SHARD_SIZE if split else None)
+            with collecting() as remarks:
+                return make_plan(inputs, path, rung.recipe, options), remarks
+
+        # Planning a size is slow, and its result is known well enough beforehand.
+        split = may_split and not rung.is_preset and rung.nbytes > _HUB_FILE_LIMIT
+        plan, remarks = planned(split)
+        if may_split and not split and plan.layouts[0].size > _HUB_FILE_LIMIT:
+            plan, remarks = planned(True)
+
+        final = self.record.path(self.identity.file_name(rung.file_label(plan)))
+        for layout in plan.layouts:
+            ending = layout.path.removeprefix(os.path.splitext(path)[0])
+            layout.path = os.path.splitext(final)[0] + ending
+        return plan, remarks

@@ -1,0 +1,60 @@
+"""`ggmlq release`."""
+
+import argparse
+import os
+import sys
+
+from ..api.release_model import release_model
+from ..api.release_report import ReleaseReport
+from ..errors import printable
+from ..releasing.card import measures
+from .arguments import running_keywords
+from .progress import progress_bars
+from .streams import print_remarks
+from .tables import counted, print_fields, print_json, print_table, print_wrapped, size_text
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with progress_bars(sys.stderr.isatty() and not arguments.quiet):
+        report = release_model(
+            arguments.source,
+            arguments.folder,
+            arguments.targets,
+            imatrix=arguments.imatrix,
+            effort=arguments.effort,
+            metadata=arguments.metadata,
+            **running_keywords(arguments),
+        )
+    # They come first, so that the last thing printed is what to do next.
+    print_remarks(() if arguments.quiet else report.notices, report.warnings)
+    if arguments.json:
+        print_json(report)
+    elif not arguments.quiet:
+        _print_report(report)
+
+
+def _print_report(report: ReleaseReport) -> None:
+    size = size_text(sum(file.nbytes for file in report.files))
+    best = next(file for file in report.files if file.target == report.recommended)
+    kept = [file.target for file in report.files if file.kept]
+    fields = {
+        "take": os.path.basename(best.paths[0]),
+        "card": os.path.basename(report.card or ""),
+        "imatrix": os.path.basename(report.imatrix or ""),
+        "kept": f"{', '.join(kept)}, from an earlier run" if kept else "",
+        "skipped": ", ".join(report.skipped),
+        "time": f"{report.seconds:.0f} s",
+    }
+    title = f"Released {counted(len(report.files), 'file')} in {report.folder} ({size})"
+    print_fields(title, {label: text for label, text in fields.items() if text})
+    print()
+    heads, cells = measures(report.files)
+    rows = [
+        [file.target, size_text(file.nbytes), f"{file.bits_per_weight:.2f}", *figures]
+        for file, figures in zip(report.files, cells, strict=True)
+    ]
+    heads = ["target", "size", "bits per weight", *heads]
+    print_table(heads, rows, right=",".join(heads[1:]))
+    if "KLD" in heads:
+        print_wrapped("KLD is how far a file's predictions are from the original's: 0 is the same.")
+    print(f"\nTo upload it, after `hf auth login`:\n{printable(report.upload_command)}")

@@ -1,0 +1,165 @@
+"""The targets of a release, checked and sized from the headers alone."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+from ..errors import BadValueError, GgmlqError, option, printable, quoted
+from ..families.registry import family_of
+from ..model.model import Container, LazyModel
+from ..model.tensor import LazyTensor
+from ..planning import targets
+from ..planning.inputs import Inputs
+from ..planning.options import Options
+from ..planning.plan import Plan
+from ..planning.planner import inputs_for, make_plan
+from ..planning.recipes.recipe import Recipe
+from ..planning.size.fitting import SizeFit
+from ..planning.size.target import parse_size
+from ..planning.weighting import Weighting, needs_imatrix
+from ..qtype import QType
+from ..remarks import collecting, note
+from .identity import as_file_name
+
+# Each from the largest down.
+_PRESETS = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M")
+_CALIBRATED_PRESETS = ("IQ3_XXS", "IQ2_M")
+_FOR_ODD_ROWS = ("Q8_0", "6.5bpw", "5.5bpw", "5bpw", "4.5bpw")
+_FOR_OTHER_LOADERS = ("Q8_0", "Q5_0", "Q4_0")
+_FOR_ADAPTERS = ("F16",)
+_SHARE_THAT_DEFEATS = 1 / 3  # of the weights, in rows that K-quants do not fit
+_LEAST_STEP = 0.15  # between two rungs, in bits for each weight of a matrix
+
+
+@dataclass(frozen=True)
+class Rung:
+    label: str  # the preset; or the size or the recipe's name, which a file's type then follows
+    is_preset: bool
+    recipe: Recipe
+    nbytes: int  # about
+
+    @property
+    def recipe_text(self) -> str:
+        """Equal for two spellings of one size."""
+        base = targets.target_text(self.recipe.base)
+        return repr(replace(self.recipe, base=_size_label(base) if parse_size(base) else base))
+
+    def file_label(self, plan: Plan) -> str:
+        """It ends in a type's name, which is how the Hub, Ollama and llama.cpp tell files apart."""
+        return self.label if self.is_preset else f"{self.label}-{plan.base}"
+
+
+@dataclass(frozen=True)
+class Sketcher:
+    inputs: Inputs  # without edits
+    options: Options
+    will_calibrate: bool
+
+    @property
+    def _has_imatrix(self) -> bool:
+        return self.will_calibrate or self.inputs.importances.imatrix is not None
+
+    def chosen(self, given: Sequence[targets.Target]) -> list[Rung]:
+        rungs: dict[str, Rung] = {}
+        for target in given:
+            rung = self._rung(target)
+            twin = rungs.setdefault(rung.label.lower(), rung)
+            if twin.recipe_text != rung.recipe_text and not (twin.is_preset and rung.is_preset):
+                raise BadValueError(f"Two targets would both be called {quoted(rung.label)}.")
+        return sorted(rungs.values(), key=lambda rung: -rung.nbytes)
+
+    def ladder(self, is_adapter: bool) -> list[Rung]:
+        """Those rungs that the model can reach, and that differ in size."""
+        first, *others = _FOR_ADAPTERS if is_adapter else self._usual_targets()
+        rungs, weights = [self._rung(first)], sum(t.size for t in _matrices(self.inputs.source))
+        for target in others:
+            try:
+                rung = self._rung(target)
+            except GgmlqError:
+                continue
+            if 8 * (rungs[-1].nbytes - rung.nbytes) > _LEAST_STEP * weights:
+                rungs.append(rung)
+        return rungs
+
+    def _usual_targets(self) -> tuple[str, ...]:
+        model = self.inputs.source
+        if model.container is Container.LEGACY or not family_of(model).for_llama_cpp:
+            return _FOR_OTHER_LOADERS
+        if _odd_share(model) > _SHARE_THAT_DEFEATS:
+            note(
+                "This model's rows do not fit the K-quants, so presets such as Q4_K_M would all "
+                "come out much alike. The smaller files are made to sizes instead."
+            )
+            return _FOR_ODD_ROWS
+        return _PRESETS + (_CALIBRATED_PRESETS if self._has_imatrix else ())
+
+    def _rung(self, target: targets.Target) -> Rung:
+        source = self.inputs.source
+        with collecting():  # the real plan makes the same remarks
+            recipe = targets.as_recipe(target, source)
+            base, nbytes = self._sketch(recipe)
+        text, path = targets.target_text(target), targets.recipe_path(target)
+        if path is not None:
+            text = os.path.splitext(os.path.basename(path))[0]
+        elif parse_size(text):
+            text = _size_label(text)
+        elif text != "recipe":
+            return Rung(base, True, recipe, nbytes)
+        return Rung(as_file_name(text) or "recipe", False, recipe, nbytes)
+
+    def _sketch(self, recipe: Recipe) -> tuple[str, int]:
+        """The preset's name, and the file's size. Importance that is yet to come is assumed."""
+        options = replace(self.options, allow_estimated_importance=True, dry_run=True)
+        spec = inputs_for(self.inputs.spec.source, self.inputs.source, recipe, options)
+        model = self.inputs.source
+        for edit in spec.edits:
+            model = edit.apply(model)
+        inputs = self.inputs._replace(spec=spec, model=model)
+        size = parse_size(targets.target_text(recipe.base))
+        if size is None or model.container is Container.LEGACY:
+            plan = make_plan(inputs, "sketch", recipe, options)
+            self._check_importance(plan)
+            return plan.base, plan.layouts[0].size
+
+        plan = make_plan(inputs, "sketch", replace(recipe, base="F16"), options)
+        if recipe.rules:  # only the real plan knows which tensors they leave to the size
+            return plan.base, size.budget(model.size)
+        header = plan.layouts[0].size - sum(decision.nbytes for decision in plan.decisions)
+        options = replace(options, allow_estimated_importance=self.will_calibrate)
+        fit = SizeFit(
+            size,
+            model,
+            [decision for decision in plan.decisions if decision.selected],
+            Weighting(inputs, options),
+            lambda: header + sum(decision.nbytes for decision in plan.decisions),
+        )
+        return plan.base, fit.check_from_headers()
+
+    def _check_importance(self, plan: Plan) -> None:
+        converted = (decision.qtype for decision in plan.decisions if decision.converts)
+        if not self._has_imatrix and any(needs_imatrix(qtype, plan.base) for qtype in converted):
+            raise BadValueError(
+                f"{plan.base} would be very poor without a calibration, and "
+                f"{printable(self.inputs.source.path)} cannot be calibrated here. Leave that "
+                f"target out, or pass {option('imatrix', 'FILE')}."
+            )
+
+
+def _matrices(model: LazyModel) -> list[LazyTensor]:
+    return [tensor for tensor in model.tensors if not tensor.tags.kept]
+
+
+def _odd_share(model: LazyModel) -> float:
+    matrices = _matrices(model)
+    odd = sum(tensor.size for tensor in matrices if tensor.columns % QType.Q4_K.block_size)
+    return odd / max(sum(tensor.size for tensor in matrices), 1)
+
+
+def _size_label(text: str) -> str:
+    """One spelling for each: 4.5bpw, 3.8GB, 3.5GiB."""
+    number, unit = re.split(r" *(?=[a-z])", text.lower(), maxsplit=1)
+    if unit != "bpw":
+        unit = unit.upper().removesuffix("B").replace("I", "i") + "B"
+    return f"{Decimal(number).normalize():f}{unit}"

@@ -1,0 +1,372 @@
+"""`ggmlq release`. Unless a test is marked `peer`, it runs as without the `llama` extra."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from collections import Counter, namedtuple
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import save_file
+
+import ggmlq
+from ggmlq import quantize_file, release_model
+from ggmlq.containers.input_file import InputFile
+from ggmlq.measuring import child
+from ggmlq.releasing.files import ReleasedFile, recommended
+from testkit.builders import importances, legacy_bytes, transformer, write_gguf, write_imatrix
+from testkit.checkpoints import adapter, checkpoint, write_json
+from testkit.encoders import add_modules, bert_checkpoint
+from testkit.image_models import flux_tensors
+from testkit.runnable import write_decoder
+from testkit.support import contents, metadata_of, needs_posix, refused, run_python, warned
+
+NAMED = {"general.name": "Tiny 1M"}
+FACTORS = {"model.layers.0.mlp.up_proj.lora_A.weight": (4, 64)}
+FACTORS |= {"model.layers.0.mlp.up_proj.lora_B.weight": (96, 4)}
+
+
+@pytest.fixture(autouse=True)
+def _without_llama(request, monkeypatch):
+    if not request.node.get_closest_marker("peer"):
+        monkeypatch.setattr(child, "find_spec", lambda name: None)
+
+
+@pytest.fixture
+def named(tensors):
+    return write_gguf("in.gguf", tensors, transformer(layers=4)[1] | NAMED)
+
+
+def models(folder="out"):
+    return sorted(name for name in os.listdir(folder) if name.endswith((".gguf", ".bin")))
+
+
+def kept(report):
+    return {file.target: file.kept for file in report.files}
+
+
+def card(folder="out"):
+    return Path(folder, "README.md").read_text("utf-8")
+
+
+def test_each_file_has_quantizes_bytes_and_a_conventional_name(named, imatrix):
+    Path("my mix.toml").write_text('version = 1\nbase = "q4_0"\nkeep_layers = "0,2"\n')
+    targets = {"q4_k": "Q4_K_M", "5.50 BPW": "5.5bpw", "my mix.toml": "my-mix", "7": "Q8_0"}
+    options = {"imatrix": imatrix, "effort": "fast", "metadata": {"general.license": "mit"}}
+    report = release_model(named, "out", [*targets, "Q4_K_M", "5.5bpw"], **options)
+    paths = {file.target: Path(file.paths[0]) for file in report.files}
+    for target, label in targets.items():
+        quantize_file(named, "alone.gguf", target, **options)
+        assert paths[label].read_bytes() == Path("alone.gguf").read_bytes()
+    sized = paths["5.5bpw"].name
+    assert sized.removeprefix("Tiny-1M-5.5bpw-").startswith(("Q", "IQ")) and models() == [
+        sized, "Tiny-1M-Q4_K_M.gguf", "Tiny-1M-Q8_0.gguf", "Tiny-1M-my-mix-Q4_0.gguf"
+    ]  # fmt: skip
+    assert all(f"]({name})" in card() for name in models()) and 'license: "mit"' in card()
+    assert all(os.getcwd().encode() not in data for data in contents("out").values())
+
+
+def test_the_source_is_read_once(named, monkeypatch):
+    reads, read = Counter(), InputFile.read
+    monkeypatch.setattr(InputFile, "read", lambda *call: reads.update([call[1:]]) or read(*call))
+    release_model(named, "out", ["q8_0", "q5_0", "q4_0", "f32"], threads=1)
+    matrices = [times for (_, size), times in reads.items() if size == 8 * 256 * 2]
+    assert len(matrices) >= 28 and set(matrices) == {1}
+
+
+def test_many_targets_take_several_passes(named, monkeypatch):
+    monkeypatch.setattr("ggmlq.api.release_files._MOST_PER_PASS", 2)
+
+    def stop_in_second_pass(done, total):
+        if os.path.exists("out/Tiny-1M-Q8_0.gguf"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        release_model(named, "out", ["q4_0", "q8_0", "q5_0"], progress=stop_in_second_pass)
+    assert sorted(os.listdir("out")) == [".ggmlq-release.json", *models()]
+    report = release_model(named, "out", ["q4_0", "q8_0", "q5_0"])
+    assert kept(report) == {"Q8_0": True, "Q5_0": True, "Q4_0": False}
+
+
+def test_the_ladder_suits_the_model():
+    tensors, metadata = transformer(layers=8)
+    write_gguf("in.gguf", tensors, metadata)
+    imatrix = write_imatrix("in.imatrix", importances(tensors))
+
+    def ladder(folder, **options):
+        report = release_model("in.gguf", folder, effort="fast", **options)
+        assert sorted(models(folder)) == sorted(Path(f.paths[0]).name for f in report.files)
+        return [file.target for file in report.files]
+
+    usual = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M"]
+    assert ladder("plain") == usual
+    assert ladder("weighted", imatrix=imatrix) == [*usual, "IQ3_XXS", "IQ2_M"]
+    write_gguf("in.gguf", *transformer(width=288, rows=32))
+    assert ladder("odd")[:4] == ["Q8_0", "6.5bpw", "5.5bpw", "5bpw"]
+    write_gguf("in.gguf", *transformer(width=172))
+    assert ladder("unfit") == ["Q8_0"]
+
+
+def test_files_over_the_hubs_limit_are_split(named, monkeypatch):
+    monkeypatch.setattr("ggmlq.api.release_files._HUB_FILE_LIMIT", 55_000)
+    monkeypatch.setattr("ggmlq.api.release_files._SHARD_SIZE", 50_000)
+    report = release_model(named, "out", ["q8_0", "q4_0", "70kB"])
+    assert {f.target: len(f.paths) for f in report.files} == {"Q8_0": 2, "70KB": 2, "Q4_0": 1}
+    alone = quantize_file(named, "alone.gguf", "q8_0", split_max_size=50_000).destinations
+    assert Path("out/Tiny-1M-Q8_0-00002-of-00002.gguf").read_bytes() == Path(alone[1]).read_bytes()
+    for file in report.files:
+        ggmlq.open_model(file.paths[0]).close()
+
+
+def test_a_second_run_keeps_what_is_finished(named):
+    release_model(named, "out", ["q8_0", "q5_0", "q4_0"])
+    first = contents("out")
+    os.truncate("out/Tiny-1M-Q5_0.gguf", 100)
+    os.unlink("out/Tiny-1M-Q4_0.gguf")
+    report = release_model(named, "out", ["q8_0", "q5_0", "q4_0"])
+    assert kept(report) == {"Q8_0": True, "Q5_0": False, "Q4_0": False}
+    assert all(contents("out")[name] == first[name] for name in (*models(), "README.md"))
+
+    report = release_model(named, "out", "q6_k")
+    assert kept(report) == {"Q8_0": True, "Q6_K": False, "Q5_0": True, "Q4_0": True}
+    assert not kept(release_model(named, "out", "q6_k", effort="fast"))["Q6_K"]
+
+
+@pytest.mark.parametrize("change", ["weights", "metadata", "imatrix"])
+def test_files_from_other_inputs_are_not_passed_off_as_new(change, named, imatrix):
+    release_model(named, "out", ["q8_0", "q4_0"])
+    options = {"metadata": {"general.license": "mit"}, "imatrix": imatrix}
+    if change == "weights":
+        os.utime(named, ns=(0, 0))
+    report = release_model(
+        named, "out", "q8_0", **{k: v for k, v in options.items() if k == change}
+    )
+    assert kept(report) == {"Q8_0": False} and warned(report, "Left off", "Tiny-1M-Q4_0.gguf")
+    assert "Q4_0" not in card() and len(models()) == 2
+
+
+def test_nothing_of_the_users_is_overwritten(named):
+    release_model(named, "out", "q8_0")
+    Path("out/README.md").write_text(mine := card().replace("Quantized", "My"))
+    report = release_model(named, "out", "q4_0")
+    assert card() == mine and warned(report, "README.md", "left as it is")
+    assert "Q4_0" in Path(report.card).read_text()
+
+    os.unlink("out/README.md")
+    assert release_model(named, "out", "q4_0").card == os.path.join("out", "README.md")
+    assert "README.ggmlq.md" not in os.listdir("out")
+
+    for name, target in (("Tiny-1M-Q5_0.gguf", "q5_0"), ("Tiny-1M-6bpw-Q5_K_M.gguf", "6bpw")):
+        Path("out", name).write_text("mine")
+        before = contents("out")
+        with refused(name, "in the way"):
+            release_model(named, "out", ["q6_k", target])
+        assert contents("out") == before
+
+
+def test_all_is_checked_before_anything_is_written(named, monkeypatch):
+    quantize_file(named, "small.gguf", "q8_0")
+    for words, source, folder, targets in [
+        ("Closest: Q4_", named, "out", ["q8_0", "q4_9"]),
+        ("reachable range", named, "out", ["q8_0", "45bpw"]),
+        ("without a calibration", named, "out", ["q8_0", "iq2_xs"]),
+        ("both be called", named, "out", [ggmlq.Recipe("q8_0"), ggmlq.Recipe("q4_0")]),
+        ("already quantized", "small.gguf", "out", None),
+        ("is a target", named, "q4_k_m", "q8_0"),
+        ("is a file", named, "small.gguf", None),
+        ("does not exist", named, "out/deeper", None),
+        ("source's own folder", ".", os.getcwd(), None),
+    ]:
+        with refused(words):
+            release_model(source, folder, targets)
+        assert not os.path.exists("out")
+
+    usage = namedtuple("usage", "total free")(10**9, os.path.getsize("small.gguf") + 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    with refused("The release needs about", "space"):
+        release_model(named, "out", ["q8_0", "q4_0"])
+    assert not os.path.exists("out")
+
+
+def test_a_damaged_record_is_refused(named):
+    release_model(named, "out", "q8_0")
+    record = Path("out/.ggmlq-release.json")
+    for text in ("{", record.read_text().replace('"Tiny-1M-Q8_0', '"../in')):
+        record.write_text(text)
+        with refused(record.name, "start afresh"):
+            release_model(named, "out", "q8_0")
+
+
+@needs_posix
+def test_a_killed_run_and_a_second_one_at_once(named):
+    code = "ggmlq.release_model('in.gguf', 'out', 'q8_0', progress=lambda n, _: n and os._exit(9))"
+    assert run_python(code).returncode == 9 and len(os.listdir("out")) == 3
+
+    def meanwhile(done, total):
+        with pytest.raises(ggmlq.GgmlqError, match="Another release"):
+            release_model(named, "out", "q4_0")
+
+    release_model(named, "out", "q8_0", progress=meanwhile)
+    assert sorted(os.listdir("out")) == [".ggmlq-release.json", "README.md", "Tiny-1M-Q8_0.gguf"]
+
+
+def test_a_checkpoint_without_the_extra(cli):
+    source = Path("models--anne--Pirate-chat/snapshots", "5e" * 20)
+    source.parent.mkdir(parents=True)
+    checkpoint(source)
+    (source / "README.md").write_text("---\nlicense: mit\nlanguage: [no, en-GB]\n---\n")
+    (source / "LICENSE").write_text("Terms.")
+    write_json(source / "tokenizer_config.json", {"chat_template": "{{ messages }}"})
+    write_json(source / "generation_config.json", {"temperature": 0.3})
+    status, out, err = cli("release", source, Path("my out"), "q8_0")
+    assert status == 0 and "not calibrated or evaluated" in err and "`llama` extra" in err
+    assert "skipped  calibration, evaluation" in out and max(map(len, out.splitlines())) <= 80
+    assert shlex.split(out.splitlines()[-1])[:4] == [
+        "hf", "upload", "Pirate-Chat-112K-GGUF", "my out"
+    ]  # fmt: skip
+    for words in (
+        'base_model:\n- "anne/Pirate-chat"\nbase_model_relation: "quantized"',
+        'language:\n- "no"\n- "en"',
+        "llama-server -m Pirate-Chat-112K-Q8_0.gguf",
+        "PARAMETER temperature 0.3\n",
+    ):
+        assert words in card("my out")
+    assert Path("my out/LICENSE").read_text() == "Terms."
+    result = json.loads(cli("release", source, Path("my out"), "q8_0 --json").out)
+    assert result["version"] == 1 and result["files"][0]["kept"]
+    assert cli("release", source, "quiet --quiet").out == ""
+
+
+def test_other_kinds_of_model():
+    def release(source, **options):
+        shutil.rmtree("out", ignore_errors=True)
+        release_model(source, "out", effort="fast", **options)
+        return models()
+
+    Path("ggml-tiny.en.bin").write_bytes(legacy_bytes("whisper"))
+    assert release("ggml-tiny.en.bin") == [f"ggml-tiny.en-q{n}_0.bin" for n in "458"]
+    assert "whisper-cli -m ggml-tiny.en-q" in card()
+
+    save_file(flux_tensors(), "painter-12K.safetensors")
+    assert "Painter-12K-Q8_0.gguf" in release("painter-12K.safetensors") and "ComfyUI" in card()
+
+    checkpoint(Path("Sailor-112K"))
+    adapter(Path("rum"), FACTORS, base_model_name_or_path="Sailor-112K")
+    assert release("rum") == ["Rum-F16-LoRA.gguf"] and "--lora Rum-F16-LoRA.gguf" in card()
+    assert release("Sailor-112K", targets="q8_0", lora="rum") == ["Sailor-112K-rum-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "file", "stem"),
+    [
+        ({"name": "5e" * 20, "size_label": "7B"}, "Yi-Coder.BF16.gguf", "Yi-Coder-7B"),
+        ({"name": "../.. A/b: $(c)", "size_label": "7B"}, "in.gguf", "b-c-7B"),
+        (
+            {"name": "E5 v2", "basename": "e5", "version": "v2", "size_label": "3M"},
+            "in",
+            "e5-3M-v2",
+        ),
+        ({"name": "Mine 7B", "basename": "Llama", "size_label": "7B"}, "in.gguf", "Mine-7B"),
+    ],
+)
+def test_names(keys, file, stem):
+    tensors, metadata = transformer(layers=1)
+    write_gguf(file, tensors, metadata | {f"general.{key}": text for key, text in keys.items()})
+    release_model(file, "out", "q8_0")
+    assert models() == [f"{stem}-Q8_0.gguf"]
+
+
+def test_the_advice():
+    def advice(**measures):
+        [(name, values)] = measures.items()
+        files = [
+            ReleasedFile(
+                target=str(n), paths=(), nbytes=n, bits_per_weight=n, kept=False, **{name: x}
+            )
+            for n, x in zip((8, 5, 3), values, strict=True)
+        ]
+        return recommended(files)[0].target
+
+    assert advice(mean_kld=[0.001, 0.02, 0.2]) == advice(mean_kld=[None] * 3) == "5"
+    assert advice(mean_kld=[0.1, 0.2, 0.3]) == advice(mean_cosine=[0.999, 0.99, 0.9]) == "8"
+
+
+@pytest.mark.peer
+def test_text_from_the_source_stays_text(named):
+    import yaml
+    from markdown_it import MarkdownIt
+
+    hostile = 'no\n---\n# x: "y" <img src=a> [l](http://e.f) **b** `c` _i_ | &amp; \\ \x1b\u2028'
+    keys = {f"general.{key}": hostile for key in ("name", "license", "license.link", "tags")}
+    release_model(named, "out", "q8_0", metadata=keys)
+    _, front, body = card().split("---", 2)
+    found = yaml.safe_load(front)
+    assert found["license"] == found["license_link"] == found["tags"][-1] == hostile
+    tokens = MarkdownIt().parse(body)
+    for line in (tokens[1], tokens[4]):  # the title and the introduction
+        assert {part.type for part in line.children} == {"text"}
+        assert " ".join(hostile[:-2].split()) in "".join(part.content for part in line.children)
+
+
+@pytest.mark.peer
+def test_calibrated_evaluated_and_continued(monkeypatch):
+    write_decoder("in.gguf")
+    text = Path("my data.txt").absolute()
+    text.write_text("".join(f"Line {n} of the text.\n" for n in range(1500)))
+    options = {"text": text, "tokens": 512, "threads": 1, "metadata": NAMED}
+    report = release_model("in.gguf", "out", ["q8_0", "q4_0"], **options)
+    assert report.skipped == () and warned(report, "Q4_0: Fallback")
+    assert 0 < report.files[0].mean_kld < report.files[1].mean_kld
+    assert f"| {report.files[1].mean_kld:.4f} | {report.files[1].same_top:.1%} |" in card()
+    assert (
+        "my data.txt that calibration did not see" in card() and "(Tiny-1M.quality.png)" in card()
+    )
+    assert Path(report.chart).read_bytes().startswith(b"\x89PNG")
+    assert all(os.getcwd().encode() not in data for data in contents("out").values())
+    assert metadata_of(report.imatrix)["imatrix.datasets"] == [text.name]
+    quantize_file("in.gguf", "alone.gguf", "q4_0", imatrix=report.imatrix, metadata=NAMED)
+    assert Path("alone.gguf").read_bytes() == Path(report.files[1].paths[0]).read_bytes()
+
+    monkeypatch.setattr("ggmlq.api.release_measures.calibrate_model", None)
+    again = release_model("in.gguf", "out", "q5_0", **options)
+    assert kept(again) == {"Q8_0": True, "Q5_0": False, "Q4_0": True}
+    assert [file.mean_kld for file in again.files[::2]] == [f.mean_kld for f in report.files]
+    assert again.files[0].mean_kld < again.files[1].mean_kld < again.files[2].mean_kld
+
+
+@pytest.mark.peer
+def test_an_embedder_is_judged_by_its_cosines():
+    bert_checkpoint(Path("model"))
+    add_modules(Path("model"))
+    report = release_model("model", "out", "q8_0", tokens=128, threads=1)
+    assert report.files[0].mean_cosine > 0.999 and "Mean cosine" in card()
+    assert "--embeddings" in card()
+
+
+@pytest.mark.peer
+def test_what_llama_cpp_cannot_run_is_still_written_but_a_short_text_is_refused():
+    write_decoder("in.gguf", block_count=3)
+    report = release_model("in.gguf", "out", "q8_0", tokens=64, threads=1)
+    assert report.skipped == ("calibration", "evaluation", "chart") and len(models()) == 1
+    assert warned(report, "not calibrated or evaluated", "in.gguf")
+
+    write_decoder("in.gguf")
+    Path("short.txt").write_text("Too short.")
+    with refused("short.txt is too short"):
+        release_model("in.gguf", "other", "q8_0", text="short.txt", threads=1)
+    assert not os.path.exists("other")
+
+
+def test_the_page_is_true(cli):
+    page = (Path(__file__).parents[2] / "docs" / "releasing.md").read_text("utf-8")
+    checkpoint(Path("my-model"))
+    Path("about.toml").write_text('general.name = "Pirate"')
+    [command] = re.findall("^ggmlq (release my-model .*)", page, re.M)
+    result = json.loads(cli(command, "--json").out)
+    assert len(result["files"]) == 3 and all(name.startswith("Pirate-") for name in models())
+    flags = re.findall(r"^  (--[a-z-]+)", cli("release --help").out, re.M)
+    assert [word for word in (*flags, *result, *result["files"][0]) if f"`{word}" not in page] == []
+    exec(re.search("```python\n(.*?)```", page, re.S)[1], {})
+    assert "My-Model-112K-Q8_0.gguf" in models()
