@@ -40,6 +40,9 @@ struct ggmlq_backend {
     ggmlq_status (*convert)(weight_run source, const ggmlq_format *target, uint8_t *out,
                             ggmlq_importance importance, ggmlq_search search, bool streaming,
                             size_t *culprit);
+    ggmlq_status (*convert_and_measure)(weight_run source, const ggmlq_format *target, uint8_t *out,
+                                        ggmlq_importance importance, ggmlq_search search,
+                                        ggmlq_outcome *outcome, size_t *culprit);
     void (*compare)(weight_run a, weight_run b, ggmlq_importance importance,
                     ggmlq_difference *difference);
     void (*histogram)(weight_run source, uint64_t counts[GGMLQ_BINS]);

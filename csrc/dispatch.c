@@ -107,7 +107,7 @@ static bool complete_search(ggmlq_search *search, int type) {
     if (!search->tuning) search->tuning = ggmlq_tuning_of(type);
     if (!search->tuning) return true;
     const ggmlq_trial_plan *plan = &search->tuning->efforts[search->effort];
-    return plan->shifts.count <= GGMLQ_MOST_SHIFTS && plan->neighbours <= GGMLQ_MOST_NEIGHBOURS;
+    return plan->neighbours <= GGMLQ_MOST_NEIGHBOURS;
 }
 
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
@@ -119,6 +119,20 @@ ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, in
     const float_mode mode = enter_ieee_mode();
     const ggmlq_status status =
         backend->convert(from, to.format, out, importance, search, streaming != 0, culprit);
+    restore_mode(mode);
+    return status;
+}
+
+ggmlq_status ggmlq_convert_and_measure(const ggmlq_backend *backend, ggmlq_blocks source, int type,
+                                       void *out, size_t out_bytes, ggmlq_importance importance,
+                                       int effort, ggmlq_outcome *outcome, size_t *culprit) {
+    const weight_run from = checked(source), to = checked((ggmlq_blocks){type, out, out_bytes});
+    ggmlq_search search = {effort, NULL};
+    if (!can_pair(from, to, importance) || !complete_search(&search, type))
+        return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    const ggmlq_status status =
+        backend->convert_and_measure(from, to.format, out, importance, search, outcome, culprit);
     restore_mode(mode);
     return status;
 }

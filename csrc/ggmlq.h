@@ -38,7 +38,7 @@ typedef struct {
     float first, step;
 } ggmlq_trials;
 
-enum { GGMLQ_MOST_SHIFTS = 12, GGMLQ_MOST_NEIGHBOURS = 10 };
+enum { GGMLQ_MOST_NEIGHBOURS = 10 };
 
 /* What a search tries at one effort. Fields that it does not use are zero. */
 typedef struct {
@@ -76,6 +76,12 @@ typedef struct {
     uint64_t not_finite;  /* pairs left out of the three, because a or b is NaN or infinite */
 } ggmlq_difference;
 
+/* What ggmlq_compare, with no importance, and ggmlq_histogram would say of a conversion. */
+typedef struct {
+    ggmlq_difference difference;
+    uint64_t counts[GGMLQ_BINS]; /* zeros for a float format */
+} ggmlq_outcome;
+
 /* The back ends this CPU can run, fastest first; NULL past the last. */
 const ggmlq_backend *ggmlq_backend_at(size_t index);
 const char *ggmlq_backend_name(const ggmlq_backend *backend);
@@ -92,6 +98,11 @@ const ggmlq_tuning *ggmlq_tuning_of(int type);
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
                            size_t out_bytes, ggmlq_importance importance, ggmlq_search search,
                            int streaming, size_t *culprit);
+
+/* The same, measuring the result on the way. */
+ggmlq_status ggmlq_convert_and_measure(const ggmlq_backend *backend, ggmlq_blocks source, int type,
+                                       void *out, size_t out_bytes, ggmlq_importance importance,
+                                       int effort, ggmlq_outcome *outcome, size_t *culprit);
 
 ggmlq_status ggmlq_compare(const ggmlq_backend *backend, ggmlq_blocks a, ggmlq_blocks b,
                            ggmlq_importance importance, ggmlq_difference *difference);

@@ -11,8 +11,9 @@
 #if defined(BACKEND)
 #define DEFINE_BACKEND_NAMED(name)                                                                 \
     const ggmlq_backend ggmlq_##name = {                                                           \
-        #name,        convert,   compare,        histogram,        add_product,                    \
-        row_energies, transpose, feedback_bytes, prepare_feedback, convert_with_feedback}
+        #name,          convert,          convert_and_measure,  compare,                           \
+        histogram,      add_product,      row_energies,         transpose,                         \
+        feedback_bytes, prepare_feedback, convert_with_feedback}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);
 #endif

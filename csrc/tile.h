@@ -55,11 +55,16 @@ INLINE void store_weights(uint8_t *out, vf y, bool streaming) {
     else vf_store(out, y);
 }
 
-INLINE void expand_tile(unpacked_tile *tile, coding coding, uint8_t *out, bool streaming) {
+/* In place, as signed bytes. */
+INLINE void codes_to_levels(unpacked_tile *tile, coding coding) {
     if (coding.levels || coding.bias)
         for (int run = 0; run < RUNS; run++)
             tile->codes[run] = coding.levels ? vb_lookup(coding.levels, tile->codes[run])
                                              : vb_sub(tile->codes[run], vb_splat(coding.bias));
+}
+
+INLINE void expand_tile(unpacked_tile *tile, coding coding, uint8_t *out, bool streaming) {
+    codes_to_levels(tile, coding);
     const uint8_t *levels = (const uint8_t *)tile->codes;
     for (int part = 0; part < TILE / coding.span; part++) {
         const vf scale = vf_splat(tile->scales[part]);

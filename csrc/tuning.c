@@ -74,7 +74,7 @@ static const ggmlq_tuning iq4 = {
         .peaks = {.count = 8, .first = -100, .step = -6.5f},
         .opposite_peaks = {.count = 6, .first = 96, .step = 7.5f},
         .top_multipliers = {.count = 6, .first = -32, .step = 0.5f},
-        .refits = 2, .rungs = 2},
+        .refits = 1, .rungs = 2},
     .efforts[GGMLQ_BEST] = {
         .peaks = {.count = 48, .first = -78, .step = -1.8f},
         .opposite_peaks = {.count = 40, .first = 76, .step = 2},

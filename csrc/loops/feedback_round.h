@@ -52,12 +52,6 @@ static void turn_band(band_rounding *band, const float *weights, int span, size_
               BAND * sizeof(float), BAND, TILE, sizeof(float));
 }
 
-INLINE vf level_of(const searched_format *format, vi code) {
-    if (!format->iq4) return vf_add(vf_from_int(code), vf_splat(format->lowest));
-    const vi byte = vi_lookup((const uint8_t *)iq4_levels, code), sign = vi_splat(128);
-    return vf_from_int(vi_sub(vi_xor(byte, sign), sign));
-}
-
 /* GROUP positions from `first`, one after another. */
 static void round_columns(band_rounding *band, const tile_plan *tile, const searched_format *format,
                           size_t first, float targets[GROUP][BAND]) {

@@ -54,12 +54,17 @@ INLINE const uint8_t *next_blocks(tile_reader *reader) {
     return blocks;
 }
 
-INLINE const float *next_weights(tile_reader *reader) {
+/* Uses `buffer` unless the weights can be read where they are. */
+INLINE const float *next_weights_in(tile_reader *reader, tile_buffer *buffer) {
     const uint8_t *blocks = next_blocks(reader);
     if (reader->codec == &codecs[f32_id] && (uintptr_t)blocks % sizeof(float) == 0)
         return (const float *)(const void *)blocks;
-    reader->codec->decode(blocks, reader->decoded.bytes, false);
-    return reader->decoded.weights;
+    reader->codec->decode(blocks, buffer->bytes, false);
+    return buffer->weights;
+}
+
+INLINE const float *next_weights(tile_reader *reader) {
+    return next_weights_in(reader, &reader->decoded);
 }
 
 /* The importance of the tile that starts at weight `at`; a tile may span several rows. */

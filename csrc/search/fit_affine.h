@@ -1,157 +1,135 @@
-/* The fit for y = scale * code + offset.
- *
- * Each trial lays a grid over a sub-block's range and rounds the weights to it. Three sums then
- * give the error of those codes at any scale and offset, so the best of both, and the best
- * rounding of both to a super-block's integers, need no further pass over the weights. */
+/* The fit for y = scale * code + offset. Each trial lays a grid over a sub-block's range, rounds
+ * the weights to it, and is judged at its least-squares scale and offset. */
 #pragma once
 
 #include <float.h>
 #include <stdbool.h>
 
 #include "ggmlq.h"
+#include "search/batch.h"
 #include "search/fit_trials.h"
-#include "search/fit_weights.h"
 #include "search/format.h"
-#include "search/lanes.h"
-#include "search/moments.h"
+#include "search/pass_affine.h"
 #include "tile.h"
 #include "vec/vec.h"
 
-/* A sub-block whose weighted mean has been subtracted, which keeps float32 sums precise. */
+/* A sub-block with its codes fixed. Its error on any grid follows from these. */
 typedef struct {
-    const vf *x, *w;
-    vf mean, weight, per_weight, lo, hi;
-} centred_part;
+    vf weight, mean; /* the sum of w, and the weighted mean of the weights */
+    vf code_mean, spread, scale;
+} coded_part;
 
-/* Of codes q: their weighted mean, and the sums of w*(q - mean)^2 and of w*q*x. */
-typedef struct {
-    vf mean, spread, qx;
-} code_moments;
-
-INLINE grid select_grid(vi mask, grid a, grid b) {
-    return (grid){vf_select(mask, a.scale, b.scale), vf_select(mask, a.offset, b.offset)};
+INLINE coded_part in_own_units(const short_part *part, code_fit fit) {
+    return (coded_part){part->weight, part->mean, fit.mean, fit.spread, fit.scale};
 }
 
-INLINE code_moments select_code_moments(vi mask, code_moments a, code_moments b) {
-    return (code_moments){vf_select(mask, a.mean, b.mean), vf_select(mask, a.spread, b.spread),
-                          vf_select(mask, a.qx, b.qx)};
+INLINE coded_part in_weights_units(const short_part *part, code_fit fit) {
+    return (coded_part){vf_mul(part->weight, part->weight_unit),
+                        vf_mul_add(part->mean, part->unit, part->origin), fit.mean,
+                        vf_mul(fit.spread, part->weight_unit), vf_mul(fit.scale, part->unit)};
 }
 
-static centred_part centre_part(lane_tile *tile, int part, int span) {
-    vf *x = tile->x + part * span, *w = tile->w + part * span;
-    vf lo, hi, weight = vf_zero(), sum = vf_zero();
-    part_range(x, span, &lo, &hi);
-    for (int i = 0; i < span; i++) {
-        weight = vf_add(weight, w[i]);
-        sum = vf_mul_add(w[i], vf_sub(x[i], lo), sum);
-    }
-    const vf per_weight = vf_ratio(vf_splat(1), weight), mean = vf_mul_add(sum, per_weight, lo);
-    for (int i = 0; i < span; i++) x[i] = vf_sub(x[i], mean);
-    tile->origins[part] = mean;
-    return (centred_part){x, w, mean, weight, per_weight, lo, hi};
+INLINE grid grid_in_own_units(const short_part *part, grid given) {
+    return (grid){vf_mul(given.scale, part->per_unit),
+                  vf_mul(vf_sub(given.offset, part->origin), part->per_unit)};
 }
 
-/* The codes are round(x * inverse + centre). They are summed less the code of the mean. */
-INLINE code_moments affine_pass(const centred_part *part, const searched_format *format, vf inverse,
-                                vf centre) {
-    const vf top = vf_splat(format->highest), base = vf_nearest(centre, vf_zero(), top);
-    const vf rest = vf_sub(centre, base), lowest = vf_negate(base), highest = vf_sub(top, base);
-    vf sum = vf_zero(), qq = vf_zero(), qx = vf_zero();
-    for (int i = 0; i < format->span; i += 2) {
-        const vf x0 = part->x[i], q0 = vf_nearest(vf_mul_add(x0, inverse, rest), lowest, highest);
-        const vf x1 = part->x[i + 1],
-                 q1 = vf_nearest(vf_mul_add(x1, inverse, rest), lowest, highest);
-        const vf wq0 = vf_mul(part->w[i], q0), wq1 = vf_mul(part->w[i + 1], q1);
-        sum = vf_add(sum, vf_add(wq0, wq1));
-        qq = vf_add(qq, vf_add(vf_mul(wq0, q0), vf_mul(wq1, q1)));
-        qx = vf_add(qx, vf_add(vf_mul(wq0, x0), vf_mul(wq1, x1)));
-    }
-    const vf mean = vf_mul(sum, part->per_weight), spread = vf_sub(qq, vf_mul(sum, mean));
-    const vi varied = vf_less(vf_scale(qq, 0x1p-18f), spread); /* more than rounding noise */
-    return (code_moments){vf_add(base, mean), vf_keep(varied, spread), vf_keep(varied, qx)};
+INLINE vf offset_for_scale(coded_part part, vf scale) {
+    return vf_sub(part.mean, vf_mul(scale, part.code_mean));
 }
 
-INLINE code_moments pass_on_grid(const centred_part *part, const searched_format *format,
-                                 grid grid) {
-    const vf inverse = vf_ratio(vf_splat(1), grid.scale);
-    return affine_pass(part, format, inverse, vf_mul(vf_sub(part->mean, grid.offset), inverse));
+INLINE vf scale_for_offset(coded_part part, vf offset) {
+    const vf pull = vf_mul(part.weight, part.code_mean);
+    return vf_ratio(vf_mul_add(pull, vf_sub(part.mean, offset), vf_mul(part.scale, part.spread)),
+                    vf_mul_add(pull, part.code_mean, part.spread));
 }
 
-/* The error less a constant. */
-INLINE vf grid_loss(const centred_part *part, code_moments m, grid grid) {
-    const vf bias = vf_sub(vf_mul_add(grid.scale, m.mean, grid.offset), part->mean);
-    return vf_mul_add(vf_square(bias), part->weight,
-                      loss_at((moments){m.spread, m.qx}, grid.scale));
+/* By how much the error on this grid exceeds the least. */
+INLINE vf grid_loss(coded_part part, grid grid) {
+    const vf bias = vf_sub(grid.offset, offset_for_scale(part, grid.scale));
+    return vf_mul_add(vf_square(bias), part.weight,
+                      vf_mul(vf_square(vf_sub(grid.scale, part.scale)), part.spread));
 }
 
-INLINE vf scale_for_offset(const centred_part *part, code_moments m, vf offset) {
-    const vf pull = vf_mul(part->weight, m.mean);
-    return vf_ratio(vf_mul_add(pull, vf_sub(part->mean, offset), m.qx),
-                    vf_mul_add(pull, m.mean, m.spread));
+/* Least squares, with an offset of at most `ceiling`. */
+INLINE grid best_grid(coded_part part, vf ceiling) {
+    const grid free = {part.scale, offset_for_scale(part, part.scale)};
+    const vi above = vf_less(ceiling, free.offset);
+    if (!vi_any(above)) return free;
+    return (grid){vf_select(above, scale_for_offset(part, ceiling), free.scale),
+                  vf_min(ceiling, free.offset)};
 }
 
-INLINE vf offset_for_scale(const centred_part *part, code_moments m, vf scale) {
-    return vf_sub(part->mean, vf_mul(scale, m.mean));
+/* In the part's units. Formats with multipliers store no positive offset. */
+INLINE vf highest_offset(const short_part *part, const searched_format *format) {
+    return has_multipliers(format) ? vf_negate(vf_mul(part->origin, part->per_unit))
+                                   : vf_splat(FLT_MAX);
 }
 
-/* Least squares. Formats with multipliers store no positive offset. */
-INLINE grid best_grid(const centred_part *part, const searched_format *format, code_moments m) {
-    const vf scale = vf_max(vf_ratio(m.qx, m.spread), vf_zero());
-    const grid free = {scale, offset_for_scale(part, m, scale)};
-    const vi positive = vf_less(vf_zero(), free.offset);
-    if (!has_multipliers(format) || !vi_any(positive)) return free;
-    return select_grid(positive, (grid){scale_for_offset(part, m, vf_zero()), vf_zero()}, free);
+/* For a block of its own. The scale makes up for the rounding of the offset. */
+INLINE grid storable_grid(coded_part part) {
+    const vf offset = storable(offset_for_scale(part, part.scale), F16_MAX);
+    return (grid){storable(scale_for_offset(part, offset), F16_MAX), offset};
 }
 
-typedef struct {
-    code_moments best;
-    vf loss;
-} grid_fit;
-
-INLINE void consider_codes(grid_fit *fit, const centred_part *part, const searched_format *format,
-                           code_moments m) {
-    const vf loss = grid_loss(part, m, best_grid(part, format, m));
-    fit->best = select_code_moments(vf_less(loss, fit->loss), m, fit->best);
-    fit->loss = vf_min(loss, fit->loss);
+INLINE void keep_better_codes(code_fit *best, code_fit rival, vi better) {
+    best->mean = vf_select(better, rival.mean, best->mean);
+    best->spread = vf_select(better, rival.spread, best->spread);
+    best->scale = vf_select(better, rival.scale, best->scale);
+    best->residual = vf_select(better, rival.residual, best->residual);
 }
 
-/* A few trials' passes run before any is judged, so that their divisions overlap. */
-static code_moments fit_affine(const centred_part *part, const searched_format *format,
-                               const ggmlq_trial_plan *plan) {
-    const vf lo = !has_multipliers(format) ? part->lo : vf_min(part->lo, vf_zero());
-    const vf per_range = vf_ratio(vf_splat(1), vf_sub(part->hi, lo));
-    const vf from_middle = vf_sub(part->mean, vf_scale(vf_add(lo, part->hi), 0.5f));
-    grid_fit fit = {{vf_zero(), vf_zero(), vf_zero()}, vf_splat(FLT_MAX)};
-    code_moments results[TRIALS_AT_ONCE];
-    int waiting = 0;
-    for (int k = 0; k < plan->widths.count; k++) {
-        const vf inverse = vf_scale(per_range, trial_value(plan->widths, k));
-        for (int j = 0; j < plan->shifts.count; j++) {
-            const vf middle = vf_splat(0.5f * format->highest + trial_value(plan->shifts, j));
-            results[waiting++] =
-                affine_pass(part, format, inverse, vf_mul_add(from_middle, inverse, middle));
+static void try_grids(const tile_batch *batch, const short_grid grids[], const vf ceilings[],
+                      code_fit best[]) {
+    code_fit fits[BATCH_PARTS];
+    affine_passes(batch, grids, fits);
+    for (int p = 0, count = batch->count; p < count; p++) {
+        const short_part *part = &batch->parts[p];
+        code_fit fit = fits[p];
+        const coded_part coded = in_own_units(part, fit);
+        const vi above = vf_less(ceilings[p], offset_for_scale(coded, fit.scale));
+        if (vi_any(above)) {
+            const grid lowered = {scale_for_offset(coded, ceilings[p]), ceilings[p]};
+            fit.residual = vf_add(fit.residual, vf_keep(above, grid_loss(coded, lowered)));
         }
-        if (k + 1 < plan->widths.count && waiting + plan->shifts.count <= TRIALS_AT_ONCE) continue;
-        for (int j = 0; j < waiting; j++) consider_codes(&fit, part, format, results[j]);
-        waiting = 0;
+        if (part->lopsided_runs && !has_multipliers(batch->format)) {
+            const grid stored = grid_in_own_units(part, storable_grid(in_weights_units(part, fit)));
+            fit.residual = vf_add(fit.residual, vf_keep(part->lopsided, grid_loss(coded, stored)));
+        }
+        keep_better_codes(&best[p], fit, vf_less(fit.residual, best[p].residual));
     }
-    for (int k = 0; k < plan->refits; k++)
-        consider_codes(&fit, part, format,
-                       pass_on_grid(part, format, best_grid(part, format, fit.best)));
-    return fit.best;
 }
 
-/* Eight blocks of 32, each with an fp16 scale and offset. */
-static bool fit_affine_blocks(const float *x, const encode_options *options,
-                              const searched_format *format, lane_tile *tile, tile_scales *result) {
-    const float widest = F16_OVERFLOW * format->highest;
-    if (!load_lanes(tile, x, options, RUN, 2 * widest)) return false;
-    const centred_part part = centre_part(tile, 0, RUN);
-    if (!vf_all_below(part.lo, F16_OVERFLOW) || !vf_all_below(vf_sub(part.hi, part.lo), widest))
-        return false;
-    const code_moments m = fit_affine(&part, format, plan_of(options));
-    result->minimum = storable(best_grid(&part, format, m).offset, F16_MAX);
-    result->d = storable(scale_for_offset(&part, m, result->minimum), F16_MAX);
-    result->grids[0] = (grid){result->d, result->minimum};
-    return true;
+static void fit_sub_grids(const tile_batch *batch, const ggmlq_trial_plan *plan, code_fit best[]) {
+    short_grid grids[BATCH_PARTS];
+    vf ceilings[BATCH_PARTS];
+    for (int p = 0; p < batch->count; p++) {
+        best[p] = (code_fit){vf_zero(), vf_zero(), vf_zero(), vf_splat(FLT_MAX)};
+        ceilings[p] = highest_offset(&batch->parts[p], batch->format);
+    }
+    for (int k = 0; k < plan->widths.count; k++) {
+        const float step = 2 / trial_value(plan->widths, k);
+        for (int j = 0; j < plan->shifts.count; j++) {
+            const float middle = 0.5f * batch->format->highest + trial_value(plan->shifts, j);
+            const short_grid trial = shortened((grid){vf_splat(step), vf_splat(-middle * step)});
+            for (int p = 0; p < batch->count; p++) grids[p] = trial;
+            try_grids(batch, grids, ceilings, best);
+        }
+    }
+    for (int k = 0; k < plan->refits; k++) {
+        for (int p = 0; p < batch->count; p++)
+            grids[p] = shortened(best_grid(in_own_units(&batch->parts[p], best[p]), ceilings[p]));
+        try_grids(batch, grids, ceilings, best);
+    }
+}
+
+/* Blocks of 32, each with an fp16 scale and offset. */
+static void fit_affine_blocks(const tile_batch *batch, const ggmlq_trial_plan *plan,
+                              tile_scales results[]) {
+    code_fit fits[BATCH_PARTS];
+    fit_sub_grids(batch, plan, fits);
+    for (int t = 0; t < batch->tiles; t++) {
+        const grid grid = storable_grid(in_weights_units(&batch->parts[t], fits[t]));
+        results[t].d = grid.scale, results[t].minimum = grid.offset, results[t].grids[0] = grid;
+    }
 }

@@ -7,8 +7,6 @@
 #include "tile.h"
 #include "vec/vec.h"
 
-enum { TRIALS_AT_ONCE = GGMLQ_MOST_SHIFTS };
-
 INLINE float trial_value(ggmlq_trials trials, int k) {
     return trials.first + trials.step * (float)k;
 }
@@ -41,6 +39,12 @@ INLINE vf storable(vf v, float limit) {
 INLINE vf storable_super_scale(vf v, float limit) {
     const vi coarse = vi_and(vf_less(vf_zero(), vf_abs(v)), vf_less(vf_abs(v), vf_splat(0x1p-19f)));
     return storable(vf_add(v, vf_keep(coarse, vf_flip(vf_splat(0x1.02p-25f), vf_sign(v)))), limit);
+}
+
+/* GPU kernels form an affine format's products of d and c, and of dmin and m, in fp16. */
+INLINE float largest_super_scale(const searched_format *format) {
+    if (format->kind != AFFINE || !has_multipliers(format)) return F16_MAX;
+    return (float)(4 * (int)(F16_MAX / format->multipliers.highest / 4)); /* exact in fp16 */
 }
 
 INLINE vf nearest_rung(ladder ladder, vf multiplier) {

@@ -4,26 +4,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "search/fit_affine.h"
-#include "search/fit_affine_tile.h"
 #include "search/fit_codebook.h"
-#include "search/fit_symmetric.h"
+#include "search/fit_levels.h"
 #include "search/format.h"
-#include "search/lanes.h"
 #include "search/round_entries.h"
 #include "search/round_levels.h"
 #include "tile.h"
 #include "vec/vec.h"
-
-/* Leaves the weights in `lanes`, ready for rounding. */
-INLINE bool fit_levels(const float *x, const encode_options *options, const searched_format *format,
-                       lane_tile *lanes, tile_scales *scales) {
-    if (format->kind == AFFINE)
-        return has_multipliers(format) ? fit_affine_tile(x, options, format, lanes, scales)
-                                       : fit_affine_blocks(x, options, format, lanes, scales);
-    return has_multipliers(format) ? fit_symmetric_tile(x, options, format, lanes, scales)
-                                   : fit_symmetric_blocks(x, options, format, lanes, scales);
-}
 
 /* The fit alone, for those who round in their own way. */
 static bool fit_scales(const float *x, const encode_options *options, const searched_format *format,
@@ -32,23 +19,33 @@ static bool fit_scales(const float *x, const encode_options *options, const sear
         group_choice groups[GROUPS];
         return fit_codebook(x, options, format, scales, groups);
     }
-    lane_tile lanes;
-    return fit_levels(x, options, format, &lanes, scales);
+    return fit_levels(&(tile_list){1, {x}, {options->importance}}, options, format, scales);
+}
+
+/* For a format with no codebook. Each tile's blocks take `tile_bytes`. */
+static bool search_tiles(const tile_list *tiles, const encode_options *options,
+                         const searched_format *format, uint8_t *out, size_t tile_bytes) {
+    tile_scales scales[BATCH];
+    inverse_grids inverted[BATCH];
+    tile_codes codes[BATCH];
+    if (!fit_levels(tiles, options, format, scales)) return false;
+    for (int t = 0; t < tiles->count; t++) invert_grids(format, &scales[t], &inverted[t]);
+    for (int t = 0; t < tiles->count; t++)
+        round_to_levels(tiles->x[t], format, &inverted[t], &codes[t]);
+    for (int t = 0; t < tiles->count; t++)
+        format->pack(&scales[t], &codes[t], out + (size_t)t * tile_bytes);
+    return true;
 }
 
 INLINE bool search_tile(const float *x, const encode_options *options,
                         const searched_format *format, uint8_t *out) {
+    if (format->kind != CODEBOOK)
+        return search_tiles(&(tile_list){1, {x}, {options->importance}}, options, format, out, 0);
     tile_scales scales;
     tile_codes codes;
-    if (format->kind == CODEBOOK) {
-        group_choice groups[GROUPS];
-        if (!fit_codebook(x, options, format, &scales, groups)) return false;
-        store_entries(format->book, groups, &codes);
-    } else {
-        lane_tile lanes;
-        if (!fit_levels(x, options, format, &lanes, &scales)) return false;
-        round_to_levels(&lanes, format, &scales, &codes);
-    }
+    group_choice groups[GROUPS];
+    if (!fit_codebook(x, options, format, &scales, groups)) return false;
+    store_entries(format->book, groups, &codes);
     format->pack(&scales, &codes, out);
     return true;
 }

@@ -74,6 +74,7 @@ INLINE vf vf_nearest(vf v, vf lo, vf hi) {
 INLINE vi vf_less(vf a, vf b) { return vf_bits(_mm256_cmp_ps(a, b, _CMP_LT_OQ)); }
 INLINE vi vf_equal(vf a, vf b) { return vf_bits(_mm256_cmp_ps(a, b, _CMP_EQ_OQ)); }
 INLINE vi vf_truncate(vf v) { return _mm256_cvttps_epi32(v); }
+INLINE vi vf_round(vf v) { return _mm256_cvtps_epi32(v); }
 INLINE vf vf_from_int(vi v) { return _mm256_cvtepi32_ps(v); }
 
 INLINE vi vi_add(vi a, vi b) { return _mm256_add_epi32(a, b); }
@@ -84,17 +85,43 @@ INLINE vi vi_xor(vi a, vi b) { return _mm256_xor_si256(a, b); }
 INLINE vi vi_min(vi a, vi b) { return _mm256_min_epi32(a, b); }
 INLINE vi vi_max(vi a, vi b) { return _mm256_max_epi32(a, b); }
 INLINE vi vi_max_unsigned(vi a, vi b) { return _mm256_max_epu32(a, b); }
-INLINE vi vi_max_i16(vi a, vi b) { return _mm256_max_epi16(a, b); }
-INLINE vi vi_max_u16(vi a, vi b) { return _mm256_max_epu16(a, b); }
 INLINE vi vi_equal(vi a, vi b) { return _mm256_cmpeq_epi32(a, b); }
 INLINE vi vi_less(vi a, vi b) { return _mm256_cmpgt_epi32(b, a); }
 INLINE vi vi_shl(vi v, int n) { return _mm256_slli_epi32(v, n); }
 INLINE vi vi_shr(vi v, int n) { return _mm256_srli_epi32(v, n); }
 INLINE vi vi_select(vi mask, vi a, vi b) { return _mm256_blendv_epi8(b, a, mask); }
 INLINE unsigned vi_mask_bits(vi mask) { return (unsigned)_mm256_movemask_ps(vf_from_bits(mask)); }
+INLINE void vi_settle(vi *v) {
+#if defined(__GNUC__)
+    __asm__("" : "+x"(*v));
+#else
+    (void)v;
+#endif
+}
 INLINE vi vi_lookup(const uint8_t table[16], vi v) {
     return vi_and(_mm256_shuffle_epi8(load_16_bytes_twice(table), v), vi_splat(0xFF));
 }
+
+INLINE vi vi_add_i16(vi a, vi b) { return _mm256_add_epi16(a, b); }
+INLINE vi vi_sub_i16(vi a, vi b) { return _mm256_sub_epi16(a, b); }
+INLINE vi vi_mul_i16(vi a, vi b) { return _mm256_mullo_epi16(a, b); }
+INLINE vi vi_min_i16(vi a, vi b) { return _mm256_min_epi16(a, b); }
+INLINE vi vi_max_i16(vi a, vi b) { return _mm256_max_epi16(a, b); }
+INLINE vi vi_min_u16(vi a, vi b) { return _mm256_min_epu16(a, b); }
+INLINE vi vi_max_u16(vi a, vi b) { return _mm256_max_epu16(a, b); }
+INLINE vi vi_excess_u16(vi a, vi b) { return _mm256_subs_epu16(a, b); }
+INLINE vi vi_scale_i16(vi a, vi b) { return _mm256_mulhrs_epi16(a, b); }
+INLINE vi vi_scale_u16(vi a, vi b) { return _mm256_mulhi_epu16(a, b); }
+INLINE vi vi_dot_i16(vi a, vi b) { return _mm256_madd_epi16(a, b); }
+INLINE vi vi_pack_i16(vi a, vi b) { return _mm256_packs_epi32(a, b); }
+INLINE vi vi_abs_i16(vi v) { return _mm256_abs_epi16(v); }
+INLINE vi vi_twice_i16(vi v) {
+    const int64_t first = 0x0504050401000100, second = 0x0D0C0D0C09080908;
+    return _mm256_shuffle_epi8(v, _mm256_setr_epi64x(first, second, first, second));
+}
+INLINE vb vb_pack_u8(vi a, vi b) { return _mm256_packus_epi16(a, b); }
+INLINE vi vi_first_i8(vb v) { return _mm256_srai_epi16(_mm256_unpacklo_epi8(v, v), 8); }
+INLINE vi vi_second_i8(vb v) { return _mm256_srai_epi16(_mm256_unpackhi_epi8(v, v), 8); }
 
 INLINE vi vi_evens(vi a, vi b) {
     return vf_bits(_mm256_shuffle_ps(vf_from_bits(a), vf_from_bits(b), 0x88));

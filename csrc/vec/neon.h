@@ -57,6 +57,7 @@ INLINE void vec_prefetch(const void *p) {
 }
 
 UNARY(vf_truncate, vi, vf, vcvtq_s32_f32)
+UNARY(vf_round, vi, vf, vcvtnq_s32_f32)
 UNARY(vf_from_int, vf, vi, vcvtq_f32_s32)
 
 INLINE vf vf_load_i8(const void *p) {
@@ -109,10 +110,6 @@ INLINE vf vf_nearest(vf v, vf lo, vf hi) {
 #define WRAPPING_ADD(a, b) AS_SIGNED(vaddq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define WRAPPING_SUB(a, b) AS_SIGNED(vsubq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define UNSIGNED_MAX(a, b) AS_SIGNED(vmaxq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
-#define SIGNED_MAX_16(a, b)                                                                        \
-    vreinterpretq_s32_s16(vmaxq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)))
-#define UNSIGNED_MAX_16(a, b)                                                                      \
-    vreinterpretq_s32_u16(vmaxq_u16(vreinterpretq_u16_s32(a), vreinterpretq_u16_s32(b)))
 #define INT_EQUAL(a, b) AS_SIGNED(vceqq_s32(a, b))
 #define INT_LESS(a, b) AS_SIGNED(vcltq_s32(a, b))
 BINARY(vi_add, vi, vi, WRAPPING_ADD)
@@ -123,8 +120,6 @@ BINARY(vi_xor, vi, vi, veorq_s32)
 BINARY(vi_min, vi, vi, vminq_s32)
 BINARY(vi_max, vi, vi, vmaxq_s32)
 BINARY(vi_max_unsigned, vi, vi, UNSIGNED_MAX)
-BINARY(vi_max_i16, vi, vi, SIGNED_MAX_16)
-BINARY(vi_max_u16, vi, vi, UNSIGNED_MAX_16)
 BINARY(vi_equal, vi, vi, INT_EQUAL)
 BINARY(vi_less, vi, vi, INT_LESS)
 INLINE vi vi_shl(vi v, int n) {
@@ -137,10 +132,55 @@ INLINE vi vi_select(vi mask, vi a, vi b) {
     return (vi){vbslq_s32(AS_UNSIGNED(mask.lo), a.lo, b.lo),
                 vbslq_s32(AS_UNSIGNED(mask.hi), a.hi, b.hi)};
 }
+INLINE void vi_settle(vi *v) { (void)v; }
 INLINE unsigned vi_mask_bits(vi mask) {
     static const int16_t bit[LANES] = {1, 2, 4, 8, 16, 32, 64, 128};
     return (unsigned)vaddvq_s16(vandq_s16(narrow_to_16(mask), vld1q_s16(bit)));
 }
+
+#define I16 vreinterpretq_s16_s32
+#define U16 vreinterpretq_u16_s32
+#define ON_I16(name, op)                                                                           \
+    INLINE vi name(vi a, vi b) {                                                                   \
+        return (vi){vreinterpretq_s32_s16(op(I16(a.lo), I16(b.lo))),                               \
+                    vreinterpretq_s32_s16(op(I16(a.hi), I16(b.hi)))};                              \
+    }
+#define ON_U16(name, op)                                                                           \
+    INLINE vi name(vi a, vi b) {                                                                   \
+        return (vi){vreinterpretq_s32_u16(op(U16(a.lo), U16(b.lo))),                               \
+                    vreinterpretq_s32_u16(op(U16(a.hi), U16(b.hi)))};                              \
+    }
+INLINE uint16x8_t high_products(uint16x8_t a, uint16x8_t b) {
+    return vuzp2q_u16(vreinterpretq_u16_u32(vmull_u16(vget_low_u16(a), vget_low_u16(b))),
+                      vreinterpretq_u16_u32(vmull_high_u16(a, b)));
+}
+INLINE int32x4_t paired_products(int32x4_t a, int32x4_t b) {
+    return vpaddq_s32(vmull_s16(vget_low_s16(I16(a)), vget_low_s16(I16(b))),
+                      vmull_high_s16(I16(a), I16(b)));
+}
+#define ABS_16(v) vreinterpretq_s32_s16(vabsq_s16(I16(v)))
+#define TWICE_16(v) vreinterpretq_s32_s16(vtrn1q_s16(I16(v), I16(v)))
+#define PACK_16(a, b) vreinterpretq_s32_s16(vqmovn_high_s32(vqmovn_s32(a), b))
+#define PACK_8(a, b) vqmovun_high_s16(vqmovun_s16(I16(a)), I16(b))
+#define FIRST_8(v) vreinterpretq_s32_s16(vmovl_s8(vget_low_s8(vreinterpretq_s8_u8(v))))
+#define SECOND_8(v) vreinterpretq_s32_s16(vmovl_high_s8(vreinterpretq_s8_u8(v)))
+ON_U16(vi_add_i16, vaddq_u16)
+ON_U16(vi_sub_i16, vsubq_u16)
+ON_U16(vi_mul_i16, vmulq_u16)
+ON_I16(vi_min_i16, vminq_s16)
+ON_I16(vi_max_i16, vmaxq_s16)
+ON_U16(vi_min_u16, vminq_u16)
+ON_U16(vi_max_u16, vmaxq_u16)
+ON_U16(vi_excess_u16, vqsubq_u16)
+ON_I16(vi_scale_i16, vqrdmulhq_s16)
+ON_U16(vi_scale_u16, high_products)
+BINARY(vi_dot_i16, vi, vi, paired_products)
+UNARY(vi_abs_i16, vi, vi, ABS_16)
+UNARY(vi_twice_i16, vi, vi, TWICE_16)
+BINARY(vi_pack_i16, vi, vi, PACK_16)
+BINARY(vb_pack_u8, vb, vi, PACK_8)
+UNARY(vi_first_i8, vi, vb, FIRST_8)
+UNARY(vi_second_i8, vi, vb, SECOND_8)
 
 BINARY(vi_evens, vi, vi, vuzp1q_s32)
 BINARY(vi_odds, vi, vi, vuzp2q_s32)

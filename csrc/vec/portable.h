@@ -121,6 +121,10 @@ INLINE vf vf_nearest(vf v, vf lo, vf hi) {
 INLINE vi vf_less(vf a, vf b) { RETURN_LANES(vi, MASK(A < B)); }
 INLINE vi vf_equal(vf a, vf b) { RETURN_LANES(vi, MASK(A == B)); }
 INLINE vi vf_truncate(vf v) { RETURN_LANES(vi, (uint32_t)(int32_t)V); }
+INLINE vi vf_round(vf v) { /* from 2^23 up, floats have no fraction */
+    RETURN_LANES(vi, (uint32_t)(int32_t)copysignf(
+                         fabsf(V) < 0x1p23f ? (fabsf(V) + 0x1p23f) - 0x1p23f : V, V));
+}
 INLINE vf vf_from_int(vi v) { RETURN_LANES(vf, (float)(int32_t)V); }
 
 INLINE vi vi_add(vi a, vi b) { RETURN_LANES(vi, A + B); }
@@ -131,21 +135,12 @@ INLINE vi vi_xor(vi a, vi b) { RETURN_LANES(vi, A ^ B); }
 INLINE vi vi_min(vi a, vi b) { RETURN_LANES(vi, (int32_t)A < (int32_t)B ? A : B); }
 INLINE vi vi_max(vi a, vi b) { RETURN_LANES(vi, (int32_t)A > (int32_t)B ? A : B); }
 INLINE vi vi_max_unsigned(vi a, vi b) { RETURN_LANES(vi, A > B ? A : B); }
-#define DEFINE_MAX_16(name, type)                                                                  \
-    INLINE vi name(vi a, vi b) {                                                                   \
-        type x[2 * LANES], y[2 * LANES];                                                           \
-        vi_store(x, a), vi_store(y, b);                                                            \
-        KEEP_LOOP                                                                                  \
-        for (int i = 0; i < 2 * LANES; i++) x[i] = x[i] > y[i] ? x[i] : y[i];                      \
-        return vi_load(x);                                                                         \
-    }
-DEFINE_MAX_16(vi_max_i16, int16_t)
-DEFINE_MAX_16(vi_max_u16, uint16_t)
 INLINE vi vi_equal(vi a, vi b) { RETURN_LANES(vi, MASK(A == B)); }
 INLINE vi vi_less(vi a, vi b) { RETURN_LANES(vi, MASK((int32_t)A < (int32_t)B)); }
 INLINE vi vi_shl(vi v, int n) { RETURN_LANES(vi, V << n); }
 INLINE vi vi_shr(vi v, int n) { RETURN_LANES(vi, V >> n); }
 INLINE vi vi_select(vi v, vi a, vi b) { RETURN_LANES(vi, (V & A) | (~V & B)); }
+INLINE void vi_settle(vi *v) { (void)v; }
 INLINE unsigned vi_mask_bits(vi v) {
     unsigned bits = 0;
     for (int i = 0; i < LANES; i++) bits |= V & 1u << i;
@@ -153,13 +148,33 @@ INLINE unsigned vi_mask_bits(vi v) {
 }
 INLINE vi vi_lookup(const uint8_t table[16], vi v) { RETURN_LANES(vi, table[V]); }
 
-INLINE vi vi_evens(vi a, vi b) {
-    return (vi){
-        {a.lane[0], a.lane[2], b.lane[0], b.lane[2], a.lane[4], a.lane[6], b.lane[4], b.lane[6]}};
-}
-INLINE vi vi_odds(vi a, vi b) {
-    return (vi){
-        {a.lane[1], a.lane[3], b.lane[1], b.lane[3], a.lane[5], a.lane[7], b.lane[5], b.lane[7]}};
+#define DEFINE_ON_SHORTS(name, type, expression)                                                   \
+    INLINE vi name(vi a, vi b) {                                                                   \
+        type x[2 * LANES], y[2 * LANES];                                                           \
+        vi_store(x, a), vi_store(y, b);                                                            \
+        KEEP_LOOP                                                                                  \
+        for (int i = 0; i < 2 * LANES; i++) x[i] = (type)(expression);                             \
+        return vi_load(x);                                                                         \
+    }
+DEFINE_ON_SHORTS(vi_add_i16, uint16_t, x[i] + y[i])
+DEFINE_ON_SHORTS(vi_sub_i16, uint16_t, x[i] - y[i])
+DEFINE_ON_SHORTS(vi_mul_i16, uint16_t, (uint32_t)x[i] * y[i])
+DEFINE_ON_SHORTS(vi_min_i16, int16_t, x[i] < y[i] ? x[i] : y[i])
+DEFINE_ON_SHORTS(vi_max_i16, int16_t, x[i] > y[i] ? x[i] : y[i])
+DEFINE_ON_SHORTS(vi_min_u16, uint16_t, x[i] < y[i] ? x[i] : y[i])
+DEFINE_ON_SHORTS(vi_max_u16, uint16_t, x[i] > y[i] ? x[i] : y[i])
+DEFINE_ON_SHORTS(vi_excess_u16, uint16_t, x[i] > y[i] ? x[i] - y[i] : 0)
+DEFINE_ON_SHORTS(vi_scale_i16, int16_t, (x[i] * y[i] + 0x4000) >> 15)
+DEFINE_ON_SHORTS(vi_scale_u16, uint16_t, (uint32_t)x[i] * y[i] >> 16)
+INLINE vi vi_abs_i16(vi v) { return vi_max_i16(v, vi_sub_i16(vi_splat(0), v)); }
+INLINE vi vi_twice_i16(vi v) { RETURN_LANES(vi, V << 16 | (V & 0xFFFF)); }
+INLINE vi vi_dot_i16(vi a, vi b) {
+    int16_t x[2 * LANES], y[2 * LANES];
+    uint32_t products[2 * LANES];
+    vi_store(x, a), vi_store(y, b);
+    KEEP_LOOP
+    for (int i = 0; i < 2 * LANES; i++) products[i] = (uint32_t)(x[i] * y[i]);
+    RETURN_LANES(vi, products[2 * i] + products[2 * i + 1]);
 }
 INLINE vi vi_low_halves(vi a, vi b) {
     memcpy(a.lane + 4, b.lane, sizeof a / 2);
@@ -168,6 +183,37 @@ INLINE vi vi_low_halves(vi a, vi b) {
 INLINE vi vi_high_halves(vi a, vi b) {
     memcpy(b.lane, a.lane + 4, sizeof a / 2);
     return b;
+}
+#define DEFINE_PACK(name, result, wide, narrow, lowest, highest)                                   \
+    INLINE result name(vi a, vi b) {                                                               \
+        const vi ordered[2] = {vi_low_halves(a, b), vi_high_halves(a, b)};                         \
+        wide x[2 * sizeof(vi) / sizeof(wide)];                                                     \
+        narrow packed[sizeof x / sizeof *x];                                                       \
+        memcpy(x, ordered, sizeof x);                                                              \
+        KEEP_LOOP                                                                                  \
+        for (int i = 0; i < (int)(sizeof x / sizeof *x); i++)                                      \
+            packed[i] = (narrow)(x[i] < lowest ? lowest : x[i] > highest ? highest : x[i]);        \
+        return result##_load(packed);                                                              \
+    }
+DEFINE_PACK(vi_pack_i16, vi, int32_t, int16_t, INT16_MIN, INT16_MAX)
+DEFINE_PACK(vb_pack_u8, vb, int16_t, uint8_t, 0, UINT8_MAX)
+INLINE vi widened_bytes(vb v, int first) {
+    int16_t shorts[32];
+    KEEP_LOOP
+    for (int i = 0; i < 32; i++) shorts[i] = (int8_t)V;
+    return first ? vi_low_halves(vi_load(shorts), vi_load(shorts + 16))
+                 : vi_high_halves(vi_load(shorts), vi_load(shorts + 16));
+}
+INLINE vi vi_first_i8(vb v) { return widened_bytes(v, 1); }
+INLINE vi vi_second_i8(vb v) { return widened_bytes(v, 0); }
+
+INLINE vi vi_evens(vi a, vi b) {
+    return (vi){
+        {a.lane[0], a.lane[2], b.lane[0], b.lane[2], a.lane[4], a.lane[6], b.lane[4], b.lane[6]}};
+}
+INLINE vi vi_odds(vi a, vi b) {
+    return (vi){
+        {a.lane[1], a.lane[3], b.lane[1], b.lane[3], a.lane[5], a.lane[7], b.lane[5], b.lane[7]}};
 }
 
 INLINE vb vb_add(vb a, vb b) { RETURN_LANES(vb, (uint8_t)(A + B)); }

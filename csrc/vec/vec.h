@@ -21,14 +21,26 @@
  *   vf_nearest(v, lo, hi)  v, not NaN, clamped and rounded to the nearest integer, ties to even.
  *                          The bounds are integers within 2^22. A zero's sign is unspecified
  *   vf_less, vf_equal      masks; false for a NaN
- *   vf_truncate(v)         to int32, for |v| < 2^31;   vf_from_int(v)
+ *   vf_truncate(v), vf_round(v)   to int32, for |v| < 2^31; the second to nearest, ties to even
+ *   vf_from_int(v)
  *   vf_bits(v), vf_from_bits(v)   reinterpretation
  * Integers: wrapping.
  *   vi_add, vi_sub, vi_and, vi_or, vi_xor, vi_min, vi_max, vi_max_unsigned, vi_equal, vi_less
- *   vi_max_i16, vi_max_u16   on each lane's two 16-bit halves
  *   vi_shl(v, n), vi_shr(v, n)    logical, n in 0..31
  *   vi_select(mask, a, b)  a where the mask is set;   vi_mask_bits(mask)  bit i from lane i
+ *   vi_settle(&v)          changes nothing, but stops the compiler from regrouping a long sum
  *   vi_lookup(table, v)    table[v] from 16 unsigned bytes, v in 0..15
+ * Shorts: each lane of a vi as two 16-bit integers, signed (i16) or not (u16), the low one first.
+ *   vi_add_i16, vi_sub_i16, vi_mul_i16, vi_abs_i16   wrapping
+ *   vi_min_i16, vi_max_i16, vi_min_u16, vi_max_u16
+ *   vi_excess_u16(a, b)    a - b, or 0 if that is negative
+ *   vi_scale_i16(a, b)     (a * b + 2^14) >> 15, unless both are -2^15
+ *   vi_scale_u16(a, b)     a * b >> 16
+ *   vi_dot_i16(a, b)       in each lane, the 32-bit sum of its two products; wrapping
+ *   vi_twice_i16(v)        each lane's low short, in both of its halves
+ *   vi_pack_i16(a, b)      a0..a3 b0..b3 a4..a7 b4..b7, each lane clamped to a short
+ *   vb_pack_u8(a, b)       of the shorts, a0..a7 b0..b7 a8..a15 b8..b15, each clamped to 0..255
+ *   vi_first_i8(v), vi_second_i8(v)   the bytes in a's places, or b's, as signed shorts
  * Shuffles
  *   vi_evens(a, b)       a0 a2 b0 b2 a4 a6 b4 b6      vi_odds(a, b)         a1 a3 b1 b3 a5 a7 b5 b7
  *   vi_low_halves(a, b)  a0 a1 a2 a3 b0 b1 b2 b3      vi_high_halves(a, b)  a4 a5 a6 a7 b4 b5 b6 b7
@@ -69,6 +81,7 @@ INLINE vf vf_square(vf v) { return vf_mul(v, v); }
 INLINE vf vf_mul_add(vf a, vf b, vf c) { return vf_add(vf_mul(a, b), c); } /* two roundings */
 INLINE vf vf_keep(vi mask, vf v) { return vf_from_bits(vi_and(mask, vf_bits(v))); }
 INLINE vf vf_clamp(vf v, vf lo, vf hi) { return vf_min(vf_max(v, lo), hi); }
+INLINE vi vi_splat_i16(int x) { return vi_splat(x * 0x10000 | (x & 0xFFFF)); }
 INLINE bool vi_any(vi mask) { return vi_mask_bits(mask) != 0; }
 INLINE bool vi_all(vi mask) { return vi_mask_bits(mask) == 0xFF; }
 

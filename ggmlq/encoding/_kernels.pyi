@@ -49,6 +49,15 @@ class Backend:
         streaming: bool = False,
         tuning: Tuning | None = None,
     ) -> None: ...
+    def convert_and_measure(
+        self,
+        source: NDArray[np.uint8],
+        source_type: int,
+        out: NDArray[np.uint8],
+        out_type: int,
+        importance: NDArray[np.float32] | None = None,
+        effort: int = 1,
+    ) -> tuple[tuple[float, float, float, int], list[int]]: ...
     def compare(
         self,
         a: NDArray[np.uint8],

@@ -37,6 +37,9 @@ cdef extern from "ggmlq.h" nogil:
     ctypedef struct ggmlq_difference:
         double signal, noise, largest_error
         uint64_t not_finite
+    ctypedef struct ggmlq_outcome:
+        ggmlq_difference difference
+        uint64_t counts[GGMLQ_BINS]
     ctypedef struct ggmlq_inputs:
         const float *importance
         const float *correlations
@@ -52,6 +55,8 @@ cdef extern from "ggmlq.h" nogil:
     const ggmlq_tuning *ggmlq_tuning_of(int)
     ggmlq_status ggmlq_convert(const ggmlq_backend *, ggmlq_blocks, int, void *, size_t,
                                ggmlq_importance, ggmlq_search, int, size_t *)
+    ggmlq_status ggmlq_convert_and_measure(const ggmlq_backend *, ggmlq_blocks, int, void *, size_t,
+                                           ggmlq_importance, int, ggmlq_outcome *, size_t *)
     ggmlq_status ggmlq_compare(const ggmlq_backend *, ggmlq_blocks, ggmlq_blocks, ggmlq_importance,
                                ggmlq_difference *)
     ggmlq_status ggmlq_histogram(const ggmlq_backend *, ggmlq_blocks, uint64_t *)
@@ -130,6 +135,10 @@ cdef ggmlq_importance as_importance(const float[::1] values) noexcept:
     return ggmlq_importance(&values[0], <size_t>values.shape[0])
 
 
+cdef tuple as_tuple(ggmlq_difference sums):
+    return sums.signal, sums.noise, sums.largest_error, sums.not_finite
+
+
 cdef check(ggmlq_status status, size_t culprit=0):
     if status == GGMLQ_BAD_ARGUMENT:
         raise ValueError("the buffers do not fit their types")
@@ -161,6 +170,21 @@ cdef class Backend:
                                    weights, search, streaming, &culprit)
         check(status, culprit)
 
+    def convert_and_measure(self, const uint8_t[::1] source not None, int source_type,
+                            uint8_t[::1] out not None, int out_type,
+                            const float[::1] importance=None, int effort=1):
+        """Returns what `compare`, with no importance, and `histogram` would."""
+        cdef ggmlq_blocks blocks = as_blocks(source, source_type)
+        cdef ggmlq_importance weights = as_importance(importance)
+        cdef ggmlq_outcome outcome
+        cdef size_t culprit = 0
+        with nogil:
+            status = ggmlq_convert_and_measure(self.kernels, blocks, out_type, &out[0],
+                                               <size_t>out.shape[0], weights, effort, &outcome,
+                                               &culprit)
+        check(status, culprit)
+        return as_tuple(outcome.difference), [outcome.counts[i] for i in range(GGMLQ_BINS)]
+
     def compare(self, const uint8_t[::1] a not None, int a_type, const uint8_t[::1] b not None,
                 int b_type, const float[::1] importance=None):
         cdef ggmlq_blocks first = as_blocks(a, a_type), second = as_blocks(b, b_type)
@@ -169,7 +193,7 @@ cdef class Backend:
         with nogil:
             status = ggmlq_compare(self.kernels, first, second, weights, &result)
         check(status)
-        return result.signal, result.noise, result.largest_error, result.not_finite
+        return as_tuple(result)
 
     def histogram(self, const uint8_t[::1] data not None, int type):
         cdef ggmlq_blocks blocks = as_blocks(data, type)

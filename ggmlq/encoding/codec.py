@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import BadValueError
-from ..qtype import COPY_ONLY, SEARCHED, QType, is_quantized, nbytes
+from ..qtype import COPY_ONLY, INTEGERS, SEARCHED, QType, is_quantized, nbytes
 from . import _kernels
 from .array_checks import Bytes, Floats, refused_value, stored_form
 from .backends import backend as backend
@@ -89,6 +90,21 @@ class Conversion:
             raise self._refusal(data, piece, refusal.args[0]) from None
         return out
 
+    def convert_and_measure(self, data: Bytes, piece: Piece) -> "Measured":
+        """Blocks of the same type are kept as they are."""
+        if self.target is self.source:
+            return measured(data, self.source, data, self.target)
+        if self.feeds_back or self.source in COPY_ONLY:
+            return measured(data, self.source, self.convert(data, piece), self.target)
+        out = np.empty(nbytes(self.target, piece.size), np.uint8)
+        try:
+            sums, counts = backend().convert_and_measure(
+                data, self.source, out, self.target, self.importance_of(piece), self.effort
+            )
+        except _kernels.RefusedValue as refusal:
+            raise self._refusal(data, piece, refusal.args[0]) from None
+        return Measured(out, Difference(*sums), counts if is_quantized(self.target) else None)
+
     def _refusal(self, data: Bytes, piece: Piece, index: int) -> BadValueError:
         values = data.view(np.float64) if self.source is QType.F64 else decode(data, self.source)
         return BadValueError(
@@ -126,3 +142,16 @@ def difference(
 
 def code_counts(data: Bytes, qtype: QType) -> list[int] | None:
     return backend().histogram(data, qtype) if is_quantized(qtype) else None
+
+
+class Measured(NamedTuple):
+    data: Bytes
+    difference: Difference
+    histogram: list[int] | None
+
+
+def measured(original: Bytes, source: QType, encoded: Bytes, target: QType) -> Measured:
+    if target in INTEGERS:
+        return Measured(encoded, Difference(), None)
+    sums = difference(original, source, encoded, target)
+    return Measured(encoded, sums, code_counts(encoded, target))

@@ -119,7 +119,7 @@ def _encode_tile(shifted: Floats, fitted: Floats, tile: _Tile, qtype: QType, eff
         targets = shifted[:, columns] + errors[:, earlier] @ couplings.T
         scale, offset = scales[:, columns], offsets[:, columns]
         if qtype in CODEBOOKS:
-            weights = Weights(targets - offset, tile.importance[columns], np.array(False))
+            weights = Weights(targets - offset, tile.importance[columns])
             levels, codes[:, columns], flags[:, columns] = _round_group(weights, qtype, scale)
         else:
             codes[:, columns] = nearest_codes(targets, searched.levels, scale, offset)

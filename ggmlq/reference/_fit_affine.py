@@ -46,8 +46,17 @@ class _Fitter:
             return scale, offset
         return np.where(offset > 0, self.weights.best_scale(codes), scale), np.minimum(offset, 0)
 
+    def storable_grid(self, codes: Array) -> tuple[Array, Array]:
+        """For a block of its own. The scale makes up for the rounding of the offset."""
+        offset = storable(self.best_grid(codes)[1])
+        return storable(self.weights._replace(x=self.weights.x - offset).best_scale(codes)), offset
+
     def judged(self, codes: Array) -> tuple[Array, Array]:
         scale, offset = self.best_grid(codes)
+        if self.positive_offsets and self.weights.lopsided.any():
+            scale, offset = np.where(
+                self.weights.lopsided, self.storable_grid(codes), (scale, offset)
+            )
         return self.weights.error(scale * codes + offset), codes
 
     def best_codes(self, plan: "TrialPlan") -> Array:
@@ -79,9 +88,7 @@ def fit_affine(weights: Weights, searched: SearchedFormat, plan: "TrialPlan") ->
     codes = fitter.best_codes(plan)
     if ladder is not None:
         return _fit_multipliers(fitter, codes, ladder, plan)
-    _, offsets = fitter.best_grid(codes)
-    m = storable(offsets)
-    d = storable(weights._replace(x=weights.x - m).best_scale(codes))
+    d, m = fitter.storable_grid(codes)
     return Fit({"d": d, "m": m}, scale=d, offset=m)
 
 

@@ -16,7 +16,7 @@ _ANCHOR_STRETCHES = (0.7, 1.3, -0.7, -1.3)
 
 def fit_symmetric(weights: Weights, searched: SearchedFormat, plan: "TrialPlan") -> Fit:
     grid, ladder = searched.levels, searched.multipliers
-    fitted_levels = _best_levels(weights, grid, plan)
+    fitted_levels = _best_levels(weights, searched, plan)
     scales = weights.best_scale(fitted_levels)
     if ladder is None:
         d = storable(scales)
@@ -28,19 +28,24 @@ def fit_symmetric(weights: Weights, searched: SearchedFormat, plan: "TrialPlan")
         levels = grid[nearest_codes(weights.x, grid, d * c)]
         return weights.error(d * c * levels), c, levels
 
-    _, c, levels = least(on_rung(rank) for rank in range(max(plan["rungs"], 1)))
+    c, levels = ladder.closest(ratio(scales, d)), fitted_levels
     if plan["rungs"]:
-        d = weights.refit_super_scale(c * levels)
+        _, c, levels = least(on_rung(rank) for rank in range(plan["rungs"]))
+    d = weights.refit_super_scale(c * levels)
     return Fit({"d": d, "c": c}, scale=d * c)
 
 
-def _best_levels(weights: Weights, grid: Array, plan: "TrialPlan") -> Array:
+def _best_levels(weights: Weights, searched: SearchedFormat, plan: "TrialPlan") -> Array:
     """Those with the least error at their own best scale."""
+    grid = searched.levels
     peak = pick_along(weights.x, np.abs(weights.x).argmax(axis=-1))
 
     def trial(scale: Array) -> tuple[Array, Array]:
         levels = grid[nearest_codes(weights.x, grid, scale)]
-        return weights.error(weights.best_scale(levels) * levels), levels
+        best = weights.best_scale(levels)
+        if searched.multipliers is None:  # a lopsided block's error is mostly its scale's rounding
+            best = np.where(weights.lopsided, storable(best), best)
+        return weights.error(best * levels), levels
 
     def anchored(stretch: float) -> tuple[Array, Array]:
         """The heaviest weight exactly on a level, unless that grid would erase the others."""
@@ -49,11 +54,11 @@ def _best_levels(weights: Weights, grid: Array, plan: "TrialPlan") -> Array:
         finest = ratio(1.5, np.abs(usual))
         inverse = np.clip(ratio(level, anchor), -finest, finest)
         error, levels = trial(ratio(1, inverse))
-        return np.where(weights.dominated, error, np.inf), levels
+        return np.where(weights.lopsided, error, np.inf), levels
 
     peak_levels = values_of(plan["peaks"]) + values_of(plan["opposite_peaks"])
     error, levels = least(trial(peak / level) for level in peak_levels)
-    if weights.dominated.any():
+    if weights.lopsided.any():
         error, levels = least([(error, levels), *map(anchored, _ANCHOR_STRETCHES)])
     for _ in range(plan["refits"]):
         error, levels = least([(error, levels), trial(weights.best_scale(levels))])

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 F16_MAX = 65504.0
+_NOTABLE_SHARE, _FEWEST_NOTABLE = 1 / 64, 4
 
 
 def values_of(trials: "Trials") -> list[float]:
@@ -76,18 +77,24 @@ class Weights(NamedTuple):
 
     x: Array
     w: Array
-    dominated: Array  # where one weight has nearly all of its sub-block's importance
+    dominated: Array = np.array(False)  # where one weight has nearly all the importance
+    lopsided: Array = np.array(False)  # ... or a few have
 
     @staticmethod
-    def of(blocks: Array, importance: Array | None, span: int, emphasis: float) -> "Weights":
+    def of(
+        blocks: Array, importance: Array | None, span: int, emphasis: float, least_share: float = 0
+    ) -> "Weights":
         """Large weights matter more to a model than RMSE says, so `emphasis` favours them."""
         x = blocks.reshape(len(blocks), -1, span).astype(np.float64)
         x[np.abs(x) <= 2.0**-40] = 0
         a = np.ones_like(x) if importance is None else importance.reshape(x.shape)
         heaviest = a.max(axis=-1, keepdims=True)
         favour = 1 + emphasis * ratio(x * x, total(x * x) / span)
-        lightest = heaviest * 2.0**-20  # less would vanish from the kernels' float32 sums
-        return Weights(x, favour * np.maximum(a, lightest), dominated=heaviest > 0.95 * total(a))
+        notable = total(np.minimum(a / (heaviest * _NOTABLE_SHARE), 1))
+        w = favour * np.maximum(a, heaviest * least_share)
+        return Weights(
+            x, w, dominated=heaviest > 0.95 * total(a), lopsided=notable < _FEWEST_NOTABLE
+        )
 
     def heaviest(self) -> Array:
         return pick_along(self.x, self.w.argmax(axis=-1))

@@ -23,7 +23,9 @@ def fit(x: Floats, qtype: QType, importance: Floats | None, effort: int) -> Fit:
     """`x` has a block to a row. A codebook's fit comes with its entries."""
     searched, tuning = SEARCHED_FORMATS[qtype], _kernels.tuning(qtype)
     emphasis = tuning["emphasis"] if importance is None else tuning["emphasis_with_importance"]
-    weights = Weights.of(x, importance, searched.span, emphasis)
+    # Less would vanish from the float32 sums of the codebook kernels.
+    least_share = 2.0**-20 if searched.kind is Kind.CODEBOOK else 0
+    weights = Weights.of(x, importance, searched.span, emphasis, least_share)
     if searched.kind is Kind.CODEBOOK:
         return fit_codebook(weights, qtype, tuning, effort)
     if searched.kind is Kind.AFFINE:

@@ -8,7 +8,7 @@
 
 #include "ggmlq.h"
 
-enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK };
+enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK, MEASURE };
 
 typedef struct {
     uint32_t operation, a_type, b_type, effort, misalignment, a_bytes, b_bytes, floats, out_bytes,
@@ -67,6 +67,13 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
             refusal = culprit + 1;
     } else if (c.operation == FEEDBACK) {
         if (feed_back(backend, c, first, b, floats, out, &culprit)) refusal = culprit + 1;
+    } else if (c.operation == MEASURE) { /* the blocks, and then the outcome */
+        ggmlq_outcome outcome;
+        const size_t bytes = c.out_bytes - sizeof outcome;
+        if (ggmlq_convert_and_measure(backend, first, second.type, out, bytes, importance,
+                                      search.effort, &outcome, &culprit))
+            refusal = culprit + 1;
+        memcpy((uint8_t *)out + bytes, &outcome, sizeof outcome);
     } else if (c.operation == COMPARE) {
         refusal = ggmlq_compare(backend, first, second, importance, &difference);
         memcpy(out, &difference, sizeof difference);

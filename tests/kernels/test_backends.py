@@ -26,7 +26,8 @@ SANITIZERS = (
     "-O1 -DGGMLQ_SMALL_CODE -fsanitize=address,undefined,float-cast-overflow "
     "-fno-sanitize-recover=all"
 )
-CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK = range(7)
+CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK, MEASURE = range(8)
+OUTCOME = struct.Struct("<3d17Q")  # the difference, and the histogram
 FEEDBACK_SETTINGS = struct.Struct("<2I3f")  # rank, grouped, damping, floor, least gain
 
 
@@ -46,10 +47,9 @@ class Call:
 
     @property
     def out_bytes(self):
-        if self.operation in (CONVERT, FEEDBACK):
-            return nbytes(
-                self.b_type, self.a.nbytes // self.a_type.block_bytes * self.a_type.block_size
-            )
+        if self.operation in (CONVERT, FEEDBACK, MEASURE):
+            count = self.a.nbytes // self.a_type.block_bytes * self.a_type.block_size
+            return nbytes(self.b_type, count) + OUTCOME.size * (self.operation == MEASURE)
         if self.operation == ADD_PRODUCT:
             return self.floats.nbytes
         sizes = {COMPARE: 32, HISTOGRAM: 128, ROW_ENERGIES: 4 * len(self.a)}
@@ -68,6 +68,12 @@ class Call:
         if self.operation == CONVERT:
             backend.convert(a, self.a_type, out, self.b_type, self.floats, self.effort)
             return
+        if self.operation == MEASURE:
+            sums, counts = backend.convert_and_measure(
+                a, self.a_type, out[: -OUTCOME.size], self.b_type, self.floats
+            )
+            OUTCOME.pack_into(out, out.size - OUTCOME.size, *sums, *counts)
+            return
         rank, grouped, *damping = FEEDBACK_SETTINGS.unpack(self.b)
         importance, correlations = np.split(self.floats, [len(self.floats) // (rank + 1)])
         plan = _kernels.FeedbackPlan(
@@ -77,7 +83,7 @@ class Call:
 
     def reply(self, backend):
         a, out = raw(self.a), np.empty(self.out_bytes, np.uint8)
-        if self.operation in (CONVERT, FEEDBACK):
+        if self.operation in (CONVERT, FEEDBACK, MEASURE):
             try:
                 self.convert(backend, a, out)
             except _kernels.RefusedValue as refusal:
@@ -134,6 +140,9 @@ def calls():
         for effort in range(3) if qtype in SEARCHED else [1]:
             for floats in (None, importance):
                 found.append(Call(CONVERT, odd, b_type=qtype, floats=floats, effort=effort))
+        found.append(
+            Call(MEASURE, odd[-4864 - qtype.block_size :], b_type=qtype, floats=importance)
+        )
         for source in (QType.F16, QType.BF16):
             found.append(Call(CONVERT, quantize_array(odd[:12288], source), source, qtype))
         found += [Call(CONVERT, odd[:count], b_type=qtype) for count in (0, qtype.block_size)]

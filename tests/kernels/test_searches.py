@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ggmlq
 from ggmlq import QType, reference
-from ggmlq.qtype import SEARCHED_ON_REQUEST
+from ggmlq.qtype import CODEBOOKS, SEARCHED_ON_REQUEST
 from ggmlq.reference import _layouts
 from testkit import weights
 from testkit.peers import ggml
@@ -22,6 +22,7 @@ from .samples import EFFORTS, SEARCHES, bell, corner_cases, name_of, skewed_impo
 CEILINGS = json.loads(Path(__file__).with_name("ggml-errors.json").read_text())
 ALLOWANCE = {"fast": 1.03, "normal": 1.0, "best": 1.0}
 NEED_IMPORTANCE_IN_GGML = (QType.IQ1_S, QType.IQ2_XXS, QType.IQ2_XS)
+LEVEL_SEARCHES = [qtype for qtype in SEARCHES if qtype not in CODEBOOKS]
 EACH_TYPE = pytest.mark.parametrize("qtype", SEARCHES, ids=name_of)
 
 
@@ -175,6 +176,42 @@ def test_importance_moves_error_away_from_important_columns(qtype):
     x, importance = bell(32), np.where(np.arange(512) % 8 == 0, 30.0, 1.0).astype(np.float32)
     plain = ggmlq.dequantize_array(ggmlq.quantize_array(x, qtype), qtype)
     assert error(x, qtype, importance) < 0.95 * weights.relative_rmse(x, plain, importance)
+
+
+def wide_importances():
+    """Each spans twelve orders of magnitude."""
+    random = np.random.default_rng(12)
+    yield 10 ** random.uniform(-6, 6, 1024)
+    for count in (1, 8, 64):
+        yield np.where(random.permutation(1024) < count, 1e12, 1)
+
+
+@pytest.mark.parametrize("qtype", LEVEL_SEARCHES, ids=name_of)
+def test_reference_agrees_when_importance_spans_many_orders(qtype):
+    """So few weights count that luck is a few percent, and all of an fp16 scale's rounding."""
+    x = weights.synthetic("normal", 64)
+    for importance in wide_importances():
+        expected = error(x, qtype, importance, module=reference)
+        assert error(x, qtype, importance) == pytest.approx(expected, rel=0.04, abs=1e-4)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("qtype", LEVEL_SEARCHES, ids=name_of)
+def test_error_is_at_most_ggmls_when_importance_spans_many_orders(qtype):
+    x = weights.synthetic("normal", 64)
+    for importance in wide_importances():
+        assert error(x, qtype, importance) <= 1.001 * ggml_error(x, qtype, importance)
+
+
+@pytest.mark.parametrize("qtype", LEVEL_SEARCHES, ids=name_of)
+def test_a_block_does_not_depend_on_those_fitted_beside_it(qtype):
+    x, importance = corner_cases()[:37].reshape(-1, 256), skewed_importance(256)
+    together = ggmlq.quantize_array(x, qtype, importance=importance)
+    for at in range(0, 256, qtype.block_size):
+        columns = slice(at, at + qtype.block_size)
+        for row, blocks in zip(x, together, strict=True):
+            alone = ggmlq.quantize_array(row[columns], qtype, importance=importance[columns])
+            assert (alone == blocks.reshape(-1, qtype.block_bytes)[at // qtype.block_size]).all()
 
 
 @EACH_TYPE
