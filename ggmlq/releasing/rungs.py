@@ -25,7 +25,7 @@ from .identity import as_file_name
 
 # Each from the largest down.
 _PRESETS = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M")
-_CALIBRATED_PRESETS = ("IQ3_XXS", "IQ2_M")
+_CALIBRATED_PRESETS = ("IQ3_XS", "IQ2_M")
 _FOR_ODD_ROWS = ("Q8_0", "6.5bpw", "5.5bpw", "5bpw", "4.5bpw")
 _FOR_OTHER_LOADERS = ("Q8_0", "Q5_0", "Q4_0")
 _FOR_ADAPTERS = ("F16",)

@@ -102,7 +102,7 @@ def test_the_ladder_suits_the_model():
 
     usual = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M"]
     assert ladder("plain") == usual
-    assert ladder("weighted", imatrix=imatrix) == [*usual, "IQ3_XXS", "IQ2_M"]
+    assert ladder("weighted", imatrix=imatrix) == [*usual, "IQ3_XS", "IQ2_M"]
     write_gguf("in.gguf", *transformer(width=288, rows=32))
     assert ladder("odd")[:4] == ["Q8_0", "6.5bpw", "5.5bpw", "5bpw"]
     write_gguf("in.gguf", *transformer(width=172))
