@@ -31,7 +31,9 @@ class BuildWithExactArithmetic(build_ext):
 kernels = Extension(
     "ggmlq.encoding._kernels",
     sources=["ggmlq/encoding/_kernels.pyx", *sorted(glob("csrc/*.c"))],
-    depends=sorted(glob("csrc/**/*.h", recursive=True) + glob("csrc/*.def")),
+    depends=sorted(
+        glob("csrc/**/*.h", recursive=True) + glob("csrc/*.def") + glob("ggmlq/*/*.pxi")
+    ),
     include_dirs=["csrc"],
     libraries=[] if os.name == "nt" else ["m"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],

@@ -5,10 +5,11 @@ import sys
 
 from ..api.calibrate_model import CalibrationReport, calibrate_model
 from ..errors import printable
+from ..parsing.byte_sizes import size_text
 from .arguments import running_keywords
 from .progress import progress_bars
 from .streams import print_remarks
-from .tables import counted, print_fields, print_json, size_text
+from .tables import counted, print_fields, print_json
 
 
 def run(arguments: argparse.Namespace) -> None:

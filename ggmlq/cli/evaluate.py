@@ -6,11 +6,12 @@ import sys
 
 from ..api.evaluate_models import EvaluationReport, ModelEvaluation, evaluate_models
 from ..errors import printable
+from ..parsing.byte_sizes import size_text
 from . import plot
 from .arguments import running_keywords
 from .progress import progress_bars
 from .streams import print_remarks
-from .tables import counted, print_fields, print_json, print_table, size_text
+from .tables import counted, print_fields, print_json, print_table
 
 _LANGUAGE_HEADS = ["mean KLD", "+-", "median", "99%", "same top", "PPL"]
 _EMBEDDING_HEADS = ["mean cosine", "least"]

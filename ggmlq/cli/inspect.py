@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from ..errors import GgmlqError
 from ..model.metadata import Kind, Value
+from ..parsing.byte_sizes import size_text
 from ..sources.spec import SourceSpec
 from .layer_groups import grouped, ungrouped
 from .streams import print_remarks
-from .tables import print_fields, print_json, print_table, shape_text, size_text
+from .tables import print_fields, print_json, print_table, shape_text
 
 _ITEMS_SHOWN = 4
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from ..api.by_name import full_name
 from ..api.report import Report, TensorReport
-from .tables import counted, print_fields, print_table, shape_text, size_text, sparkline
+from ..parsing.byte_sizes import size_text
+from .tables import counted, print_fields, print_table, shape_text, sparkline
 
 _MOST_REASONS_NAMED = 12
 _IMPORTANCE = {"imatrix": "from the imatrix", "estimated": "estimated from the weights"}

@@ -1,14 +1,24 @@
 """File descriptors for any number of shards, within a small limit of open files."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 Result = TypeVar("Result")
 
-_HELD = 8
-_BORROWED = 12
+_FEWEST, _MOST = 8, 256
+
+
+def _share_of_limit() -> int:
+    """A run has two budgets, each of twice this, and its caller has files of its own."""
+    if sys.platform == "win32":
+        return _MOST
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST if limit == resource.RLIM_INFINITY else min(max(limit // 16, _FEWEST), _MOST)
 
 
 class DescriptorBudget:
@@ -16,7 +26,8 @@ class DescriptorBudget:
 
     def __init__(self) -> None:
         self.held: set[Descriptor] = set()
-        self.borrowed = threading.Semaphore(_BORROWED)
+        self.most_held = _share_of_limit()
+        self.borrowed = threading.Semaphore(self.most_held)
 
 
 class Descriptor:
@@ -24,7 +35,7 @@ class Descriptor:
         self._number: int | None = number
         self._reopen, self._budget = reopen, budget
         self.closed = False
-        if len(budget.held) < _HELD:
+        if len(budget.held) < budget.most_held:
             budget.held.add(self)
         else:
             self._release()

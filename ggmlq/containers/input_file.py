@@ -12,10 +12,11 @@ import numpy as np
 
 from ..encoding._kernels import skip_strings
 from ..encoding.array_checks import Bytes
+from ..encoding.file_rows import FileRows
 from ..encoding.pieces import Piece
 from ..errors import BadValueError, printable
 from ..parsing.paths import StrPath
-from ..qtype import QType, nbytes
+from ..qtype import COPY_ONLY, QType, nbytes
 from .descriptors import Descriptor, DescriptorBudget
 
 # Far above any real model's, and low enough that a corrupt header costs little.
@@ -101,7 +102,12 @@ class InputFile:
         return self.read(0, min(count, self.size)).tobytes()
 
     def tensor_reader(self, offset: int, qtype: QType) -> Callable[[Piece], Bytes]:
-        return lambda p: self.read(offset + nbytes(qtype, p.start), nbytes(qtype, p.size))
+        def read(piece: Piece) -> Bytes:
+            return self.read(offset + nbytes(qtype, piece.start), nbytes(qtype, piece.size))
+
+        if self.is_local and qtype not in COPY_ONLY and hasattr(os, "preadv"):
+            return FileRows(read, self._descriptor.call, offset, qtype, qtype)
+        return read
 
 
 class InputFiles:

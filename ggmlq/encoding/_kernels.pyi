@@ -97,6 +97,30 @@ class FeedbackPlan:
         effort: int = 1,
     ) -> None: ...
 
+class RowReader:
+    def __init__(
+        self,
+        backend: Backend,
+        file: int,
+        offset: int,
+        type: int,
+        row_bytes: int,
+        columns: int,
+        step: int,
+        numbers: NDArray[np.int64],
+        left: NDArray[np.float32] | None = None,
+        right: NDArray[np.float32] | None = None,
+    ) -> None: ...
+    def row_energies(self, weights: NDArray[np.float32], out: NDArray[np.float32]) -> bool: ...
+    def encode(
+        self,
+        out: NDArray[np.uint8],
+        type: int,
+        importance: NDArray[np.float32] | None,
+        effort: int,
+        feedback: FeedbackPlan | None,
+    ) -> tuple[tuple[float, float, float, int], list[int]] | None: ...
+
 def formats() -> list[tuple[str, int, int, int]]: ...
 def tuning(type: int) -> Tuning: ...
 def backends() -> list[Backend]: ...

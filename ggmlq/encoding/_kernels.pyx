@@ -277,3 +277,6 @@ cdef class FeedbackPlan:
                                                  &culprit)
             free(scratch)
         check(status, culprit)
+
+
+include "_row_reader.pxi"

@@ -27,13 +27,16 @@ def pieces(shape: tuple[int, ...], *, by_matrix: bool = False, scale: int = 1) -
     yield from _cut(total, unbroken, step)
 
 
-def row_bands(shape: tuple[int, ...], band: int, *, by_matrix: bool = False) -> Iterator[Piece]:
+def row_bands(
+    shape: tuple[int, ...], band: int, *, by_matrix: bool = False, scale: int = 1
+) -> Iterator[Piece]:
     """Pieces of whole rows: a multiple of `band` of them, unless the rows are very long."""
     total, row = math.prod(shape), shape[-1]
     if total == 0:
         return
-    rows = max(PIECE_WEIGHTS // row // band, 1) * band
-    step = min(rows, max(4 * PIECE_WEIGHTS // row, 1)) * row
+    most = PIECE_WEIGHTS * scale
+    rows = max(most // row // band, 1) * band
+    step = min(rows, max(4 * most // row, 1)) * row
     unbroken = math.prod(shape[-2:]) if by_matrix else total
     yield from _cut(total, unbroken, step)
 

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from ..encoding.array_checks import Bytes, Floats
 from ..encoding.codec import decode
+from ..encoding.file_rows import LONGEST_ROW, FileRows
 from ..encoding.pieces import Piece
 from ..errors import printable, quoted
 from ..qtype import QType, nbytes
@@ -57,6 +58,15 @@ class LazyTensor(TensorInfo):
     def read_floats(self, piece: Piece | None = None) -> Floats:
         """Flat. Without a piece, the whole tensor: for vectors only."""
         return decode(self.read(piece or Piece(0, self.size)), self.qtype)
+
+    @property
+    def file_rows(self) -> FileRows | None:
+        """The shortcut, if `read` has one that holds for this shape and type."""
+        rows = self.read
+        if not isinstance(rows, FileRows) or rows.gives is not self.qtype:
+            return None
+        fits = rows.columns in (None, self.columns) and 0 < self.columns <= LONGEST_ROW
+        return rows if fits and self.columns % rows.stored.block_size == 0 else None
 
     def info(self) -> TensorInfo:
         return TensorInfo(**{key: value for key, value in vars(self).items() if key != "read"})

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..encoding.array_checks import Bytes, Floats
 from ..encoding.backends import backend
+from ..encoding.file_rows import FileRows, RowNumbers
 from ..encoding.pieces import Piece, pieces
 from ..encoding.sharing import shared_recent
 from ..qtype import QType, is_quantized, nbytes
@@ -70,10 +71,25 @@ def zeros(name: str, shape: tuple[int, ...]) -> LazyTensor:
     return LazyTensor(name, shape, QType.F32, lambda piece: np.zeros(4 * piece.size, np.uint8))
 
 
+def with_shortcut(view: LazyTensor, rows: FileRows | None) -> LazyTensor:
+    """`rows` must describe the view, but for its `read`."""
+    if rows is None or len(view.shape) != 2:
+        return view
+    return replace(view, read=replace(rows, read=view.read, gives=view.qtype))
+
+
+def _reordered(
+    view: LazyTensor, source: LazyTensor, order: Callable[[RowNumbers], RowNumbers]
+) -> LazyTensor:
+    rows = source.file_rows
+    return with_shortcut(view, rows.reordered(source.columns, order) if rows else None)
+
+
 def as_float32(tensor: LazyTensor) -> LazyTensor:
     if tensor.qtype is QType.F32:
         return tensor
-    return replace(tensor, qtype=QType.F32, read=lambda p: tensor.read_floats(p).view(np.uint8))
+    view = replace(tensor, qtype=QType.F32, read=lambda p: tensor.read_floats(p).view(np.uint8))
+    return with_shortcut(view, tensor.file_rows)
 
 
 def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
@@ -96,11 +112,12 @@ def added(a: LazyTensor, b: LazyTensor) -> LazyTensor:
 
 def sliced(tensor: LazyTensor, first: int, stop: int) -> LazyTensor:
     skipped = first * row_width(tensor.shape)
-    return replace(
+    view = replace(
         tensor,
         shape=(stop - first, *tensor.shape[1:]),
         read=lambda piece: tensor.read(Piece(piece.start + skipped, piece.size)),
     )
+    return _reordered(view, tensor, lambda rows: rows + first)
 
 
 def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
@@ -176,12 +193,15 @@ def rotary_order(tensor: LazyTensor, heads: int, *, undo: bool = False) -> LazyT
     """transformers rotates a head's rows i and i + size/2 together, and GGML 2i and 2i + 1."""
     size = tensor.shape[0] // heads
 
-    def rows(first: int, stop: int) -> Bytes:
-        head, row = np.divmod(np.arange(first, stop), size)
+    def order(numbers: RowNumbers) -> RowNumbers:
+        head, row = np.divmod(numbers, size)
         outer, inner = np.divmod(row, size // 2 if undo else 2)
-        return _picked_rows(tensor, head * size + outer + inner * (2 if undo else size // 2))
+        return np.asarray(head * size + outer + inner * (2 if undo else size // 2))
 
-    return from_rows(tensor, tensor.shape, tensor.qtype, rows)
+    def rows(first: int, stop: int) -> Bytes:
+        return _picked_rows(tensor, order(np.arange(first, stop)))
+
+    return _reordered(from_rows(tensor, tensor.shape, tensor.qtype, rows), tensor, order)
 
 
 def same_values(a: LazyTensor, b: LazyTensor) -> bool:

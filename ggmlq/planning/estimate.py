@@ -21,6 +21,7 @@ from ..model.tensor import LazyTensor, TensorInfo
 from ..model.views import sliced
 from ..qtype import INTEGERS
 
+_SHORTCUT_SCALE = 16  # of the pieces that the extension reads by itself
 _VALUES_KEPT = 1 << 22  # of finished estimates; those of a large model's experts would exceed it
 
 
@@ -86,7 +87,8 @@ class Estimator:
         jobs = []
         for matrix, out in zip(matrices, energies.reshape(len(matrices), -1), strict=True):
             inputs = self._from_white_noise(matrix)
-            jobs += [partial(_row_energies, matrix, inputs, out, p) for p in pieces(matrix.shape)]
+            parts = pieces(matrix.shape, scale=_SHORTCUT_SCALE if matrix.file_rows else 1)
+            jobs += [partial(_row_energies, matrix, inputs, out, piece) for piece in parts]
         return energies, SharedJobs(jobs)
 
     def _beside(self, tensor: TensorInfo, part: str) -> LazyTensor | None:
@@ -115,6 +117,7 @@ class Estimator:
 
 
 def _row_energies(matrix: LazyTensor, inputs: Floats, out: Floats, piece: Piece) -> None:
-    rows = matrix.read_floats(piece).reshape(-1, matrix.columns)
-    first = piece.start // matrix.columns
-    backend().row_energies(rows, inputs, out[first : first + len(rows)])
+    columns, shortcut = matrix.columns, matrix.file_rows
+    out = out[piece.start // columns : (piece.start + piece.size) // columns]
+    if not (shortcut and shortcut.row_energies(piece, inputs, out)):
+        backend().row_energies(matrix.read_floats(piece).reshape(-1, columns), inputs, out)

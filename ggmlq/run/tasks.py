@@ -9,15 +9,18 @@ from ..encoding._kernels import FEEDBACK_ROWS
 from ..encoding.array_checks import Bytes, effort_number
 from ..encoding.codec import Conversion, Difference, code_counts, difference
 from ..encoding.feedback import Feedback
+from ..encoding.file_rows import FileRows
 from ..encoding.pieces import Piece, pieces, row_bands
 from ..encoding.sharing import Recent
 from ..errors import BadValueError, printable
 from ..planning.importance import Origin
 from ..planning.inputs import Inputs
 from ..planning.plan import Decision, Plan
-from ..qtype import INTEGERS
+from ..qtype import CODEBOOKS, INTEGERS
 
 _TENSORS_KEPT = 4
+_OUTPUT_BITS_PER_PIECE_WEIGHT = 72  # 4.5 MiB, or 16 times the usual weights as Q4_K
+_SLOW_SCALE = 4
 
 
 class Task(NamedTuple):
@@ -62,10 +65,11 @@ class TaskEncoder:
             tensor = decisions[0].tensor
             weighted = any(decision.importance for decision in decisions)
             by_matrix = weighted and tensor.experts > 1
+            scale = self._piece_scale(decisions[0]) if self._shortcut(index) else 1
             if any(decision.feedback for decision in decisions):
-                parts = row_bands(tensor.shape, FEEDBACK_ROWS, by_matrix=by_matrix)
+                parts = row_bands(tensor.shape, FEEDBACK_ROWS, by_matrix=by_matrix, scale=scale)
             else:
-                parts = pieces(tensor.shape, by_matrix=by_matrix)
+                parts = pieces(tensor.shape, by_matrix=by_matrix, scale=scale)
             for piece in parts:
                 yield Task(index, piece)
 
@@ -73,6 +77,10 @@ class TaskEncoder:
         """One result for each plan."""
         tensor = self._model.tensors[task.tensor]
         conversions = self._conversions_of(task.tensor)
+        shortcut = self._shortcut(task.tensor)
+        if shortcut and (found := shortcut.encode(conversions[0], task.piece)):
+            yield Encoded(found[0], Outcome(*found[1:]))
+            return
         data = tensor.read(task.piece)
         for conversion in conversions:
             qtype, encoded = conversion.target, data
@@ -87,6 +95,17 @@ class TaskEncoder:
             else:
                 error_sums = difference(data, tensor.qtype, encoded, qtype)
                 yield Encoded(encoded, Outcome(error_sums, code_counts(encoded, qtype)))
+
+    def _shortcut(self, index: int) -> FileRows | None:
+        """It reads for one plan. Several share each read instead."""
+        decision, *others = self._decisions[index]
+        return self._model.tensors[index].file_rows if decision.converts and not others else None
+
+    def _piece_scale(self, decision: Decision) -> int:
+        """With the shortcut, only a piece's output is held; but Ctrl-C waits for it."""
+        slow = decision.qtype in CODEBOOKS or decision.feedback or self._plans[0].effort == "best"
+        by_memory = int(_OUTPUT_BITS_PER_PIECE_WEIGHT / decision.qtype.bits_per_weight)
+        return min(by_memory, _SLOW_SCALE) if slow else by_memory
 
     def _conversions_of(self, index: int) -> list[Conversion]:
         tensor, estimator = self._model.tensors[index], self._importances.estimator

@@ -87,6 +87,9 @@ def _lazy(entry: Entry, qtype: QType, read: Callable[[Piece], Bytes]) -> LazyTen
 def _plain_tensor(entry: Entry) -> LazyTensor:
     if len(entry.shape) == 2 and entry.strides == (1, entry.shape[0]):
         return transposed(_plain_tensor(replace(entry, shape=entry.shape[::-1], strides=None)))
+    if entry.dtype in _NATIVE and entry.strides is None:
+        qtype = _NATIVE[entry.dtype]
+        return _lazy(entry, qtype, entry.file.tensor_reader(entry.offset, qtype))
     if entry.dtype in _NATIVE:
         return _lazy(entry, _NATIVE[entry.dtype], partial(_read_native, entry))
     if entry.dtype in _UNSIGNED:

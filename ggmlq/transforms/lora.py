@@ -11,10 +11,11 @@ import numpy as np
 
 from ..encoding.array_checks import Floats
 from ..encoding.backends import backend
+from ..encoding.file_rows import RowNumbers
 from ..encoding.sharing import shared_recent
 from ..errors import quoted, suggestion
 from ..model.tensor import LazyTensor, Tensors
-from ..model.views import float_rows, from_rows, row_width, transposed
+from ..model.views import float_rows, from_rows, row_width, transposed, with_shortcut
 from ..qtype import INTEGERS, QType
 from .adapter import Adapter
 
@@ -216,7 +217,18 @@ def _plus_product(
         backend().add_product(values, factor, recent.get(right, partial(float_rows, right)))
         return values
 
-    return computed(weight, rows)
+    def factors(numbers: RowNumbers) -> tuple[Floats, Floats]:
+        low = int(numbers.min())
+        factor = float_rows(left, low, int(numbers.max()) + 1)[numbers - low]
+        with np.errstate(all="ignore"):
+            factor *= np.float32(scale)
+        return factor, recent.get(right, partial(float_rows, right))
+
+    base = weight.file_rows
+    if base is None or base.factors is not None:
+        return computed(weight, rows)
+    shortcut = replace(base, columns=weight.columns, factors=factors)
+    return with_shortcut(computed(weight, rows), shortcut)
 
 
 def _plus_vector(bias: LazyTensor, extra: LazyTensor, scale: float) -> LazyTensor:

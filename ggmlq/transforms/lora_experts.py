@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from ..encoding.array_checks import Floats
-from ..encoding.codec import backend
+from ..encoding.backends import backend
 from ..encoding.pieces import PIECE_WEIGHTS
 from ..encoding.sharing import shared_recent
 from ..errors import printable, quoted

@@ -1,0 +1,99 @@
+"""Rows that the extension reads by itself, so that a large piece takes little memory and no GIL.
+
+This is only a shortcut. Whatever goes wrong, the caller reads the piece in the usual way, and
+finds the fault there.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..qtype import QType, is_quantized, nbytes
+from . import _kernels
+from .array_checks import Bytes, Floats
+from .backends import backend
+from .codec import Conversion, Difference
+from .pieces import Piece
+
+RowNumbers = NDArray[np.int64]
+Factors = tuple[Floats, Floats]  # whose product is to be added; the first has a row for each row
+Result = TypeVar("Result")
+
+# Each step's weights stay in the cache. An adapter's right factor is passed once for each.
+_STEP_WEIGHTS = 1 << 16
+_FEWEST_ROWS_FOR_A_PRODUCT = 32
+LONGEST_ROW = 1 << 16
+
+
+@dataclass(frozen=True)
+class FileRows:
+    """It serves as a tensor's `read`, so a view that replaces that drops the shortcut too."""
+
+    read: Callable[[Piece], Bytes]
+    with_descriptor: Callable[..., Any]  # calls a function with the open file's number
+    offset: int
+    stored: QType
+    gives: QType  # what `read` returns
+    columns: int | None = None  # that the two functions count in
+    in_file: Callable[[RowNumbers], RowNumbers] | None = None
+    factors: Callable[[RowNumbers], Factors] | None = None
+
+    def __call__(self, piece: Piece) -> Bytes:
+        return self.read(piece)
+
+    def reordered(self, columns: int, order: Callable[[RowNumbers], RowNumbers]) -> "FileRows":
+        """Row n becomes the present row `order(n)`."""
+        in_file, factors = self.in_file, self.factors
+        return replace(
+            self,
+            columns=columns,
+            in_file=(lambda rows: in_file(order(rows))) if in_file else order,
+            factors=(lambda rows: factors(order(rows))) if factors else None,
+        )
+
+    def encode(
+        self, conversion: Conversion, piece: Piece
+    ) -> tuple[Bytes, Difference, list[int] | None] | None:
+        target, feedback = conversion.target, None
+        if conversion.feedback is not None and conversion.feeds_back:
+            feedback = conversion.feedback.plan_for(target, conversion.expert_of(piece))
+        out = np.empty(nbytes(target, piece.size), np.uint8)
+        arguments = out, target, conversion.importance_of(piece), conversion.effort, feedback
+        fewest_rows = _kernels.FEEDBACK_ROWS if feedback else 1
+        found = self._with_reader(
+            piece, conversion.shape[-1], fewest_rows, lambda reader: reader.encode(*arguments)
+        )
+        if found is None:
+            return None
+        sums, counts = found
+        return out, Difference(*sums), counts if is_quantized(target) else None
+
+    def row_energies(self, piece: Piece, weights: Floats, out: Floats) -> bool:
+        return self._with_reader(
+            piece, len(weights), 1, lambda reader: reader.row_energies(weights, out)
+        )
+
+    def _with_reader(
+        self,
+        piece: Piece,
+        columns: int,
+        fewest_rows: int,
+        use: Callable[[_kernels.RowReader], Result],
+    ) -> Result:
+        rows = np.arange(
+            piece.start // columns, (piece.start + piece.size) // columns, dtype=np.int64
+        )
+        factors = self.factors(rows) if self.factors else ()
+        numbers = self.in_file(rows) if self.in_file else rows
+        multiple = max(fewest_rows, _FEWEST_ROWS_FOR_A_PRODUCT if factors else 1)
+        step = max(_STEP_WEIGHTS // columns // multiple, 1) * multiple
+        layout = self.offset, self.stored, nbytes(self.stored, columns), columns, step, numbers
+
+        def with_file(number: int) -> Result:
+            return use(_kernels.RowReader(backend(), number, *layout, *factors))
+
+        result: Result = self.with_descriptor(with_file)
+        return result
