@@ -6,6 +6,7 @@
     imatrix      both tools given llama-imatrix's file
     plain        neither tool given any
     tokens       ggmlq alone, by the number of tokens that it calibrates on
+    cost         the CPU time of calibrating, and of Q4_K_M with feedback, beside the peer's
 
 The first part takes about two CPU hours and 15 GB of disk, nearly all for SmolLM2-1.7B.
 Calibrations and the peer's results are kept, and a file is judged again only if it changed.
@@ -14,18 +15,21 @@ Calibrations and the peer's results are kept, and a file is judged again only if
 import argparse
 import json
 import statistics
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import ggmlq
 from testkit.cache import cached
-from testkit.peers import run
+from testkit.peers import program, run
+from testkit.real import real_file
 
 from .divergence import Judge, Result, judging
+from .files import usages
 from .subjects import SUBJECTS
 from .tables import print_table
 
-PARTS = ("calibrated", "imatrix", "plain", "tokens")
+PARTS = ("calibrated", "imatrix", "plain", "tokens", "cost")
 PRESETS = ("IQ2_M", "Q2_K", "Q3_K_M", "Q4_K_M")
 TOKENS = (512, 2048, 8192, None)
 
@@ -95,6 +99,27 @@ def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
     print_table(f"{title}: ggmlq's KLD over llama-quantize's", ["tokens", *presets], lines)
 
 
+def print_cost(title: str, judge: Judge) -> None:
+    subject, out, tokens = judge.subject, judge.scratch / "out.gguf", 8192
+    source, text = subject.path(), real_file("calibration.txt")
+    python = [sys.executable, "-m", "ggmlq"]
+    calibrate = [*python, "calibrate", source, out, "--tokens", tokens, "--threads", 1]
+    imatrix = [program("llama-imatrix"), "-m", source, "-f", text, "-o", out, "--no-ppl"]
+    imatrix += ["-c", 512, "-b", 512, "--chunks", tokens // 512, "-t", 1]
+    quantize = [*python, "quantize", source, out, "q4_k_m", "--threads", 1]
+    peer = [program("llama-quantize"), "--imatrix", subject.imatrix(), source, out, "q4_k_m", 1]
+    commands = {
+        f"llama-imatrix, {tokens} tokens": imatrix,
+        "ggmlq calibrate, the same text": [*calibrate, "--text", text],
+        "ggmlq calibrate, its own text": calibrate,
+        "llama-quantize, Q4_K_M": peer,
+        "ggmlq quantize, with feedback": [*quantize, "--imatrix", subject.calibration()],
+    }
+    used = usages(*commands.values(), rounds=1)
+    lines = [[label, *usage.cells] for label, usage in zip(commands, used, strict=True)]
+    print_table(f"{title}, one thread", ["command", "CPU seconds", "peak MiB"], lines)
+
+
 def draw_chart(path: str, by_model: dict[str, dict[str, Row]]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -137,11 +162,13 @@ def main() -> None:
             for part in parts:
                 if part == "tokens":
                     print_curve(model, judge, presets)
-                    continue
-                possible = [p for p in presets if part != "plain" or not p.startswith("IQ2")]
-                rows = {preset: compare(judge, part, preset) for preset in possible}
-                print_rows(f"{model}, {part}", rows)
-                charted.setdefault(model, rows)
+                elif part == "cost":
+                    print_cost(model, judge)
+                else:
+                    possible = [p for p in presets if part != "plain" or not p.startswith("IQ2")]
+                    rows = {preset: compare(judge, part, preset) for preset in possible}
+                    print_rows(f"{model}, {part}", rows)
+                    charted.setdefault(model, rows)
     if arguments.chart:
         draw_chart(arguments.chart, charted)
 
