@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..errors import MissingExtraError
 from ..qtype import QType
 
+_COMPUTE_FLAG = 16
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
 
 
@@ -77,6 +78,11 @@ class Node:
             )
 
     @property
+    def is_computed(self) -> bool:
+        """A graph also holds the branches that are not taken, with nothing valid in them."""
+        return bool(self._tensor.flags & _COMPUTE_FLAG)
+
+    @property
     def operation(self) -> str:
         return _operation_name(self._tensor.op)
 
@@ -119,7 +125,7 @@ class Watcher(ABC):
 
     @abstractmethod
     def wants(self, node: Node) -> bool:
-        """Asked of every node before it is computed."""
+        """Asked of every node that is about to be computed."""
 
     @abstractmethod
     def sees(self, node: Node) -> None:

@@ -159,7 +159,7 @@ class Runner:
                 node.check_layout()
                 self._layout_checked = True
             if asking:
-                return self.watcher.wants(node)
+                return node.is_computed and self.watcher.wants(node)
             self.watcher.sees(node)
         except Exception as error:  # it cannot pass through C
             self._failure = error

@@ -15,6 +15,9 @@ import pytest
 from ggmlq import QType, Recipe, Rule, calibrate_model, evaluate_models, quantize_file
 from ggmlq.encoding.array_checks import normalised_importance
 from ggmlq.encoding.feedback import Feedback
+from ggmlq.measuring.child import run_in_child
+from ggmlq.measuring.graph import Watcher
+from ggmlq.measuring.runner import ModelFile, Runner
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
 from testkit.peers import run
@@ -182,3 +185,29 @@ def test_stopping_leaves_no_file_and_no_process(number):
         process.send_signal(number)
     assert process.returncode == (130 if number == signal.SIGINT else -number)
     assert os.listdir() == ["in.gguf"] and not os.path.exists(f"/proc/{child}")
+
+
+class Lookups(Watcher):
+    def __init__(self):
+        self.rows = []
+
+    def wants(self, node):
+        return node.operation == "GET_ROWS" and node.source(0).name == "token_embd.weight"
+
+    def sees(self, node):
+        self.rows.append(node.source(1).read().ravel().tolist())
+
+
+def looked_up(tally):
+    runner = Runner(ModelFile("in.gguf", "in.gguf", 1))
+    runner.prepare(watched=True)
+    runner.watcher = Lookups()
+    runner.run(np.array([7, 8, 9], np.int32))
+    return runner.watcher.rows
+
+
+@peer
+def test_branches_that_are_not_taken_stay_unseen():
+    """llama.cpp's graphs have a second look-up, for batches that mix tokens with images."""
+    runnable.write_decoder("in.gguf")
+    assert run_in_child(looked_up, "in.gguf", lambda *counts: None) == [[7, 8, 9]]
