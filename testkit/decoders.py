@@ -213,3 +213,26 @@ def with_prediction_head(config, tensors):
         head[f"mtp.{norm}.weight"] = tensors["model.norm.weight"] + number
     head["mtp.fc.weight"] = np.tile(tensors[f"{layer}mlp.up_proj.weight"][:WIDTH], 2)
     return config | {"mtp_num_hidden_layers": 1}, tensors | head
+
+
+def with_layers(config, tensors, layers):
+    """The checkpoint of a model that has these layers of another."""
+    count, model_type = config["num_hidden_layers"], config["model_type"]
+    config = config | {"num_hidden_layers": len(layers)}
+    periods = {"gemma2": (SLIDING, 2), "gemma3_text": (SLIDING, 6), "qwen3_5_text": (LINEAR, 4)}
+    if "layer_types" in config:
+        config["layer_types"] = [config["layer_types"][old] for old in layers]
+    elif model_type in periods:
+        kind, period = periods[model_type]
+        config["layer_types"] = [kind if (old + 1) % period else FULL for old in layers]
+    if shared := config.get("num_kv_shared_layers"):
+        config["num_kv_shared_layers"] = sum(old >= count - shared for old in layers)
+    kept = {name: values for name, values in tensors.items() if ".layers." not in name}
+    for name, axis in (("embed_tokens_per_layer", 1), ("per_layer_model_projection", 0)):
+        if (values := kept.get(f"model.{name}.weight")) is not None:
+            runs = np.split(values, count, axis)
+            kept[f"model.{name}.weight"] = np.concatenate([runs[old] for old in layers], axis)
+    for new, old in enumerate(layers):
+        own = (name for name in tensors if f".layers.{old}." in name)
+        kept |= {name.replace(f".{old}.", f".{new}."): tensors[name].copy() for name in own}
+    return config, kept

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
+from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings
-from .family import Extras, Family, Table
+from .family import Extras, Family, Step, Table
 from .llama import llama_table
+from .steps import picked_runs
 from .tables import FEED_FORWARD, PRE_NORM, module, varied
 
 _MULTIPLIERS = {
@@ -23,6 +26,17 @@ def _multipliers(config: Settings) -> Extras:
     return Extras({key: Value.of(Kind.F32, number) for key, number in numbers.items()}, [])
 
 
+def _half(index: int) -> Step:
+    def take(tensor: LazyTensor, config: Settings) -> LazyTensor:
+        return picked_runs(tensor, 2, [index])
+
+    def put_back(tensor: LazyTensor, config: Settings) -> LazyTensor:
+        other = views.zeros(tensor.name, tensor.shape)
+        return views.stacked([other, tensor] if index else [tensor, other])
+
+    return Step(take, put_back)
+
+
 def _granite_4_table() -> Table:
     block, width, inner = "model.layers.{n}.shared_mlp", "hidden_size", "shared_intermediate_size"
     fused = f"{block}.input_linear"
@@ -36,8 +50,8 @@ def _granite_4_table() -> Table:
         table,
         changes=dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"]),
         rules=[
-            module(fused, "blk.{n}.ffn_gate", inner, width, rows=[0, inner]),
-            module(fused, "blk.{n}.ffn_up", inner, width, rows=[inner]),
+            module(fused, "blk.{n}.ffn_gate", inner, width, steps=[_half(0)]),
+            module(fused, "blk.{n}.ffn_up", inner, width, steps=[_half(1)]),
             module(f"{block}.output_linear", "blk.{n}.ffn_down", width, inner),
         ],
         metadata={"feed_forward_length": inner},

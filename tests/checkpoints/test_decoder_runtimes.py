@@ -5,9 +5,10 @@ import pytest
 
 import ggmlq
 from testkit import converter, libllama
+from testkit.cache import download
 from testkit.checkpoints import edit_json
-from testkit.decoders import CONFIGS, FULL, TOKENS, build, save, with_prediction_head
-from testkit.oracles import bpe_tokenizer, logit_error
+from testkit.decoders import CONFIGS, FULL, TOKENS, build, save, with_layers, with_prediction_head
+from testkit.oracles import MIXED_TEXT, bpe_tokenizer, llama_cpp_tokens, logit_error
 from testkit.support import float_tensors, metadata_of
 
 pytestmark = pytest.mark.peer
@@ -18,6 +19,8 @@ VARIANTS = {case: (case, {}) for case in CONFIGS} | {
     "gemma2-27b": ("gemma2", {"num_hidden_layers": 46, "query_pre_attn_scalar": 16}),
     "gemma3-own-scale": ("gemma3", {"query_pre_attn_scalar": 7, "sliding_window_pattern": 3}),
     "gemma3-capped": ("gemma3", {"final_logit_softcapping": 3.0}),
+    # With fewer, ggml's coarse GELU tips a near tie between two experts.
+    "gemma4-moe": ("gemma4-moe", {"top_k_experts": 4}),
     "gemma4-unified": ("gemma4", {"model_type": "gemma4_unified_text"}),
     "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "tie_word_embeddings": True}),
     "granite4-no-rope": ("granite4", {"position_embedding_type": "nope"}),
@@ -61,10 +64,10 @@ def logits_of(model, tokens):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
-def converted(folder, config, tensors, **options):
+def converted(folder, config, tensors):
     save(folder, config, tensors)
     bpe_tokenizer().save(str(folder / "tokenizer.json"))
-    ggmlq.quantize_file(folder, folder / "ours.gguf", "f32", threads=1, **options)
+    ggmlq.quantize_file(folder, folder / "ours.gguf", "f32", threads=1)
     return folder / "ours.gguf"
 
 
@@ -73,6 +76,7 @@ def files(tmp_path_factory):
     root = tmp_path_factory.mktemp("decoders")
     built = {name: build(case, **changes) for name, (case, changes) in VARIANTS.items()}
     built["qwen3_5"] = with_prediction_head(*built["qwen3_5"])
+    built["gemma4-pruned"] = with_layers(*built["gemma4-e"], [1, 2, 3, 5])
     return {name: converted(root / name, *checkpoint) for name, checkpoint in built.items()}
 
 
@@ -100,7 +104,7 @@ def theirs(files):
     return {name: files[name].with_name("theirs.gguf") for name in CLASSES}
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [*VARIANTS, "gemma4-pruned"])
 def test_logits_agree_with_transformers(name, files, newer_logits, tmp_path):
     model = load(files[name].parent)
     error = libllama.relative_error(newer_logits[name], logits_of(model, IDS))
@@ -132,3 +136,58 @@ def test_files_agree_with_those_of_llama_cpps_converter(name, files, theirs):
             actual = actual[: len(values)]
         np.testing.assert_allclose(actual, values, rtol=2e-7, err_msg=tensor)
     assert not ours
+
+
+@pytest.mark.parametrize(("target", "most"), [("bf16", 0.1), ("q8_0", 0.2)])
+def test_smaller_types_run(target, most, files, newer_logits):
+    paths = {case: files[case].with_name(f"{target}.gguf") for case in CONFIGS}
+    for path in paths.values():
+        ggmlq.quantize_file(path.parent, path, target, threads=1)
+    replies = libllama.run_all([libllama.Request(path, IDS) for path in paths.values()])
+    for case, reply in zip(paths, replies, strict=True):
+        assert libllama.relative_error(reply.values, newer_logits[case]) < most, case
+
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+WRAPPERS = {
+    "gemma3": ("gemma3", _VISION | {"num_attention_heads": 2}),
+    "gemma4": ("gemma4-e", _VISION | {"position_embedding_size": 8}),
+    "mistral3": ("ministral3", _VISION | {"num_attention_heads": 2, "model_type": "pixtral"}),
+    "qwen3_5": (
+        "qwen3_5",
+        {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_multimodal_model_with_an_adapter_from_peft(wrapper, folder, out):
+    import peft
+    import torch
+    import transformers
+
+    case, vision = WRAPPERS[wrapper]
+    torch.manual_seed(0)
+    text = build(case, initializer_range=0.1)[0]
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(folder)
+    bpe_tokenizer().save(str(folder / "tokenizer.json"))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    model.save_pretrained(folder.with_name("lora"))
+    report = ggmlq.quantize_file(folder, out, "f32", lora=[folder.with_name("lora")], threads=1)
+    assert len([notice for notice in report.notices if "Left out" in notice]) == 2
+    assert logit_error(out, model) < ceiling(case)
+
+
+def test_pythia(out):
+    from tokenizers import Tokenizer
+
+    folder = download("EleutherAI/pythia-160m")
+    ggmlq.quantize_file(folder, out, "f32", threads=1)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert llama_cpp_tokens(out, MIXED_TEXT) == tokenizer.encode(MIXED_TEXT).ids
+    assert logit_error(out, load(folder)) < 2e-2  # its logits share a large offset
+    out.unlink()
