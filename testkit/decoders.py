@@ -191,6 +191,8 @@ def build(case, **changes):
             tensors[name] = values * 0.2 + (is_gain or "scal" in name)
         else:
             tensors[name] = values * values.shape[-1] ** -0.5
+        if config["model_type"].startswith("gemma4") and "q_norm" in name:
+            tensors[name] *= 0.4  # nothing else scales its attention
         if name.endswith("A_log"):  # slow enough that the state matters
             tensors[name] -= 2
     return config, tensors

@@ -168,7 +168,7 @@ def test_a_multimodal_model_with_an_adapter_from_peft(wrapper, folder, out):
 
     case, vision = WRAPPERS[wrapper]
     torch.manual_seed(0)
-    text = build(case, initializer_range=0.1)[0]
+    text = build(case, initializer_range=0.1, pad_token_id=0)[0]
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     model.save_pretrained(folder)

@@ -1,11 +1,16 @@
 """The decoder families without any peer: adapters, layer edits, importance and refusals."""
 
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import ggmlq
+from ggmlq.encoding.pieces import Piece
+from ggmlq.families.steps import picked_runs, regrouped
+from ggmlq.model.views import zeros
+from ggmlq.parsing.settings import Settings
 from ggmlq.planning.estimate import Estimator
 from ggmlq.sources.spec import SourceSpec
 from testkit.builders import write_gguf
@@ -216,6 +221,22 @@ def test_a_window_that_llama_cpp_ignores_gets_a_warning(folder, out):
     for kinds, expected in (([FULL, SLIDING] * 2, True), ([FULL] * 4, False)):
         save(folder, *build("ministral", layer_types=kinds))
         assert warned(ggmlq.quantize_file(folder, out, "f32"), "1024 tokens") == expected
+
+
+def test_rearranging_reads_only_what_a_piece_needs():
+    huge, config = zeros("huge", (3 << 20, 3 << 10)), Settings({}, "config.json")
+    for tensor in (
+        regrouped(1024, 3).apply(huge, config),
+        regrouped(16, 3, columns=True).apply(huge, config),
+        picked_runs(huge, 3, [2, 0]),
+        picked_runs(huge, 3, [2, 0], columns=True),
+    ):
+        tracemalloc.start()
+        values = tensor.read_floats(Piece(1020 * tensor.columns, 1 << 16))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert values.size == 1 << 16
+        assert peak < 8 * values.nbytes
 
 
 LAYOUTS = {
