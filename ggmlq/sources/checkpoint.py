@@ -44,6 +44,8 @@ from .leftovers import under_any_prefix, unmerged_lora, warn_of_adapter_beside, 
 from .weights import SHARD_NAME, Weights, has_weights, read_weights, weights_name
 
 _UNKNOWN = "unknown"
+# Any other folder keeps its names under `arch`, even once ggmlq learns to convert it.
+_NEVER_BARE = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "whisper")
 _FILE_TYPES = {QType.F32: 0, QType.F16: 1, QType.BF16: 32}
 
 
@@ -89,10 +91,9 @@ class Converter:
             return self._of_adapter()
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint)
-        if is_multimodal(config) and self.options.arch is not None:
-            return self._bare(checkpoint)
         family = _family_for(checkpoint)
-        if mapping := mapping_of(family):
+        keeps_names = self.options.arch is not None and config.get("model_type") not in _NEVER_BARE
+        if not keeps_names and (mapping := mapping_of(family)):
             return self._mapped(checkpoint, family, mapping)
         name = image_weights_name(folder, config)
         if self.options.arch is not None:

@@ -189,5 +189,5 @@ def test_pythia(out):
     ggmlq.quantize_file(folder, out, "f32", threads=1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert llama_cpp_tokens(out, MIXED_TEXT) == tokenizer.encode(MIXED_TEXT).ids
-    assert logit_error(out, load(folder)) < 2e-2  # its logits share a large offset
+    assert logit_error(out, load(folder)) < 2e-2  # it is sensitive to ggml's coarse GELU
     out.unlink()

@@ -239,6 +239,11 @@ def test_rearranging_reads_only_what_a_piece_needs():
         assert peak < 8 * values.nbytes
 
 
+def test_arch_still_keeps_a_folders_names(folder, convert):
+    config, tensors = build("phi3")
+    assert_close(convert(save(folder, config, tensors), arch="mine"), tensors)
+
+
 LAYOUTS = {
     "older": ("language_model.model.", "language_model.lm_head.", "vision_tower.patch.weight"),
     "newer": ("model.language_model.", "lm_head.", "model.vision_tower.patch.weight"),
