@@ -109,6 +109,8 @@ class SpecialTokenFinder:
             if role not in self.found.numbers and algorithm is not Algorithm.SENTENCEPIECE:
                 added[role] = False  # llama.cpp would abort, or add a token of its own choice
             self._warn_of_contradiction(role)
+        if algorithm is Algorithm.SENTENCEPIECE_MERGES:  # as llama.cpp does whatever the file says
+            added["bos"] = "bos" in self.found.numbers
         if algorithm is Algorithm.WORDPIECE:
             self._require_berts_tokens()
 
