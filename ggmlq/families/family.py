@@ -102,6 +102,7 @@ class Family:
     # The whole name of that norm, where it lies outside the matrix's layer.
     norm_elsewhere: Callable[[Tags], str | None] = lambda tags: None
     damps_estimates: bool = False  # where the layers' gains say little about their inputs
+    embedding_sensitivity: float = 1  # as an input, relative to the usual; for size targets
     predicts_tokens: bool = True  # an encoder does not
     layer_patterns: tuple[LayerPattern, ...] = ()
     # Given the layers to keep, adapts whatever else depends on their places or their number.

@@ -6,12 +6,13 @@ from functools import cache
 from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..model.tags import Tags
-from ..model.tensor import LazyTensor, listed
+from ..model.tags import Role, Tags
+from ..model.tensor import LazyTensor, TensorInfo, listed
 from ..parsing.settings import Settings
 from ..remarks import note
 from .classifiers import model_class
 from .family import Checkpoint, Family, Table
+from .naming import ggml_tags
 from .tables import FEED_FORWARD, PRE_NORM, module, same_input
 
 _WIDTH, _INNER, _HEADS_WIDTH = "d_model", "d_ff", "num_heads * d_kv"
@@ -124,6 +125,11 @@ def _with_start_token(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     return replace(model, metadata=model.metadata | {f"t5.{key}": Value.of(Kind.U32, number)})
 
 
+def _tags(tensor: TensorInfo) -> Tags:
+    tags = ggml_tags(tensor)
+    return tags._replace(like=Role.O) if tags.part.endswith("attn_o.weight") else tags
+
+
 def _norm_before_cross_attention(tags: Tags) -> str | None:
     reads_encoder = tags.part in ("cross_attn_k.weight", "cross_attn_v.weight")
     return "enc.output_norm.weight" if reads_encoder else None
@@ -145,6 +151,7 @@ def _whole(gated: bool) -> Family:
     return Family(
         architecture="t5",
         recognises=_has_gates if gated else None,
+        tag=_tags,
         model_types=("t5",),
         variant=_layout,
         configure=_with_output_scale,
@@ -159,6 +166,8 @@ def _whole(gated: bool) -> Family:
         # T5's gains mostly undo a very uneven residual stream. Taken at face value, they doubled
         # the error of some of t5-small's query and key matrices.
         damps_estimates=True,
+        # In t5-small and flan-t5-small its errors cost a fifth to a quarter of all the layers'.
+        embedding_sensitivity=8,
         stacks={"enc.blk": "block_count", "dec.blk": "decoder_block_count"},
         shared_from_first_layer=(_POSITION_BIAS,),
     )

@@ -13,6 +13,7 @@ from testkit.encoders import add_modules
 from testkit.libllama import Request, relative_error, run_all, token_ids
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer
 from testkit.peers import run
+from testkit.support import entry
 from testkit.vocabularies import copy_files, vocabulary_file
 
 pytestmark = pytest.mark.peer
@@ -248,6 +249,13 @@ def test_the_real_flan_t5_translates(out):
     prompt = "translate English to German: How old are you?"
     options = ("-n", 12, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64)
     assert "Wie " in run("llama-completion", "-m", out, "-p", prompt, *options).stdout
+
+
+def test_a_size_target_does_not_starve_t5s_embedding():
+    """At three bits it doubles the whole model's KL divergence."""
+    report = ggmlq.quantize_file(real(FLAN_T5), None, "5bpw", dry_run=True, threads=1)
+    qtype = entry(report, "token_embd.weight").qtype
+    assert 8 * qtype.block_bytes / qtype.block_size > 4
 
 
 def test_robertas_and_the_cased_berts_own_tokens(tmp_path):

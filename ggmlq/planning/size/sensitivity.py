@@ -52,6 +52,7 @@ def _guesses(
         last_layers[stack] = max(last_layers[stack], layer or 0)
     last_layers[MAIN_STACK] -= model.count_setting("nextn_predict_layers")  # they only draft
     weights, roles_known = model.size, family_of(model).for_llama_cpp
+    as_input = _INPUT_EMBEDDING * family_of(model).embedding_sensitivity
     embedding_is_output = model.tied and predicts_tokens(model)
 
     def sensitivity(tensor: LazyTensor) -> float:
@@ -61,7 +62,7 @@ def _guesses(
         if tags.role is Role.OUTPUT:
             return _of_output(tensor, estimator)
         if tags.role is Role.EMBEDDING:
-            return _INPUT_EMBEDDING + (_of_output(tensor, estimator) if embedding_is_output else 0)
+            return as_input + (_of_output(tensor, estimator) if embedding_is_output else 0)
         of_role = _FUSED_QKV if tags.role is Role.QKV else _BY_ROLE[tags.role]
         value = of_role * _share(tensor) / totals[_pool(tensor)]
         if tags.role in (Role.GATE, Role.UP, Role.DOWN) and tags.layer is not None:
