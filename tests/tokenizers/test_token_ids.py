@@ -8,6 +8,7 @@ from ggmlq.tokenizers.bpe import byte_letters
 from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
 from testkit.cache import download
 from testkit.checkpoints import write_json
+from testkit.libllama import token_ids
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer, corpus, llama_cpp_tokens
 from testkit.vocabularies import copy_files, tekken, vocabulary_file
 
@@ -136,4 +137,4 @@ def test_real_vocabularies_from_either_file(repository, older_file, rows, text, 
     older = copy_files(source, tmp_path / "older", older_file, "tokenizer_config.json")
     path, keys, warnings = vocabulary_file(newer, rows)
     assert vocabulary_file(older, rows)[1:] == (keys, warnings) and not warnings
-    assert llama_cpp_tokens(path, text) == own_ids(source, text)
+    assert token_ids(path, text) == own_ids(source, text)  # llama-tokenize adds no lone EOS
