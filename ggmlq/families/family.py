@@ -65,7 +65,7 @@ class LayerPattern(NamedTuple):
     first: bool = False  # that layer starts each period; otherwise it ends it
     adjustable: bool = False  # every llama.cpp that runs it takes any period from `key`
     must_occur: bool = False  # llama.cpp aborts on a model that has no such layer
-    needs: str = ""  # a key without which all layers are alike
+    switch: str = ""  # a key whose value 0 makes all layers alike
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -212,7 +212,7 @@ GEMMA3 = Family(
     finish=_without_idle_scale,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
-    layer_patterns=(sliding_window(6)._replace(adjustable=True, needs=_WINDOW),),
+    layer_patterns=(sliding_window(6)._replace(adjustable=True, switch=_WINDOW),),
     before_layer_edit=_keep_attention_scale,
 )
 FAMILIES = [GEMMA2, GEMMA3]

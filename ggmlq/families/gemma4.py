@@ -237,6 +237,8 @@ def _extras(config: Settings) -> Extras:
 
 def _before_layer_edit(model: LazyModel, layers: Sequence[int]) -> LazyModel:
     count, prefix = model.layer_count, model.architecture
+    if list(layers) == list(range(count)):
+        return model
     sliding = model.setting(f"{prefix}.{_PATTERN}")
     if not isinstance(sliding, list) or len(sliding) != count:
         raise layer_refusal(model, f"{prefix}.{_PATTERN} has no flag for each layer")

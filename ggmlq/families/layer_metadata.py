@@ -68,7 +68,7 @@ def _new_period(model: LazyModel, pattern: LayerPattern, layers: Sequence[int]) 
     stated = model.metadata.get(f"{model.architecture}.{pattern.key}")
     is_array = stated is not None and stated.kind is Kind.ARRAY
     period = model.count_setting(pattern.key, pattern.period)
-    if is_array or period <= 1 or (pattern.needs and not model.count_setting(pattern.needs)):
+    if is_array or period <= 1 or model.count_setting(pattern.switch, 1) == 0:
         return None
     special = 0 if pattern.first else period - 1
     patterned = model.layer_count - model.count_setting("nextn_predict_layers")
