@@ -1,0 +1,1 @@
+"""Removing neurons and heads from a model, and zeroing weights and channels."""
