@@ -175,7 +175,8 @@ def with_keys(architecture, **keys):
     "architecture, keys, fine, wrong",
     [
         ("gemma2", {}, "0-3,6-10", "0,2-11"),
-        ("gemma3", {}, "6-11,0-4", "0-3,6-11"),
+        ("gemma3", {}, "6-11,0-4", "0-3,5-11"),
+        ("gemma3", {}, "0-3,6-11", "5,0-4"),
         ("gemma3", {"attention__sliding_window_pattern": 3}, "0-2,6-11", "1-11"),
         ("modern-bert", {}, "0,2,1,3-11", "1-11"),
         ("qwen35", {}, "0-3,8-11", "0-1,3-11"),
