@@ -74,9 +74,10 @@ class FileWriter:
             product.facts |= {"target": rung.label, "bits_per_weight": report.bits_per_weight}
             for warning in report.warnings:
                 labels_by_warning.setdefault(warning, []).append(rung.label)
-            for notice in report.notices:
-                note(notice)
         self.record.save()
+        for notice in remarks[0].notices:  # those about one file are detail that a release omits
+            if all(notice in other.notices for other in remarks):
+                note(notice)
         for warning, labels in labels_by_warning.items():
             warn(warning if len(labels) == len(rungs) else f"{', '.join(labels)}: {warning}")
 

@@ -119,15 +119,18 @@ class Measurer:
 
     @cached_property
     def _calibration_inputs(self) -> str:
-        return digest(self._split_texts[0], self.tokens, self.identity.calibration_name)
+        return digest(self._split_texts[0], self.tokens)
 
     def finished_calibration(self) -> Product | None:
         return self.record.finished(CALIBRATION, self.weights, self._calibration_inputs)
 
     def calibrate(self) -> None:
-        if not (self.calibrates and self.can_run) or self.finished_calibration():
-            return
         name = self.identity.calibration_name
+        if self.calibrates and self.finished_calibration():
+            self.record.rename(CALIBRATION, name)  # the model may have been given another
+            return
+        if not (self.calibrates and self.can_run):
+            return
         self.record.claim([name])
         paths = [self._saved(n, text) for n, text in enumerate(self._split_texts[0], 1)]
         with self._skipped_on_failure():
@@ -164,7 +167,7 @@ class Measurer:
             origin += " that calibration did not see" if self.calibrates else ""
         elif self.texts:
             note("The text is too short to hold a part out, so the files are not evaluated on it.")
-        paths = [self.record.path(next(iter(product.stamps))) for product in waiting]
+        paths = [self.record.path(product.name) for product in waiting]
         with self._skipped_on_failure():
             report = evaluate_models(
                 self.spec.path, paths, text=text, tokens=tokens, **self._keywords

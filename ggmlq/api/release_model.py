@@ -134,8 +134,8 @@ class _Release:
 
     @property
     def imatrix(self) -> str | None:
-        if self._measurer.calibrates and self._measurer.finished_calibration():
-            return self._record.path(self._measurer.identity.calibration_name)
+        if self._measurer.calibrates and (product := self._measurer.finished_calibration()):
+            return self._record.path(product.name)
         return self._options.imatrix
 
     @property
@@ -197,7 +197,7 @@ def _current_files(record: Record, inputs: str) -> list[Product]:
     """An earlier run's other targets stay on the card, unless the model has changed since."""
     files = [product for product in record.products.values() if "target" in product.facts]
     current = [file for file in files if file.inputs == inputs and record.is_intact(file)]
-    if stale := [next(iter(file.stamps)) for file in files if file not in current]:
+    if stale := [file.name for file in files if file not in current]:
         warn(
             f"Left off the card, since they or what they were made from have changed: "
             f"{printable(', '.join(stale))}. Delete them before uploading, or name their targets."

@@ -27,6 +27,7 @@ def divergence_chart(files: Sequence[tuple[str, Measured]], original: str, form:
     """Each file comes with its label. `form` is png, svg or pdf."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.ticker import NullFormatter
 
     image = io.BytesIO()
     with rc_context({"text.parse_math": False}):
@@ -46,6 +47,10 @@ def divergence_chart(files: Sequence[tuple[str, Measured]], original: str, form:
             title=f"against {printable(original)}",
         )
         axes.margins(0.15)
+        # The usual labels of a logarithmic axis are formulas, which are switched off above.
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else NullFormatter())
         axes.grid(alpha=0.3, which="both")
         figure.savefig(image, format=form)
     return image.getvalue()

@@ -1,5 +1,6 @@
 """The `metadata` option: keys to set or remove, from a JSON or TOML file or from a mapping."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
@@ -106,7 +107,9 @@ def _fits(item: object, kind: Kind) -> bool:
         return kind is Kind.BOOL and isinstance(item, bool)
     if kind is Kind.STRING:
         return isinstance(item, str)
-    return isinstance(item, Real if kind in _FLOATS else Integral)
+    if kind in _FLOATS:
+        return isinstance(item, Integral) or (isinstance(item, Real) and math.isfinite(item))
+    return isinstance(item, Integral)
 
 
 def _kind_for(items: list[Any], is_list: bool) -> Kind:

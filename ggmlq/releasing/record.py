@@ -43,6 +43,11 @@ class Product:
     facts: dict[str, float | str] = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        """Of its first file."""
+        return next(iter(self.stamps))
+
+    @property
     def nbytes(self) -> int:
         return sum(size for size, _ in self.stamps.values())
 
@@ -104,6 +109,16 @@ class Record:
         stamps = {name: stamp(self.path(name)) for name in names}
         self.products[key] = Product(inputs, own_inputs, stamps)
         return self.products[key]
+
+    def rename(self, key: str, name: str) -> None:
+        """For a product of one file."""
+        product = self.products[key]
+        if product.name != name:
+            self.claim([name])
+            os.replace(self.path(product.name), self.path(name))
+            self.claimed.remove(name)
+            product.stamps = {name: stamp(self.path(name))}
+            self.save()
 
     def remove(self, key: str, but: Container[str] = ()) -> None:
         """A file that somebody has changed stays, and is theirs from now on."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
-from ..errors import BadValueError, GgmlqError, option, printable, quoted
+from ..errors import BadValueError, GgmlqError, option, quoted
 from ..families.registry import family_of
 from ..model.model import Container, LazyModel
-from ..model.tensor import LazyTensor
+from ..model.tensor import LazyTensor, listed
 from ..planning import targets
 from ..planning.inputs import Inputs
 from ..planning.options import Options
@@ -18,7 +18,7 @@ from ..planning.planner import inputs_for, make_plan
 from ..planning.recipes.recipe import Recipe
 from ..planning.size.fitting import SizeFit
 from ..planning.size.target import parse_size
-from ..planning.weighting import Weighting, needs_imatrix
+from ..planning.weighting import Weighting
 from ..qtype import QType
 from ..remarks import collecting, note
 from .identity import as_file_name
@@ -111,7 +111,9 @@ class Sketcher:
 
     def _sketch(self, recipe: Recipe) -> tuple[str, int]:
         """The preset's name, and the file's size. Importance that is yet to come is assumed."""
-        options = replace(self.options, allow_estimated_importance=True, dry_run=True)
+        options = replace(
+            self.options, allow_estimated_importance=self.will_calibrate, dry_run=True
+        )
         spec = inputs_for(self.inputs.spec.source, self.inputs.source, recipe, options)
         model = self.inputs.source
         for edit in spec.edits:
@@ -120,14 +122,13 @@ class Sketcher:
         size = parse_size(targets.target_text(recipe.base))
         if size is None or model.container is Container.LEGACY:
             plan = make_plan(inputs, "sketch", recipe, options)
-            self._check_importance(plan)
+            self._check_importance(plan, Weighting(inputs, options))
             return plan.base, plan.layouts[0].size
 
         plan = make_plan(inputs, "sketch", replace(recipe, base="F16"), options)
         if recipe.rules:  # only the real plan knows which tensors they leave to the size
             return plan.base, size.budget(model.size)
         header = plan.layouts[0].size - sum(decision.nbytes for decision in plan.decisions)
-        options = replace(options, allow_estimated_importance=self.will_calibrate)
         fit = SizeFit(
             size,
             model,
@@ -137,13 +138,16 @@ class Sketcher:
         )
         return plan.base, fit.check_from_headers()
 
-    def _check_importance(self, plan: Plan) -> None:
-        converted = (decision.qtype for decision in plan.decisions if decision.converts)
-        if not self._has_imatrix and any(needs_imatrix(qtype, plan.base) for qtype in converted):
+    def _check_importance(self, plan: Plan, weighting: Weighting) -> None:
+        converted = (decision for decision in plan.decisions if decision.converts)
+        lacking = [
+            d.tensor for d in converted if weighting.is_lacking(d.tensor, d.qtype, plan.base)
+        ]
+        if lacking:
             raise BadValueError(
-                f"{plan.base} would be very poor without a calibration, and "
-                f"{printable(self.inputs.source.path)} cannot be calibrated here. Leave that "
-                f"target out, or pass {option('imatrix', 'FILE')}."
+                f"{plan.base} would be very poor without a calibration, and there is none for "
+                f"{listed(lacking, 2)}. Leave that target out, or pass an {option('imatrix')} that "
+                "covers them."
             )
 
 

@@ -10,6 +10,8 @@ from ggmlq.model.naming import parts_of
 from ggmlq.sources.description import _for_tokenizer
 from testkit.cache import download
 from testkit.checkpoints import adapter, checkpoint, edit_json, random_tensors, write_json
+from testkit.oracles import random_model
+from testkit.peers import run
 from testkit.support import metadata_of, warned
 
 CARD = """\
@@ -175,3 +177,13 @@ def test_the_keys_are_those_of_llama_cpps_converter(tmp_path):
     theirs = {key: field.value for key, field in writer.kv_data[0].items()}
     assert theirs["general.license"] == "apache-2.0"
     assert {key: ours.get(key) for key in theirs} == theirs
+
+
+@pytest.mark.peer
+def test_llama_cpp_starts_from_the_sampling_defaults(folder, out):
+    random_model(folder, "llama")
+    write_json(folder / "generation_config.json", SAMPLING)
+    ggmlq.quantize_file(folder, out, "f32")
+    log = run("llama-completion", "-m", out, "-p", "a", "-n", 1, "-t", 1, "-c", 64, "-v").stderr
+    for setting in ("temp = 0.250", "top_k = 20", "top_p = 0.500", "repeat_penalty = 1.500"):
+        assert setting in log

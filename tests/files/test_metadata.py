@@ -69,6 +69,7 @@ def test_null_removes_and_override_kv_wins():
         ({"general.version": 2}, "takes a string"),
         ({"general.name": ["a"]}, "one value"),
         ({"general.sampling.top_k": 0.5}, "whole number"),
+        ({"general.sampling.temp": float("nan")}, "takes a number"),
         ({"general.base_model.count": -1}, "U32"),
         ({"my.list": [1, "a"]}, "list of one kind"),
         ({"my.list": [[1]]}, "list of one kind"),

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from collections import Counter, namedtuple
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import ggmlq
 from ggmlq import quantize_file, release_model
 from ggmlq.containers.input_file import InputFile
 from ggmlq.measuring import child
+from ggmlq.measuring.chart import divergence_chart
 from ggmlq.releasing.files import ReleasedFile, recommended
 from testkit.builders import importances, legacy_bytes, transformer, write_gguf, write_imatrix
 from testkit.checkpoints import adapter, checkpoint, write_json
@@ -103,6 +105,8 @@ def test_the_ladder_suits_the_model():
     usual = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M"]
     assert ladder("plain") == usual
     assert ladder("weighted", imatrix=imatrix) == [*usual, "IQ3_XS", "IQ2_M"]
+    write_imatrix(imatrix, dict(list(importances(tensors).items())[:20]))
+    assert "IQ2_M" not in ladder("half-weighted", imatrix=imatrix)
     write_gguf("in.gguf", *transformer(width=288, rows=32))
     assert ladder("odd")[:4] == ["Q8_0", "6.5bpw", "5.5bpw", "5bpw"]
     write_gguf("in.gguf", *transformer(width=172))
@@ -334,6 +338,20 @@ def test_calibrated_evaluated_and_continued(monkeypatch):
     assert kept(again) == {"Q8_0": True, "Q5_0": False, "Q4_0": True}
     assert [file.mean_kld for file in again.files[::2]] == [f.mean_kld for f in report.files]
     assert again.files[0].mean_kld < again.files[1].mean_kld < again.files[2].mean_kld
+
+    monkeypatch.setattr(child, "find_spec", lambda name: None)
+    release_model("in.gguf", "out", "q8_0", **options | {"metadata": {"general.name": "New 1M"}})
+    assert {"New-1M-Q8_0.gguf", "New-1M.imatrix.gguf"} < set(models())
+    assert {"Tiny-1M-Q8_0.gguf", "Tiny-1M.imatrix.gguf"}.isdisjoint(models())
+    assert "not measured" in card() and not os.path.exists(report.chart)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("least", [0.1, 0.001])
+def test_the_charts_axis_has_plain_numbers(least):
+    file = ReleasedFile(target="", paths=(), nbytes=1, bits_per_weight=1, kept=False, mean_kld=0.3)
+    chart = divergence_chart([("$a$", file), ("b", replace(file, mean_kld=least))], "", "svg")
+    assert b"<!-- 0.1 -->" in chart and b"<!-- $a$ -->" in chart and b"mathdefault" not in chart
 
 
 @pytest.mark.peer
