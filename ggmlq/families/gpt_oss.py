@@ -12,7 +12,7 @@ from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tags import Tags
-from ..model.tensor import LazyTensor, TensorInfo
+from ..model.tensor import LazyTensor, TensorInfo, Tensors
 from ..parsing.settings import Settings
 from ..qtype import QType
 from ..remarks import note
@@ -42,6 +42,7 @@ _BLOCK = np.dtype([("exponent", "u1"), ("front", "<u8"), ("back", "<u8")])
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 _NIBBLE = np.uint64(4)
 _NO_NUMBER = 255
+_BLOCKS_AT_ONCE = 4096  # larger temporaries go back to the system each time, which is slow
 
 
 def _table() -> Table:
@@ -111,28 +112,26 @@ def _prepare(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTenso
         if kind == "_scales" and f"{stem}_blocks" in by_name:
             continue
         if kind in ("_blocks", "_scales"):
-            stack = _repacked(stem, by_name, where)
+            blocks, scales = (_halves(x, projection, where) for x in _mxfp4(stem, by_name, where))
+            stacks = {x: _repacked(blocks[x], scales[x], where) for x in blocks}
         elif len(tensor.shape) != (2 if kind else 3) or not tensor.size:
             raise misshapen(where, tensor, "and is no stack of experts")
         else:
-            stack = tensor if kind else views.each_transposed(tensor)
+            stacks = _halves(tensor if kind else views.each_transposed(tensor), projection, where)
         role = "bias" if kind == "_bias" else "weight"
-        if projection == "down":
-            tensors.append(replace(stack, name=f"{stem}.{role}"))
-            continue
-        if stack.shape[1] % 2:
-            raise misshapen(where, tensor, "which does not halve into a gate and an up projection")
-        for first, half in enumerate(("gate", "up")):
-            name = f"{owner}.{half}_proj.{role}"
-            tensors.append(replace(views.runs_in_each(stack, 2, first, 1), name=name))
+        tensors += [replace(stack, name=f"{owner}.{x}_proj.{role}") for x, stack in stacks.items()]
     return tensors
 
 
-def _repacked(stem: str, stored: dict[str, LazyTensor], where: str) -> LazyTensor:
-    """The same codes and exponents in GGML's order.
+def _halves(stack: LazyTensor, projection: str, where: str) -> Tensors:
+    if projection == "down":
+        return {"down": stack}
+    if stack.shape[1] % 2:
+        raise misshapen(where, stack, "which does not halve into a gate and an up projection")
+    return {x: views.runs_in_each(stack, 2, first, 1) for first, x in enumerate(("gate", "up"))}
 
-    A checkpoint's byte j holds codes 2j and 2j + 1 of its block, and GGML's j and j + 16.
-    """
+
+def _mxfp4(stem: str, stored: Tensors, where: str) -> tuple[LazyTensor, LazyTensor]:
     for name in (f"{stem}_blocks", f"{stem}_scales"):
         if name not in stored:
             raise BadValueError(
@@ -143,18 +142,28 @@ def _repacked(stem: str, stored: dict[str, LazyTensor], where: str) -> LazyTenso
     blocks, scales = stored[f"{stem}_blocks"], stored[f"{stem}_scales"]
     if len(scales.shape) != 3 or not scales.size or blocks.shape != (*scales.shape, 16):
         raise misshapen(where, blocks, f"which is not 16 bytes for each of {scales.shape} scales")
+    return blocks, scales
+
+
+def _repacked(blocks: LazyTensor, scales: LazyTensor, where: str) -> LazyTensor:
+    """The same codes and exponents in GGML's order.
+
+    A checkpoint's byte j holds codes 2j and 2j + 1 of its block, and GGML's j and j + 16.
+    """
 
     def read(piece: Piece) -> Bytes:
-        first, count = piece.start // 32, piece.size // 32
-        exponents = scales.read(Piece(first, count)).view("<i2")
-        if (exponents == _NO_NUMBER).any():
-            raise misshapen(where, scales, "and holds a NaN. Download the model again")
-        pairs = blocks.read(Piece(16 * first, 16 * count)).view("<u8").reshape(count, 4)
-        codes = (pairs | pairs << _NIBBLE) & _LOW_NIBBLES  # one in each byte
-        out = np.empty(count, _BLOCK)
-        out["exponent"] = exponents
-        out["front"] = codes[:, 0] | codes[:, 2] << _NIBBLE
-        out["back"] = codes[:, 1] | codes[:, 3] << _NIBBLE
+        first, out = piece.start // 32, np.empty(piece.size // 32, _BLOCK)
+        out["exponent"] = scales.read(Piece(first, len(out))).view("<i2")
+        if (out["exponent"] == _NO_NUMBER).any():
+            raise BadValueError(
+                f"{where}: tensor {quoted(scales.name)} holds a NaN. Download the model again."
+            )
+        for start in range(0, len(out), _BLOCKS_AT_ONCE):
+            part = out[start : start + _BLOCKS_AT_ONCE]
+            pairs = blocks.read(Piece(16 * (first + start), 16 * len(part))).view("<u8")
+            codes = ((pairs | pairs << _NIBBLE) & _LOW_NIBBLES).reshape(-1, 4)  # one in each byte
+            part["front"] = codes[:, 0] | codes[:, 2] << _NIBBLE
+            part["back"] = codes[:, 1] | codes[:, 3] << _NIBBLE
         return out.view(np.uint8)
 
     shape = (*scales.shape[:2], 32 * scales.shape[2])

@@ -46,6 +46,7 @@ from testkit.support import (
 
 ONE_BY_ONE = [name for name in SETTINGS if name != "gpt_oss"]
 PROJECTIONS = ("gate", "up", "down")
+INNER_OF_PIECES = 2080  # a stack then takes two pieces, which meet inside an expert
 DOWN = "blk.1.ffn_down_exps.weight"
 
 
@@ -61,6 +62,16 @@ def test_experts_one_by_one_or_fused(model_type, folder, convert):
         assert np.array_equal(converted[f"blk.2.ffn_{x}_exps.weight"], stack(tensors, 2, x))
     save(folder, fused(tensors))
     assert_close(convert(folder), converted)
+
+
+@pytest.mark.parametrize("form", [dict, fused])
+def test_stacks_of_several_pieces(form, folder, convert):
+    write_settings(folder, "mixtral", num_hidden_layers=1, intermediate_size=INNER_OF_PIECES)
+    tensors = random_tensors(shapes_of("mixtral", layers=1, inner=INNER_OF_PIECES))
+    save(folder, form(tensors))
+    converted = convert(folder)
+    for x in PROJECTIONS:
+        assert np.array_equal(converted[f"blk.0.ffn_{x}_exps.weight"], stack(tensors, 0, x))
 
 
 def test_experts_go_by_their_numbers_and_may_differ_in_type(folder, convert):
@@ -132,22 +143,22 @@ def test_fp8_experts_get_their_blocks_scales(form, folder, convert):
 
 @pytest.fixture
 def gpt_oss(folder):
-    """The floats that its MXFP4 stands for."""
     tensors = mixture(folder, "gpt_oss", quantization_config={"quant_method": "mxfp4"})
-    published, floats = as_mxfp4(tensors)
+    save(folder, as_mxfp4(tensors)[0])
+
+
+def test_mxfp4_is_repacked_without_loss(folder, convert):
+    write_settings(folder, "gpt_oss", num_hidden_layers=2, intermediate_size=INNER_OF_PIECES)
+    published, floats = as_mxfp4(random_tensors(shapes_of("gpt_oss", 2, inner=INNER_OF_PIECES)))
     save(folder, published)
-    return floats
-
-
-def test_mxfp4_is_repacked_without_loss(gpt_oss, folder, convert):
     converted, experts = convert(folder), "model.layers.1.mlp.experts"
-    both, biases = gpt_oss[f"{experts}.gate_up_proj"], gpt_oss[f"{experts}.gate_up_proj_bias"]
+    both, biases = floats[f"{experts}.gate_up_proj"], floats[f"{experts}.gate_up_proj_bias"]
     for first, x in enumerate(("gate", "up")):
         weights = both[..., first::2].swapaxes(1, 2)
         assert np.array_equal(converted[f"blk.1.ffn_{x}_exps.weight"], weights)
         assert np.array_equal(converted[f"blk.1.ffn_{x}_exps.bias"], biases[:, first::2])
-    assert np.array_equal(converted[DOWN], gpt_oss[f"{experts}.down_proj"].swapaxes(1, 2))
-    save(folder, gpt_oss)
+    assert np.array_equal(converted[DOWN], floats[f"{experts}.down_proj"].swapaxes(1, 2))
+    save(folder, floats)
     assert_close(convert(folder), converted)
 
 
@@ -348,7 +359,8 @@ def test_adapters_on_modules(model_type, folder, tmp_path, convert):
 @pytest.mark.parametrize(
     ("model_type", "version"), [("qwen3_moe", "0.19.0"), ("mixtral", "0.18.1"), ("gpt_oss", "0.17")]
 )
-def test_adapters_on_fused_parameters(model_type, version, folder, tmp_path, convert):
+def test_adapters_on_fused_parameters(model_type, version, folder, tmp_path, convert, monkeypatch):
+    monkeypatch.setattr("ggmlq.transforms.lora_experts._BAND_WEIGHTS", 3 * 4 * WIDTH)  # 3 experts
     tensors = mixture(folder, model_type, layers=2)
     tensors = tensors if model_type == "gpt_oss" else fused(tensors)
     experts, is_new = "model.layers.1.mlp.experts", version == "0.19.0"
