@@ -168,10 +168,12 @@ def row_runs(matrix: LazyTensor, period: int, first: int, count: int) -> LazyTen
         return sliced(matrix, index * period + first, index * period + first + count)
 
     def rows(top: int, stop: int) -> Bytes:
-        index, row = np.divmod(np.arange(top, stop), count)
-        return _picked_rows(matrix, index * period + first + row)
+        low, high = top // count, -(-stop // count)
+        periods = stored_rows(matrix, low * period, high * period).reshape(high - low, period, -1)
+        kept = np.ascontiguousarray(periods[:, first : first + count])
+        return kept.reshape((high - low) * count, -1)[top - low * count : stop - low * count]
 
-    if nbytes(matrix.qtype, (period - count) * row_width(matrix.shape)) > _GAP_WORTH_A_READ:
+    if nbytes(matrix.qtype, period * row_width(matrix.shape)) > _GAP_WORTH_A_READ:
         return replace(stack_of(runs, run), shape=(runs * count, *rest))
     return from_rows(matrix, (runs * count, *rest), matrix.qtype, rows)
 
@@ -181,12 +183,6 @@ def runs_in_each(stack: LazyTensor, period: int, first: int, count: int) -> Lazy
     matrices, rows, *rest = stack.shape
     runs = row_runs(replace(stack, shape=(matrices * rows, *rest)), period, first, count)
     return replace(runs, shape=(matrices, rows // period * count, *rest))
-
-
-def _picked_rows(tensor: LazyTensor, wanted: NDArray[Any]) -> Bytes:
-    """For rows that lie close together."""
-    low = int(wanted.min())
-    return np.asarray(stored_rows(tensor, low, int(wanted.max()) + 1)[wanted - low])
 
 
 def rotary_order(tensor: LazyTensor, heads: int, *, undo: bool = False) -> LazyTensor:
@@ -199,7 +195,9 @@ def rotary_order(tensor: LazyTensor, heads: int, *, undo: bool = False) -> LazyT
         return np.asarray(head * size + outer + inner * (2 if undo else size // 2))
 
     def rows(first: int, stop: int) -> Bytes:
-        return _picked_rows(tensor, order(np.arange(first, stop)))
+        wanted = order(np.arange(first, stop))
+        low = int(wanted.min())
+        return np.asarray(stored_rows(tensor, low, int(wanted.max()) + 1)[wanted - low])
 
     return _reordered(from_rows(tensor, tensor.shape, tensor.qtype, rows), tensor, order)
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import ggmlq
+from ggmlq.encoding.pieces import Piece
+from ggmlq.model import views
 from testkit.checkpoints import (
     adapter,
     assert_close,
@@ -72,6 +74,18 @@ def test_stacks_of_several_pieces(form, folder, convert):
     converted = convert(folder)
     for x in PROJECTIONS:
         assert np.array_equal(converted[f"blk.0.ffn_{x}_exps.weight"], stack(tensors, 0, x))
+
+
+@pytest.mark.parametrize("width", [3, 2000])
+def test_any_piece_of_runs_of_rows(width):
+    values = np.arange(2 * 10 * width, dtype=np.float32).reshape(2, 10, width)
+    runs = views.runs_in_each(views.constant("x", values), period=5, first=1, count=3)
+    expected = values.reshape(4, 5, width)[:, 1:4].ravel()
+    assert runs.shape == (2, 6, width)
+    for start, stop in np.sort(
+        np.random.default_rng(0).integers(0, runs.size + 1, (40, 2))
+    ).tolist():
+        assert np.array_equal(runs.read_floats(Piece(start, stop - start)), expected[start:stop])
 
 
 def test_experts_go_by_their_numbers_and_may_differ_in_type(folder, convert):
@@ -432,5 +446,5 @@ def peak_memory(form, folder, out, experts):
 
 @pytest.mark.parametrize("form", ["one by one", "fused", "mxfp4"])
 def test_no_stack_is_held_in_memory(form, folder, out):
-    few, many = (peak_memory(form, folder, out, experts) for experts in (4, 28))
+    _, few, many = (peak_memory(form, folder, out, n) for n in (2, 4, 28))  # the first imports
     assert many < few + (2 << 20)
