@@ -13,7 +13,7 @@ import numpy as np
 from ggmlq.encoding.backends import backend
 from testkit.peers import UnavailableError
 
-from . import files, kernels
+from . import cores, files, kernels, large_model
 
 PARTS = {
     "formulas": kernels.formulas,
@@ -26,6 +26,9 @@ PARTS = {
     "large": files.large_files,
     "checkpoints": files.checkpoints,
     "planning": files.planning,
+    "1.7B": large_model.beside_llama_quantize,
+    "cold": large_model.cold_cache,
+    "gil": cores.gil_share,
 }
 
 

@@ -19,7 +19,7 @@ from .files import scratch
 from .subjects import SUBJECTS
 from .tables import print_table
 
-_INTERVAL_MICROSECONDS = 173  # a prime, so that it keeps step with nothing
+_INTERVAL_MICROSECONDS = 499  # a prime, so that it keeps step with nothing
 _ADAPTER_RANK = 16
 
 

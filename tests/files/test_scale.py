@@ -226,9 +226,9 @@ def test_a_size_target_looks_past_rows_of_zeros(empty):
     assert bits_by_name(tensors, "5.6bpw")["t0.weight"] >= 4.5
 
 
-@pytest.mark.parametrize("key", [{"bert.attention.causal": False}, {"bert.pooling_type": 1}])
+@pytest.mark.parametrize("key", [{"new.attention.causal": False}, {"new.pooling_type": 1}])
 def test_an_encoders_embedding_is_no_output_matrix(key):
-    tensors, metadata = transformer("bert", layers=4, rows=64, tied=True)
+    tensors, metadata = transformer("new", layers=4, rows=64, tied=True)
     as_output = bits_by_name(tensors, "6bpw", metadata)["token_embd.weight"]
     assert bits_by_name(tensors, "6bpw", metadata | key)["token_embd.weight"] < as_output
 
