@@ -7,11 +7,12 @@ import sys
 from ..api.release_model import release_model
 from ..api.release_report import ReleaseReport
 from ..errors import printable
+from ..parsing.byte_sizes import size_text
 from ..releasing.card import measures
 from .arguments import running_keywords
 from .progress import progress_bars
 from .streams import print_remarks
-from .tables import counted, print_fields, print_json, print_table, print_wrapped, size_text
+from .tables import counted, print_fields, print_json, print_table, print_wrapped
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 # Reading, merging, encoding and measuring many rows in one call, in steps that stay in the cache.
 
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 cdef extern from * nogil:
     """
@@ -15,6 +16,16 @@ cdef extern from * nogil:
 
 cdef enum:
     F32 = 0
+
+
+cdef void add_outcome(ggmlq_outcome *total, const ggmlq_outcome *part) noexcept nogil:
+    total.difference.signal += part.difference.signal
+    total.difference.noise += part.difference.noise
+    total.difference.not_finite += part.difference.not_finite
+    total.difference.largest_error = max(total.difference.largest_error,
+                                         part.difference.largest_error)
+    for code in range(GGMLQ_BINS):
+        total.counts[code] += part.counts[code]
 
 
 cdef class RowReader:
@@ -102,47 +113,40 @@ cdef class RowReader:
 
     def encode(self, uint8_t[::1] out not None, int type, const float[::1] importance, int effort,
                FeedbackPlan feedback):
-        """Returns the sums that `compare` gives, and the counts of codes, or zeros for floats."""
+        """Returns what `convert_and_measure` does."""
         cdef size_t first = 0, count, culprit = 0, out_row = <size_t>out.shape[0] // self.rows
         cdef ggmlq_importance weights = as_importance(importance)
         cdef ggmlq_blocks source, encoded
-        cdef ggmlq_difference total = ggmlq_difference(0, 0, 0, 0), part
-        cdef uint64_t counts[GGMLQ_BINS]
-        cdef uint64_t all_counts[GGMLQ_BINS]
+        cdef ggmlq_outcome total, part
         cdef ggmlq_status status
         cdef void *plan = NULL
         cdef void *scratch = NULL
         if feedback is not None:
             plan, scratch = feedback.plan, allocate(feedback.sizes.scratch_to_convert)
         with nogil:
-            for code in range(GGMLQ_BINS):
-                all_counts[code] = 0
+            memset(&total, 0, sizeof(total))
             while first < self.rows:
                 count = min(self.step, self.rows - first)
                 if not self.fetch(first, count, False, &source):
                     break
                 encoded = ggmlq_blocks(type, &out[first * out_row], count * out_row)
-                if plan != NULL:
+                if plan == NULL:
+                    status = ggmlq_convert_and_measure(self.kernels, source, type,
+                                                       <void *>encoded.data, encoded.bytes, weights,
+                                                       effort, &part, &culprit)
+                else:
                     status = ggmlq_convert_with_feedback(self.kernels, source, type,
                                                          <void *>encoded.data, encoded.bytes, plan,
                                                          scratch, effort, &culprit)
-                else:
-                    status = ggmlq_convert(self.kernels, source, type, <void *>encoded.data,
-                                           encoded.bytes, weights, ggmlq_search(effort, NULL), False,
-                                           &culprit)
                 if status != GGMLQ_OK:
                     break
-                ggmlq_compare(self.kernels, source, encoded, ggmlq_importance(NULL, 0), &part)
-                total.signal += part.signal
-                total.noise += part.noise
-                total.largest_error = max(total.largest_error, part.largest_error)
-                total.not_finite += part.not_finite
-                if ggmlq_histogram(self.kernels, encoded, counts) == GGMLQ_OK:
-                    for code in range(GGMLQ_BINS):
-                        all_counts[code] += counts[code]
+                if plan != NULL:
+                    ggmlq_compare(self.kernels, source, encoded, ggmlq_importance(NULL, 0),
+                                  &part.difference)
+                    ggmlq_histogram(self.kernels, encoded, part.counts)
+                add_outcome(&total, &part)
                 first += count
             free(scratch)
         if first < self.rows:
             return None
-        sums = total.signal, total.noise, total.largest_error, total.not_finite
-        return sums, [all_counts[i] for i in range(GGMLQ_BINS)]
+        return as_tuple(total.difference), [total.counts[i] for i in range(GGMLQ_BINS)]

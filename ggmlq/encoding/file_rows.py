@@ -15,7 +15,7 @@ from ..qtype import QType, is_quantized, nbytes
 from . import _kernels
 from .array_checks import Bytes, Floats
 from .backends import backend
-from .codec import Conversion, Difference
+from .codec import Conversion, Difference, Measured
 from .pieces import Piece
 
 RowNumbers = NDArray[np.int64]
@@ -54,9 +54,7 @@ class FileRows:
             factors=(lambda rows: factors(order(rows))) if factors else None,
         )
 
-    def encode(
-        self, conversion: Conversion, piece: Piece
-    ) -> tuple[Bytes, Difference, list[int] | None] | None:
+    def encode(self, conversion: Conversion, piece: Piece) -> Measured | None:
         target, feedback = conversion.target, None
         if conversion.feedback is not None and conversion.feeds_back:
             feedback = conversion.feedback.plan_for(target, conversion.expert_of(piece))
@@ -69,7 +67,7 @@ class FileRows:
         if found is None:
             return None
         sums, counts = found
-        return out, Difference(*sums), counts if is_quantized(target) else None
+        return Measured(out, Difference(*sums), counts if is_quantized(target) else None)
 
     def row_energies(self, piece: Piece, weights: Floats, out: Floats) -> bool:
         return self._with_reader(

@@ -27,10 +27,10 @@ def run_plans(
 
     def work(task: Task) -> tuple[Task, list[Outcome]]:
         results = []
-        for place, (data, outcome) in zip(places, encoder.encode(task), strict=True):
+        for place, piece in zip(places, encoder.encode(task), strict=True):
             file, offset, qtype = place[task.tensor]
-            file.write(offset + nbytes(qtype, task.piece.start), data)
-            results.append(outcome)
+            file.write(offset + nbytes(qtype, task.piece.start), piece.data)
+            results.append(Outcome(piece.difference, piece.histogram))
         return task, results
 
     def collect(result: tuple[Task, list[Outcome]]) -> None:

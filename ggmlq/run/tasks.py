@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ..encoding._kernels import FEEDBACK_ROWS
-from ..encoding.array_checks import Bytes, effort_number
-from ..encoding.codec import Conversion, Difference, code_counts, difference
+from ..encoding.array_checks import effort_number
+from ..encoding.codec import Conversion, Difference
 from ..encoding.feedback import Feedback
 from ..encoding.file_rows import FileRows
 from ..encoding.pieces import Piece, pieces, row_bands
@@ -16,7 +16,7 @@ from ..errors import BadValueError, printable
 from ..planning.importance import Origin
 from ..planning.inputs import Inputs
 from ..planning.plan import Decision, Plan
-from ..qtype import CODEBOOKS, INTEGERS
+from ..qtype import CODEBOOKS
 
 _TENSORS_KEPT = 4
 _OUTPUT_BITS_PER_PIECE_WEIGHT = 72  # 4.5 MiB, or 16 times the usual weights as Q4_K
@@ -40,11 +40,6 @@ class Outcome:
         if other.histogram is not None:
             counts = zip(self.histogram or [0] * 16, other.histogram, strict=True)
             self.histogram = [a + b for a, b in counts]
-
-
-class Encoded(NamedTuple):
-    data: Bytes
-    outcome: Outcome
 
 
 class TaskEncoder:
@@ -73,28 +68,21 @@ class TaskEncoder:
             for piece in parts:
                 yield Task(index, piece)
 
-    def encode(self, task: Task) -> Iterator[Encoded]:
+    def encode(self, task: Task) -> Iterator[Measured]:
         """One result for each plan."""
         tensor = self._model.tensors[task.tensor]
         conversions = self._conversions_of(task.tensor)
         shortcut = self._shortcut(task.tensor)
         if shortcut and (found := shortcut.encode(conversions[0], task.piece)):
-            yield Encoded(found[0], Outcome(*found[1:]))
+            yield found
             return
         data = tensor.read(task.piece)
         for conversion in conversions:
-            qtype, encoded = conversion.target, data
             try:
-                if qtype is not tensor.qtype:
-                    encoded = conversion.convert(data, task.piece)
+                yield conversion.convert_and_measure(data, task.piece)
             except BadValueError as error:
                 where = f"{printable(self._model.path)}: {tensor.label}"
                 raise BadValueError(f"{where}: {error}") from None
-            if qtype in INTEGERS:
-                yield Encoded(encoded, Outcome())
-            else:
-                error_sums = difference(data, tensor.qtype, encoded, qtype)
-                yield Encoded(encoded, Outcome(error_sums, code_counts(encoded, qtype)))
 
     def _shortcut(self, index: int) -> FileRows | None:
         """It reads for one plan. Several share each read instead."""
