@@ -54,7 +54,9 @@ def recommended(files: Sequence[ReleasedFile]) -> tuple[ReleasedFile, str]:
         return files[0], "the only file"
     losses = {file: loss for file in files if (loss := relative_loss(file)) is not None}
     if not losses:
-        enough = [file for file in files if file.bits_per_weight >= _USUALLY_ENOUGH_BITS]
+        # Tensors that stay floats add to a file's bits, so the smallest is not trusted unmeasured.
+        larger = sorted(files, key=lambda file: file.nbytes)[1 if len(files) > 2 else 0 :]
+        enough = [file for file in larger if file.bits_per_weight >= _USUALLY_ENOUGH_BITS]
         if not enough:
             return max(files, key=lambda file: file.nbytes), "the largest"
         return min(enough, key=lambda file: file.nbytes), "a size that suits most models"

@@ -7,6 +7,7 @@ import pytest
 
 import ggmlq
 from ggmlq.families.steps import PLUS_ONE, regrouped
+from testkit import decoders
 from testkit.checkpoints import adapter, checkpoint, edit_json
 from testkit.oracles import logit_error, random_model
 from testkit.support import metadata_of, types_in
@@ -51,6 +52,23 @@ def test_the_factors_make_the_change_that_merging_makes(model_type, folder, peft
     shapes, settings = CASES[model_type]
     checkpoint(folder, model_type)
     adapter(peft, shapes, base_model_name_or_path=str(folder), **settings)
+    assert_same_change(folder, peft, convert, out)
+
+
+@pytest.mark.parametrize("case", decoders.CONFIGS)
+def test_every_decoder(case, folder, peft, convert, out):
+    config, tensors = decoders.build(case)
+    decoders.save(folder, config, tensors)
+    matrices = {
+        name.removesuffix(".weight"): values.shape
+        for name, values in tensors.items()
+        if ".layers." in name and name.endswith(".weight") and values.ndim == 2
+    }
+    adapter(peft, factors(**matrices), base_model_name_or_path=str(folder))
+    assert_same_change(folder, peft, convert, out)
+
+
+def assert_same_change(folder, peft, convert, out):
     base, merged, found = convert(folder), convert(folder, lora=peft), convert(peft)
     changed = {name for name in base if not np.array_equal(base[name], merged[name])}
     assert set(found) == {f"{name}.lora_{x}" for name in changed for x in "ab"}

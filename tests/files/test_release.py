@@ -251,7 +251,7 @@ def test_other_kinds_of_model():
 
     Path("ggml-tiny.en.bin").write_bytes(legacy_bytes("whisper"))
     assert release("ggml-tiny.en.bin") == [f"ggml-tiny.en-q{n}_0.bin" for n in "458"]
-    assert "whisper-cli -m ggml-tiny.en-q" in card()
+    assert "whisper-cli -m ggml-tiny.en-q5_0.bin" in card()
 
     save_file(flux_tensors(), "painter-12K.safetensors")
     assert "Painter-12K-Q8_0.gguf" in release("painter-12K.safetensors") and "ComfyUI" in card()
