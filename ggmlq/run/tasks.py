@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..encoding._kernels import FEEDBACK_ROWS
 from ..encoding.array_checks import effort_number
-from ..encoding.codec import Conversion, Difference
+from ..encoding.codec import Conversion, Difference, Measured
 from ..encoding.feedback import Feedback
 from ..encoding.file_rows import FileRows
 from ..encoding.pieces import Piece, pieces, row_bands
