@@ -26,7 +26,14 @@ from testkit import weights
 from testkit.weights import Floats
 
 SAMPLE_WEIGHTS = 1 << 15
-REAL_MATRICES = ("blk.0.attn_qkv", "blk.4.attn_output", "blk.7.ffn_up", "blk.11.ffn_down")
+REAL_MATRICES = (
+    ("GPT-2", "blk.0.attn_qkv"),
+    ("GPT-2", "blk.4.attn_output"),
+    ("GPT-2", "blk.7.ffn_up"),
+    ("GPT-2", "blk.11.ffn_down"),
+    ("SmolLM2", "blk.16.ffn_down"),
+    ("SmolLM2", "blk.29.ffn_down"),  # a few of its columns have nearly all the importance
+)
 GUESSES = ("scale_per_rms", "scale_per_peak")  # shared by all efforts
 LEAST_GAIN = 1e-4  # a smaller one is the samples' luck
 
@@ -50,10 +57,10 @@ def samples(real: bool) -> list[Sample]:
     pairs = [
         (weights.synthetic(k, rows), weights.synthetic_importance()) for k in weights.SYNTHETIC
     ]
-    for name in REAL_MATRICES if real else ():
-        matrix = weights.real_matrices("GPT-2", name)[f"{name}.weight"]
+    for model, name in REAL_MATRICES if real else ():
+        matrix = weights.real_matrices(model, name)[f"{name}.weight"]
         some_rows = matrix[:: matrix.size // SAMPLE_WEIGHTS].copy()
-        pairs.append((some_rows, weights.real_importance("GPT-2", f"{name}.weight")))
+        pairs.append((some_rows, weights.real_importance(model, f"{name}.weight")))
     weighted = [Sample(x, normalised_importance(importance[None])[0]) for x, importance in pairs]
     return weighted + [Sample(x, None) for x, _ in pairs]
 
@@ -164,7 +171,9 @@ def main() -> None:
     )
     parser.add_argument("types", nargs="+", metavar="TYPE", type=QType)
     parser.add_argument("--effort", choices=EFFORTS, default="normal")
-    parser.add_argument("--real", action="store_true", help="add GPT-2's weights (a download)")
+    parser.add_argument(
+        "--real", action="store_true", help="add two real models' weights (downloads)"
+    )
     parser.add_argument("--set", action="append", default=[], help="start from FIELD=VALUE")
     arguments = parser.parse_args()
     if unsearched := set(arguments.types) - SEARCHED:

@@ -107,7 +107,8 @@ static bool complete_search(ggmlq_search *search, int type) {
     if (!search->tuning) search->tuning = ggmlq_tuning_of(type);
     if (!search->tuning) return true;
     const ggmlq_trial_plan *plan = &search->tuning->efforts[search->effort];
-    return plan->neighbours <= GGMLQ_MOST_NEIGHBOURS;
+    return plan->neighbours <= GGMLQ_MOST_NEIGHBOURS && plan->refits <= GGMLQ_MOST_REFITS &&
+           plan->scales.count <= GGMLQ_MOST_SCALES && plan->wider_scales.count <= GGMLQ_MOST_SCALES;
 }
 
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,

@@ -38,7 +38,7 @@ typedef struct {
     float first, step;
 } ggmlq_trials;
 
-enum { GGMLQ_MOST_NEIGHBOURS = 10 };
+enum { GGMLQ_MOST_NEIGHBOURS = 10, GGMLQ_MOST_SCALES = 32, GGMLQ_MOST_REFITS = 8 };
 
 /* What a search tries at one effort. Fields that it does not use are zero. */
 typedef struct {
@@ -48,9 +48,11 @@ typedef struct {
     ggmlq_trials widths;         /* affine: steps of the grid that the range covers */
     ggmlq_trials shifts;         /* affine: of the grid from the middle of the range, in steps */
     ggmlq_trials scales;         /* codebook: factors on the first guess */
+    ggmlq_trials wider_scales;   /* codebook: instead, where one weight dominates a sub-block */
     int refits;                  /* rounds of re-rounding at the best scale so far */
     /* For a tile's d and its sub-blocks' integer multipliers */
     ggmlq_trials top_multipliers; /* symmetric, codebook: the multiplier of the largest scale */
+    ggmlq_trials wider_tops;      /* codebook: instead, where one weight dominates a sub-block */
     ggmlq_trials top_margins;     /* affine: by which the largest stay under their top integer */
     int rungs;                    /* symmetric, codebook: multipliers tried on the weights */
     int neighbours;               /* affine: pairs of multipliers tried on the weights */

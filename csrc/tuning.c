@@ -172,84 +172,137 @@ static const ggmlq_tuning iq1_s = {
     .scale_per_rms = 0.14f, .scale_per_peak = 0,
     .efforts[GGMLQ_FAST] = {
         .scales = {.count = 1, .first = 0.95f},
-        .top_multipliers = {.count = 4, .first = 15, .step = 0.5f},
+        .wider_scales = {.count = 2, .first = 0.8f, .step = 0.35f},
+        .top_multipliers = {.count = 2, .first = 13.8f, .step = 1.5f},
+        .wider_tops = {.count = 8, .first = 13, .step = 1.5f},
         .rungs = 1},
     .efforts[GGMLQ_NORMAL] = {
         .scales = {.count = 2, .first = 0.8f, .step = 0.25f},
-        .top_multipliers = {.count = 8, .first = 13.5f, .step = 0.5f},
+        .wider_scales = {.count = 4, .first = 0.55f, .step = 0.28f},
+        .top_multipliers = {.count = 8, .first = 13.5f, .step = 0.8f},
+        .wider_tops = {.count = 24, .first = 12, .step = 0.7f},
         .rungs = 1},
     .efforts[GGMLQ_BEST] = {
         .scales = {.count = 3, .first = 0.7f, .step = 0.2f},
+        .wider_scales = {.count = 8, .first = 0.45f, .step = 0.16f},
         .top_multipliers = {.count = 16, .first = 12, .step = 0.3f},
-        .refits = 1, .rungs = 2},
+        .wider_tops = {.count = 48, .first = 12, .step = 0.35f},
+        .refits = 1, .rungs = 3},
 };
 
 static const ggmlq_tuning iq1_m = {
     .emphasis = 0.5f, .emphasis_with_importance = 0.1f,
     .scale_per_rms = 0.14f, .scale_per_peak = 0,
     .efforts[GGMLQ_FAST] = {
-        .scales = {.count = 1, .first = 0.95f},
-        .top_multipliers = {.count = 4, .first = 15, .step = 0.5f},
+        .scales = {.count = 1, .first = 1.02f},
+        .wider_scales = {.count = 2, .first = 0.8f, .step = 0.35f},
+        .top_multipliers = {.count = 4, .first = 13.25f, .step = 1},
+        .wider_tops = {.count = 8, .first = 13, .step = 1.5f},
         .rungs = 1},
     .efforts[GGMLQ_NORMAL] = {
-        .scales = {.count = 2, .first = 0.8f, .step = 0.25f},
-        .top_multipliers = {.count = 8, .first = 13.5f, .step = 0.5f},
+        .scales = {.count = 1, .first = 1.1f},
+        .wider_scales = {.count = 4, .first = 0.7f, .step = 0.28f},
+        .top_multipliers = {.count = 8, .first = 13.5f, .step = 0.7f},
+        .wider_tops = {.count = 24, .first = 12, .step = 0.7f},
         .rungs = 2},
     .efforts[GGMLQ_BEST] = {
         .scales = {.count = 5, .first = 0.6f, .step = 0.17f},
+        .wider_scales = {.count = 8, .first = 0.45f, .step = 0.16f},
         .top_multipliers = {.count = 16, .first = 12, .step = 0.3f},
-        .refits = 1, .rungs = 3},
+        .wider_tops = {.count = 48, .first = 12, .step = 0.35f},
+        .refits = 1, .rungs = 4},
+};
+
+static const ggmlq_tuning iq2_xxs = {
+    .emphasis = 0.5f, .emphasis_with_importance = 0.1f,
+    .scale_per_rms = 0.021f, .scale_per_peak = 0.011f,
+    .efforts[GGMLQ_FAST] = {
+        .scales = {.count = 2, .first = 0.7f, .step = 0.26f},
+        .wider_scales = {.count = 3, .first = 0.55f, .step = 0.35f},
+        .top_multipliers = {.count = 4, .first = 29, .step = 1.5f},
+        .wider_tops = {.count = 8, .first = 27, .step = 2.5f},
+        .rungs = 1},
+    .efforts[GGMLQ_NORMAL] = {
+        .scales = {.count = 3, .first = 0.6f, .step = 0.23f},
+        .wider_scales = {.count = 6, .first = 0.4f, .step = 0.23f},
+        .top_multipliers = {.count = 8, .first = 26.7f, .step = 1.4f},
+        .wider_tops = {.count = 24, .first = 26, .step = 1},
+        .rungs = 1},
+    .efforts[GGMLQ_BEST] = {
+        .scales = {.count = 12, .first = 0.45f, .step = 0.08f},
+        .wider_scales = {.count = 18, .first = 0.35f, .step = 0.08f},
+        .top_multipliers = {.count = 24, .first = 22, .step = 0.6f},
+        .wider_tops = {.count = 64, .first = 22, .step = 0.45f},
+        .refits = 1, .rungs = 4},
 };
 
 static const ggmlq_tuning iq2 = {
     .emphasis = 0.5f, .emphasis_with_importance = 0.1f,
     .scale_per_rms = 0.02f, .scale_per_peak = 0.012f,
     .efforts[GGMLQ_FAST] = {
-        .scales = {.count = 2, .first = 0.77f, .step = 0.24f},
-        .top_multipliers = {.count = 4, .first = 28, .step = 2},
+        .scales = {.count = 2, .first = 0.71f, .step = 0.26f},
+        .wider_scales = {.count = 3, .first = 0.6f, .step = 0.35f},
+        .top_multipliers = {.count = 4, .first = 29, .step = 2},
+        .wider_tops = {.count = 8, .first = 27, .step = 2.5f},
         .rungs = 1},
     .efforts[GGMLQ_NORMAL] = {
-        .scales = {.count = 4, .first = 0.64f, .step = 0.18f},
+        .scales = {.count = 3, .first = 0.68f, .step = 0.25f},
+        .wider_scales = {.count = 6, .first = 0.43f, .step = 0.25f},
         .top_multipliers = {.count = 8, .first = 26, .step = 1.4f},
-        .rungs = 2},
+        .wider_tops = {.count = 24, .first = 26, .step = 1},
+        .rungs = 1},
     .efforts[GGMLQ_BEST] = {
         .scales = {.count = 12, .first = 0.5f, .step = 0.08f},
+        .wider_scales = {.count = 18, .first = 0.38f, .step = 0.08f},
         .top_multipliers = {.count = 24, .first = 22, .step = 0.6f},
-        .refits = 1, .rungs = 5},
+        .wider_tops = {.count = 64, .first = 22, .step = 0.45f},
+        .refits = 1, .rungs = 4},
 };
 
 static const ggmlq_tuning iq3_xxs = {
     .emphasis = 0.5f, .emphasis_with_importance = 0.1f,
-    .scale_per_rms = 0.0072f, .scale_per_peak = 0.0127f,
+    .scale_per_rms = 0.0079f, .scale_per_peak = 0.0127f,
     .efforts[GGMLQ_FAST] = {
-        .scales = {.count = 1, .first = 0.91f},
+        .scales = {.count = 2, .first = 0.84f, .step = 0.18f},
+        .wider_scales = {.count = 3, .first = 0.7f, .step = 0.22f},
         .top_multipliers = {.count = 4, .first = 28, .step = 1.4f},
+        .wider_tops = {.count = 8, .first = 27, .step = 2.5f},
         .rungs = 1},
     .efforts[GGMLQ_NORMAL] = {
-        .scales = {.count = 3, .first = 0.82f, .step = 0.14f},
-        .top_multipliers = {.count = 8, .first = 26, .step = 1},
-        .rungs = 2},
+        .scales = {.count = 4, .first = 0.745f, .step = 0.15f},
+        .wider_scales = {.count = 7, .first = 0.6f, .step = 0.14f},
+        .top_multipliers = {.count = 8, .first = 26, .step = 0.75f},
+        .wider_tops = {.count = 24, .first = 26, .step = 1},
+        .rungs = 1},
     .efforts[GGMLQ_BEST] = {
-        .scales = {.count = 10, .first = 0.64f, .step = 0.07f},
+        .scales = {.count = 12, .first = 0.62f, .step = 0.06f},
+        .wider_scales = {.count = 18, .first = 0.5f, .step = 0.06f},
         .top_multipliers = {.count = 24, .first = 23, .step = 0.5f},
-        .refits = 1, .rungs = 5},
+        .wider_tops = {.count = 64, .first = 22, .step = 0.45f},
+        .refits = 1, .rungs = 4},
 };
 
 static const ggmlq_tuning iq3_s = {
     .emphasis = 0.5f, .emphasis_with_importance = 0.1f,
     .scale_per_rms = 0.03f, .scale_per_peak = 0.056f,
     .efforts[GGMLQ_FAST] = {
-        .scales = {.count = 1, .first = 0.91f},
-        .top_multipliers = {.count = 4, .first = 28, .step = 1.4f},
+        .scales = {.count = 2, .first = 0.86f, .step = 0.14f},
+        .wider_scales = {.count = 3, .first = 0.7f, .step = 0.22f},
+        .top_multipliers = {.count = 4, .first = 27.5f, .step = 1.2f},
+        .wider_tops = {.count = 8, .first = 27, .step = 2.5f},
         .rungs = 1},
     .efforts[GGMLQ_NORMAL] = {
-        .scales = {.count = 3, .first = 0.82f, .step = 0.14f},
-        .top_multipliers = {.count = 8, .first = 26, .step = 1},
-        .rungs = 2},
+        .scales = {.count = 4, .first = 0.78f, .step = 0.11f},
+        .wider_scales = {.count = 7, .first = 0.64f, .step = 0.13f},
+        .top_multipliers = {.count = 8, .first = 25.5f, .step = 1},
+        .wider_tops = {.count = 24, .first = 26, .step = 1},
+        .rungs = 1},
     .efforts[GGMLQ_BEST] = {
-        .scales = {.count = 10, .first = 0.64f, .step = 0.07f},
+        .scales = {.count = 12, .first = 0.64f, .step = 0.06f},
+        .wider_scales = {.count = 18, .first = 0.5f, .step = 0.06f},
         .top_multipliers = {.count = 24, .first = 23, .step = 0.5f},
-        .refits = 1, .rungs = 5},
+        .wider_tops = {.count = 64, .first = 22, .step = 0.45f},
+        .refits = 1, .rungs = 4},
 };
 /* clang-format on */
 
@@ -268,7 +321,7 @@ const ggmlq_tuning *ggmlq_tuning_of(int type) {
     case q5_k_id: return &q5_k;
     case iq1_s_id: return &iq1_s;
     case iq1_m_id: return &iq1_m;
-    case iq2_xxs_id:
+    case iq2_xxs_id: return &iq2_xxs;
     case iq2_xs_id:
     case iq2_s_id: return &iq2;
     case iq3_xxs_id: return &iq3_xxs;

@@ -7,15 +7,17 @@
 #include <stdint.h>
 
 #include "formats/bits.h"
+#include "formats/codebook_tables.h"
 #include "formats/codebooks.h"
 #include "formats/entries.h"
-#include "search/codebook.h"
 #include "search/format.h"
+#include "search/nearest_entry.h"
 #include "search/search.h"
 #include "tile.h"
 #include "vec/vec.h"
 
-static const codebook iq1_book = {iq1_patterns, 2048, 2, {0, 8, 16}};
+DEFINE_CODEBOOK(iq1, 2, 0, 8, 16)
+
 static const int8_t iq1_levels[16] = {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7};
 static const coding iq1_s_coding = {.span = 32, .code_bits = 4, .levels = iq1_levels};
 static const coding iq1_m_coding = {.span = 16, .code_bits = 4, .levels = iq1_levels};

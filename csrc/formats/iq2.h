@@ -8,17 +8,19 @@
 #include <string.h>
 
 #include "formats/bits.h"
+#include "formats/codebook_tables.h"
 #include "formats/codebooks.h"
 #include "formats/entries.h"
-#include "search/codebook.h"
 #include "search/format.h"
+#include "search/nearest_entry.h"
 #include "search/search.h"
 #include "tile.h"
 #include "vec/vec.h"
 
-static const codebook iq2_xxs_book = {iq2_xxs_patterns, 256, 2, {8, 25, 43}};
-static const codebook iq2_xs_book = {iq2_xs_patterns, 512, 2, {8, 25, 43}};
-static const codebook iq2_s_book = {iq2_s_patterns, 1024, 2, {8, 25, 43}};
+DEFINE_CODEBOOK(iq2_xxs, 2, 8, 25, 43)
+DEFINE_CODEBOOK(iq2_xs, 2, 8, 25, 43)
+DEFINE_CODEBOOK(iq2_s, 2, 8, 25, 43)
+
 static const int8_t iq2_levels[16] = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
 static const coding iq2_xxs_coding = {.span = 32, .code_bits = 4, .levels = iq2_levels};
 static const coding iq2_xs_coding = {.span = 16, .code_bits = 4, .levels = iq2_levels};

@@ -7,16 +7,18 @@
 #include <string.h>
 
 #include "formats/bits.h"
+#include "formats/codebook_tables.h"
 #include "formats/codebooks.h"
 #include "formats/entries.h"
-#include "search/codebook.h"
 #include "search/format.h"
+#include "search/nearest_entry.h"
 #include "search/search.h"
 #include "tile.h"
 #include "vec/vec.h"
 
-static const codebook iq3_xxs_book = {iq3_xxs_patterns, 256, 4, {4, 12, 20, 28, 36, 44, 52, 62}};
-static const codebook iq3_s_book = {iq3_s_patterns, 512, 4, {1, 3, 5, 7, 9, 11, 13, 15}};
+DEFINE_CODEBOOK(iq3_xxs, 4, 4, 12, 20, 28, 36, 44, 52, 62)
+DEFINE_CODEBOOK(iq3_s, 4, 1, 3, 5, 7, 9, 11, 13, 15)
+
 static const int8_t iq3_xxs_levels[16] = {4,  12,  20,  28,  36,  44,  52,  62,
                                           -4, -12, -20, -28, -36, -44, -52, -62};
 static const int8_t iq3_s_levels[16] = {1,  3,  5,  7,  9,  11,  13,  15,

@@ -88,9 +88,8 @@ static void gather_level_codes(band_rounding *band) {
 
 /* Weight i of a group, in units of its scale. */
 INLINE vf entry_level(const searched_format *format, const group_choice *group, int i) {
-    const int digit_bits = format->book->digit_bits, size = 16 / digit_bits;
-    const vi digit = vi_and(vi_shr(group->patterns[i / size], i % size * digit_bits),
-                            vi_splat((1 << digit_bits) - 1));
+    const int bits = format->book->digit_bits;
+    const vi digit = vi_and(vi_shr(group->patterns, i * bits), vi_splat((1 << bits) - 1));
     const vf level = vf_from_int(vi_lookup(format->book->levels, digit));
     if (!is_shifted(format)) return vf_flip(level, vi_shl(vi_shr(group->flags, i), 31));
     const vf shift = vf_flip(vf_splat(1), vi_shl(group->flags, 31));
@@ -102,6 +101,7 @@ static void choose_groups(lane_tile *lanes, const searched_format *format, const
                           const vf offsets[GROUPS], group_choice groups[GROUPS]) {
     searched_format by_group = *format;
     by_group.span = GROUP; /* each has its own scale */
+    share_weights(lanes, format->book);
     if (format->signs == SHIFT_PER_GROUP) {
         pass_with_shifts(lanes, &by_group, scales, groups);
         return;

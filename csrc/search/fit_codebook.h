@@ -1,14 +1,15 @@
 /* The fit for formats that store groups of 8 or 4 weights as an entry of a codebook.
  *
- * At each trial scale it takes the exactly nearest entries, so few trials are needed: some to
- * find each sub-block's scale, then some on the multipliers that can be stored. */
+ * At each trial scale it takes the nearest entries, so few trials are needed: some to find each
+ * sub-block's scale, then one or two on the multipliers that can be stored. */
 #pragma once
 
 #include <float.h>
 #include <stdbool.h>
-#include <string.h>
 
 #include "ggmlq.h"
+#include "search/codebook.h"
+#include "search/exact_entries.h"
 #include "search/fit_super_scale.h"
 #include "search/fit_trials.h"
 #include "search/fit_weights.h"
@@ -30,113 +31,145 @@ static vf guess_scale(const lane_tile *tile, int part, int span, const ggmlq_tun
                   vf_scale(peak, tuning->scale_per_peak));
 }
 
-/* The shift barely moves the best scale, unless one weight dominates; and it doubles the work. */
+/* Tries `scales` times `factor`. The shift barely moves the best scale, unless one weight
+ * dominates; and it doubles the work. */
 static void try_scales(const lane_tile *tile, const searched_format *format, const vf scales[],
-                       bool with_shifts, scale_fit fits[]) {
-    const int parts = parts_of(format->span), per_part = GROUPS / parts;
+                       float factor, bool with_shifts, scale_trials trials[]) {
+    const int parts = parts_of(format->span);
+    vf tried[MOST_PARTS];
     group_choice groups[GROUPS];
-    if (with_shifts) pass_with_shifts(tile, format, scales, groups);
-    else codebook_pass(tile, format, scales, is_shifted(format) ? -SHIFTED_CENTRE : 0, groups);
-    for (int part = 0; part < parts; part++) {
-        const moments m = sum_moments(groups + part * per_part, per_part);
-        consider(&fits[part], (moments){m.qq, vf_max(m.qx, vf_zero())}); /* no scale is negative */
-    }
+    for (int part = 0; part < parts; part++) tried[part] = vf_scale(scales[part], factor);
+    if (with_shifts) pass_with_shifts(tile, format, tried, groups);
+    else codebook_pass(tile, format, tried, is_shifted(format) ? -SHIFTED_CENTRE : 0, groups);
+    for (int part = 0; part < parts; part++)
+        add_trial(&trials[part],
+                  with_levels_times(part_moments(groups, part, parts), format->unit));
 }
 
 /* Equal magnitudes fit entry 0, which repeats the smallest level, at a scale beyond the trials. */
-static moments unless_flat(const lane_tile *tile, int part, const searched_format *format,
-                           moments fit) {
+static void try_flat(const lane_tile *tile, int part, const searched_format *format,
+                     scale_trials *trials) {
     const vf *x = tile->x + part * format->span, *w = tile->w + part * format->span;
     vf lo, hi;
     part_range(x, format->span, &lo, &hi);
     const vi flat = vf_less(hi, vf_scale(lo, 1.25f));
-    if (is_shifted(format) || !vi_any(flat)) return fit;
+    if (!vi_any(flat)) return;
     moments ones = {vf_zero(), vf_zero()};
     for (int i = 0; i < format->span; i++)
         ones = (moments){vf_add(ones.qq, w[i]), vf_mul_add(w[i], x[i], ones.qx)};
-    return select_moments(flat, with_levels_times(ones, format->book->levels[0]), fit);
+    ones = (moments){vf_keep(flat, ones.qq), vf_keep(flat, ones.qx)};
+    add_trial(trials, with_levels_times(ones, format->unit * format->book->levels[0]));
 }
 
-static void fit_codebook_scales(const lane_tile *tile, const searched_format *format,
-                                const encode_options *options, moments best[MOST_PARTS]) {
+static void run_scale_trials(const lane_tile *tile, const searched_format *format,
+                             const encode_options *options, bool dominated, scale_trials trials[]) {
     const ggmlq_trial_plan *plan = plan_of(options);
     const int parts = parts_of(format->span);
-    const bool anchored =
-        is_shifted(format) && vi_any(vi_or(tile->dominated[0], tile->dominated[parts - 1]));
-    vf guesses[MOST_PARTS], scales[MOST_PARTS];
-    scale_fit fits[MOST_PARTS] = {no_fit(), no_fit()};
-    for (int part = 0; part < parts; part++)
-        guesses[part] = guess_scale(tile, part, format->span, options->tuning);
-    for (int k = 0; k < plan->scales.count + plan->refits; k++) {
-        for (int part = 0; part < parts; part++)
-            scales[part] = k < plan->scales.count
-                               ? vf_scale(guesses[part], trial_value(plan->scales, k))
-                               : best_scale(fits[part].best);
-        try_scales(tile, format, scales, anchored, fits);
+    vf scales[MOST_PARTS];
+    for (int part = 0; part < parts; part++) {
+        clear_trials(&trials[part]);
+        scales[part] = guess_scale(tile, part, format->span, options->tuning);
     }
-    if (anchored) { /* the heaviest weight on the smallest level, which is 1 */
+    const ggmlq_trials factors = dominated ? plan->wider_scales : plan->scales;
+    for (int k = 0; k < factors.count; k++)
+        try_scales(tile, format, scales, trial_value(factors, k), dominated, trials);
+    for (int k = 0; k < plan->refits; k++) {
+        for (int part = 0; part < parts; part++) scales[part] = trials[part].best.scale;
+        try_scales(tile, format, scales, format->unit, dominated, trials);
+    }
+    if (!is_shifted(format)) {
+        for (int part = 0; part < parts; part++) try_flat(tile, part, format, &trials[part]);
+    } else if (dominated) { /* the heaviest weight on the smallest level, which is 1 */
         for (int part = 0; part < parts; part++)
             scales[part] = vf_abs(heaviest_weight(tile, part, format->span));
-        try_scales(tile, format, scales, true, fits);
+        try_scales(tile, format, scales, 1, true, trials);
     }
-    for (int part = 0; part < parts; part++)
-        best[part] = unless_flat(tile, part, format, fits[part].best);
 }
 
-/* The multipliers are judged on their entries, so those come with the scales, in `best`. */
-static bool fit_codebook(const float *x, const encode_options *options,
-                         const searched_format *format, tile_scales *result,
-                         group_choice best[GROUPS]) {
+/* Returns d. */
+static vf search_scales(const lane_tile *tile, const searched_format *format,
+                        const encode_options *options, vf ideals[]) {
     const ggmlq_trial_plan *plan = plan_of(options);
+    const int parts = parts_of(format->span);
+    const ladder ladder = format->multipliers;
+    const bool dominated = vi_any(vi_or(tile->dominated[0], tile->dominated[parts - 1]));
+    scale_trials trials[MOST_PARTS];
+    run_scale_trials(tile, format, options, dominated, trials);
+    const ggmlq_trials tops = dominated ? plan->wider_tops : plan->top_multipliers;
+    const vf d = vf_min(choose_super_scale(trials, parts, ladder, tops, dominated),
+                        vf_splat(format->largest_d));
+    for (int part = 0; part < parts; part++)
+        ideals[part] = ideal_multiplier(&trials[part], ladder, d);
+    return d;
+}
+
+/* Takes the entries at the `count` multipliers closest to each of `multipliers`. The best entries
+ * stay, each part's with the multiplier that suits them. */
+static void try_multipliers(const lane_tile *tile, const searched_format *format, vf d, int count,
+                            vf multipliers[], group_choice best[GROUPS]) {
     const int parts = parts_of(format->span), per_part = GROUPS / parts;
     const ladder ladder = format->multipliers;
-    const int top_level = is_shifted(format)
-                              ? SHIFTED_CENTRE
-                              : format->book->levels[format->book->digit_bits == 4 ? 7 : 2];
-    const float limit =
-        format->largest_d * format->multipliers.highest * format->unit * (float)top_level;
-    lane_tile tile;
-    vi signs[GROUPS];
-    moments fits[MOST_PARTS], per_d[MOST_PARTS];
-    vf multipliers[MOST_PARTS] = {vf_zero(), vf_zero()},
-       least[MOST_PARTS] = {vf_splat(FLT_MAX), vf_splat(FLT_MAX)};
-    group_choice groups[GROUPS];
-    memset(best, 0, GROUPS * sizeof *best);
-    if (!load_lanes(&tile, x, options, format->span, limit)) return false;
-    if (!is_shifted(format)) take_signs(&tile, format->signs, signs);
-    fit_codebook_scales(&tile, format, options, fits);
-    for (int part = 0; part < parts; part++)
-        per_d[part] = with_levels_times(fits[part], format->unit);
-    const vf d = vf_min(choose_super_scale(per_d, parts, ladder, plan->top_multipliers),
-                        vf_splat(format->largest_d));
-    for (int k = 0; k < plan->rungs; k++) {
-        vf rungs[MOST_PARTS], scales[MOST_PARTS];
+    const vf step = vf_scale(d, format->unit);
+    vf ideals[MOST_PARTS], scales[MOST_PARTS], least[MOST_PARTS];
+    group_choice rivals[GROUPS];
+    for (int part = 0; part < parts; part++) ideals[part] = multipliers[part];
+    for (int k = 0; k == 0 || k < count; k++) { /* the first fills `best`, whatever the count */
+        group_choice *groups = k ? rivals : best;
+        for (int part = 0; part < parts; part++)
+            scales[part] = vf_mul(step, kth_rung(ladder, ideals[part], k));
+        pass_with_shifts(tile, format, scales, groups);
         for (int part = 0; part < parts; part++) {
-            rungs[part] = kth_rung(ladder, vf_ratio(best_scale(per_d[part]), d), k);
-            scales[part] = vf_scale(vf_mul(d, rungs[part]), format->unit);
-        }
-        pass_with_shifts(&tile, format, scales, groups);
-        for (int part = 0, g = 0; part < parts; part++, g += per_part) {
-            const vf loss = loss_at(sum_moments(groups + g, per_part), scales[part]);
-            const vi better = vf_less(loss, least[part]);
-            adopt_groups(better, best + g, groups + g, per_part);
-            multipliers[part] = vf_select(better, rungs[part], multipliers[part]);
-            least[part] = vf_min(loss, least[part]);
+            const moments m = part_moments(groups, part, parts);
+            const vf rung = nearest_rung(ladder, vf_ratio(m.qx, vf_mul(m.qq, step)));
+            const vf loss = loss_at(m, vf_mul(step, rung));
+            const vi better = k ? vf_less(loss, least[part]) : vi_splat(-1);
+            if (k) adopt_groups(better, best + part * per_part, rivals + part * per_part, per_part);
+            multipliers[part] = vf_select(better, rung, multipliers[part]);
+            least[part] = k ? vf_min(loss, least[part]) : loss;
         }
     }
+}
+
+/* Refits d to the entries and multipliers. */
+static void store_codebook_scales(const searched_format *format, const group_choice groups[GROUPS],
+                                  const vf multipliers[], tile_scales *result) {
+    const int parts = parts_of(format->span);
+    moments fits[MOST_PARTS];
+    vf stored[MOST_PARTS];
     for (int part = 0; part < parts; part++)
-        per_d[part] =
-            with_levels_times(sum_moments(best + part * per_part, per_part), format->unit);
-    result->d = vf_max(refit_super_scale(per_d, multipliers, parts, format->largest_d), vf_zero());
+        fits[part] = with_levels_times(part_moments(groups, part, parts), format->unit);
+    result->d = vf_max(refit_super_scale(fits, multipliers, parts, format->largest_d), vf_zero());
     for (int part = 0; part < parts; part++) {
         const vf scale = vf_scale(vf_mul(result->d, multipliers[part]), format->unit);
         result->grids[part] = (grid){scale, vf_zero()};
-        multipliers[part] = vf_scale(multipliers[part], 0.5f); /* stored as (multiplier - 1) / 2 */
+        stored[part] = vf_scale(multipliers[part], 0.5f); /* truncated to (multiplier - 1) / 2 */
     }
-    store_parts(result->c, multipliers, parts);
+    store_parts(result->c, stored, parts);
     if (format->signs == SHIFT_PER_RUN)
-        result->grids[0].offset = vf_flip(result->grids[0].scale, vi_shl(best[0].flags, 31));
+        result->grids[0].offset = vf_flip(result->grids[0].scale, vi_shl(groups[0].flags, 31));
+}
+
+/* The multipliers are judged on their entries, so those come with the scales, in `groups`. */
+static bool fit_codebook(const float *x, const encode_options *options,
+                         const searched_format *format, tile_scales *result,
+                         group_choice groups[GROUPS]) {
+    const int reach = is_shifted(format) ? SHIFTED_CENTRE : top_level(format->book);
+    const float limit =
+        format->largest_d * format->multipliers.highest * format->unit * (float)reach;
+    lane_tile tile;
+    vi signs[GROUPS];
+    vf d, multipliers[MOST_PARTS];
+    if (!load_lanes(&tile, x, options, format->span, limit)) return false;
+    if (!is_shifted(format)) take_signs(&tile, format->signs, signs);
+    if (find_exact_scales(&tile, format, &d, multipliers)) {
+        try_multipliers(&tile, format, d, 1, multipliers, groups);
+    } else {
+        share_weights(&tile, format->book);
+        d = search_scales(&tile, format, options, multipliers);
+        try_multipliers(&tile, format, d, plan_of(options)->rungs, multipliers, groups);
+    }
+    store_codebook_scales(format, groups, multipliers, result);
     if (!is_shifted(format))
-        for (int g = 0; g < GROUPS; g++) best[g].flags = signs[g];
+        for (int g = 0; g < GROUPS; g++) groups[g].flags = signs[g];
     return true;
 }

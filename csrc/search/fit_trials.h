@@ -1,9 +1,8 @@
-/* What all fits share: trial values, the best so far, and the scales that can be stored. */
+/* What all fits share: trial values, and the scales that can be stored. */
 #pragma once
 
 #include "ggmlq.h"
 #include "search/format.h"
-#include "search/moments.h"
 #include "tile.h"
 #include "vec/vec.h"
 
@@ -13,20 +12,6 @@ INLINE float trial_value(ggmlq_trials trials, int k) {
 
 INLINE const ggmlq_trial_plan *plan_of(const encode_options *options) {
     return &options->tuning->efforts[options->effort];
-}
-
-/* The best levels so far, and the error that they remove at their best scale. */
-typedef struct {
-    moments best;
-    vf gain;
-} scale_fit;
-
-INLINE scale_fit no_fit(void) { return (scale_fit){{vf_zero(), vf_zero()}, vf_zero()}; }
-
-INLINE void consider(scale_fit *fit, moments m) {
-    const vf gain = vf_mul(m.qx, best_scale(m));
-    fit->best = select_moments(vf_less(fit->gain, gain), m, fit->best);
-    fit->gain = vf_max(gain, fit->gain);
 }
 
 /* The nearest finite fp16. */

@@ -1,4 +1,4 @@
-/* How a fit starts: it loads a tile into lanes, and weighs each weight's error by
+/* How a codebook's fit starts: it loads a tile into lanes, and weighs each weight's error by
  *   w = importance * (1 + emphasis * x^2 / mean x^2 of the sub-block).
  * Large weights matter more to a model than RMSE says, so emphasis trades one for the other. */
 #pragma once
@@ -46,7 +46,6 @@ static bool load_lanes(lane_tile *tile, const float *x, const encode_options *op
     if (importance) transpose_in(tile->w, importance);
     for (int part = 0; part < parts_of(span); part++) {
         vf *xs = tile->x + part * span, *ws = tile->w + part * span;
-        tile->origins[part] = vf_zero();
         tile->dominated[part] =
             importance ? weigh_part(xs, ws, span, tuning->emphasis_with_importance, true)
                        : weigh_part(xs, ws, span, tuning->emphasis, false);

@@ -11,7 +11,7 @@
 typedef struct {
     vf x[RUN];
     vf w[RUN];                /* every search minimises the sum of w * (y - x)^2 */
-    vf origins[MOST_PARTS];   /* what the fit has subtracted from x */
+    vi shares[RUN / 2];       /* of each entry's w, as shorts: a lane holds two entries */
     vi dominated[MOST_PARTS]; /* where one weight has most of a sub-block's importance */
 } lane_tile;
 

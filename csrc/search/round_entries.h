@@ -1,9 +1,8 @@
-/* Rounding groups of 8 weights to the exactly nearest entries of a codebook. */
+/* Rounding groups of 8 weights to the nearest entries of a codebook. */
 #pragma once
 
 #include <float.h>
 #include <stdint.h>
-#include <string.h>
 
 #include "search/codebook.h"
 #include "search/format.h"
@@ -15,47 +14,102 @@
 
 /* One group of 8 weights in each lane: its entries, and their fit. */
 typedef struct {
-    vi patterns[2], flags;
+    vi patterns, flags; /* the first pattern is the low short */
     moments moments;
 } group_choice;
 
-INLINE void choose_entries(const lane_tile *tile, const searched_format *format, int digit_bits,
-                           const vf scales[], float shift, group_choice groups[GROUPS]) {
-    const int size = 16 / digit_bits, per_group = GROUP / size, alphabet = digit_bits == 4 ? 8 : 3;
+/* Rounded, and wrapped to shorts. The second comes out one too low if the first is negative. */
+INLINE vi as_pair(vf first, vf second) {
+    return vi_add(vf_round(first), vi_shl(vf_round(second), 16));
+}
+
+/* Out of 2^15. With less, a weight's levels would all have the same error, and it would get any. */
+enum { LEAST_SHARE = 64 };
+
+INLINE void share_within_entries(lane_tile *tile, int size) {
+    for (int first = 0; first < RUN; first += 2 * size) {
+        const vf *w = tile->w + first;
+        vf shares[2][GROUP];
+        UNROLL
+        for (int e = 0; e < 2; e++, w += size) {
+            vf total = w[0];
+            UNROLL
+            for (int i = 1; i < size; i++) total = vf_add(total, w[i]);
+            const vf per_w = vf_div(vf_splat(INT16_MAX - 1), total);
+            UNROLL
+            for (int i = 0; i < size; i++) shares[e][i] = vf_mul(w[i], per_w);
+        }
+        UNROLL
+        for (int i = 0; i < size; i++)
+            tile->shares[first / 2 + i] =
+                vi_max_i16(as_pair(shares[0][i], shares[1][i]), vi_splat_i16(LEAST_SHARE));
+    }
+}
+
+/* Readies a tile for passes, from its w. */
+static void share_weights(lane_tile *tile, const codebook *book) {
+    if (entry_size(book) == 4) share_within_entries(tile, 4);
+    else share_within_entries(tile, GROUP);
+}
+
+/* Each weight in units of its scale, less the shift, in the layout of the shares. */
+INLINE void find_positions(const lane_tile *tile, const searched_format *format, int size,
+                           const vf scales[], int shift, vi positions[RUN / 2]) {
     const codebook *book = format->book;
-    memset(groups, 0, GROUPS * sizeof *groups);
-    for (int first = 0; first < RUN / size; first += BATCH_OF_ENTRIES) {
-        vf costs[BATCH_OF_ENTRIES][4][16];
-        vi patterns[BATCH_OF_ENTRIES];
-        for (int e = 0; e < BATCH_OF_ENTRIES; e++) {
-            const int at = (first + e) * size;
-            vf levels[8];
-            UNROLL
-            for (int v = 0; v < alphabet; v++)
-                levels[v] = vf_scale(scales[at / format->span], (float)book->levels[v] + shift);
-            nibble_costs(costs[e], tile->x + at, tile->w + at, levels, digit_bits);
-        }
-        nearest_entries(book, digit_bits, costs, patterns);
-        for (int e = 0; e < BATCH_OF_ENTRIES; e++) {
-            const int at = (first + e) * size;
-            group_choice *group = &groups[at / GROUP];
-            group->patterns[(first + e) % per_group] = patterns[e];
-            UNROLL
-            for (int i = 0; i < size; i++) {
-                const vi digit =
-                    vi_and(vi_shr(patterns[e], i * digit_bits), vi_splat((1 << digit_bits) - 1));
-                const vf q = vf_add(vf_from_int(vi_lookup(book->levels, digit)), vf_splat(shift));
-                const vf wq = vf_mul(tile->w[at + i], q);
-                group->moments.qq = vf_mul_add(wq, q, group->moments.qq);
-                group->moments.qx = vf_mul_add(wq, tile->x[at + i], group->moments.qx);
-            }
-        }
+    const int unit = position_unit(book), overshoot = OVERSHOOT * level_step(book);
+    const vf lowest = vf_splat((float)((book->levels[0] + shift - overshoot) * unit));
+    const vf highest = vf_splat((float)((top_level(book) + shift + overshoot) * unit));
+    vf factors[GROUPS];
+    UNROLL
+    for (int g = 0; g < GROUPS; g++) {
+        const vf scale = vf_max(scales[g * GROUP / format->span], vf_splat(0x1p-60f));
+        factors[g] = vf_div(vf_splat((float)unit), scale);
+    }
+    UNROLL
+    for (int k = 0; k < RUN / 2; k++) {
+        const int i = k / size * 2 * size + k % size, j = i + size;
+        const vi pair = as_pair(vf_clamp(vf_mul(tile->x[i], factors[i / GROUP]), lowest, highest),
+                                vf_clamp(vf_mul(tile->x[j], factors[j / GROUP]), lowest, highest));
+        positions[k] = vi_sub_i16(pair, vi_splat_i16(shift * unit));
+    }
+}
+
+/* `levels` repeats itself where a digit has fewer than three bits. */
+INLINE group_choice judge_group(const lane_tile *tile, int g, vi patterns, int digit_bits,
+                                const float levels[8]) {
+    moments sum = {vf_zero(), vf_zero()};
+    UNROLL
+    for (int i = 0; i < GROUP; i++) {
+        const vf q = vf_lookup(levels, vi_shr(patterns, i * digit_bits));
+        const vf wq = vf_mul(tile->w[g * GROUP + i], q);
+        sum.qq = vf_mul_add(wq, q, sum.qq);
+        sum.qx = vf_mul_add(wq, tile->x[g * GROUP + i], sum.qx);
+    }
+    return (group_choice){.patterns = patterns, .flags = vi_splat(0), .moments = sum};
+}
+
+INLINE void choose_entries(const lane_tile *tile, const searched_format *format, int digit_bits,
+                           const vf scales[], int shift, group_choice groups[GROUPS]) {
+    const codebook *book = format->book;
+    const int size = 16 / digit_bits;
+    float levels[8];
+    vi positions[RUN / 2], pairs[GROUPS];
+    UNROLL
+    for (int v = 0; v < 8; v++) levels[v] = (float)(book->levels[v % (1 << digit_bits)] + shift);
+    find_positions(tile, format, size, scales, shift, positions);
+    for (int k = 0; k < RUN / 2 / size; k++)
+        pairs[k] = book->nearest(positions + k * size, tile->shares + k * size);
+    UNROLL
+    for (int g = 0; g < GROUPS; g++) {
+        vi patterns = pairs[g * GROUP / 2 / size];
+        if (size == GROUP) patterns = vi_and(vi_shr(patterns, g % 2 * 16), vi_splat(0xFFFF));
+        groups[g] = judge_group(tile, g, patterns, digit_bits, levels);
     }
 }
 
 /* The best entries at these scales, for levels + shift. */
 static void codebook_pass(const lane_tile *tile, const searched_format *format, const vf scales[],
-                          float shift, group_choice groups[GROUPS]) {
+                          int shift, group_choice groups[GROUPS]) {
     if (format->book->digit_bits == 4) choose_entries(tile, format, 4, scales, shift, groups);
     else choose_entries(tile, format, 2, scales, shift, groups);
 }
@@ -67,10 +121,13 @@ INLINE moments sum_moments(const group_choice *groups, int count) {
     return sum;
 }
 
+INLINE moments part_moments(const group_choice groups[GROUPS], int part, int parts) {
+    return parts == 1 ? sum_moments(groups, GROUPS) : sum_moments(groups + 2 * part, 2);
+}
+
 static void adopt_groups(vi mask, group_choice *best, const group_choice *rivals, int count) {
     for (int g = 0; g < count; g++) {
-        for (int k = 0; k < 2; k++)
-            best[g].patterns[k] = vi_select(mask, rivals[g].patterns[k], best[g].patterns[k]);
+        best[g].patterns = vi_select(mask, rivals[g].patterns, best[g].patterns);
         best[g].flags = vi_select(mask, rivals[g].flags, best[g].flags);
         best[g].moments = select_moments(mask, rivals[g].moments, best[g].moments);
     }
@@ -114,19 +171,19 @@ static void take_signs(lane_tile *tile, sign_rule rule, vi signs[GROUPS]) {
 /* Looks up each pattern's index. */
 static void store_entries(const codebook *book, const group_choice groups[GROUPS],
                           tile_codes *codes) {
-    const int per_group = book->digit_bits / 2, per_run = GROUPS * per_group;
-    for (int e = 0; e < per_run; e++) {
-        int32_t patterns[LANES], flags[LANES], found[LANES] = {0};
-        vi_store(patterns, groups[e / per_group].patterns[e % per_group]);
-        vi_store(flags, groups[e / per_group].flags);
-        for (int step = book->count / 2; step > 0; step /= 2) {
-            UNROLL
-            for (int run = 0; run < RUNS; run++)
-                found[run] += step & -(book->patterns[found[run] + step] <= patterns[run]);
-        }
-        for (int run = 0; run < RUNS; run++) {
-            codes->indices[run * per_run + e] = found[run];
-            codes->flags[run * GROUPS + e / per_group] = flags[run];
+    for (int g = 0; g < GROUPS; g++) {
+        uint32_t numbers[LANES];
+        int32_t flags[LANES];
+        vi_store(numbers, entry_numbers(book, groups[g].patterns));
+        vi_store(flags, groups[g].flags);
+        for (int run = 0, at = g; run < RUNS; run++, at += GROUPS) {
+            codes->flags[at] = flags[run];
+            if (entry_size(book) == GROUP) {
+                codes->indices[at] = index_of_entry(book, numbers[run]);
+            } else {
+                codes->indices[2 * at] = index_of_entry(book, numbers[run] & 0xFFFF);
+                codes->indices[2 * at + 1] = index_of_entry(book, numbers[run] >> 16);
+            }
         }
     }
 }

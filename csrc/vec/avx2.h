@@ -98,6 +98,9 @@ INLINE void vi_settle(vi *v) {
     (void)v;
 #endif
 }
+INLINE vf vf_lookup(const float table[8], vi v) {
+    return _mm256_permutevar8x32_ps(vf_load(table), v);
+}
 INLINE vi vi_lookup(const uint8_t table[16], vi v) {
     return vi_and(_mm256_shuffle_epi8(load_16_bytes_twice(table), v), vi_splat(0xFF));
 }
@@ -109,6 +112,8 @@ INLINE vi vi_min_i16(vi a, vi b) { return _mm256_min_epi16(a, b); }
 INLINE vi vi_max_i16(vi a, vi b) { return _mm256_max_epi16(a, b); }
 INLINE vi vi_min_u16(vi a, vi b) { return _mm256_min_epu16(a, b); }
 INLINE vi vi_max_u16(vi a, vi b) { return _mm256_max_epu16(a, b); }
+INLINE vi vi_add_clamped_u16(vi a, vi b) { return _mm256_adds_epu16(a, b); }
+INLINE vi vi_equal_i16(vi a, vi b) { return _mm256_cmpeq_epi16(a, b); }
 INLINE vi vi_excess_u16(vi a, vi b) { return _mm256_subs_epu16(a, b); }
 INLINE vi vi_scale_i16(vi a, vi b) { return _mm256_mulhrs_epi16(a, b); }
 INLINE vi vi_scale_u16(vi a, vi b) { return _mm256_mulhi_epu16(a, b); }

@@ -7,15 +7,19 @@
 #if defined(GGMLQ_SMALL_CODE) /* sanitizers take many minutes to compile everything inlined */
 #define INLINE static __attribute__((noinline, unused))
 #define UNROLL
+#define UNROLL_FULLY
 #elif defined(_MSC_VER) && !defined(__clang__)
 #define INLINE static __forceinline
 #define UNROLL
+#define UNROLL_FULLY
 #elif defined(__clang__)
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL
+#define UNROLL_FULLY _Pragma("clang loop unroll(full)")
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_FULLY _Pragma("GCC unroll 1024") /* turns a constant table into code */
 #endif
 
 enum { LANES = 8 };

@@ -171,6 +171,8 @@ ON_I16(vi_min_i16, vminq_s16)
 ON_I16(vi_max_i16, vmaxq_s16)
 ON_U16(vi_min_u16, vminq_u16)
 ON_U16(vi_max_u16, vmaxq_u16)
+ON_U16(vi_add_clamped_u16, vqaddq_u16)
+ON_U16(vi_equal_i16, vceqq_u16)
 ON_U16(vi_excess_u16, vqsubq_u16)
 ON_I16(vi_scale_i16, vqrdmulhq_s16)
 ON_U16(vi_scale_u16, high_products)
@@ -201,6 +203,15 @@ INLINE vb vb_shr(vb v, int n) { return vb_shl(v, -n); }
 INLINE uint32_t vb_sum(vb v) { return (uint32_t)vaddlvq_u8(v.lo) + vaddlvq_u8(v.hi); }
 INLINE vb vb_lookup(const void *table, vb v) {
     return (vb){vqtbl1q_u8(load_16_bytes(table), v.lo), vqtbl1q_u8(load_16_bytes(table), v.hi)};
+}
+INLINE float32x4_t look_up_floats(const float table[8], int32x4_t v) {
+    const uint8x16x2_t bytes = {{load_16_bytes(table), load_16_bytes(table + 4)}};
+    const uint32x4_t places =
+        vmlaq_n_u32(vdupq_n_u32(0x03020100), vandq_u32(AS_UNSIGNED(v), vdupq_n_u32(7)), 0x04040404);
+    return vreinterpretq_f32_u8(vqtbl2q_u8(bytes, vreinterpretq_u8_u32(places)));
+}
+INLINE vf vf_lookup(const float table[8], vi v) {
+    return (vf){look_up_floats(table, v.lo), look_up_floats(table, v.hi)};
 }
 INLINE vi vi_lookup(const uint8_t table[16], vi v) {
     return vi_and(vi_from_bytes(vb_lookup(table, vi_bytes(v))), vi_splat(0xFF));

@@ -26,6 +26,8 @@ typedef struct {
 /* Unrolling around those loops only multiplies the time to compile. */
 #undef UNROLL
 #define UNROLL
+#undef UNROLL_FULLY
+#define UNROLL_FULLY
 
 #define RETURN_LANES(type, expression)                                                             \
     type result;                                                                                   \
@@ -146,6 +148,7 @@ INLINE unsigned vi_mask_bits(vi v) {
     for (int i = 0; i < LANES; i++) bits |= V & 1u << i;
     return bits;
 }
+INLINE vf vf_lookup(const float table[8], vi v) { RETURN_LANES(vf, table[V & 7]); }
 INLINE vi vi_lookup(const uint8_t table[16], vi v) { RETURN_LANES(vi, table[V]); }
 
 #define DEFINE_ON_SHORTS(name, type, expression)                                                   \
@@ -163,6 +166,8 @@ DEFINE_ON_SHORTS(vi_min_i16, int16_t, x[i] < y[i] ? x[i] : y[i])
 DEFINE_ON_SHORTS(vi_max_i16, int16_t, x[i] > y[i] ? x[i] : y[i])
 DEFINE_ON_SHORTS(vi_min_u16, uint16_t, x[i] < y[i] ? x[i] : y[i])
 DEFINE_ON_SHORTS(vi_max_u16, uint16_t, x[i] > y[i] ? x[i] : y[i])
+DEFINE_ON_SHORTS(vi_add_clamped_u16, uint16_t, x[i] + y[i] > UINT16_MAX ? UINT16_MAX : x[i] + y[i])
+DEFINE_ON_SHORTS(vi_equal_i16, uint16_t, x[i] == y[i] ? UINT16_MAX : 0)
 DEFINE_ON_SHORTS(vi_excess_u16, uint16_t, x[i] > y[i] ? x[i] - y[i] : 0)
 DEFINE_ON_SHORTS(vi_scale_i16, int16_t, (x[i] * y[i] + 0x4000) >> 15)
 DEFINE_ON_SHORTS(vi_scale_u16, uint16_t, (uint32_t)x[i] * y[i] >> 16)

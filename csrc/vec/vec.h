@@ -23,6 +23,7 @@
  *   vf_less, vf_equal      masks; false for a NaN
  *   vf_truncate(v), vf_round(v)   to int32, for |v| < 2^31; the second to nearest, ties to even
  *   vf_from_int(v)
+ *   vf_lookup(table, v)    table[v & 7] from 8 floats
  *   vf_bits(v), vf_from_bits(v)   reinterpretation
  * Integers: wrapping.
  *   vi_add, vi_sub, vi_and, vi_or, vi_xor, vi_min, vi_max, vi_max_unsigned, vi_equal, vi_less
@@ -33,6 +34,8 @@
  * Shorts: each lane of a vi as two 16-bit integers, signed (i16) or not (u16), the low one first.
  *   vi_add_i16, vi_sub_i16, vi_mul_i16, vi_abs_i16   wrapping
  *   vi_min_i16, vi_max_i16, vi_min_u16, vi_max_u16
+ *   vi_equal_i16           a mask of shorts, which vi_select takes too
+ *   vi_add_clamped_u16(a, b)   a + b, or 65535 if that is more
  *   vi_excess_u16(a, b)    a - b, or 0 if that is negative
  *   vi_scale_i16(a, b)     (a * b + 2^14) >> 15, unless both are -2^15
  *   vi_scale_u16(a, b)     a * b >> 16

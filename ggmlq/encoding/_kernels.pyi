@@ -21,8 +21,10 @@ class TrialPlan(TypedDict):
     widths: Trials
     shifts: Trials
     scales: Trials
+    wider_scales: Trials
     refits: int
     top_multipliers: Trials
+    wider_tops: Trials
     top_margins: Trials
     rungs: int
     neighbours: int

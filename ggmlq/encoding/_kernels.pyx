@@ -26,7 +26,8 @@ cdef extern from "ggmlq.h" nogil:
         int count
         float first, step
     ctypedef struct ggmlq_trial_plan:
-        ggmlq_trials peaks, opposite_peaks, widths, shifts, scales, top_multipliers, top_margins
+        ggmlq_trials peaks, opposite_peaks, widths, shifts, scales, wider_scales
+        ggmlq_trials top_multipliers, wider_tops, top_margins
         int refits, rungs, neighbours
     ctypedef struct ggmlq_tuning:
         float emphasis, emphasis_with_importance, scale_per_rms, scale_per_peak

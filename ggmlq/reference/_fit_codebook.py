@@ -1,4 +1,7 @@
-"""The fit for groups of weights in a codebook: the exactly nearest entries at a few scales."""
+"""The fit for groups of weights in a codebook: the nearest entries at a few scales.
+
+The kernels round the entries' errors to nine bits, so now and then they take the runner-up.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -6,12 +9,22 @@ import numpy as np
 
 from ..qtype import QType
 from ._decoding import CODEBOOK_UNITS, IQ1_SHIFT, SHIFT_SPANS, entries_of
+from ._exact_entries import find_exact_scales
 from ._rounding import entry_fields, nearest_entries, nearest_entries_and_shifts, take_signs
 from ._search_formats import SEARCHED_FORMATS, Fit
-from ._search_tools import Array, Weights, least, ratio, total, values_of
+from ._search_tools import (
+    Array,
+    Weights,
+    block_total,
+    least,
+    ratio,
+    storable_super_scale,
+    total,
+    values_of,
+)
 
 if TYPE_CHECKING:
-    from ..encoding._kernels import TrialPlan, Tuning
+    from ..encoding._kernels import TrialPlan, Trials, Tuning
 
 
 def fit_codebook(weights: Weights, qtype: QType, tuning: "Tuning", effort: int) -> Fit:
@@ -22,17 +35,21 @@ def fit_codebook(weights: Weights, qtype: QType, tuning: "Tuning", effort: int) 
     negative = None
     if qtype not in SHIFT_SPANS:
         weights, negative = take_signs(weights, qtype)
-    fitted_levels = unit * _best_levels(weights, qtype, _guess_scale(weights, qtype, tuning), plan)
-    scales = np.maximum(weights.best_scale(fitted_levels), 0)
-    d = weights.choose_super_scale(scales, fitted_levels, ladder, plan["top_multipliers"])
-    d = np.minimum(d, searched.largest_d)
+    trials = _trial_levels(weights, qtype, _guess_scale(weights, qtype, tuning), plan)
+    d, ideals = _choose_scales(weights, qtype, [unit * levels for levels in trials], plan)
+    exact = find_exact_scales(weights.x, qtype)
+    d, ideals = np.where(exact.found, exact.d, d), np.where(exact.found, exact.multipliers, ideals)
+    weights = weights._replace(w=np.where(exact.found, 1, weights.w))
 
-    def on_rung(rank: int) -> tuple[Array, ...]:
-        c = ladder.closest(ratio(scales, d), rank)
-        entries = nearest_entries_and_shifts(weights, qtype, d * c * unit)
+    def near_rung(rank: int) -> tuple[Array, ...]:
+        """The entries at that rung, with the multiplier that suits them."""
+        entries = nearest_entries_and_shifts(
+            weights, qtype, d * ladder.closest(ideals, rank) * unit
+        )
+        c = ladder.closest(weights.best_scale(d * unit * entries.levels))
         return weights.error(d * c * unit * entries.levels), c, *entries
 
-    _, c, levels, indices, lowered = least(on_rung(rank) for rank in range(plan["rungs"]))
+    _, c, levels, indices, lowered = least(near_rung(rank) for rank in range(plan["rungs"]))
     d = np.maximum(weights.refit_super_scale(c * unit * levels, searched.largest_d), 0)
     flags = lowered if negative is None else negative
     fields = {"d": d, "c": c // 2, **entry_fields(indices, flags, qtype)}
@@ -50,29 +67,65 @@ def _guess_scale(weights: Weights, qtype: QType, tuning: "Tuning") -> Array:
     return guess / IQ1_SHIFT if qtype in SHIFT_SPANS else guess
 
 
-def _best_levels(weights: Weights, qtype: QType, guess: Array, plan: "TrialPlan") -> Array:
-    """Those with the least error at their own best scale."""
+def _scale_of(weights: Weights, levels: Array) -> Array:
+    return np.maximum(weights.best_scale(levels), 0)
+
+
+def _best_of(weights: Weights, trials: list[Array]) -> Array:
+    """The levels with the least error at their own best scale."""
+    _, best = least((weights.error(_scale_of(weights, q) * q), q) for q in trials)
+    return best
+
+
+def _trial_levels(weights: Weights, qtype: QType, guess: Array, plan: "TrialPlan") -> list[Array]:
+    """A trial's levels are zeros where it does not apply."""
     shifted = qtype in SHIFT_SPANS
-    anchored = shifted & weights.dominated.any(axis=1, keepdims=True)
+    dominated = weights.dominated.any(axis=1, keepdims=True)
 
-    def scale_of(levels: Array) -> Array:
-        return np.maximum(weights.best_scale(levels), 0)
-
-    def trial(scale: Array) -> tuple[Array, Array]:
+    def trial(scale: Array) -> Array:
         """The shift barely moves the best scale, unless one weight dominates."""
         levels = nearest_entries(weights, qtype, scale).levels
-        if anchored.any():
+        if shifted and dominated.any():
             with_shifts = nearest_entries_and_shifts(weights, qtype, scale)
-            levels = np.where(anchored, with_shifts.levels, levels)
-        return weights.error(scale_of(levels) * levels), levels
+            levels = np.where(dominated, with_shifts.levels, levels)
+        return levels
 
-    error, levels = least(trial(guess * factor) for factor in values_of(plan["scales"]))
+    trials = [~dominated * trial(guess * factor) for factor in values_of(plan["scales"])]
+    if dominated.any():
+        trials += [dominated * trial(guess * factor) for factor in values_of(plan["wider_scales"])]
     for _ in range(plan["refits"]):
-        error, levels = least([(error, levels), trial(scale_of(levels))])
-    if anchored.any():  # the heaviest weight on the smallest level
-        rival_error, rival_levels = trial(np.abs(weights.heaviest()) / IQ1_SHIFT)
-        levels = np.where(anchored & (rival_error < error), rival_levels, levels)
+        trials.append(trial(_scale_of(weights, _best_of(weights, trials))))
     if not shifted:  # equal magnitudes fit entry 0, at a scale beyond the trials
         lo, hi = weights.x.min(axis=-1, keepdims=True), weights.x.max(axis=-1, keepdims=True)
-        levels = np.where(hi < 1.25 * lo, entries_of(qtype)[0, 0], levels)
-    return levels
+        trials.append((hi < 1.25 * lo) * np.full(weights.x.shape, entries_of(qtype)[0, 0]))
+    elif dominated.any():  # the heaviest weight on the smallest level
+        trials.append(dominated * trial(np.abs(weights.heaviest()) / IQ1_SHIFT))
+    return trials
+
+
+def _choose_scales(
+    weights: Weights, qtype: QType, trials: list[Array], plan: "TrialPlan"
+) -> tuple[Array, Array]:
+    """d, and the unrounded multiplier of each sub-block's trial that is best once it is rounded."""
+    searched, best = SEARCHED_FORMATS[qtype], _best_of(weights, trials)
+    ladder, dominated = searched.multipliers, weights.dominated.any(axis=1, keepdims=True)
+    assert ladder is not None
+    top = _scale_of(weights, best).max(axis=1, keepdims=True)
+
+    def best_rounded(rivals: list[Array], d: Array) -> tuple[Array, ...]:
+        """The error, and the unrounded multiplier."""
+        ideals = [ratio(_scale_of(weights, levels), d) for levels in rivals]
+        return least(
+            (weights.error(d * ladder.closest(ideal) * levels), ideal)
+            for ideal, levels in zip(ideals, rivals, strict=True)
+        )
+
+    def super_scale(rivals: list[Array], tops: "Trials") -> Array:
+        tried = (storable_super_scale(top / multiplier) for multiplier in values_of(tops))
+        return least((block_total(best_rounded(rivals, d)[0]), d) for d in tried)[1]
+
+    d = super_scale([best], plan["top_multipliers"])
+    if dominated.any():
+        d = np.where(dominated, super_scale(trials, plan["wider_tops"]), d)
+    d = np.minimum(d, searched.largest_d)
+    return d, best_rounded(trials, d)[1]

@@ -158,6 +158,8 @@ def calls():
         )
     for qtype in sorted(SEARCHED):
         found += feedback_calls(qtype)
+    for qtype in sorted(CODEBOOKS):  # weights that are on the type's grid already
+        found.append(Call(CONVERT, quantize_array(x, qtype), qtype, qtype))
     for qtype in BLOCK_TYPES:
         found += [
             Call(operation, finite_blocks(qtype), qtype) for operation in (CONVERT, HISTOGRAM)
