@@ -78,12 +78,12 @@ def _as_stored(path: str, refusal: GgmlqError) -> _Contents:
     from ..sources.stored_view import stored_view
 
     try:
-        notes, entries, size = stored_view(path)
+        form, notes, entries, size = stored_view(path)
     except (GgmlqError, OSError):
         raise refusal from None
     metadata = {f"safetensors.{key}": Value.of(Kind.STRING, text) for key, text in notes.items()}
     rows = [_Row(entry.name, None, entry.shape, entry.dtype, entry.nbytes) for entry in entries]
-    return _Contents(path, "safetensors", size, metadata, rows, refusal)
+    return _Contents(path, form, size, metadata, rows, refusal)
 
 
 def _print_contents(contents: _Contents, verbose: bool) -> None:

@@ -11,6 +11,7 @@ from .weights import read_weights, weights_name
 
 
 class StoredView(NamedTuple):
+    format: str
     notes: dict[str, str]
     entries: list[Entry]
     nbytes: int
@@ -22,4 +23,4 @@ def stored_view(location: str) -> StoredView:
         place, name = (location, None) if is_folder(location) else split_location(location)
         folder = folder_at(place, files)
         weights = read_weights(folder, name or weights_name(folder), packed_too=True)
-        return StoredView(weights.notes, weights.entries, files.nbytes)
+        return StoredView(weights.format, weights.notes, weights.entries, files.nbytes)
