@@ -225,7 +225,9 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (summary, define) in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
-        define(commands.add_parser(name, help=summary, description=description, allow_abbrev=False))
+        added = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        if name in argv:  # defining the others would only delay the start
+            define(added)
     if not argv:
         parser.exit(2, parser.format_help())
     if argv[0] not in _COMMANDS:

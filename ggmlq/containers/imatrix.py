@@ -11,7 +11,6 @@ from ..errors import quoted
 from ..model.metadata import Kind
 from ..model.tensor import LazyTensor
 from ..qtype import QType
-from .calibration import read_additions
 from .gguf_reader import MAGIC, read_one_file
 from .input_file import MAX_NAME_BYTES, MAX_TENSORS, Cursor, InputFile
 from .recognise import refuse_impostors
@@ -40,6 +39,8 @@ def read_imatrix(file: InputFile) -> Imatrix:
 
 
 def _read_gguf_form(file: InputFile) -> Imatrix:
+    from .calibration import read_additions  # late, since most runs have no imatrix
+
     metadata, tensors = read_one_file(file)
     sums, counts = (
         {t.name.removesuffix(suffix): t for t in tensors if t.name.endswith(suffix)}

@@ -30,6 +30,7 @@ def _extras(config: Settings) -> Extras:
 
 MIXTRAL = replace(
     LLAMA,
+    architecture="llama",
     recognises=lambda model: model.count_setting("expert_count") > 0,
     model_types=("mixtral",),
     extras=_extras,

@@ -58,4 +58,4 @@ def _table() -> Table:
     }  # fmt: skip
 
 
-FAMILIES = [replace(GPT2, model_types=("opt",), table=_table())]
+FAMILIES = [replace(GPT2, architecture="gpt2", model_types=("opt",), table=_table())]

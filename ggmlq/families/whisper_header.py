@@ -9,7 +9,6 @@ from ..containers.folder import Folder
 from ..encoding.array_checks import Floats
 from ..errors import printable, quoted
 from ..remarks import object_to
-from ..tokenizers.vocabulary import tokens_by_number
 from .family import Checkpoint
 
 # whisper.cpp computes its spectrogram with these, whatever the file says.
@@ -63,6 +62,8 @@ def _tokens(folder: Folder, most: int) -> list[bytes]:
         vocab = folder.settings("vocab.json", required=True)
     else:
         vocab = folder.settings("tokenizer.json").section("model").section("vocab")
+    from ..tokenizers.vocabulary import tokens_by_number  # late, so legacy files start quickly
+
     texts = tokens_by_number(vocab)
     if not max(texts) < len(texts) <= most:
         raise vocab.error(f"the tokens must be numbered from 0 without gaps, and below {most}")

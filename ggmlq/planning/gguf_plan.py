@@ -29,7 +29,6 @@ from .presets.table import PRESETS, Preset, as_preset
 from .recipes.recipe import Recipe
 from .recipes.rules import first_match, ordered_rules, unselected_tensors
 from .refusals import check_objections, check_requantizing
-from .size.fitting import SizeFit, preset_like
 from .size.target import parse_size
 from .weighting import Weighting
 
@@ -73,6 +72,8 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
 
     object_to_fallbacks(decisions, None if size or options.pure else total_size)
     if size:
+        from .size.fitting import SizeFit, preset_like  # late, so that presets start quickly
+
         check_requantizing(model, [replace(d, qtype=QType.F32) for d in unruled], options)
         fit = SizeFit(size, model, unruled, weighting, total_size)
         expected = fit.check_from_headers()

@@ -1,20 +1,63 @@
 """Models whose tensors keep their names: image and video models, and those of no known family."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..containers.folder import Folder
-from ..errors import option, printable, quoted
+from ..errors import GgmlqError, option, printable, quoted
 from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES, object_to_misspelling
+from ..families.family import Checkpoint
 from ..families.image import PREFIX, ImageFamily, has_all
+from ..families.mapping import checked_name
 from ..families.registry import all_families
+from ..model.metadata import Kind, Value
+from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings
 from ..remarks import note, object_to, warn
-from .leftovers import renamed
+from ..transforms.lora import BaseLayout, merge
+from .description import described
+from .leftovers import (
+    renamed,
+    unmerged_lora,
+)
+from .opened_source import OpenedSource
 from .weights import weights_name, weights_name_in
 
+UNKNOWN_ARCHITECTURE = "unknown"
 _PIPELINE_PARTS = ("transformer", "unet")
 _PREFIXES = ("", PREFIX, "diffusion_model.", "transformer.", "unet.", "model.", "net.")
+
+
+def bare_model(source: OpenedSource, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
+    source.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
+    arch = source.options.arch
+    if arch is not None:
+        _object_to_architecture(checked_name(arch, option("arch")))
+    adapters = source.adapters()
+    weights, stored = source.stored(checkpoint, name)
+    if unmerged := unmerged_lora(stored):
+        object_to(unmerged)
+    if found := recognise_image_model(stored):
+        stored = _as_loaders_name_them(stored, *found, arch)
+        arch = arch or found[0].architecture
+    tensors = {tensor.name: tensor for tensor in stored}
+    for adapter in adapters:
+        tensors |= merge(tensors, adapter, BaseLayout())
+    texts = {"general.architecture": arch or UNKNOWN_ARCHITECTURE}
+    texts |= {f"safetensors.{key}": text for key, text in sorted(weights.notes.items())}
+    metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
+    model = LazyModel(
+        source.path, weights.format, list(tensors.values()), source.files, metadata, bare=True
+    )
+    return described(model, checkpoint, adapters)
+
+
+def for_reading_only(
+    source: OpenedSource, refusal: GgmlqError, checkpoint: Checkpoint
+) -> LazyModel:
+    source.deferred(refusal)
+    return replace(bare_model(source, checkpoint), refusal=refusal)
 
 
 def _image_families() -> list[ImageFamily]:
@@ -54,7 +97,7 @@ def image_weights_name(folder: Folder, config: Settings) -> str | None:
     return None
 
 
-def as_loaders_name_them(
+def _as_loaders_name_them(
     tensors: list[LazyTensor], family: ImageFamily, prefix: str, arch: str | None
 ) -> list[LazyTensor]:
     """An image model's tensors lose their prefix, unless a loader needs it."""
@@ -80,7 +123,7 @@ def as_loaders_name_them(
     return renamed(tensors, (tensor.name.removeprefix(prefix) for tensor in tensors))
 
 
-def object_to_architecture(arch: str) -> None:
+def _object_to_architecture(arch: str) -> None:
     if arch in LLAMA_CPP_ARCHITECTURES:
         object_to(
             f"llama.cpp will not load this file: {option('arch', arch)} only sets the "

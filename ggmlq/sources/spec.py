@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from ..containers import gguf_reader, legacy
 from ..containers.input_file import InputFiles
 from ..containers.recognise import refuse_impostors, starts_like_torch
-from ..containers.safetensors import INDEX_ENDING, starts_like_safetensors
 from ..families.registry import legacy_dialects, tagged
 from ..model.model import LazyModel
 from .conversion_options import ConversionOptions
@@ -55,6 +54,8 @@ def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
         return replace(gguf_reader.read_gguf(file, folder, name), path=path)
     if magic == legacy.MAGIC:
         return replace(legacy.read_legacy(file, files, legacy_dialects()), path=path)
+    from ..containers.safetensors import INDEX_ENDING, starts_like_safetensors  # late, as above
+
     if starts_like_safetensors(file) or starts_like_torch(file):
         files.forget(file)
         return None

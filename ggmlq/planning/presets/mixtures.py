@@ -6,7 +6,6 @@ condition holds. The first row that applies wins; with none, the tensor gets the
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...families.registry import family_of
@@ -18,8 +17,7 @@ from ...qtype import QType
 from .table import Preset
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where a tensor stands, and in what kind of model."""
 
     falcon: bool

@@ -1,14 +1,13 @@
 """llama-quantize's presets: their names, their numbers and their base types."""
 
 import re
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...errors import BadValueError, quoted, suggestion
 from ...qtype import QType, spelling_key
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     name: str
     number: int | None  # the value of general.file_type
     base: QType | None  # None converts nothing
@@ -40,7 +39,7 @@ _WIDENED = {
     "Q2_K_L": "Q2_K", "Q3_K_XL": "Q3_K_L", "Q4_K_L": "Q4_K_M", "Q5_K_L": "Q5_K_M", "Q6_K_L": "Q6_K"
 }  # fmt: skip
 WIDE_PRESETS = {
-    name: replace(PRESETS[plain], name=name, widens=plain) for name, plain in _WIDENED.items()
+    name: PRESETS[plain]._replace(name=name, widens=plain) for name, plain in _WIDENED.items()
 }
 _BY_NAME = _PLAIN | PRESETS | WIDE_PRESETS
 _BY_NAME |= {alias: PRESETS[name] for alias, name in ALIASES.items()}

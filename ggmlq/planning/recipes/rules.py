@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from ...errors import BadValueError, option, printable, quoted, suggestion
 from ...families.naming import EMBEDDINGS, OUTPUT
@@ -18,8 +18,7 @@ from ..plan import Plan
 from .recipe import KEEP, Recipe, Rule, rule_type
 
 
-@dataclass(frozen=True)
-class ActiveRule:
+class ActiveRule(NamedTuple):
     origin: str  # as the report shows it
     pattern: re.Pattern[str]
     qtype: QType | None  # None keeps the tensor as it is

@@ -1,0 +1,56 @@
+"""What the steps of converting one source share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..containers.input_file import InputFiles
+from ..errors import BadValueError, GgmlqError, option, printable
+from ..families.family import Checkpoint
+from ..model.tensor import LazyTensor
+from ..transforms.adapter import Adapter
+from .adapters import read_adapter
+from .conversion_options import ConversionOptions
+from .dtypes import as_tensors
+from .hub_address import HUB
+from .leftovers import warn_of_adapter_beside, without_wrappers
+from .weights import Weights, read_weights, weights_name
+
+
+@dataclass
+class OpenedSource:
+    """One opening of a source. Whoever made `files` closes them if it fails."""
+
+    path: str
+    files: InputFiles
+    options: ConversionOptions
+    _weights: tuple[Weights, list[LazyTensor]] | None = None
+
+    def refuse(self, keywords: Sequence[str], because: str) -> None:
+        for keyword in self.options.given():
+            if keyword in keywords:
+                flag = option(keyword)
+                raise BadValueError(f"{flag} does not apply: {printable(self.path)} {because}.")
+
+    def adapters(self) -> list[Adapter]:
+        return [read_adapter(*item, self.files) for item in self.options.lora or ()]
+
+    def stored(self, checkpoint: Checkpoint, name: str | None) -> tuple[Weights, list[LazyTensor]]:
+        """What the files say, and the tensors under their own names."""
+        if self._weights is None:
+            folder = checkpoint.folder
+            weights = read_weights(folder, name or weights_name(folder))
+            tensors = as_tensors(weights.entries, checkpoint.config)
+            if not all(entry.file.is_local for entry in weights.entries):
+                tensors = [replace(tensor, remote=True) for tensor in tensors]
+            if self.options.mapping is None:  # whose rules may spell the wrappers out
+                tensors = without_wrappers(tensors)
+            warn_of_adapter_beside(folder, [path for path, _ in self.options.lora or ()])
+            self._weights = weights, tensors
+        return self._weights
+
+    def deferred(self, refusal: GgmlqError) -> GgmlqError:
+        """Reading a model is worth a delay; a download, or a conversion with options, is not."""
+        downloads = self.path.startswith(HUB) and not self.files.headers_only
+        if downloads or self.options.given():
+            raise refusal
+        return refusal
