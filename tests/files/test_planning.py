@@ -85,9 +85,7 @@ def test_pruning_keeps_the_right_layers_and_shortens_their_metadata():
 
 @pytest.mark.parametrize("name", ["enc.blk.0.attn_q.weight", "blk.2.attn_q.weight"])
 def test_layers_that_cannot_be_told_apart_are_not_pruned(name):
-    write_gguf(
-        "in.gguf", {name: weights(2, 32)}, {"general.architecture": "t5", "t5.block_count": 2}
-    )
+    write_gguf("in.gguf", {name: weights(2, 32)}, {"general.architecture": "x", "x.block_count": 2})
     with refused("in.gguf", "blk.N."):
         quantize_file("in.gguf", "out.gguf", "q4_0", prune_layers=[0])
 
