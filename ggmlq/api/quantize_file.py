@@ -5,6 +5,7 @@ from __future__ import annotations  # so that help() shows the types by their sh
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -162,7 +163,8 @@ def quantize_file(
             plan = make_plan(inputs, path, recipe, options)
 
         def saved_recipe() -> str:
-            return recipe_as_toml(plan_as_recipe(plan, [*options.include, *recipe.include]))
+            saved = plan_as_recipe(plan, [*options.include, *recipe.include])
+            return recipe_as_toml(replace(saved, prune=recipe.prune))
 
         settings = [type_file, options.metadata.path, targets.recipe_path(target)]
         read = filter(None, [*inputs.paths, *settings])

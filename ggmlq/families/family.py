@@ -110,6 +110,8 @@ class Family:
     # The stacks that lose layers together, with the keys that count their layers.
     stacks: Mapping[str, str] = field(default_factory=lambda: {MAIN_STACK: "block_count"})
     shared_from_first_layer: tuple[str, ...] = ()  # parts that a layer without its own takes there
+    # Whether llama.cpp runs it right with fewer heads of the same size. Many assume the width.
+    can_lose_heads: Callable[[LazyModel], bool] = lambda model: False
 
     # Without this, presets give their base type throughout and the tensors keep their order.
     for_llama_cpp: bool = True

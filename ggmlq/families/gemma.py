@@ -73,6 +73,10 @@ def _runtime_divisor(architecture: str, layers: int, width: int, heads: int, hea
     return width // heads if layers == _LAYERS_OF_27B[architecture] else head_size
 
 
+def _scale_ignores_heads(model: LazyModel) -> bool:
+    return model.layer_count != _LAYERS_OF_27B[model.architecture]
+
+
 def _with_query_scale(architecture: str, config: Settings, stored: list[LazyTensor]) -> Settings:
     sizes = map(config.count, ("hidden_size", "num_attention_heads", "head_dim"))
     divisor = _runtime_divisor(architecture, layer_count(config), *sizes)
@@ -193,6 +197,7 @@ GEMMA2 = Family(
     check=_refuse_own_output,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
+    can_lose_heads=_scale_ignores_heads,
     layer_patterns=(sliding_window(2)._replace(adjustable=True),),
     before_layer_edit=_keep_attention_scale,
 )
@@ -212,6 +217,7 @@ GEMMA3 = Family(
     finish=_without_idle_scale,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
+    can_lose_heads=_scale_ignores_heads,
     layer_patterns=(sliding_window(6)._replace(adjustable=True, switch=_WINDOW),),
     before_layer_edit=_keep_attention_scale,
 )

@@ -84,6 +84,7 @@ GRANITE = Family(
     ),
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
+    can_lose_heads=lambda model: True,
 )
 GRANITE_4 = replace(
     GRANITE,

@@ -109,6 +109,7 @@ LLAMA = Family(
     finish=warn_of_sliding_window,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
+    can_lose_heads=lambda model: True,
     is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
 )
 

@@ -54,5 +54,6 @@ FAMILIES = [
         finish=warn_of_sliding_window,
         norm_before=PRE_NORM,
         matrices_before=FEED_FORWARD,
+        can_lose_heads=lambda model: True,
     )
 ]

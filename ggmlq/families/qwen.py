@@ -30,5 +30,6 @@ QWEN3 = Family(
     finish=warn_of_sliding_window,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
+    can_lose_heads=lambda model: True,
 )
 FAMILIES = [QWEN2, with_rerankers(QWEN3)]

@@ -212,6 +212,7 @@ QWEN3_5 = Family(
         **same_input("post_attention_norm", "ffn_up", "ffn_gate"),
     },
     matrices_before=FEED_FORWARD,
+    can_lose_heads=lambda model: True,
     layer_patterns=(LINEAR_ATTENTION._replace(adjustable=True),),
 )
 FAMILIES = [QWEN3_5]

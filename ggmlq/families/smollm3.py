@@ -45,6 +45,7 @@ FAMILIES = [
         finish=warn_of_sliding_window,
         norm_before=PRE_NORM,
         matrices_before=FEED_FORWARD,
+        can_lose_heads=lambda model: True,
         layer_patterns=(LayerPattern("no rotary positions", _PERIOD),),
     )
 ]

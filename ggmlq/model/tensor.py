@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 from ..encoding.array_checks import Bytes, Floats
 from ..encoding.codec import decode
@@ -11,6 +12,11 @@ from ..encoding.pieces import Piece
 from ..errors import printable, quoted
 from ..qtype import QType, nbytes
 from .tags import Tags
+
+
+class ColumnChoice(NamedTuple):
+    of: int  # how many there were
+    kept: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +32,8 @@ class TensorInfo:
     shard: int = 0
     remote: bool = False  # only its header was fetched, and reading it is slow
     former_name: str | None = None  # before layers were renumbered; an imatrix knows this one
-    decoded_from: QType | None = None  # the stored type, if an adapter was merged into it
+    former_columns: ColumnChoice | None = None  # before pruning; an imatrix may know those
+    decoded_from: QType | None = None  # the stored type, if it was decoded to be changed
     checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from
 
     @property

@@ -68,6 +68,8 @@ class Importances:
         if self.imatrix is None or size is None or tensor.size == 0:
             return False
         needed = tensor.experts * tensor.columns
+        if self._kept_columns(tensor) is not None:
+            return True
         if size != needed and tensor.tags.role is not Role.EMBEDDING:
             raise BadValueError(
                 f"{printable(self.imatrix.path)}: the entry for {tensor.label} has shape "
@@ -79,7 +81,14 @@ class Importances:
     def measured(self, tensor: TensorInfo) -> Floats:
         """The entry of a tensor that is measured, with one row per expert."""
         assert self.imatrix is not None
-        return self.imatrix.entries[_entry_name(tensor)]().reshape(-1, tensor.columns)
+        values, kept = self.imatrix.entries[_entry_name(tensor)](), self._kept_columns(tensor)
+        return (values if kept is None else values[kept]).reshape(-1, tensor.columns)
+
+    def _kept_columns(self, tensor: TensorInfo) -> list[int] | None:
+        """If its entry was measured before the tensor was pruned."""
+        choice = tensor.former_columns
+        is_older = choice is not None and choice.of == self._sizes.get(_entry_name(tensor))
+        return list(choice.kept) if choice and is_older else None
 
     def load(self, tensor: TensorInfo, origin: Origin) -> Floats:
         """As the kernels take it."""
@@ -91,12 +100,15 @@ class Importances:
         if self.imatrix is None or not self.is_measured(tensor):
             return False
         factor = self.imatrix.correlations.get(_entry_name(tensor))
-        return factor is not None and factor.shape[0] == tensor.columns
+        columns = self._sizes[_entry_name(tensor)] // tensor.experts
+        return factor is not None and factor.shape[0] == columns
 
     def correlations(self, tensor: TensorInfo) -> Floats:
         """Of a tensor that has them."""
         assert self.imatrix is not None
-        return _read_factor(self.imatrix.correlations[_entry_name(tensor)])
+        factor = _read_factor(self.imatrix.correlations[_entry_name(tensor)])
+        kept = self._kept_columns(tensor)
+        return factor if kept is None else factor[kept]
 
     def check_correlations(self) -> None:
         """Reads them all, so that a damaged file is refused before any work."""

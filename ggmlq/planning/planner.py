@@ -1,8 +1,10 @@
 """From an open source, a recipe and options to a plan."""
 
+from dataclasses import replace
+
 from ..errors import option
 from ..model.model import Container, LazyModel
-from ..remarks import warn
+from ..remarks import collecting, warn
 from ..sources.spec import SourceSpec
 from ..transforms.layers import layers_to_keep
 from .gguf_plan import plan_gguf
@@ -11,7 +13,8 @@ from .inputs import Inputs, InputSpec
 from .legacy_plan import plan_legacy, refuse_gguf_options
 from .options import Options
 from .plan import Plan
-from .recipes.recipe import Recipe
+from .recipes.recipe import Recipe, prunings_of
+from .size.target import parse_size
 from .targets import target_text
 
 
@@ -29,7 +32,25 @@ def inputs_for(spec: SourceSpec, source: LazyModel, recipe: Recipe, options: Opt
             f"{option('include_weights')} and {option('exclude_weights')} do nothing without "
             f"{option('imatrix')}."
         )
-    return InputSpec(spec, () if layers is None else (layers,), imatrix)
+    unpruned = InputSpec(spec, () if layers is None else (layers,), imatrix)
+    return _with_pruning(unpruned, source, recipe, options) if recipe.prune else unpruned
+
+
+def _with_pruning(
+    spec: InputSpec, source: LazyModel, recipe: Recipe, options: Options
+) -> InputSpec:
+    """Scoring reads the weights, so a plan for the same shapes first finds what is to refuse."""
+    from .pruning.edits import pruning_edits  # late, since it loads the checkpoint code
+
+    with spec.open(source) as inputs:
+        with collecting():  # the real plan makes the same remarks
+            edits = pruning_edits(prunings_of(recipe), inputs, options, scored=False)
+            is_size = parse_size(target_text(recipe.base)) is not None
+            with spec._replace(edits=(*spec.edits, *edits)).open(source) as sketch:
+                sketched = replace(recipe, base="F16") if is_size else recipe
+                make_plan(sketch, "sketch", sketched, replace(options, strict=False))
+        edits = pruning_edits(prunings_of(recipe), inputs, options)
+    return spec._replace(edits=(*spec.edits, *edits))
 
 
 def make_plan(inputs: Inputs, path: str, recipe: Recipe, options: Options) -> Plan:

@@ -73,11 +73,11 @@ def test_every_setting_gets_a_verdict(llama, run):
     for expected in (
         "quantize_groups = 32: approximated",
         'rounding = "stochastic": approximated',
-        "schedule_offset = 9: ignored",
-        "start_bits = 8: ignored",
+        "schedule_offset = 9: acts in ggmlq.training",
+        "start_bits = 8: acts in ggmlq.training",
         "rouding = 1: ignored, no such setting is read here. Closest: rounding",
         "row_pruning: ignored",
-        "activation_quantization: ignored",
+        "activation_quantization: acts in ggmlq.training",
         "train_batch_size: ignored",
         "applied, to 9 modules",
         "the output is tied",
@@ -113,7 +113,7 @@ def test_paddle(llama, run):
     for config in ({"qat": qat | {"enable": True}}, {"qat": True, "qat_configs": qat}):
         types, notices = run(llama, config)
         assert types == expected
-        assert "activation_bits = 8: ignored" in notices
+        assert "activation_bits = 8: acts in ggmlq.training" in notices
 
 
 def test_a_bare_file_is_matched_by_its_own_names(llama, run):

@@ -2,37 +2,42 @@
 
 import re
 
-from ...errors import printable, quoted
 from ...model.model import Container
-from ...parsing.patterns import compile_pattern
 from ...parsing.settings import Settings
 from ...transforms.layers import layers_to_keep
-from .translator import APPLIED, APPROXIMATED, IGNORED, Translator, type_for
+from .compression import PruningKind, WeightGroup, pruning, weight_quantization
+from .deepspeed_pruning import PruningTranslator
+from .translator import APPLIED, APPROXIMATED, IGNORED, type_for
 
-_PRUNING = ("sparse_pruning", "row_pruning", "head_pruning", "channel_pruning")
+_ACTIVATIONS = "activation_quantization"
 
 
-class DeepSpeedTranslator(Translator):
+class DeepSpeedTranslator(PruningTranslator):
     def read(self, compression: Settings) -> None:
-        for name in _PRUNING:
-            section = compression.section(name)
-            if section.section("shared_parameters").flag("enabled") or section.flag("enabled"):
-                raise compression.error(
-                    f"{name} is enabled, and ggmlq does not prune. Disable it; if training already "
-                    "pruned the checkpoint, nothing is lost"
-                )
-            if name in compression.values:
-                self._note(compression, name, IGNORED, "it is not enabled")
-        steps = {"layer_reduction": self._reduce_layers, "weight_quantization": self._quantize}
-        for name, step in steps.items():
-            section = compression.section(name)
-            switch = section if name == "layer_reduction" else section.section("shared_parameters")
-            if switch.flag("enabled"):
-                self._note(switch, "enabled", APPLIED, "by the settings that follow")
-                step(section)
-            elif name in compression.values:
-                self._note(compression, name, IGNORED, "it is not enabled")
-        self._note_the_rest(compression, [*_PRUNING, *steps])
+        reduction = compression.section("layer_reduction")
+        if self._is_enabled(compression, "layer_reduction", reduction):
+            self._reduce_layers(reduction)
+        if self._is_enabled(compression, "weight_quantization"):
+            self._quantize(compression)
+        for kind in PruningKind:
+            settings = pruning(compression, kind)
+            if self._is_enabled(compression, kind.value) and settings:
+                self._is_for_training |= settings.snip is not None
+                self._prune(settings)
+        handled = ["layer_reduction", "weight_quantization", *(kind.value for kind in PruningKind)]
+        if compression.section(_ACTIVATIONS).section("shared_parameters").flag("enabled"):
+            self._is_for_training = True
+        elif not self._is_enabled(compression, _ACTIVATIONS):
+            handled.append(_ACTIVATIONS)
+        self._note_the_rest(compression, handled)
+
+    def _is_enabled(self, compression: Settings, name: str, switch: Settings | None = None) -> bool:
+        switch = switch or compression.section(name).section("shared_parameters")
+        if switch.flag("enabled"):
+            self._note(switch, "enabled", APPLIED, "by the settings that follow")
+        elif name in compression.values:
+            self._note(compression, name, IGNORED, "it is not enabled")
+        return switch.flag("enabled")
 
     def _reduce_layers(self, section: Settings) -> None:
         prefix = section.typed("module_name_prefix", str)
@@ -47,43 +52,30 @@ class DeepSpeedTranslator(Translator):
         self._note(section, "teacher_layer", APPLIED, "these layers are copied, not distilled")
         self._note_the_rest(section, ["enabled", "module_name_prefix", "teacher_layer"])
 
-    def _quantize(self, section: Settings) -> None:
-        shared, groups = section.section("shared_parameters"), section.section("different_groups")
-        kind, rounding = shared.get("quantization_type", "symmetric"), shared.get("rounding")
-        if kind not in ("symmetric", "asymmetric"):
-            raise shared.wrong("quantization_type", "symmetric or asymmetric")
-        if rounding not in (None, "nearest", "stochastic"):
-            raise shared.wrong("rounding", "nearest or stochastic")
+    def _quantize(self, compression: Settings) -> None:
+        settings = weight_quantization(compression)
+        assert settings is not None
+        section = compression.section("weight_quantization")
+        shared = section.section("shared_parameters")
         if "quantization_type" in shared.values:
             self._note(shared, "quantization_type", APPLIED, "in the choice of each group's type")
-        if rounding:
-            verdict = APPLIED if rounding == "nearest" else APPROXIMATED
-            self._note(shared, "rounding", verdict, "weights go to the nearest level")
+        if settings.stochastic:
+            reason = "it acts in ggmlq.training, and a file's weights go to the nearest level"
+            self._note(shared, "rounding", APPROXIMATED, reason)
+        elif shared.get("rounding"):
+            self._note(shared, "rounding", APPLIED, "weights go to the nearest level")
         self._note_the_rest(shared, ["enabled", "quantization_type", "rounding"])
-        if not groups.values:
-            raise section.wrong("different_groups", "an object with at least one group")
         claims: dict[str, str] = {}
-        for name in groups.values:
-            self._quantize_group(groups.section(name), kind == "symmetric", claims)
+        for group in settings.groups:
+            self._quantize_group(group, settings.symmetric, claims)
         self._note_the_rest(section, ["shared_parameters", "different_groups"])
 
-    def _quantize_group(self, group: Settings, symmetric: bool, claims: dict[str, str]) -> None:
-        params = group.section("params")
-        bits = params.count("target_bits", most=32)
-        if bits <= 2 and not symmetric:
-            raise params.wrong("target_bits", "at least 3 with asymmetric quantization")
-        qtype, *verdict = type_for(bits, symmetric)
-        before, where = len(claims), f"{printable(group.origin)}: {group.name('modules')}"
-        for pattern in group.strings("modules", ["*"]):
-            compiled = compile_pattern("" if pattern == "*" else pattern, where)
-            for module in self._matching(group, "modules", pattern, compiled.search):
-                if module in claims:
-                    raise group.error(
-                        f"{quoted(module)} is matched by both {quoted(claims[module])} and "
-                        f"{quoted(pattern)}, which DeepSpeed refuses too; narrow one of them"
-                    )
-                claims[module], self._types[module] = pattern, qtype
-        self._note(group, "modules", APPLIED, f"to {len(claims) - before} modules")
+    def _quantize_group(self, group: WeightGroup, symmetric: bool, claims: dict[str, str]) -> None:
+        qtype, *verdict = type_for(group.target_bits, symmetric)
+        modules = [m for pattern in group.modules for m in self._claim(group, pattern, claims)]
+        self._types |= dict.fromkeys(modules, qtype)
+        params = group.table.section("params")
+        self._note(group.table, "modules", APPLIED, f"to {len(modules)} modules")
         self._note(params, "target_bits", *verdict)
         self._note_the_rest(params, ["target_bits"])
-        self._note_the_rest(group, ["params", "modules"])
+        self._note_the_rest(group.table, ["params", "modules"])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from numbers import Integral
 from typing import Any
@@ -14,6 +14,7 @@ from ...parsing.patterns import compile_pattern
 from ...parsing.text_files import read_text
 from ...qtype import ACTIVATIONS, QType, as_encodable
 from ..options import as_strings
+from .prune import Prune
 
 VERSION = 1
 KEEP = "keep"
@@ -50,7 +51,8 @@ class Recipe:
     """A tensor gets the type of the first rule that matches it, or else what `base` gives it.
 
     `base` is a preset, a size, or "copy". `keep_layers` lists the source's layers in their new
-    order. `include` has patterns for tensors that would otherwise never be converted.
+    order. `include` has patterns for tensors that would otherwise never be converted. `prune` has
+    a dictionary for each pruning, such as {"unit": "neurons", "keep": 0.75}.
     """
 
     base: QType | str
@@ -58,6 +60,7 @@ class Recipe:
     keep_layers: Sequence[int] | str | None = None
     include: Sequence[str] = ()
     version: int = VERSION
+    prune: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
 
     def __post_init__(self) -> None:
         if type(self.version) is not int:
@@ -77,6 +80,20 @@ class Recipe:
         if self.keep_layers is not None:
             layers = tuple(parse_layers(self.keep_layers, "keep_layers"))
             object.__setattr__(self, "keep_layers", layers)
+        object.__setattr__(self, "prune", tuple(prune.stated() for prune in prunings_of(self)))
+
+
+def prunings_of(recipe: Recipe) -> list[Prune]:
+    if not isinstance(recipe.prune, (list, tuple)):
+        raise BadValueError("prune must be a list of tables: start each with [[prune]].")
+    prunings = []
+    for number, table in enumerate(recipe.prune, start=1):
+        try:
+            _check_keys(table, Prune, required=("unit", "keep"))
+            prunings.append(Prune(**table))
+        except GgmlqError as error:
+            raise BadValueError(f"pruning {number}: {error}") from None
+    return prunings
 
 
 def storable_type(value: object) -> QType:
@@ -113,14 +130,15 @@ def recipe_from_mapping(document: Mapping[str, Any]) -> Recipe:
     return Recipe(**{**document, "rules": rules})
 
 
-def _check_keys(table: object, kind: type[Recipe | Rule], required: Sequence[str]) -> None:
-    known = [field.name for field in fields(kind)]
+def _check_keys(table: object, kind: type[Recipe | Rule | Prune], required: Sequence[str]) -> None:
+    known = [member.name for member in fields(kind)]
     if not isinstance(table, Mapping):
         raise BadValueError(f"expected a table with {' and '.join(required)}.")
     for key in table:
         if key not in known:
-            outer = kind is Rule and key in Recipe.__dataclass_fields__
-            hint = " Put it above the first [[rules]]." if outer else suggestion(str(key), known)
+            hint = suggestion(str(key), known)
+            if kind is not Recipe and key in Recipe.__dataclass_fields__:
+                hint = f" Put it above the first [[{'rules' if kind is Rule else 'prune'}]]."
             raise BadValueError(f"unknown key {quoted(key)}.{hint}")
     for key in required:
         if key not in table:
@@ -158,6 +176,12 @@ def recipe_as_toml(recipe: Recipe) -> str:
         lines.append(f'keep_layers = "{format_layers(parse_layers(recipe.keep_layers, ""))}"')
     if recipe.include:
         lines.append(f"include = [{', '.join(map(string, recipe.include))}]")
+    for prune in recipe.prune:
+        lines += ["", "[[prune]]"]
+        for key, value in prune.items():
+            lines.append(
+                f"{key} = {string(value) if isinstance(value, str) else str(value).lower()}"
+            )
     for rule in recipe.rules:
         lines += ["", "[[rules]]", f"pattern = {string(rule.pattern)}"]
         if rule.layers is not None:

@@ -11,11 +11,14 @@ from ...model.tensor import LazyTensor
 from ...parsing.layer_lists import format_layers
 from ...parsing.settings import Settings, shown
 from ...qtype import INTEGERS, QType
-from ...remarks import note
+from ...remarks import note, warn
+from .compression import Group
+from .prune import Prune
 from .recipe import Recipe, Rule
 from .rules import pattern_in_any_layer
 
 APPLIED, APPROXIMATED, IGNORED = "applied", "approximated", "ignored"
+IN_TRAINING = "acts in ggmlq.training"
 
 # The types with the same levels as the simulated quantizer, by bits.
 _SYMMETRIC = {
@@ -23,18 +26,20 @@ _SYMMETRIC = {
     8: QType.Q8_0,
 }  # fmt: skip
 _ASYMMETRIC = {4: QType.Q4_1, 5: QType.Q5_1}
-_SCHEDULE = IGNORED, "a schedule acts during training, and only the final bits matter here"
-_TRAINING = IGNORED, "it only affects how training simulates quantization"
-_ACTIVATIONS = IGNORED, "a file stores weights, and the runtime decides about activations"
+_SCHEDULE = IN_TRAINING, "and only the schedule's end matters to a file"
+_ACTIVATIONS = IN_TRAINING, "while a file stores only weights"
 _BLOCK_SCALES = APPROXIMATED, "GGML's types have a scale for each block of a row"
 _FIXED_VERDICTS = {
     **dict.fromkeys(("schedule_offset", "start_bits", "quantization_period"), _SCHEDULE),
     "fp16_mixed_quantize": _SCHEDULE,
-    **dict.fromkeys(("quantize_weight_in_forward", "quantizer_kernel"), _TRAINING),
-    **dict.fromkeys(("quantize_verbose", "algo", "onnx_format"), _TRAINING),
     **dict.fromkeys(("activation_quantization", "activation_bits"), _ACTIVATIONS),
     **dict.fromkeys(("quantize_groups", "channel_wise_abs_max"), _BLOCK_SCALES),
-    "related_modules": (IGNORED, "it only matters for pruning"),
+    "quantize_weight_in_forward": (IN_TRAINING, "where it says how rounding is simulated"),
+    "quantizer_kernel": (IGNORED, "it picks DeepSpeed's CUDA code, and ggmlq has its own"),
+    "quantize_verbose": (IGNORED, "it only adds to DeepSpeed's log"),
+    "algo": (IGNORED, "Paddle's quantization pass does not read it either"),
+    "onnx_format": (IGNORED, "it only shapes the graph that Paddle exports"),
+    "related_modules": (IGNORED, "it only matters where rows, heads or channels are pruned"),
     "keep_number_layer": (IGNORED, "teacher_layer decides, as in DeepSpeed"),
     "other_module_name": (APPROXIMATED, "all tensors outside the layers are kept"),
 }
@@ -51,7 +56,7 @@ def type_for(bits: int, symmetric: bool) -> tuple[QType, str, str]:
     return qtype, APPROXIMATED, f"as {qtype.name}, since GGML has no {kind} {bits}-bit type"
 
 
-def _module_of(name: str) -> str:
+def module_of(name: str) -> str:
     """Legacy GPT files write `a/b/w` for `a.b.weight`."""
     return re.sub(r"\.(weight|w)$", "", name.replace("/", "."))
 
@@ -66,6 +71,8 @@ class Translator:
         self._model = with_checkpoint_names(model)
         self._layers: list[int] | None = None
         self._types: dict[str, QType] = {}  # by module
+        self._prunes: list[Prune] = []
+        self._is_for_training = False  # it enables something that no file shows
 
     def _note(self, table: Settings, key: str, verdict: str, reason: str) -> None:
         value = table.get(key)
@@ -84,7 +91,7 @@ class Translator:
     def _modules_of(self, tensor: LazyTensor) -> list[str]:
         """With the student's layer numbers, which are those that DeepSpeed's patterns see."""
         old, new = position_of(tensor.former_name or "").block, tensor.tags.block
-        return [_module_of(n).replace(f".{old}.", f".{new}.", 1) for n in tensor.checkpoint_names]
+        return [module_of(n).replace(f".{old}.", f".{new}.", 1) for n in tensor.checkpoint_names]
 
     def _matrices(self) -> list[LazyTensor]:
         return [t for t in self._model.tensors if len(t.shape) > 1 and t.qtype not in INTEGERS]
@@ -105,6 +112,18 @@ class Translator:
                 f"{quoted(pattern)} in {table.name(key)} matches no module of "
                 f"{printable(self._model.path)}.{suggestion(pattern, modules, always=True)[:-1]}"
             )
+        return found
+
+    def _claim(self, group: Group, pattern: str, claims: dict[str, str]) -> list[str]:
+        """The modules that it matches. `claims` has the pattern that took each so far."""
+        found = self._matching(group.table, "modules", pattern, group.compiled(pattern).search)
+        for module in found:
+            if module in claims:
+                raise group.table.error(
+                    f"{quoted(module)} is matched by both {quoted(claims[module])} and "
+                    f"{quoted(pattern)}, which DeepSpeed refuses too; narrow one of them"
+                )
+            claims[module] = pattern
         return found
 
     def _tensor_types(self) -> dict[str, QType]:
@@ -131,17 +150,31 @@ class Translator:
         return types
 
     def recipe(self, config: Settings) -> Recipe:
-        if self._model.container is Container.LEGACY and self._types:
-            return self._legacy_recipe(config)
+        prune = [pruning.stated() for pruning in self._prunes]
+        if self._model.container is Container.LEGACY:
+            return Recipe(self._legacy_type(config), prune=prune)
         types = self._tensor_types()
-        if not types and self._layers is None:
-            raise config.error(
-                "nothing would change: it enables neither layer reduction nor the quantization of "
-                "any weight that can be quantized"
-            )
-        return Recipe("copy", _rules(types, self._model), self._layers)
+        if not types:
+            self._check_purpose(config)
+        return Recipe("copy", _rules(types, self._model), self._layers, prune=prune)
 
-    def _legacy_recipe(self, config: Settings) -> Recipe:
+    def _check_purpose(self, config: Settings) -> None:
+        """For a config that quantizes no weight."""
+        if self._prunes or self._layers is not None:
+            return
+        if not self._is_for_training:
+            raise config.error(
+                "nothing would change: it enables neither layer reduction, nor pruning, nor the "
+                "quantization of any weight that can be quantized"
+            )
+        warn(
+            f"All that {printable(config.origin)} enables acts in training, so weights are copied."
+        )
+
+    def _legacy_type(self, config: Settings) -> QType:
+        if not self._types:
+            self._check_purpose(config)
+            return next((t.qtype for t in self._matrices() if not t.tags.kept), QType.F16)
         qtype, *others = sorted(set(self._types.values()))
         if others:
             raise config.error(
@@ -152,7 +185,7 @@ class Translator:
             f"The choice of modules: {APPROXIMATED}, the loader of a legacy GGML file takes one "
             f"type, so all its matrices become {qtype.name}."
         )
-        return Recipe(qtype)
+        return qtype
 
 
 def _rules(types: dict[str, QType], model: LazyModel) -> list[Rule]:
