@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ..errors import printable
 from ..parsing.settings import Settings
 from ..remarks import note
+from .registry import with_model_type
 
 # From each layout's prefix to a text model's own. The first that fits wins.
 _TEXT_PREFIXES = {
@@ -32,7 +33,10 @@ _USUAL_TEXT_MODELS = {
 
 
 def is_multimodal(config: Settings) -> bool:
-    return isinstance(config.get("text_config"), dict)
+    """A text model that was taken out of such a checkpoint may have kept the section."""
+    if not isinstance(config.get("text_config"), dict):
+        return False
+    return with_model_type(str(config.get("model_type"))).table is None
 
 
 def text_config(config: Settings) -> Settings:

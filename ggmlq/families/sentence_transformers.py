@@ -1,7 +1,7 @@
 """What sentence-transformers does around a model of any family, as far as GGUF can say it."""
 
 from ..containers.folder import Folder
-from ..errors import printable, quoted
+from ..errors import MissingPathError, printable, quoted
 from ..model.metadata import Kind, Value
 from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings, shown
@@ -33,7 +33,8 @@ def _modules(folder: Folder) -> list[tuple[str, str]]:
     document = parse_json(f'{{"modules": {folder.text("modules.json")}}}', origin)
     modules = []
     for module in Settings(document, origin).sections("modules"):
-        path = module.typed("path", str, "")
+        path = module.typed("path", str, "").removeprefix("./").removesuffix("/")
+        path = "" if path == "." else path
         if not path.isprintable() or path.startswith((".", "/")) or set(path) & set("/\\:"):
             raise module.wrong("path", "the name of a folder beside it")
         modules.append((module.typed("type", str).rpartition(".")[2], path))
@@ -48,7 +49,11 @@ def embedding_keys(checkpoint: Checkpoint) -> dict[str, Value]:
     modules = _modules(folder)
     if not modules:
         return keys
-    pooling = module_settings(folder, "Pooling")
+    try:
+        pooling = module_settings(folder, "Pooling")
+    except MissingPathError as error:
+        object_to(f"The file gets no pooling: {error}")
+        pooling = None
     if pooling and (number := _pooling_type(pooling)):
         keys[POOLING_KEY] = Value.of(Kind.U32, number)
     for kind, path in modules:

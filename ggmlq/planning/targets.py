@@ -57,13 +57,15 @@ def check_spelling(target: Target) -> None:
 
 def check_order(destination: str, target: Target) -> None:
     """A target where the destination belongs."""
-    if not is_named_target(destination):
-        return
-    text = target_text(target)
     if isinstance(target, (Recipe, Mapping)):
         return
+    text = target_text(target)
+    names_model = text.lower().endswith((".gguf", ".bin"))
+    names_recipe = destination.lower().endswith((".toml", ".json"))
+    if not (is_named_target(destination) or (names_recipe and names_model)):
+        return
     is_target = is_named_target(text) or text.isdigit() or recipe_path(target) is not None
-    if text.lower().endswith((".gguf", ".bin")) or not is_target:
+    if names_model or not is_target:
         raise BadValueError(
             "The order is swapped: the destination comes before the target. Write "
             f"{printable(text)} and then {printable(destination)}."

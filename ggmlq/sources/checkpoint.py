@@ -80,9 +80,9 @@ class Converter(OpenedSource):
         if config.values:
             problem = f"model_type is {shown(config.get('model_type'))}"
         refusal = config.error(
-            f"{problem}, and ggmlq converts {', '.join(by_model_type())}. For another architecture "
-            f"pass {option('mapping', 'FILE')}, or {option('arch', 'NAME')} to keep the "
-            "tensors' names"
+            f"{problem}, and ggmlq converts {', '.join(sorted(by_model_type()))}. For another "
+            f"architecture pass {option('mapping', 'FILE')}, or {option('arch', 'NAME')} to keep "
+            "the tensors' names"
         )
         return for_reading_only(self, refusal, checkpoint)
 

@@ -18,7 +18,8 @@ _OUTER_WRAPPERS = ("module.", "_forward_module.", "base_model.model.")
 # Of torch.compile, FSDP and activation checkpointing, which may also wrap single layers.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _MOST_PREFIXES = 4
-_LORA_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(?:[AB]|up|down)(?:\..+)?", re.S)
+_ADAPTER_FILES = {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}
+_LORA_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(?:[ABab]|up|down)(?:\..+)?", re.S)
 
 
 def renamed(tensors: Sequence[LazyTensor], names: Iterable[str]) -> list[LazyTensor]:
@@ -33,6 +34,14 @@ def without_wrappers(tensors: list[LazyTensor]) -> list[LazyTensor]:
             if all(name.startswith(prefix) for name in names):
                 names = [name.removeprefix(prefix) for name in names]
     return renamed(tensors, names) if len(set(names)) == len(names) else tensors
+
+
+def without_value_head(tensors: list[LazyTensor]) -> list[LazyTensor]:
+    """TRL saves one beside the model that it trains by reinforcement."""
+    kept = [tensor for tensor in tensors if not tensor.name.startswith("v_head.summary.")]
+    if len(kept) < len(tensors):
+        note("The value head, v_head, served only in training and is left out.")
+    return kept
 
 
 def _attempt(place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTensor]) -> Result:
@@ -85,7 +94,7 @@ def unmerged_lora(tensors: Sequence[LazyTensor]) -> str | None:
 
 def warn_of_adapter_beside(folder: Folder, merged: Sequence[str]) -> None:
     """`merged` has the paths of the adapters that were asked for."""
-    if "adapter_config.json" not in folder.names():
+    if _ADAPTER_FILES.isdisjoint(folder.names()):
         return
     given = [os.path.dirname(path) if os.path.isfile(path) else path for path in merged]
     if os.path.realpath(folder.path) not in map(os.path.realpath, given):

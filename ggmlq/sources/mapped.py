@@ -20,9 +20,10 @@ from ..tokenizers.tokenizer import Tokenizer
 from ..transforms.adapter import Adapter
 from .bare import for_reading_only
 from .description import described
-from .leftovers import under_any_prefix, unmerged_lora
+from .leftovers import under_any_prefix, unmerged_lora, without_value_head
 from .mapped_tensors import adapter_for_family, mapped_tensors, text_model
 from .opened_source import OpenedSource
+from .sampling import generation_settings
 
 _FILE_TYPES = {QType.F32: 0, QType.F16: 1, QType.BF16: 32}
 
@@ -71,6 +72,8 @@ def mapped_model(
         return mapped_tensors(source.path, stored, family, mapping, own, renamed)
 
     stored = source.stored(original, name)[1]
+    if built_in:
+        stored = without_value_head(stored)
     try:
         tensors, config = under_any_prefix(place, stored)
     except GgmlqError as refusal:
@@ -113,7 +116,7 @@ def _tokenizer(
     override = source.options.pre_tokenizer
     if override is not None:
         checked_name(override, option("pre_tokenizer"))
-    generation = checkpoint.folder.settings("generation_config.json")
+    generation = generation_settings(checkpoint.folder)
     return Tokenizer(folder, checkpoint.config, generation, family.tokenizer, override)
 
 

@@ -37,8 +37,8 @@ def refuse_packed(entries: Sequence[Entry], config: Settings) -> None:
         refuse_packed_names([entry.name], entry.file.path)
     if quantization.values and not any(entry.dtype.startswith("F8") for entry in entries):
         warn(
-            f"{printable(config.origin)}: quantization_config names {shown(method)}, but the "
-            "weights are plain floats, so it is ignored."
+            f"{printable(config.origin)}: quantization_config is ignored, since the weights are "
+            "plain floats."
         )
 
 

@@ -5,7 +5,7 @@ from ..errors import GgmlqError, printable
 from ..model.general_keys import SAMPLING, SAMPLING_KINDS
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings, is_number, shown
-from ..remarks import warn
+from ..remarks import current_remarks, warn
 
 # The others have the same name in both. Of two names, the first wins.
 _NAMES_IN_CONFIG = {
@@ -23,15 +23,25 @@ _NOT_HELD = {
     "num_beams": 1,
     "bad_words_ids": [],
     "stop_strings": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "min_new_tokens": 0,
 }
 
 
-def sampling_keys(folder: Folder) -> dict[str, Value]:
+def generation_settings(folder: Folder) -> Settings:
+    """Empty if the file is damaged, since the model runs without it."""
     try:
-        config = folder.settings("generation_config.json")
+        return folder.settings("generation_config.json")
     except (GgmlqError, OSError) as error:
-        warn(f"The file gets no sampling defaults: {printable(error)}")
-        return {}
+        problem = f"The file gets no sampling defaults or further stop tokens: {printable(error)}"
+        if problem not in current_remarks().warnings:
+            warn(problem)
+        return Settings({}, folder.path)
+
+
+def sampling_keys(folder: Folder) -> dict[str, Value]:
+    config = generation_settings(folder)
     keys = {}
     for key, kind in SAMPLING_KINDS.items():
         given = [name for name in _NAMES_IN_CONFIG.get(key, (key,)) if config.get(name) is not None]

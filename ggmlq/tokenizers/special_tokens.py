@@ -10,6 +10,7 @@ from ..parsing.settings import Settings
 from ..remarks import object_to, warn
 from .framing import read_framing
 from .quirks import Framing, TokenizerQuirks
+from .tokenizer_json import steps
 from .vocabulary import Algorithm, TokenType, Vocabulary, token_text
 
 # transformers' name for each role, and GGUF's, with its misspelling
@@ -99,7 +100,9 @@ class SpecialTokenFinder:
         framing = read_framing(self.tokenizer, self.numbers)
         if framing is None and (not self.tokenizer.values or algorithm is Algorithm.WORDPIECE):
             framing = self.vocabulary.framing
-        if framing is not None:
+        if self._class_adds_bos():
+            added |= {"bos": True, "eos": False}
+        elif framing is not None:
             self._follow(framing)
         else:
             usual = algorithm in (Algorithm.SENTENCEPIECE, Algorithm.SENTENCEPIECE_MERGES)
@@ -113,6 +116,15 @@ class SpecialTokenFinder:
             added["bos"] = "bos" in self.found.numbers
         if algorithm is Algorithm.WORDPIECE:
             self._require_berts_tokens()
+
+    def _class_adds_bos(self) -> bool:
+        """DeepSeek's models were trained with a BOS token that only this class adds.
+
+        Before transformers 5, it replaced a post-processor that has no template.
+        """
+        is_llamas = str(self.options.get("tokenizer_class")).startswith("LlamaTokenizer")
+        kinds = [step.get("type") for step in steps(self.tokenizer, "post_processor")]
+        return is_llamas and kinds == ["ByteLevel"] and self.options.flag("add_bos_token")
 
     def _follow(self, framing: Framing) -> None:
         numbers, added = self.found.numbers, self.found.added

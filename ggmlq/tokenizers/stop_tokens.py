@@ -1,7 +1,7 @@
-"""Making llama.cpp stop at every token at which transformers stops."""
+"""Making llama.cpp stop at every token at which transformers stops, and avoid those it avoids."""
 
-from ..errors import printable, quoted
-from ..parsing.settings import Settings, shown
+from ..errors import quoted
+from ..parsing.settings import Settings
 from ..remarks import warn
 from .special_tokens import SpecialTokens
 from .vocabulary import Vocabulary
@@ -49,9 +49,7 @@ def give_stops_roles(special: SpecialTokens, vocabulary: Vocabulary) -> None:
         )
 
 
-def warn_of_stop_strings(generation: Settings) -> None:
-    if strings := generation.get("stop_strings"):
-        warn(
-            f"{printable(generation.origin)}: GGUF cannot hold stop_strings; give the runtime "
-            f"{shown(strings)} yourself."
-        )
+def suppressed_tokens(generation: Settings, count: int) -> list[int]:
+    listed = generation.get("suppress_tokens")
+    numbers = listed if isinstance(listed, list) else []
+    return [number for number in numbers if type(number) is int and 0 <= number < count]

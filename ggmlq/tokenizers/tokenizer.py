@@ -13,7 +13,7 @@ from .large_json import read_large_json
 from .quirks import TokenizerQuirks
 from .reading import read_vocabulary
 from .special_tokens import SpecialTokenFinder, object_to_assumed_numbers
-from .stop_tokens import give_stops_roles, listed_stops, warn_of_stop_strings
+from .stop_tokens import give_stops_roles, listed_stops, suppressed_tokens
 from .vocabulary import MAX_TOKENS, Algorithm, TokenType, Vocabulary, string_array
 
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -45,7 +45,7 @@ class Tokenizer:
         finder = SpecialTokenFinder(folder, vocabulary, numbers, spec, options)
         self._special = finder.find(config, quirks)
         self._special.stops += listed_stops(vocabulary, config, generation)
-        warn_of_stop_strings(generation)
+        self._generation = generation
         self._templates = read_chat_templates(folder, options)
         if not any(self._templates.values()) and vocabulary.origin.endswith("tekken.json"):
             note("tekken.json has no chat template; to chat, give llama.cpp --chat-template.")
@@ -62,6 +62,8 @@ class Tokenizer:
         keys = self._token_keys(count) | self._special.keys()
         if vocabulary.adds_space is not None:
             keys["add_space_prefix"] = Value.of(Kind.BOOL, vocabulary.adds_space)
+        if suppressed := suppressed_tokens(self._generation, count):
+            keys["suppress_tokens"] = Value.array(Kind.I32, suppressed)
         keys |= vocabulary.keys
         metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         if self._strips_spaces:  # which llama.cpp does only for a model that is so named

@@ -72,7 +72,12 @@ def test_prompts_are_shown_and_bad_modules_refused(folder, out, refused):
     write_json(folder / "modules.json", [{"type": "Pooling", "path": "../other"}])
     refused("a folder beside it", folder)
     write_json(folder / "modules.json", [{"type": "Pooling", "path": "absent"}])
-    refused("config.json is missing", folder)
+    assert warned(ggmlq.quantize_file(folder, out, "q8_0"), "no pooling")
+    refused("config.json is missing", folder, strict=True)
+    modules = [{"type": "Transformer", "path": "."}, {"type": "Pooling", "path": "./1_Pooling/"}]
+    write_json(folder / "modules.json", modules)
+    ggmlq.quantize_file(folder, out, "q8_0")
+    assert metadata_of(out)["bert.pooling_type"] == 1
 
 
 def test_the_first_berts_names_and_heads(folder, convert, out):

@@ -1,5 +1,6 @@
 """Checkpoints as training leaves them, and files that a runtime would not load."""
 
+import json
 from contextlib import closing
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
+from ggmlq.cli import main
 from ggmlq.containers.folder import Folder
 from ggmlq.containers.input_file import InputFiles
 from ggmlq.families.family import Checkpoint
@@ -22,6 +24,7 @@ from testkit.checkpoints import (
     write_json,
 )
 from testkit.support import float_tensors, warned
+from testkit.torch_files import torch_save
 
 Q = "model.layers.0.self_attn.q_proj"
 FACTORS = {f"{Q}.lora_A.weight": (4, 64), f"{Q}.lora_B.weight": (64, 4)}
@@ -65,6 +68,37 @@ def test_a_prefix_on_every_name_changes_nothing(folder, convert, model_type, pre
     expected = convert(folder)
     save(folder, {prefix + name: values for name, values in tensors.items()})
     assert_close(convert(folder), expected)
+
+
+@pytest.mark.parametrize("prefix", ["", "pretrained_model."])
+def test_a_value_head_is_left_out(folder, convert, out, prefix):
+    tensors = checkpoint(folder)
+    expected = convert(folder)
+    head = random_tensors({"v_head.summary.weight": (1, 64), "v_head.summary.bias": (1,)})
+    save(folder, {prefix + name: values for name, values in tensors.items()} | head)
+    assert "v_head" in ggmlq.quantize_file(folder, out, "f32").notices[0]
+    assert_close(float_tensors(out), expected)
+
+
+@pytest.mark.parametrize("section", [{}, {"model_type": "gemma2", "hidden_size": 8}])
+def test_a_text_model_may_keep_a_text_config(llama, convert, section):
+    expected = convert(llama)
+    edit_json(llama / "config.json", text_config=section)
+    assert_close(convert(llama), expected)
+
+
+def test_mlxs_factors_and_an_adapter_without_its_config(folder, out, refused):
+    tensors = checkpoint(folder)
+    save_file(random_tensors(FACTORS), folder / "adapter_model.safetensors")
+    assert warned(ggmlq.quantize_file(folder, out, "f32"), "adapter", "left out")
+    save(folder, tensors | random_tensors({f"{Q}.lora_a": (64, 4), f"{Q}.lora_b": (4, 64)}))
+    refused("must be merged", folder)
+
+
+def test_inspect_names_the_format_of_what_it_cannot_open(tmp_path, capsys):
+    torch_save({"a.qweight": np.zeros((2, 8), np.int32)}, tmp_path / "packed.pt")
+    assert main(["inspect", str(tmp_path / "packed.pt"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["format"] == "pytorch"
 
 
 def test_wrappers_of_single_layers(folder, convert):

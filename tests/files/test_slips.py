@@ -39,6 +39,7 @@ def test_a_target_in_the_destinations_place(cli, model):
     for name in ("out.gguf", "old.gguf", "out"):
         status, _, err = cli("quantize in.gguf q4_k_m", name)
         assert status == 1 and "order is swapped" in err
+    assert "order is swapped" in cli("quantize in.gguf recipe.toml old.gguf").err
     status, _, err = cli("quantize in.gguf q4_k_m q8_0")
     assert status == 0 and "'q4_k_m' was taken as the destination" in err and "release" in err
     status, _, err = cli("quantize in.gguf q4_k_m q5_k_m q8_0")

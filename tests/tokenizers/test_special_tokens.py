@@ -78,6 +78,14 @@ def test_tokenizer_json_decides_what_is_added(role, post_processor, is_added, fo
         assert [key in warning for warning in warnings] == [True] * (said != is_added)
 
 
+@pytest.mark.parametrize("said", [True, False])
+def test_deepseeks_bos_comes_from_its_tokenizers_class(said, folder):
+    options = {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": said}
+    bpe(folder, "<end>", "<s>", bos_token="<s>", **options)
+    _, keys, warnings = vocabulary_file(folder, 22)
+    assert (keys["add_bos_token"], keys["add_eos_token"], warnings) == (said, False, ())
+
+
 def test_a_token_that_has_no_name_is_not_added(folder):
     bpe(folder, "<end>", post_processor=None, add_bos_token=True)
     _, keys, [warning] = vocabulary_file(folder, 21)
@@ -96,7 +104,22 @@ def test_every_stop_token_is_kept_or_named(folder):
     write_json(folder / "generation_config.json", generation)
     _, keys, warnings = vocabulary_file(folder, 25, eos_token_id=[22, 20])
     assert stops_of(keys) == [20, 23, 5]  # llama.cpp knows <|im_end|> by its text
-    assert '["User:"]' in warnings[0] and "not stop at '<extra>'." in warnings[1]
+    dropped_token, stop_strings = warnings
+    assert "not stop at '<extra>'." in dropped_token and '["User:"]' in stop_strings
+
+
+def test_suppressed_tokens(folder):
+    bpe(folder, "<end>")
+    write_json(folder / "generation_config.json", {"suppress_tokens": [3, 20, 21]})
+    assert vocabulary_file(folder, 21)[1]["suppress_tokens"] == [3, 20]
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", "version https://git-lfs.github.com/spec/v1"])
+def test_a_damaged_generation_config_is_left_out(text, folder):
+    bpe(folder, "<end>")
+    (folder / "generation_config.json").write_text(text)
+    _, keys, [warning] = vocabulary_file(folder, 21)
+    assert keys["eos_token_id"] == 20 and "generation_config.json" in warning
 
 
 def test_a_classs_default_eos_does_not_stop_at_a_letter(folder):
