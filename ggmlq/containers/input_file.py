@@ -135,7 +135,8 @@ class InputFiles:
 
     @property
     def nbytes(self) -> int:
-        return sum(file.size for file in self._files)
+        sizes = {file.path: file.size for file in self._files}  # some are opened twice
+        return sum(sizes.values())
 
     def close(self) -> None:
         for file in self._files:

@@ -101,6 +101,12 @@ def test_inspect_names_the_format_of_what_it_cannot_open(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["format"] == "pytorch"
 
 
+def test_each_file_counts_once_in_the_sources_size(llama, out):
+    write_json(llama / "generation_config.json", {"temperature": 0.5})
+    report = ggmlq.quantize_file(llama, out, "q8_0", dry_run=True)
+    assert report.source_nbytes == sum(path.stat().st_size for path in llama.iterdir())
+
+
 def test_wrappers_of_single_layers(folder, convert):
     tensors = checkpoint(folder)
     expected = convert(folder)
