@@ -6,9 +6,9 @@
     imatrix      both tools given llama-imatrix's file
     plain        neither tool given any
     tokens       ggmlq alone, by the number of tokens that it calibrates on
-    cost         the CPU time of calibrating, and of Q4_K_M with feedback, beside the peer's
+    cost         the CPU time of calibrating, beside llama-imatrix's
 
-The first part takes about two CPU hours and 15 GB of disk, nearly all for SmolLM2-1.7B.
+The first part takes about 100 CPU minutes and 15 GB of disk, mostly for SmolLM2-1.7B.
 Calibrations and the peer's results are kept, and a file is judged again only if it changed.
 """
 
@@ -64,8 +64,10 @@ def ours(judge: Judge, target: str, imatrix: Path | None) -> Result:
 
 def compare(judge: Judge, part: str, preset: str) -> Row:
     imatrix = None
-    if part != "plain":
-        imatrix = judge.subject.imatrix() if part == "imatrix" else judge.subject.calibration()
+    if part == "calibrated":
+        imatrix = judge.subject.calibration(judge.threads)
+    elif part == "imatrix":
+        imatrix = judge.subject.imatrix()
     peer = theirs(judge, preset, with_imatrix=imatrix is not None)
     return Row(peer, ours(judge, preset, imatrix), ours(judge, f"{peer.size}B", imatrix))
 
@@ -93,7 +95,7 @@ def print_rows(title: str, rows: dict[str, Row]) -> None:
 def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
     lines = []
     for tokens in TOKENS:
-        imatrix = judge.subject.calibration(tokens)
+        imatrix = judge.subject.calibration(judge.threads, tokens)
         ratios = (ours(judge, p, imatrix).kld / theirs(judge, p, True).kld for p in presets)
         lines.append([str(tokens or "default"), *(f"{ratio:.2f}" for ratio in ratios)])
     print_table(f"{title}: ggmlq's KLD over llama-quantize's", ["tokens", *presets], lines)
@@ -102,18 +104,14 @@ def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
 def print_cost(title: str, judge: Judge) -> None:
     subject, out, tokens = judge.subject, judge.scratch / "out.gguf", 8192
     source, text = subject.path(), real_file("calibration.txt")
-    python = [sys.executable, "-m", "ggmlq"]
-    calibrate = [*python, "calibrate", source, out, "--tokens", tokens, "--threads", 1]
+    calibrate = [sys.executable, "-m", "ggmlq", "calibrate", source, out]
+    calibrate += ["--tokens", tokens, "--threads", 1]
     imatrix = [program("llama-imatrix"), "-m", source, "-f", text, "-o", out, "--no-ppl"]
     imatrix += ["-c", 512, "-b", 512, "--chunks", tokens // 512, "-t", 1]
-    quantize = [*python, "quantize", source, out, "q4_k_m", "--threads", 1]
-    peer = [program("llama-quantize"), "--imatrix", subject.imatrix(), source, out, "q4_k_m", 1]
     commands = {
         f"llama-imatrix, {tokens} tokens": imatrix,
         "ggmlq calibrate, the same text": [*calibrate, "--text", text],
         "ggmlq calibrate, its own text": calibrate,
-        "llama-quantize, Q4_K_M": peer,
-        "ggmlq quantize, with feedback": [*quantize, "--imatrix", subject.calibration()],
     }
     used = usages(*commands.values(), rounds=1)
     lines = [[label, *usage.cells] for label, usage in zip(commands, used, strict=True)]

@@ -36,10 +36,14 @@ class Subject(NamedTuple):
         self.path()
         return real_imatrix(self.file)
 
-    def calibration(self, tokens: int | None = None) -> Path:
+    def calibration(self, threads: int | None = None, tokens: int | None = None) -> Path:
         """ggmlq's, on the model's own text."""
         name = f"{self.stem}.calibration{tokens or ''}.gguf"
-        return cached(name, lambda path: ggmlq.calibrate_model(self.path(), path, tokens=tokens))
+
+        def calibrate(path: Path) -> None:
+            ggmlq.calibrate_model(self.path(), path, tokens=tokens, threads=threads)
+
+        return cached(name, calibrate)
 
 
 SUBJECTS = {

@@ -77,6 +77,8 @@ def _environment() -> dict[str, str]:
     # The job's own threads share out NumPy's work; a BLAS pool would spin against llama.cpp's.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     environment["GGML_NO_BACKTRACE"] = "1"  # or an abort starts a debugger
+    # llama.cpp's threads would otherwise spin for milliseconds whenever one of them lacks a core.
+    environment.setdefault("GOMP_SPINCOUNT", "10000")
     # OpenBLAS goes by a CPU's model, and runs at half the speed on one that it does not know.
     extensions = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", ())
     if {"AVX512_SKX", "X86_V4"} & set(extensions):
