@@ -81,7 +81,8 @@ def quantize_file(
     """Quantize a model, streaming it. The destination ends up complete or untouched.
 
     source       a GGUF, legacy GGML or safetensors file; a checkpoint's folder; "hf://owner/name"
-    destination  the file to write; with None, ggml-model-TARGET.gguf beside the source
+    destination  the file to write; with None, ggml-model-TARGET.gguf beside the source. One
+                 that ends in .safetensors gets the result as floats, in a checkpoint's form
     target       a preset or type ("q4_k_m"), a size ("4.5bpw", "3.8GB"), or a recipe
 
     The keywords are the flags of `ggmlq quantize`, whose --help explains each. Most needed:
@@ -158,6 +159,10 @@ def quantize_file(
         model = stack.enter_context(closing(spec.open(headers_only=dry_run and is_preset)))
         recipe = targets.as_recipe(target, model)
         path = outputs.model_path(targets.default_destination(spec.path, model, target), model)
+        if is_safetensors := path.lower().endswith(".safetensors"):
+            from .export import Export, export_options  # late, since it loads the checkpoint code
+
+            options = export_options(options, recipe)
         inputs = stack.enter_context(inputs_for(spec, model, recipe, options).open(model))
         with watching(lambda *stage: progress and progress(0, inputs.model.size)):
             plan = make_plan(inputs, path, recipe, options)
@@ -168,10 +173,19 @@ def quantize_file(
 
         settings = [type_file, options.metadata.path, targets.recipe_path(target)]
         read = filter(None, [*inputs.paths, *settings])
-        with outputs.writing(plan.layouts, saved_recipe, read) as files:
-            outcomes = None if dry_run else run_plans([plan], inputs, files, threads, progress)[0]
+        if is_safetensors:
+            export = Export(plan, inputs, path, dry_run=dry_run)
+            with outputs.writing(export.plan.layouts, saved_recipe, read) as files:
+                outcomes = None if dry_run else export.run(files, threads, progress)
+            plan = export.plan
+        else:
+            with outputs.writing(plan.layouts, saved_recipe, read) as files:
+                outcomes = (
+                    None if dry_run else run_plans([plan], inputs, files, threads, progress)[0]
+                )
     outputs.note_replaced()  # to the command line, since a second run should give the same report
-    return make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)
+    report = make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)
+    return replace(report, format="safetensors") if is_safetensors else report
 
 
 def _optional_path(value: StrPath | None, what: str) -> str | None:

@@ -1,7 +1,9 @@
 """Where each byte of an output file goes."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from ..encoding.array_checks import Bytes
 from ..model.tensor import TensorInfo
 from ..qtype import QType, nbytes
 
@@ -36,3 +38,10 @@ class FileLayout:
 
     def align(self, alignment: int) -> None:
         self.size += -self.size % alignment
+
+
+class Writable(Protocol):
+    @property
+    def layout(self) -> FileLayout: ...
+
+    def write(self, offset: int, data: bytes | Bytes) -> None: ...

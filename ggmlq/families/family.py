@@ -85,6 +85,8 @@ class Family:
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
     # For the names of the checkpoint's tensors, and of an adapter's modules.
     rename: Callable[[str], str] = lambda name: name
+    # The way back, for writing a GGUF file's tensors as a checkpoint.
+    stored_name: Callable[[str, LazyModel], str] = lambda name, model: name
     # Changes or drops the stored tensors, before adapters and the table see them.
     prepare: Callable[[list[LazyTensor], Checkpoint], list[LazyTensor]] = lambda stored, _: stored
     # For settings that only the tensors reveal.

@@ -73,6 +73,7 @@ FAMILIES = [
         extras=_extras,
         tokenizer=TokenizerQuirks(("GPTNeoXTokenizer", "gpt-2"), renames={"gpt-2": "olmo"}),
         rename=_rename,
+        stored_name=lambda name, model: name.replace("lm_head", "embed_out"),
         table=_table(),
         finish=with_own_output,
         norm_before=PRE_NORM,

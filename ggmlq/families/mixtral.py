@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from ..model.model import LazyModel
 from ..parsing.settings import Settings
 from .experts import (
     MATRICES_BEFORE,
@@ -23,6 +24,12 @@ def _usual_name(name: str) -> str:
     return _PROJECTION.sub(lambda found: _PROJECTIONS[found[0]], name)
 
 
+def _stored_name(name: str, model: LazyModel) -> str:
+    for short, usual in _PROJECTIONS.items():
+        name = name.replace(usual, short)
+    return name.replace(".mlp.", ".block_sparse_moe.")
+
+
 def _extras(config: Settings) -> Extras:
     check_expert_counts(config, "num_local_experts")
     return Extras({}, [])
@@ -35,6 +42,7 @@ MIXTRAL = replace(
     model_types=("mixtral",),
     extras=_extras,
     rename=_usual_name,
+    stored_name=_stored_name,
     prepare=stacked_experts,
     table=with_feed_forward(
         llama_table(rms_norm_eps=1e-5, rope_theta=1e6, num_local_experts=8, num_experts_per_tok=2),

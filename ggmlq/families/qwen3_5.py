@@ -11,7 +11,7 @@ from ..encoding.array_checks import Bytes
 from ..encoding.pieces import Piece
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..model.tags import Role, Tags
+from ..model.tags import Role, Tags, position_of
 from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.settings import Settings
 from ..qtype import QType
@@ -177,6 +177,16 @@ def _number_prediction_layers(stored: list[LazyTensor], checkpoint: Checkpoint) 
     return [replace(tensor, name=name_of(tensor.name)) for tensor in stored]
 
 
+def _stored_name(name: str, model: LazyModel) -> str:
+    first = model.layer_count - model.count_setting("nextn_predict_layers")
+    position = position_of(name)
+    if position.layer is None or position.layer < first:
+        return name
+    if position.part.startswith("mtp."):
+        return position.part
+    return f"mtp.layers.{position.layer - first}.{position.part}"
+
+
 def _count_prediction_layers(config: Settings, stored: list[LazyTensor]) -> Settings:
     """transformers drops the head on saving, and leaves it in config.json."""
     present = any(".mtp." in tensor.name for tensor in stored)
@@ -202,6 +212,7 @@ QWEN3_5 = Family(
     model_types=("qwen3_5_text",),
     extras=_extras,
     tokenizer=TokenizerQuirks(own_class=("Qwen3_5Tokenizer", "qwen35")),
+    stored_name=_stored_name,
     prepare=_number_prediction_layers,
     reconfigure=_count_prediction_layers,
     table=_table(),

@@ -59,8 +59,9 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
         limits = IMAGE_LOADER_LIMITS
         if size or preset.base is not None:
             give_float_types(decisions, preset.base)
-    for problem in gguf_writer.loader_problems(decisions, limits):
-        object_to(problem)
+    if not options.for_safetensors:
+        for problem in gguf_writer.loader_problems(decisions, limits):
+            object_to(problem)
 
     def lay_out(named: Preset) -> list[FileLayout]:
         types = [decision.qtype for decision in decisions]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..containers.output_file import OutputFile
+from ..containers.layout import Writable
 from ..encoding.threads import run_jobs
 from ..planning.inputs import Inputs
 from ..planning.plan import Plan
@@ -15,7 +15,7 @@ Progress = Callable[[int, int], object]
 def run_plans(
     plans: Sequence[Plan],
     inputs: Inputs,
-    files: Sequence[OutputFile],
+    files: Sequence[Writable],
     threads: int | None,
     progress: Progress | None = None,
 ) -> list[list[Outcome]]:
@@ -48,7 +48,7 @@ def run_plans(
     return outcomes
 
 
-def _places(plan: Plan, files: Sequence[OutputFile]) -> dict[int, tuple[OutputFile, int, QType]]:
+def _places(plan: Plan, files: Sequence[Writable]) -> dict[int, tuple[Writable, int, QType]]:
     """Each tensor's file, offset and type."""
     by_path = {file.layout.path: file for file in files}
     types = {decision.index: decision.qtype for decision in plan.decisions}

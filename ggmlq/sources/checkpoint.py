@@ -52,10 +52,7 @@ class Converter(OpenedSource):
             warn(f"{printable(name)} is one shard; for all, give its folder.")
         model = bare_model(self, Checkpoint(folder, Settings({}, self.path)), name)
         if self.options.arch is None and model.architecture == UNKNOWN_ARCHITECTURE:
-            warn(
-                f"The tensors keep their names and there is no {option('arch')}, so no runtime "
-                "may know this file. To convert a Hugging Face model, give its folder."
-            )
+            warn(no_architecture_warning())
         return model
 
     def of_folder(self) -> LazyModel:
@@ -112,3 +109,10 @@ def _family_for(checkpoint: Checkpoint) -> Family:
 
 def _family_named_in(config: Settings) -> Family:
     return with_model_type(str(config.get("model_type")))
+
+
+def no_architecture_warning() -> str:
+    return (
+        f"The tensors keep their names and there is no {option('arch')}, so no runtime may know "
+        "this file. To convert a Hugging Face model, give its folder."
+    )

@@ -13,11 +13,11 @@ from ..families.sentence_transformers import POOLING_KEY, embedding_keys, withou
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
-from ..parsing.settings import Settings
 from ..qtype import QType
 from ..tokenizers.reading import TOKENIZER_FILES
 from ..tokenizers.tokenizer import Tokenizer
 from ..transforms.adapter import Adapter
+from ..transforms.export.origin import CheckpointOrigin
 from .bare import for_reading_only
 from .description import described
 from .leftovers import under_any_prefix, unmerged_lora, without_value_head
@@ -60,27 +60,29 @@ def mapped_model(
         except GgmlqError as refusal:
             flaw = source.deferred(refusal)
 
-    def place(stored: list[LazyTensor]) -> tuple[list[LazyTensor], Settings]:
-        if not built_in:
-            return mapped_tensors(source.path, stored, family, mapping, config, adapters)
-        stored, own = text_model(source.path, stored, original.config, config, family)
-        stored = family.prepare(stored, Checkpoint(folder, own))
-        own = mapping.configured(family.reconfigure(own, stored))
-        if POOLING_KEY in embedding:
-            own = without_need_of_output(own, stored)
-        renamed = [adapter_for_family(adapter, family) for adapter in adapters]
-        return mapped_tensors(source.path, stored, family, mapping, own, renamed)
+    def place(stored: list[LazyTensor]) -> tuple[list[LazyTensor], CheckpointOrigin]:
+        prepared, own, renamed = stored, config, adapters
+        if built_in:
+            prepared, own = text_model(source.path, stored, original.config, config, family)
+            prepared = family.prepare(prepared, Checkpoint(folder, own))
+            own = mapping.configured(family.reconfigure(own, prepared))
+            if POOLING_KEY in embedding:
+                own = without_need_of_output(own, prepared)
+            renamed = [adapter_for_family(adapter, family) for adapter in adapters]
+        tensors, own = mapped_tensors(source.path, prepared, family, mapping, own, renamed)
+        return tensors, CheckpointOrigin(original.config, own, mapping, built_in, stored, prepared)
 
     stored = source.stored(original, name)[1]
     if built_in:
         stored = without_value_head(stored)
     try:
-        tensors, config = under_any_prefix(place, stored)
+        tensors, origin = under_any_prefix(place, stored)
     except GgmlqError as refusal:
         if unmerged := unmerged_lora(stored):
             cause = BadValueError(f"{printable(source.path)}: {unmerged}")
             return for_reading_only(source, cause, original)
         return for_reading_only(source, refusal, original)
+    config = origin.config
     values = embedding | rope.values | mapping.values(config) | extras.values
     if family.loader:
         model = LazyModel(
@@ -91,6 +93,7 @@ def mapped_model(
         metadata = _gguf_metadata(mapping, values, tensors, tokenizer)
         tensors += rope.tensors + extras.tensors
         model = LazyModel(source.path, "checkpoint", tensors, source.files, metadata, refusal=flaw)
+    model = replace(model, origin=origin)
     model = described(family.finish(model, Checkpoint(folder, config)), original, adapters)
     try:
         family.check(model)

@@ -17,7 +17,7 @@ from .lora import BaseLayout
 from .lora_experts import merge_with_experts
 
 
-def _config_of(model: LazyModel, mapping: TensorMapping, tied: bool) -> Settings:
+def config_in_metadata(model: LazyModel, mapping: TensorMapping, tied: bool) -> Settings:
     values = {"tie_word_embeddings": tied}
     for key, (_, formula) in mapping.metadata.items():
         if isinstance(formula, str) and formula.isidentifier():
@@ -39,7 +39,7 @@ def merged_into_gguf(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel
     tied = has_output and "output.weight" not in stored and "token_embd.weight" in stored
     if tied:
         stored["output.weight"] = replace(stored["token_embd.weight"], name="output.weight")
-    mapper = Mapper(mapping, _config_of(model, mapping, tied), model.path)
+    mapper = Mapper(mapping, config_in_metadata(model, mapping, tied), model.path)
     placements = {name: found for name in stored if (found := placement_of(name, mapping))}
     sources: Tensors = {}
     for name, placement in placements.items():

@@ -247,6 +247,7 @@ def test_bad_tables(table, words):
         Recipe("f16", prune=[table])
 
 
+MIXTURES = ("mixtral", "qwen3_5_moe_text")
 LOSE_HEADS = ("gemma2", "gemma3", "granite", "granite4", "ministral", "ministral3", "qwen3_5")
 
 
@@ -262,9 +263,13 @@ def test_llama_cpp_runs_a_smaller_model_as_it_runs_the_zeroed_one(tmp_path):
     edit_json(tmp_path / "qwen3" / "config.json", **qwen3)
     encoders.bert_checkpoint(tmp_path / "bert")
     encoders.t5_checkpoint(tmp_path / "t5")
+    for case in MIXTURES:
+        experts.mixture(tmp_path / case, case)
     requests, cases = [], sorted(path.name for path in tmp_path.iterdir())
     for case in cases:
-        units = ["neurons"] + ["heads"] * (case in (*LOSE_HEADS, "llama", "qwen3", "smollm3"))
+        units = [] if case in MIXTURES else ["neurons"]
+        if case in (*LOSE_HEADS, *MIXTURES, "llama", "qwen3", "smollm3"):
+            units.append("heads")
         small, zeroed = tmp_path / f"{case}-small.gguf", tmp_path / f"{case}-zeroed.gguf"
         prunings = [{"unit": unit, "keep": 0.5, "score": "l1"} for unit in units]
         ggmlq.quantize_file(tmp_path / case, small, Recipe("f32", prune=prunings))

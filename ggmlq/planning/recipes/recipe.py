@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import BadTypeError, BadValueError, GgmlqError, printable, quoted, suggestion
 from ...parsing.layer_lists import format_layers, layer_spans, parse_layers
@@ -14,7 +14,9 @@ from ...parsing.patterns import compile_pattern
 from ...parsing.text_files import read_text
 from ...qtype import ACTIVATIONS, QType, as_encodable
 from ..options import as_strings
-from .prune import Prune
+
+if TYPE_CHECKING:
+    from .prune import Prune
 
 VERSION = 1
 KEEP = "keep"
@@ -80,10 +82,13 @@ class Recipe:
         if self.keep_layers is not None:
             layers = tuple(parse_layers(self.keep_layers, "keep_layers"))
             object.__setattr__(self, "keep_layers", layers)
-        object.__setattr__(self, "prune", tuple(prune.stated() for prune in prunings_of(self)))
+        if self.prune != ():
+            object.__setattr__(self, "prune", tuple(prune.stated() for prune in prunings_of(self)))
 
 
-def prunings_of(recipe: Recipe) -> list[Prune]:
+def prunings_of(recipe: Recipe) -> list["Prune"]:
+    from .prune import Prune  # late, so that other targets start quickly
+
     if not isinstance(recipe.prune, (list, tuple)):
         raise BadValueError("prune must be a list of tables: start each with [[prune]].")
     prunings = []
@@ -130,7 +135,9 @@ def recipe_from_mapping(document: Mapping[str, Any]) -> Recipe:
     return Recipe(**{**document, "rules": rules})
 
 
-def _check_keys(table: object, kind: type[Recipe | Rule | Prune], required: Sequence[str]) -> None:
+def _check_keys(
+    table: object, kind: "type[Recipe | Rule | Prune]", required: Sequence[str]
+) -> None:
     known = [member.name for member in fields(kind)]
     if not isinstance(table, Mapping):
         raise BadValueError(f"expected a table with {' and '.join(required)}.")

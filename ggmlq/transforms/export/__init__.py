@@ -1,0 +1,1 @@
+"""From a runtime's model back to a checkpoint."""
