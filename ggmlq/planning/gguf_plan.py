@@ -48,7 +48,8 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
         warn(f"{option('leave_output_tensor', True)} does nothing: the model has no output.weight.")
     if not (size or recipe.rules):
         options = _without_idle_flags(options, preset, model.tied)
-    overrides, weighting = parse_overrides(options.override_kv), Weighting(inputs, options)
+    overrides = parse_overrides(options.override_kv, model.metadata)
+    weighting = Weighting(inputs, options)
     edits = options.metadata.resolved(model.metadata)
     options.metadata.warn_of_slips(model.metadata)
 

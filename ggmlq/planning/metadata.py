@@ -7,7 +7,7 @@ from typing import Any
 from ..containers.gguf_reader import SPLIT_KEYS
 from ..containers.imatrix import Imatrix
 from ..errors import BadValueError, option, quoted
-from ..model.general_keys import text_in
+from ..model.general_keys import SAMPLING, SAMPLING_KINDS, text_in
 from ..model.metadata import Kind, Value, encode_name, set_last
 from ..model.naming import last_name
 from ..qtype import QType
@@ -19,6 +19,7 @@ _QUANTIZATION_VERSION = 2
 _GUESSED_FILE_TYPE = 1024
 _IMATRIX_STRING_BYTES = 127
 _IMATRIX_PATHS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
+_SAMPLING_KINDS = {SAMPLING + name: kind for name, kind in SAMPLING_KINDS.items()}
 _OVERRIDE_TYPES: dict[str, Any] = {
     "int": int,
     "float": float,
@@ -27,12 +28,20 @@ _OVERRIDE_TYPES: dict[str, Any] = {
 }
 
 
-def parse_overrides(pairs: Sequence[tuple[str, Any]]) -> dict[str, Value]:
+def parse_overrides(pairs: Sequence[tuple[str, Any]], source: dict[str, Value]) -> dict[str, Value]:
     """A value is `TYPE:VALUE` text, or a Python number or bool."""
     overrides: dict[str, Value] = {}
     for key, given in pairs:
         if not key or key in SPLIT_KEYS:
             raise BadValueError(f"{option('override_kv')} cannot set the key {quoted(key)}.")
+        if isinstance(given, (list, tuple)):
+            raise BadValueError(
+                f"{option('override_kv')} takes single values; give a list, as for "
+                f"{quoted(key)}, to {option('metadata')}."
+            )
+        usual = source[key].kind if key in source else _SAMPLING_KINDS.get(key)
+        if type(given) is int and usual is Kind.F32:  # llama.cpp refuses a key of another type
+            given = f"float:{given}"
         try:
             if isinstance(given, str):
                 kind, text = given.split(":", 1)

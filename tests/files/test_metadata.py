@@ -56,6 +56,16 @@ def test_a_file_sets_any_key_in_the_type_that_llama_cpp_needs(name, text):
         assert model.metadata[key].kind is Kind.F32
 
 
+def test_plain_overrides_suit_their_keys():
+    write_gguf("in.gguf", {"a.weight": weights(2, 32)}, {"x.rope.freq_base": 0.5})
+    given = {"x.rope.freq_base": 500000, "general.sampling.temp": 1, "x.count": 3}
+    ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", override_kv=given)
+    stored = metadata_of("out.gguf")
+    assert [type(stored[key]) for key in given] == [float, float, int]
+    with refused("general.tags", "metadata="):
+        ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", override_kv={"general.tags": ["a"]})
+
+
 def test_null_removes_and_override_kv_wins():
     edits = {"general.name": None, "general.file_type": 15, "my.key": "a"}
     ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", metadata=edits, override_kv="my.key=str:b")
