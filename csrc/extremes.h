@@ -10,20 +10,21 @@
 #include "tile.h"
 #include "vec/vec.h"
 
-INLINE vi largest_magnitude_bits(const float *x, int count) {
+INLINE vi largest_magnitude_bits(const void *floats, int count) {
+    const uint8_t *x = floats;
     vi largest = vi_magnitude(vi_load(x));
     UNROLL
     for (int i = LANES; i < count; i += LANES)
-        largest = vi_max(largest, vi_magnitude(vi_load(x + i)));
+        largest = vi_max(largest, vi_magnitude(vi_load(x + 4 * i)));
     return largest;
 }
 
 /* Of eight consecutive parts. Floats are compared as integers, so a NaN wins and is noticed. */
-INLINE vf largest_magnitudes(const float *x, int part_size) {
+INLINE vf largest_magnitudes(const void *floats, int part_size) {
     vi largest[LANES];
     UNROLL
     for (int i = 0; i < LANES; i++)
-        largest[i] = largest_magnitude_bits(x + i * part_size, part_size);
+        largest[i] = largest_magnitude_bits((const uint8_t *)floats + 4 * i * part_size, part_size);
     return vf_from_bits(vi_max_each(largest));
 }
 
@@ -89,9 +90,9 @@ INLINE outermost outermost_weights(float_source x) {
     UNROLL
     for (int run = 0; run < RUNS; run++) {
         const uint8_t *p = advanced(x, run * RUN).data;
-        const vi a = vi_load(p), b = vi_load(p + 32);
+        const vi a = vi_load_once(p), b = vi_load_once(p + 32);
         if (x.type == f32_id) {
-            const vi c = vi_load(p + 64), d = vi_load(p + 96);
+            const vi c = vi_load_once(p + 64), d = vi_load_once(p + 96);
             positives[run] = vi_max(vi_max(a, b), vi_max(c, d));
             negatives[run] = vi_max_unsigned(vi_max_unsigned(a, b), vi_max_unsigned(c, d));
         } else {

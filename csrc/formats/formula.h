@@ -2,8 +2,8 @@
  *
  * It reads float32, float16 and bfloat16 directly, and scans a batch of tiles before rounding
  * them, so that the scans' divisions overlap. A `family` of formats provides
- *   scan_family(x, bits, out, rule)         stores a tile's scales; false if a weight is refused
- *   round_family(x, bits, rule, run, out)   stores a run's codes
+ *   scan_family(x, bits, rule)              finds a tile's scales; false if a weight is refused
+ *   round_family(x, bits, rule, run, out)   stores a run's block
  * and DEFINE_FORMULA makes formula_name, which returns how many tiles it could encode. */
 #pragma once
 
@@ -19,29 +19,36 @@
 
 typedef struct {
     float factor[RUNS], shift[RUNS];
+    uint16_t d[RUNS], minimum[RUNS]; /* as fp16 */
 } rounding_rule;
 
-enum { FORMULA_BATCH = 4 };
+enum { FORMULA_BATCH = 2, FORMULA_LOOKAHEAD = 12288 };
 
-INLINE void prefetch_run(float_source x) {
+/* The scans ask for half of what comes next and the rounding for the rest, so memory never idles.
+ */
+INLINE void prefetch_next(const uint8_t **next, int bytes) {
     UNROLL
-    for (int line = 0; line < RUN * width_of(x.type); line += CACHE_LINE)
-        prefetch_beyond(x.data, 2 * FORMULA_BATCH * TILE * width_of(x.type) + line);
+    for (int line = 0; line < bytes; line += CACHE_LINE)
+        prefetch_beyond(*next, FORMULA_LOOKAHEAD + line);
+    *next += bytes;
 }
 
 #define DEFINE_FORMULA(name, family, bits, bytes)                                                  \
-    INLINE size_t apply_##name(float_source x, size_t tiles, uint8_t *out) {                       \
+    SPECIALISED size_t apply_##name(float_source x, size_t tiles, uint8_t *out) {                  \
         rounding_rule rules[FORMULA_BATCH];                                                        \
+        const uint8_t *next = x.data;                                                              \
         for (size_t done = 0; done < tiles;) {                                                     \
             const int batch = tiles - done < FORMULA_BATCH ? (int)(tiles - done) : FORMULA_BATCH;  \
-            for (int t = 0; t < batch; t++)                                                        \
-                if (!scan_##family(advanced(x, t * TILE), bits, out + t * RUNS * bytes,            \
-                                   rules + t))                                                     \
-                    return done;                                                                   \
+            for (int t = 0; t < batch; t++) {                                                      \
+                prefetch_next(&next, TILE / 2 * width_of(x.type));                                 \
+                if (!scan_##family(advanced(x, t * TILE), bits, rules + t)) return done;           \
+            }                                                                                      \
             for (int t = 0; t < batch; t++, done++) {                                              \
-                for (int run = 0; run < RUNS; run++, x = advanced(x, RUN), out += bytes) {         \
-                    prefetch_run(x);                                                               \
-                    round_##family(x, bits, rules + t, run, out);                                  \
+                for (int run = 0; run < RUNS; run += 2) {                                          \
+                    prefetch_next(&next, RUN * width_of(x.type));                                  \
+                    UNROLL                                                                         \
+                    for (int k = 0; k < 2; k++, x = advanced(x, RUN), out += bytes)                \
+                        round_##family(x, bits, rules + t, run + k, out);                          \
                 }                                                                                  \
             }                                                                                      \
         }                                                                                          \

@@ -31,12 +31,12 @@ INLINE void pack_small_symmetric(const tile_scales *scales, const tile_codes *co
         store_small_codes(out + run * bytes + 2, code_bits, codes->runs[run]);
 }
 
-INLINE bool scan_small_symmetric(float_source x, int code_bits, uint8_t *out, rounding_rule *rule) {
+INLINE bool scan_small_symmetric(float_source x, int code_bits, rounding_rule *rule) {
     const float half = (float)(1 << (code_bits - 1));
     const vf d = vf_scale(signed_peaks(x), -1 / half), r = finite_reciprocal(d);
     vf_store(rule->factor, r);
     vf_store(rule->shift, vf_select(too_small_to_invert(d, r), vf_zero(), vf_splat(half + 0.5f)));
-    store_block_scales(out, 2 + 4 * code_bits, d);
+    vf_store_f16(rule->d, d);
     return vf_all_below(d, F16_OVERFLOW);
 }
 
@@ -47,6 +47,7 @@ INLINE void round_small_symmetric(float_source x, int code_bits, const rounding_
     UNROLL
     for (int i = 0; i < 4; i++)
         q[i] = vf_truncate(vf_mul_add(load_weights(x, i * LANES), factor, shift));
+    store_u16(out, rule->d[run]);
     store_small_codes(out + 2, code_bits,
                       vb_min(vb_narrow(q[0], q[1], q[2], q[3]), vb_splat((1 << code_bits) - 1)));
 }

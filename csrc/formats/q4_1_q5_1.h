@@ -32,13 +32,13 @@ INLINE void pack_small_affine(const tile_scales *scales, const tile_codes *codes
         store_small_codes(out + run * bytes + 4, code_bits, codes->runs[run]);
 }
 
-INLINE bool scan_small_affine(float_source x, int code_bits, uint8_t *out, rounding_rule *rule) {
+INLINE bool scan_small_affine(float_source x, int code_bits, rounding_rule *rule) {
     vf lo, hi;
     run_ranges(x, &lo, &hi);
     const vf d = vf_div(vf_abs(vf_sub(hi, lo)), vf_splat((float)((1 << code_bits) - 1)));
     vf_store(rule->factor, finite_reciprocal(d));
     vf_store(rule->shift, lo);
-    store_block_scale_pairs(out, 4 + 4 * code_bits, d, lo);
+    vf_store_f16(rule->d, d), vf_store_f16(rule->minimum, lo);
     return vf_all_below(vf_max(vf_abs(lo), d), F16_OVERFLOW);
 }
 
@@ -50,6 +50,7 @@ INLINE void round_small_affine(float_source x, int code_bits, const rounding_rul
     for (int i = 0; i < 4; i++)
         q[i] =
             vf_truncate(vf_mul_add(vf_sub(load_weights(x, i * LANES), lo), factor, vf_splat(0.5f)));
+    store_u16(out, rule->d[run]), store_u16(out + 2, rule->minimum[run]);
     store_small_codes(out + 4, code_bits, vb_narrow(q[0], q[1], q[2], q[3]));
 }
 

@@ -40,20 +40,35 @@ static void unpack_q8_k(const uint8_t *block, unpacked_tile *tile) {
 }
 
 INLINE vf byte_block_scales(float_source x) {
-    return vf_div(vf_abs(larger_in_magnitude(outermost_weights(x))), vf_splat(127));
+    const vf largest = x.type == f32_id ? largest_magnitudes(x.data, RUN)
+                                        : vf_abs(larger_in_magnitude(outermost_weights(x)));
+    return vf_div(largest, vf_splat(127));
 }
 
-INLINE bool scan_byte_blocks(float_source x, int code_bits, uint8_t *out, rounding_rule *rule) {
-    const vf d = byte_block_scales(x);
-    vf_store(rule->factor, finite_reciprocal(d));
-    store_block_scales(out, 2 + 4 * code_bits, d);
+INLINE bool scan_byte_blocks(float_source x, int code_bits, rounding_rule *rule) {
+    const vf d = byte_block_scales(x), factor = finite_reciprocal(d);
+    (void)code_bits;
+    vf_store(rule->factor, factor);
+    vf_store(rule->shift, vf_add(factor, factor));
+    vf_store_f16(rule->d, d);
     return vf_all_below(d, F16_OVERFLOW);
 }
 
+/* Ties round away from zero. That is quickest from twice the value, if twice the factor is finite.
+ */
 INLINE void round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule, int run,
                               uint8_t *out) {
     (void)code_bits;
-    vb_store(out + 2, round_run_away(x, vf_splat(rule->factor[run])));
+    store_u16(out, rule->d[run]);
+    if (load_u32(&rule->shift[run]) == INFINITY_BITS) {
+        vb_store(out + 2, round_run_away(x, vf_splat(rule->factor[run])));
+        return;
+    }
+    vi doubled[4];
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        doubled[i] = vf_truncate(vf_scale(load_weights(x, i * LANES), rule->shift[run]));
+    vb_store(out + 2, vb_narrow_halved(doubled[0], doubled[1], doubled[2], doubled[3]));
 }
 
 DEFINE_FORMULA(q8_0, byte_blocks, 8, 34)

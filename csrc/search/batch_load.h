@@ -67,8 +67,8 @@ INLINE vf frame_part(short_part *part, const searched_format *format, int span, 
 }
 
 /* Half of each run, as (x - origin) * factor. */
-INLINE void shorten_half(vi pairs[LANES], const float *half, const float *origins,
-                         const float *factors) {
+SPECIALISED void shorten_half(vi pairs[LANES], const float *half, const float *origins,
+                              const float *factors) {
     vi square[RUNS];
     UNROLL
     for (int run = 0; run < RUNS; run++, half += RUN) {
@@ -108,8 +108,8 @@ INLINE vf square_part(const short_part *part, vf per_peak, float emphasis, int s
 }
 
 /* From the squares, u, and any importance in `w`, to the shorts as the passes take them. */
-INLINE void weigh_shorts(short_part *part, vf share, int span, bool affine, bool iq4,
-                         bool has_importance) {
+SPECIALISED void weigh_shorts(short_part *part, vf share, int span, bool affine, bool iq4,
+                              bool has_importance) {
     vi *positions = part->positions, *w = part->w, *wu = part->wu;
     const vi ones = vi_splat_i16(1), base = as_shorts(vf_scale(share, INT16_MAX)),
              growth = vi_sub_i16(vi_splat_i16(INT16_MAX), base);
@@ -184,8 +184,8 @@ static void weigh_floats(short_part *part, vf peak, vf share, int span, bool aff
         vf_select(part->lopsided, vf_mul(vf_add_each(products), part->per_weight), part->mean);
 }
 
-INLINE bool load_parts(tile_batch *batch, const ggmlq_tuning *tuning, float limit, int span,
-                       bool affine, bool iq4) {
+SPECIALISED bool load_parts(tile_batch *batch, const ggmlq_tuning *tuning, float limit, int span,
+                            bool affine, bool iq4) {
     short_part *parts = batch->parts;
     const int count = batch->count;
     const bool has_importance = parts[0].importance != NULL;

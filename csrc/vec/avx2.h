@@ -155,9 +155,17 @@ INLINE uint32_t vb_sum(vb v) {
 INLINE vb vb_lookup(const void *table, vb v) {
     return _mm256_shuffle_epi8(load_16_bytes_twice(table), v);
 }
+INLINE vb narrow_packed(vi first, vi second) {
+    return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second),
+                                       _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
 INLINE vb vb_narrow(vi a, vi b, vi c, vi d) {
-    const vb interleaved = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
-    return _mm256_permutevar8x32_epi32(interleaved, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    return narrow_packed(vi_pack_i16(a, b), vi_pack_i16(c, d));
+}
+INLINE vb vb_narrow_halved(vi a, vi b, vi c, vi d) {
+    const vi over_half = _mm256_set1_epi16(0x4001);
+    return narrow_packed(vi_scale_i16(vi_pack_i16(a, b), over_half),
+                         vi_scale_i16(vi_pack_i16(c, d), over_half));
 }
 INLINE vb vb_from_words(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
     return _mm256_setr_epi64x((int64_t)a, (int64_t)b, (int64_t)c, (int64_t)d);

@@ -22,6 +22,9 @@
 #define UNROLL_FULLY _Pragma("GCC unroll 1024") /* turns a constant table into code */
 #endif
 
+/* A large function that is compiled again for each set of constant arguments. */
+#define SPECIALISED INLINE
+
 enum { LANES = 8 };
 
 INLINE uint32_t float_bits(float value) {

@@ -220,6 +220,14 @@ INLINE uint8x16_t narrow_to_8(vi a, vi b) {
     return vuzp1q_u8(vreinterpretq_u8_s16(narrow_to_16(a)), vreinterpretq_u8_s16(narrow_to_16(b)));
 }
 INLINE vb vb_narrow(vi a, vi b, vi c, vi d) { return (vb){narrow_to_8(a, b), narrow_to_8(c, d)}; }
+INLINE uint8x16_t halve_to_8(vi a, vi b) {
+    const int16_t over_half = 0x4001;
+    return vuzp1q_u8(vreinterpretq_u8_s16(vqrdmulhq_n_s16(narrow_to_16(a), over_half)),
+                     vreinterpretq_u8_s16(vqrdmulhq_n_s16(narrow_to_16(b), over_half)));
+}
+INLINE vb vb_narrow_halved(vi a, vi b, vi c, vi d) {
+    return (vb){halve_to_8(a, b), halve_to_8(c, d)};
+}
 INLINE vb vb_from_words(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
     return (vb){vcombine_u8(vcreate_u8(a), vcreate_u8(b)),
                 vcombine_u8(vcreate_u8(c), vcreate_u8(d))};

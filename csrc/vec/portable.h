@@ -26,6 +26,13 @@ typedef struct {
 /* Unrolling around those loops only multiplies the time to compile. */
 #undef UNROLL
 #define UNROLL
+/* So does specialising. */
+#undef SPECIALISED
+#if defined(__GNUC__) && !defined(__clang__)
+#define SPECIALISED static __attribute__((noipa, unused))
+#else
+#define SPECIALISED static inline
+#endif
 #undef UNROLL_FULLY
 #define UNROLL_FULLY
 
@@ -239,6 +246,10 @@ INLINE vb vb_narrow(vi a, vi b, vi c, vi d) {
     uint32_t lanes[32];
     vi_store(lanes, a), vi_store(lanes + 8, b), vi_store(lanes + 16, c), vi_store(lanes + 24, d);
     RETURN_LANES(vb, (uint8_t)lanes[i]);
+}
+INLINE vi halved(vi v) { RETURN_LANES(vi, (uint32_t)((int32_t)(V + 1 - (V >> 31)) >> 1)); }
+INLINE vb vb_narrow_halved(vi a, vi b, vi c, vi d) {
+    return vb_narrow(halved(a), halved(b), halved(c), halved(d));
 }
 INLINE vb vb_from_words(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
     const uint64_t words[4] = {a, b, c, d};

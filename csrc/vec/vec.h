@@ -29,7 +29,7 @@
  *   vi_add, vi_sub, vi_and, vi_or, vi_xor, vi_min, vi_max, vi_max_unsigned, vi_equal, vi_less
  *   vi_shl(v, n), vi_shr(v, n)    logical, n in 0..31
  *   vi_select(mask, a, b)  a where the mask is set;   vi_mask_bits(mask)  bit i from lane i
- *   vi_settle(&v)          changes nothing, but stops the compiler from regrouping a long sum
+ *   vi_settle(&v)          changes nothing, but keeps the compiler from looking through v
  *   vi_lookup(table, v)    table[v] from 16 unsigned bytes, v in 0..15
  * Shorts: each lane of a vi as two 16-bit integers, signed (i16) or not (u16), the low one first.
  *   vi_add_i16, vi_sub_i16, vi_mul_i16, vi_abs_i16   wrapping
@@ -51,6 +51,7 @@
  *   vb_add, vb_sub, vb_and, vb_or, vb_min, vb_equal, vb_shl(v, n), vb_shr(v, n), vb_sum(v)
  *   vb_lookup(table, v)         table[v] from 16 bytes, v in 0..15
  *   vb_narrow(a, b, c, d)       the lanes in order; each is in -128..127
+ *   vb_narrow_halved(a, b, c, d)   likewise of their halves, with ties rounded away from zero
  *   vb_from_words(a, b, c, d)   four little-endian uint64
  *   vb_load_nibbles(p)          the low nibbles of 16 bytes, then the high ones
  *   vb_store_nibbles(p, v)      its inverse; v is in 0..15
@@ -97,6 +98,14 @@ INLINE vf vf_ratio(vf a, vf b) { return vf_keep(vf_less(vf_zero(), vf_abs(b)), v
 
 /* False for a NaN too. */
 INLINE bool vf_all_below(vf v, float limit) { return vi_all(vf_less(vf_abs(v), vf_splat(limit))); }
+
+/* Compilers would rather load again than keep a value, but half of NumPy's vectors straddle lines.
+ */
+INLINE vi vi_load_once(const void *p) {
+    vi v = vi_load(p);
+    vi_settle(&v);
+    return v;
+}
 
 INLINE float vf_first(vf v) {
     float lanes[LANES];
