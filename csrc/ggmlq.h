@@ -60,7 +60,7 @@ typedef struct {
 
 /* A searched format's tuned constants. */
 typedef struct {
-    float emphasis, emphasis_with_importance; /* on large weights: see search/fit_weights.h */
+    float emphasis, emphasis_with_importance; /* on large weights: see search/batch_load.h */
     float scale_per_rms, scale_per_peak;      /* codebook: the first guess at a scale */
     ggmlq_trial_plan efforts[GGMLQ_EFFORTS];
 } ggmlq_tuning;

@@ -41,7 +41,7 @@ static const ggmlq_tuning q3_k = {
         .peaks = {.count = 6, .first = -3.5f, .step = -0.5f},
         .opposite_peaks = {.count = 3, .first = 2.9f, .step = 0.7f},
         .top_multipliers = {.count = 4, .first = -32.7f, .step = 0.9f},
-        .refits = 1, .rungs = 2},
+        .refits = 1},
     .efforts[GGMLQ_BEST] = {
         .peaks = {.count = 16, .first = -2.8f, .step = -0.24f},
         .opposite_peaks = {.count = 10, .first = 2.4f, .step = 0.3f},

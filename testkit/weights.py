@@ -11,6 +11,7 @@ from .real import real_file, real_imatrix
 
 Floats = NDArray[np.float32]
 SYNTHETIC = ("normal", "heavy-tailed", "shifted", "sparse")
+GRIDS = ("ternary", "symmetric", "zero point", "minimum")
 REAL = {"GPT-2": "gpt2-f16.gguf", "SmolLM2": "smollm2-bf16.gguf"}
 
 
@@ -22,6 +23,23 @@ def synthetic(kind: str, rows: int, columns: int = 1024) -> Floats:
     if kind == "sparse":
         x *= random.random(shape) < 0.2
     return (0.02 * x).astype(np.float32)
+
+
+def on_grid(x: Floats, grid: str, group: int) -> Floats:
+    """As quantization-aware training leaves them: ternary, or on one of three grids of 4 bits."""
+    groups = x.reshape(-1, group)
+    if grid == "ternary":
+        scale = np.abs(groups).mean(axis=1, keepdims=True)
+        y = np.clip(np.rint(groups / scale), -1, 1) * scale
+    elif grid == "symmetric":
+        scale = np.abs(groups).max(axis=1, keepdims=True) / 7
+        y = np.rint(groups / scale) * scale
+    else:
+        lo = groups.min(axis=1, keepdims=True)
+        scale = (groups.max(axis=1, keepdims=True) - lo) / 15
+        lo = {"zero point": np.rint(lo / scale) * scale, "minimum": lo}[grid]
+        y = np.clip(np.rint((groups - lo) / scale), 0, 15) * scale + lo
+    return np.asarray(y, np.float32).reshape(x.shape)
 
 
 def synthetic_importance(columns: int = 1024) -> Floats:

@@ -64,41 +64,81 @@ static void read_band(const row_band *band, size_t columns, const tile_plan *til
     memset(weights + band->rows * TILE, 0, (BAND - band->rows) * TILE * sizeof(float));
 }
 
+/* Weights on a grid keep only the error of fp16 scales, or of their own rounding to bfloat16.
+ * Making up for that would push the later ones off their grid. */
+static bool is_negligible(const float *errors, const float *decoded) {
+    vf noise = vf_zero(), signal = vf_zero();
+    for (int i = 0; i < TILE; i += LANES) {
+        noise = vf_add(noise, vf_square(vf_load(errors + i)));
+        signal = vf_add(signal, vf_square(vf_load(decoded + i)));
+    }
+    return vf_first(vf_add_across(noise)) < CLOSE_SHARE * vf_first(vf_add_across(signal));
+}
+
 /* Writes one row's blocks, and turns its weights into their errors. */
 static void finish_row(const row_band *band, size_t row, size_t columns, const tile_plan *tile,
                        const uint8_t *blocks) {
     tile_buffer decoded;
+    float *errors = band->buffers->weights + row * TILE;
     memcpy(band->out + bytes_for(band->target, row * columns + tile->first_column), blocks,
            bytes_for(band->target, tile->width));
     codecs[band->target->id].decode(blocks, decoded.bytes, false);
-    add_multiple(band->buffers->weights + row * TILE, -1, decoded.weights, TILE);
+    add_multiple(errors, -1, decoded.weights, TILE);
+    if (is_negligible(errors, decoded.weights)) memset(errors, 0, TILE * sizeof(float));
 }
 
-/* A shift may carry a weight beyond the format's reach. That row's tile is then fitted as it is. */
-static bool encode_shifted(const row_band *band, size_t columns, const tile_plan *tile,
-                           const encode_options *options) {
-    const codec *codec = &codecs[band->target->id];
-    band_rounding *rounding = &band->buffers->rounding;
-    tile_buffer blocks;
-    for (size_t row = 0; row < band->rows; row++) {
-        const float *shifted = band->buffers->shifted + row * TILE;
-        const float *original = band->buffers->weights + row * TILE;
-        if (tile->couplings) {
-            tile_scales *scales = &rounding->scales[row];
-            if (!fit_scales(shifted, options, codec->search, scales) &&
-                !fit_scales(original, options, codec->search, scales))
-                return false;
-        } else {
-            if (!codec->encode(shifted, options, blocks.bytes) &&
-                !codec->encode(original, options, blocks.bytes))
-                return false;
-            finish_row(band, row, columns, tile, blocks.bytes);
+/* A shift may carry a weight beyond the format's reach. That row's tile is then fitted as it is.
+ * `fitted` says which each row's scales are for. */
+static bool fit_band(const row_band *band, const encode_options *options,
+                     const searched_format *format, const float *fitted[BAND]) {
+    tile_scales *scales = band->buffers->rounding.scales;
+    for (size_t first = 0; first < band->rows; first += BATCH) {
+        const size_t end = first + BATCH < band->rows ? first + BATCH : band->rows;
+        tile_list tiles = {.count = (int)(end - first)};
+        for (size_t row = first; row < end; row++) {
+            tiles.x[row - first] = fitted[row] = band->buffers->shifted + row * TILE;
+            tiles.importance[row - first] = options->importance;
+        }
+        if (format->kind != CODEBOOK && fit_levels(&tiles, options, format, scales + first))
+            continue;
+        for (size_t row = first; row < end; row++) {
+            if (fit_scales(fitted[row], options, format, &scales[row])) continue;
+            fitted[row] = band->buffers->weights + row * TILE;
+            if (!fit_scales(fitted[row], options, format, &scales[row])) return false;
         }
     }
-    if (!tile->couplings) return true;
-    round_band(rounding, band->buffers->shifted, band->rows, tile, codec->search);
+    return true;
+}
+
+/* A codebook's fit finds the entries too, which serve if there is no feedback within the tile. */
+static bool encode_each_row(const row_band *band, size_t columns, const tile_plan *tile,
+                            const encode_options *options) {
+    const codec *codec = &codecs[band->target->id];
+    tile_buffer blocks;
     for (size_t row = 0; row < band->rows; row++) {
-        codec->search->pack(&rounding->scales[row], &rounding->codes[row], blocks.bytes);
+        if (!codec->encode(band->buffers->shifted + row * TILE, options, blocks.bytes) &&
+            !codec->encode(band->buffers->weights + row * TILE, options, blocks.bytes))
+            return false;
+        finish_row(band, row, columns, tile, blocks.bytes);
+    }
+    return true;
+}
+
+static bool encode_shifted(const row_band *band, size_t columns, const tile_plan *tile,
+                           const encode_options *options) {
+    const searched_format *format = codecs[band->target->id].search;
+    band_rounding *rounding = &band->buffers->rounding;
+    const float *fitted[BAND];
+    tile_buffer blocks;
+    if (format->kind == CODEBOOK && !tile->couplings)
+        return encode_each_row(band, columns, tile, options);
+    if (!fit_band(band, options, format, fitted)) return false;
+    if (tile->couplings) round_band(rounding, band->buffers->shifted, band->rows, tile, format);
+    for (size_t row = 0; row < band->rows; row++) {
+        const tile_scales *scales = &rounding->scales[row];
+        if (format->kind != CODEBOOK && (!tile->couplings || scales->on_grid))
+            round_to_nearest(fitted[row], format, scales, &rounding->codes[row]);
+        format->pack(scales, &rounding->codes[row], blocks.bytes);
         finish_row(band, row, columns, tile, blocks.bytes);
     }
     return true;

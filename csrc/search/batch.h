@@ -19,6 +19,7 @@ enum {
     BATCH = LANES,
     BATCH_PARTS = BATCH * MOST_PARTS,
     HALF = RUN / 2,
+    ALL_RUNS = (1 << RUNS) - 1, /* as bits */
     SHORT_ONE = 1 << 15,
     /* Positions are coarse, so that the inverse of a grid's step can be a fine integer. */
     SYMMETRIC_REACH = 1 << 11, /* u = 1 lies so far from position 0 */

@@ -57,8 +57,8 @@ static void try_anchors(const short_part *part, const searched_format *format, l
     const vf finest = vf_splat(-1.5f * format->lowest); /* a finer grid would erase the others */
     for (int k = 0; k < (int)(sizeof stretches / sizeof *stretches); k++) {
         const vf t = vf_scale(anchor, format->lowest * stretches[k]);
-        const vf peak_level = vf_clamp(vf_ratio(level_of(format, nearest_code(format, t)), anchor),
-                                       vf_negate(finest), finest);
+        const vf peak_level =
+            vf_clamp(vf_ratio(nearest_level(format, t), anchor), vf_negate(finest), finest);
         level_fit fit;
         symmetric_passes(part, 1, format, &peak_level, &fit);
         keep_better_levels(best, fit,

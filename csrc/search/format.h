@@ -28,6 +28,7 @@ typedef struct {
     int32_t c[TILE / 16], m[TILE / 16]; /* their multipliers, in sub-block order */
     /* As they decode. IQ1_S's offset is its run's shift. */
     grid grids[MOST_PARTS];
+    bool on_grid; /* the weights already lay on these grids; not set for a codebook */
 } tile_scales;
 
 enum { GROUP = 8, GROUPS = RUN / GROUP };

@@ -80,7 +80,7 @@ static void refit_lopsided_levels(const short_part *part, const searched_format 
         for (int i = 0; i < format->span; i += LANES) {
             const vf u = float_u(part, run, i);
             const vf level = q[run][i / LANES] =
-                level_of(format, nearest_code(format, vf_scale(u, lane_of(peak_level, run))));
+                nearest_level(format, vf_scale(u, lane_of(peak_level, run)));
             const vf wq = vf_mul(float_w(part, run, i), level);
             qq[run] = vf_mul_add(wq, level, qq[run]), qu[run] = vf_mul_add(wq, u, qu[run]);
         }

@@ -28,6 +28,11 @@ INLINE vf level_of(const searched_format *format, vi code) {
     return vf_from_int(vi_sub(vi_xor(byte, sign), sign));
 }
 
+INLINE vf nearest_level(const searched_format *format, vf t) {
+    return format->iq4 ? level_of(format, iq4_code(t))
+                       : vf_nearest(t, vf_splat(format->lowest), vf_splat(format->highest));
+}
+
 /* A tile's grids, by half of a run. */
 typedef struct {
     float inverses[2][RUNS], offsets[2][RUNS];

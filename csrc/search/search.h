@@ -22,6 +22,13 @@ static bool fit_scales(const float *x, const encode_options *options, const sear
     return fit_levels(&(tile_list){1, {x}, {options->importance}}, options, format, scales);
 }
 
+INLINE void round_to_nearest(const float *x, const searched_format *format,
+                             const tile_scales *scales, tile_codes *codes) {
+    inverse_grids inverted;
+    invert_grids(format, scales, &inverted);
+    round_to_levels(x, format, &inverted, codes);
+}
+
 /* For a format with no codebook. Each tile's blocks take `tile_bytes`. */
 static bool search_tiles(const tile_list *tiles, const encode_options *options,
                          const searched_format *format, uint8_t *out, size_t tile_bytes) {

@@ -13,6 +13,7 @@ from ..encoding.feedback import DAMPING, LEAST_GAIN_WITHIN_TILE, damping_floor
 from ..qtype import CODEBOOKS, QType
 from . import _decoding, _layouts, _searches
 from ._decoding import SHIFT_SPANS
+from ._fit_exact import CLOSE_SHARE
 from ._layouts import Fields
 from ._rounding import (
     GROUP,
@@ -55,7 +56,10 @@ def encode(x: Floats, qtype: QType, importance: Floats, correlations: Array, eff
         fitted = np.where(held.all(axis=1, keepdims=True), shifted, originals)
         data = _layouts.pack(_encode_tile(shifted, fitted, tile, qtype, effort), qtype)
         decoded = _decoding.decode(_layouts.unpack(data, qtype), qtype).reshape(originals.shape)
-        states += (originals - decoded) @ tile.factors
+        # Making up for the tiny errors of weights on a grid would push the later ones off theirs.
+        errors = originals.astype(np.float64) - decoded
+        errors[(errors**2).sum(axis=1) < CLOSE_SHARE * (decoded.astype(np.float64) ** 2).sum(1)] = 0
+        states += errors @ tile.factors
         data = data.reshape(len(x), -1, qtype.block_bytes)
         first = tile.columns.start // qtype.block_size
         blocks[:, first : first + data.shape[1]] = data
@@ -115,8 +119,10 @@ def _encode_tile(shifted: Floats, fitted: Floats, tile: _Tile, qtype: QType, eff
     )
     errors = np.zeros(shifted.shape)
     codes, flags = np.zeros(shifted.shape, np.int32), np.zeros(shifted.shape, np.bool_)
+    by_row = np.broadcast_to(fit.on_grid, len(blocks)).reshape(len(fitted), -1)
+    off_grid = ~by_row.all(axis=1, keepdims=True)
     for columns, earlier, couplings in tile.steps:
-        targets = shifted[:, columns] + errors[:, earlier] @ couplings.T
+        targets = shifted[:, columns] + errors[:, earlier] @ couplings.T * off_grid
         scale, offset = scales[:, columns], offsets[:, columns]
         if qtype in CODEBOOKS:
             weights = Weights(targets - offset, tile.importance[columns])

@@ -31,6 +31,7 @@ class Fit(NamedTuple):
     fields: Fields
     scale: Array
     offset: Array | float = 0.0
+    on_grid: Array | bool = False  # for each block: its weights already lay on these grids
 
 
 _IQ1_LARGEST_D = 3880.0  # GPU kernels form 1.125 * d * 15 in fp16

@@ -9,6 +9,7 @@ from ..qtype import QType
 from ._decoding import CODEBOOK_UNITS, entries_of
 from ._fit_affine import fit_affine
 from ._fit_codebook import fit_codebook
+from ._fit_exact import with_exact_fits
 from ._fit_symmetric import fit_symmetric
 from ._layouts import Fields
 from ._rounding import nearest_codes
@@ -28,9 +29,10 @@ def fit(x: Floats, qtype: QType, importance: Floats | None, effort: int) -> Fit:
     weights = Weights.of(x, importance, searched.span, emphasis, least_share)
     if searched.kind is Kind.CODEBOOK:
         return fit_codebook(weights, qtype, tuning, effort)
-    if searched.kind is Kind.AFFINE:
-        return fit_affine(weights, searched, tuning["efforts"][effort])
-    fitted = fit_symmetric(weights, searched, tuning["efforts"][effort])
+    fit_usually = fit_affine if searched.kind is Kind.AFFINE else fit_symmetric
+    usual = fit_usually(weights, searched, tuning["efforts"][effort])
+    plain = np.ones(x.shape) if importance is None else importance
+    fitted = with_exact_fits(weights.x, plain.reshape(weights.x.shape), searched, usual)
     if qtype in _STORED_PLUS_32:
         fitted.fields["c"] = fitted.fields["c"] + 32
     return fitted

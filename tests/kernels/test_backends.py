@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggmlq import QType, quantize_array
+from ggmlq import QType, dequantize_array, quantize_array
 from ggmlq.encoding import _kernels
 from ggmlq.qtype import CODEBOOKS, SEARCHED, nbytes
 from testkit.peers import UnavailableError
-from testkit.weights import synthetic_correlations
+from testkit.weights import GRIDS, on_grid, synthetic_correlations
 
 from .samples import BLOCK_TYPES, ENCODABLE, bell, corner_cases, random_blocks, skewed_importance
 
@@ -114,6 +114,13 @@ def finite_blocks(qtype):
     return blocks[np.isfinite(decoded).all(axis=1)]
 
 
+def rows_on_grids(qtype):
+    rows = [on_grid(bell(1), grid, group) for grid in GRIDS for group in (32, 512)]
+    rows.append(dequantize_array(quantize_array(bell(2), qtype), qtype))
+    x = np.concatenate(rows)
+    return np.concatenate([x, dequantize_array(quantize_array(x, QType.BF16), QType.BF16)])
+
+
 def feedback_calls(qtype):
     """With and without feedback within tiles, on rows that fill neither the lanes nor the tiles."""
     columns = 512 if qtype.block_size == 256 else 416
@@ -158,6 +165,7 @@ def calls():
         )
     for qtype in sorted(SEARCHED):
         found += feedback_calls(qtype)
+        found.append(Call(CONVERT, rows_on_grids(qtype), b_type=qtype, effort=2))
     for qtype in sorted(CODEBOOKS):  # weights that are on the type's grid already
         found.append(Call(CONVERT, quantize_array(x, qtype), qtype, qtype))
     for qtype in BLOCK_TYPES:

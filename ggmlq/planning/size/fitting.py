@@ -9,6 +9,7 @@ from ...errors import BadValueError, option, printable
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...qtype import QType, is_quantized
+from ...remarks import note
 from ...stages import advance
 from ..plan import Decision
 from ..presets.table import PRESETS, Preset, as_preset
@@ -43,10 +44,28 @@ class SizeFit:
 
         # Weights that are too large for a type narrow the range that the headers promised.
         smallest = size_with([0] * len(ladders))
-        budget = self._checked_budget(smallest, size_with([-1] * len(ladders)))
+        largest = self._size_with(
+            candidate_types(decision.tensor, self.weighting)[-1] if top.exact else top.qtype
+            for decision, (*_, top) in zip(self.decisions, ladders, strict=True)
+        )
+        budget = self._checked_budget(smallest, largest)
         spare = budget - smallest
         while (excess := size_with(spend(ladders, spare, budget // 100)) - budget) > 0:
             spare -= excess  # padding, or one more shard's header
+        self._report_exact(ladders)
+
+    def _report_exact(self, ladders: list[list[Choice]]) -> None:
+        exact = [
+            decision
+            for decision, (*_, top) in zip(self.decisions, ladders, strict=True)
+            if top.exact and decision.qtype is top.qtype
+        ]
+        for decision in exact:
+            decision.reason = "the smallest exact type"
+        if exact:
+            note(f"{len(exact)} tensors already lie on a grid, so larger types would gain nothing.")
+        if any(decision.qtype is QType.TQ1_0 for decision in exact):
+            note("CUDA and Metal cannot run TQ1_0. For those, Q2_K holds ternary weights too.")
 
     def _measure(self) -> list[list[Choice]]:
         tensors = [self.model.tensors[decision.index] for decision in self.decisions]

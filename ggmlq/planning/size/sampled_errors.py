@@ -1,6 +1,7 @@
 """Trying each type on a sample of a tensor."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,8 +19,10 @@ from ...model.tensor import LazyTensor, TensorInfo
 from ...qtype import CODEBOOKS, SEARCHED_ON_REQUEST, QType, nbytes
 from ..importance import Origin
 from ..weighting import Weighting
+from .exact_types import ONLY_IF_EXACT, repeats_itself, smallest_exact_type
 from .samples import LONGEST_WHOLE_ROW, sample_of
 
+Sample = list[tuple[Piece, Floats]]
 Trial = Callable[[QType, int], float]  # the relative squared error of a type, at an effort
 
 
@@ -40,6 +43,7 @@ class Choice(NamedTuple):
     size: int
     loss: float
     qtype: QType
+    exact: bool = False  # so nothing larger is worth having
 
 
 def _sample_importance(
@@ -81,36 +85,58 @@ def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
     return [*types, QType.BF16 if tensor.qtype is QType.BF16 else QType.F16]
 
 
-def _plain_trial(tensor: LazyTensor, weighting: Weighting) -> Trial:
-    sample = sample_of(tensor)
+def _plain_trial(
+    tensor: LazyTensor, sample: Sample, weighting: Weighting, *, weighted: bool = True
+) -> Trial:
+    """The importance always guides the search, and if `weighted` it weighs the error too."""
     values = _finite_weights(sample).view(np.uint8)
     whole = Piece(0, values.size // 4)
     importance = _sample_importance(tensor, [piece for piece, _ in sample], weighting)
+    weights = importance if weighted else None
 
     def squared_error(qtype: QType, effort: int) -> float:
         trial = Conversion((whole.size,), QType.F32, qtype, effort=effort)
         if importance is not None and weighting.origin_for(tensor, qtype):
             trial = replace(trial, importance=importance[None])
         blocks = trial.convert(values, whole)
-        error = difference(values, QType.F32, blocks, qtype, importance).relative_rmse
+        error = difference(values, QType.F32, blocks, qtype, weights).relative_rmse
         return error * error
 
     return squared_error
 
 
-def _feedback_trial(tensor: LazyTensor, weighting: Weighting) -> Trial:
+def _feedback_trial(tensor: LazyTensor, sample: Sample, weighting: Weighting) -> Trial:
     """Preparing for each expert would take longer than the trials, so their mean stands for all."""
     importance = weighting.importances.load(tensor, Origin.IMATRIX)
     mean = functools.reduce(np.add, importance) / np.float32(len(importance))  # in a fixed order
     feedback = Feedback(mean[None], weighting.importances.correlations(tensor))
-    rows = _finite_weights(sample_of(tensor, FEEDBACK_ROWS)).reshape(-1, tensor.columns)
+    rows = _finite_weights(sample).reshape(-1, tensor.columns)
     return functools.partial(feedback.remaining_error, rows)
 
 
-def _finite_weights(sample: list[tuple[Piece, Floats]]) -> Floats:
+def _finite_weights(sample: Sample) -> Floats:
     weights = np.concatenate([run for _, run in sample])
     weights[~np.isfinite(weights)] = 0  # the run refuses these, whether or not they are sampled
     return weights
+
+
+def _exact_type(
+    tensor: LazyTensor, sample: Sample, types: list[QType], weighting: Weighting
+) -> QType | None:
+    if not types or not repeats_itself(values := _finite_weights(sample)):
+        return None
+    extras = [
+        qtype
+        for qtype in ONLY_IF_EXACT
+        if tensor.columns % qtype.block_size == 0 and qtype in weighting.loadable_types
+    ]
+    trial = _plain_trial(tensor, sample, weighting, weighted=False)
+
+    def error_of(qtype: QType) -> float:
+        stop_if_abandoned()
+        return math.sqrt(trial(qtype, _trial_effort(qtype, weighting.options.effort)))
+
+    return smallest_exact_type(values, dict.fromkeys(types + extras), error_of)
 
 
 def measure_choices(tensor: LazyTensor, sensitivity: float, weighting: Weighting) -> list[Choice]:
@@ -119,10 +145,17 @@ def measure_choices(tensor: LazyTensor, sensitivity: float, weighting: Weighting
         return [Choice(0, 0.0, tensor.qtype)]
     types = candidate_types(tensor, weighting)
     feeds_back = weighting.feeds_back(tensor) and tensor.columns <= LONGEST_WHOLE_ROW
-    trial = (_feedback_trial if feeds_back else _plain_trial)(tensor, weighting)
+    sample = sample_of(tensor, FEEDBACK_ROWS if feeds_back else 0)
     choices = []
+    if (exact := _exact_type(tensor, sample, types[:-1], weighting)) is not None:
+        choices.append(Choice(nbytes(exact, tensor.size), 0.0, exact, exact=True))
+        types = [qtype for qtype in types if qtype.bits_per_weight < exact.bits_per_weight]
+        types.append(exact)
+    trial = (_feedback_trial if feeds_back else _plain_trial)(tensor, sample, weighting)
     for qtype in types:
         stop_if_abandoned()
+        if qtype is exact:
+            continue
         try:
             error = trial(qtype, _trial_effort(qtype, weighting.options.effort))
         except BadValueError:  # too large for this type
