@@ -13,7 +13,7 @@ import numpy as np
 from ggmlq.encoding.backends import backend
 from testkit.peers import UnavailableError
 
-from . import cores, files, kernels, large_model
+from . import cores, fake_quantization, files, kernels, large_model
 
 PARTS = {
     "formulas": kernels.formulas,
@@ -21,6 +21,7 @@ PARTS = {
     "searches": kernels.searches,
     "efforts": kernels.efforts,
     "feedback": kernels.feedback,
+    "uniform": fake_quantization.uniform_grids,
     "threads": kernels.threads,
     "files": files.beside_peers,
     "large": files.large_files,

@@ -58,6 +58,9 @@ struct ggmlq_backend {
     ggmlq_status (*convert_with_feedback)(weight_run source, const ggmlq_format *target,
                                           uint8_t *out, const void *plan, void *scratch,
                                           ggmlq_search search);
+    bool (*move_to_levels)(weight_run source, uint8_t *out, const ggmlq_uniform *uniform,
+                           bool streaming);
+    bool (*survey_part)(weight_run source, int grid, float threshold, ggmlq_survey *result);
 };
 
 extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_neon;

@@ -207,3 +207,28 @@ void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t st
                      size_t out_stride, size_t rows, size_t columns, size_t item_bytes) {
     backend->transpose(matrix, stride, out, out_stride, rows, columns, item_bytes);
 }
+
+static bool has_floats(weight_run run) { return run.format && run.format->block_size == 1; }
+
+ggmlq_status ggmlq_move_to_levels(const ggmlq_backend *backend, ggmlq_blocks source, void *out,
+                                  const ggmlq_uniform *uniform, int streaming) {
+    const weight_run run = checked(source);
+    if (!has_floats(run) || uniform->group == 0 || run.count % uniform->group ||
+        uniform->bits < 1 || uniform->bits > 16 ||
+        (uniform->surveyed && run.count != uniform->group))
+        return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    const bool done = backend->move_to_levels(run, out, uniform, streaming != 0);
+    restore_mode(mode);
+    return done ? GGMLQ_OK : GGMLQ_TOO_LARGE;
+}
+
+ggmlq_status ggmlq_survey_part(const ggmlq_backend *backend, ggmlq_blocks source, int grid,
+                               float threshold, ggmlq_survey *result) {
+    const weight_run run = checked(source);
+    if (!has_floats(run)) return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    const bool done = backend->survey_part(run, grid, threshold, result);
+    restore_mode(mode);
+    return done ? GGMLQ_OK : GGMLQ_TOO_LARGE;
+}

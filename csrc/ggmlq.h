@@ -160,3 +160,31 @@ void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const
 /* out[column][row] = matrix[row][column], for items of 2 or 4 bytes. Strides are in bytes. */
 void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t stride, void *out,
                      size_t out_stride, size_t rows, size_t columns, size_t item_bytes);
+
+/* Fake quantization of F32, F16 or BF16 on evenly spaced levels. Both calls return GGMLQ_TOO_LARGE
+ * for any value that is not below 2^90 in magnitude. */
+
+enum { GGMLQ_SYMMETRIC, GGMLQ_FULL, GGMLQ_ASYMMETRIC, GGMLQ_TERNARY, GGMLQ_BINARY };
+enum { GGMLQ_TIES_TO_EVEN, GGMLQ_TIES_AWAY, GGMLQ_STOCHASTIC };
+
+typedef struct {
+    int grid, bits, rounding;
+    size_t group;         /* how many consecutive values share a scale */
+    uint64_t seed, first; /* of the noise; `first` is the first value's index in its array */
+    /* The source is one part of a longer group, which has this range; or, if it is ternary or
+     * binary, this threshold and magnitude. */
+    int surveyed;
+    float low, high;
+} ggmlq_uniform;
+
+typedef struct {
+    float low, high;  /* asymmetric: the range; otherwise `high` is the largest magnitude */
+    float sum, count; /* ternary and binary: of the magnitudes */
+} ggmlq_survey;
+
+ggmlq_status ggmlq_move_to_levels(const ggmlq_backend *backend, ggmlq_blocks source, void *out,
+                                  const ggmlq_uniform *uniform, int streaming);
+
+/* With a threshold that is not negative, only the sum and count of the magnitudes above it. */
+ggmlq_status ggmlq_survey_part(const ggmlq_backend *backend, ggmlq_blocks source, int grid,
+                               float threshold, ggmlq_survey *result);

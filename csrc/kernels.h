@@ -7,13 +7,15 @@
 #include "loops/feedback.h"
 #include "loops/feedback_prepare.h"
 #include "loops/measure.h"
+#include "loops/uniform.h"
 
 #if defined(BACKEND)
 #define DEFINE_BACKEND_NAMED(name)                                                                 \
     const ggmlq_backend ggmlq_##name = {                                                           \
-        #name,          convert,          convert_and_measure,  compare,                           \
-        histogram,      add_product,      row_energies,         transpose,                         \
-        feedback_bytes, prepare_feedback, convert_with_feedback}
+        #name,          convert,          convert_and_measure,   compare,                          \
+        histogram,      add_product,      row_energies,          transpose,                        \
+        feedback_bytes, prepare_feedback, convert_with_feedback, move_to_levels,                   \
+        survey_part}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);
 #endif

@@ -1,6 +1,7 @@
 """Fast, accurate quantization of model weights to GGML's block formats.
 
-The names in `__all__` are the public interface. The submodules, except `reference`, are private.
+The names in `__all__` are the public interface. The submodules, except `reference` and `training`,
+are private.
 """
 
 from importlib import import_module as _import_module
@@ -24,9 +25,11 @@ __all__ = [
     "Rule",
     "Tensor",
     "TensorReport",
+    "Uniform",
     "calibrate_model",
     "dequantize_array",
     "evaluate_models",
+    "fake_quantize_array",
     "histogram",
     "open_model",
     "quantize_array",
@@ -40,10 +43,12 @@ if _TYPE_CHECKING:
     from .api.arrays import dequantize_array, histogram, quantize_array
     from .api.calibrate_model import calibrate_model
     from .api.evaluate_models import evaluate_models
+    from .api.fake_quantize import fake_quantize_array
     from .api.open_model import Model, Tensor, open_model
     from .api.quantize_file import quantize_file
     from .api.release_model import release_model
     from .api.report import Report, TensorReport
+    from .encoding.uniform import Uniform
     from .errors import GgmlqError
     from .planning.recipes.recipe import Recipe, Rule
     from .qtype import QType
@@ -55,6 +60,8 @@ else:
         "api.calibrate_model": ("calibrate_model",),
         "api.evaluate_models": ("evaluate_models",),
         "api.release_model": ("release_model",),
+        "api.fake_quantize": ("fake_quantize_array",),
+        "encoding.uniform": ("Uniform",),
         "errors": ("GgmlqError",),
         "api.quantize_file": ("quantize_file",),
         "api.open_model": ("Model", "Tensor", "open_model"),

@@ -22,6 +22,8 @@ SIGNATURES = {
         "x, qtype, *, importance=None, correlations=None, effort='normal', threads=None, out=None"
     ),
     "dequantize_array": "blocks, qtype, *, dtype=<class 'numpy.float32'>, threads=None, out=None",
+    "fake_quantize_array": "x, scheme, *, importance=None, seed=None, threads=None, out=None",
+    "Uniform": "bits, *, grid='symmetric', groups=None, group_size=None, rounding='nearest'",
     "histogram": "blocks, qtype",
     "open_model": "path",
     "quantize_file": (
@@ -71,7 +73,7 @@ def test_names_and_signatures():
         name: parameters(getattr(ggmlq.reference, name)) for name in ggmlq.reference.__all__
     } == {
         name: SIGNATURES[name].removesuffix(", threads=None, out=None")
-        for name in ("quantize_array", "dequantize_array")
+        for name in ("quantize_array", "dequantize_array", "fake_quantize_array")
     }
 
 

@@ -78,6 +78,7 @@ INLINE vi vf_round(vf v) { return _mm256_cvtps_epi32(v); }
 INLINE vf vf_from_int(vi v) { return _mm256_cvtepi32_ps(v); }
 
 INLINE vi vi_add(vi a, vi b) { return _mm256_add_epi32(a, b); }
+INLINE vi vi_mul(vi a, vi b) { return _mm256_mullo_epi32(a, b); }
 INLINE vi vi_sub(vi a, vi b) { return _mm256_sub_epi32(a, b); }
 INLINE vi vi_and(vi a, vi b) { return _mm256_and_si256(a, b); }
 INLINE vi vi_or(vi a, vi b) { return _mm256_or_si256(a, b); }

@@ -109,10 +109,12 @@ INLINE vf vf_nearest(vf v, vf lo, vf hi) {
 
 #define WRAPPING_ADD(a, b) AS_SIGNED(vaddq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define WRAPPING_SUB(a, b) AS_SIGNED(vsubq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
+#define WRAPPING_MUL(a, b) AS_SIGNED(vmulq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define UNSIGNED_MAX(a, b) AS_SIGNED(vmaxq_u32(AS_UNSIGNED(a), AS_UNSIGNED(b)))
 #define INT_EQUAL(a, b) AS_SIGNED(vceqq_s32(a, b))
 #define INT_LESS(a, b) AS_SIGNED(vcltq_s32(a, b))
 BINARY(vi_add, vi, vi, WRAPPING_ADD)
+BINARY(vi_mul, vi, vi, WRAPPING_MUL)
 BINARY(vi_sub, vi, vi, WRAPPING_SUB)
 BINARY(vi_and, vi, vi, vandq_s32)
 BINARY(vi_or, vi, vi, vorrq_s32)

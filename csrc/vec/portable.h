@@ -137,6 +137,7 @@ INLINE vi vf_round(vf v) { /* from 2^23 up, floats have no fraction */
 INLINE vf vf_from_int(vi v) { RETURN_LANES(vf, (float)(int32_t)V); }
 
 INLINE vi vi_add(vi a, vi b) { RETURN_LANES(vi, A + B); }
+INLINE vi vi_mul(vi a, vi b) { RETURN_LANES(vi, A * B); }
 INLINE vi vi_sub(vi a, vi b) { RETURN_LANES(vi, A - B); }
 INLINE vi vi_and(vi a, vi b) { RETURN_LANES(vi, A & B); }
 INLINE vi vi_or(vi a, vi b) { RETURN_LANES(vi, A | B); }

@@ -26,6 +26,7 @@
  *   vf_lookup(table, v)    table[v & 7] from 8 floats
  *   vf_bits(v), vf_from_bits(v)   reinterpretation
  * Integers: wrapping.
+ *   vi_mul(a, b)          the low 32 bits
  *   vi_add, vi_sub, vi_and, vi_or, vi_xor, vi_min, vi_max, vi_max_unsigned, vi_equal, vi_less
  *   vi_shl(v, n), vi_shr(v, n)    logical, n in 0..31
  *   vi_select(mask, a, b)  a where the mask is set;   vi_mask_bits(mask)  bit i from lane i

@@ -19,7 +19,7 @@ from ..errors import BadTypeError, BadValueError
 from ..qtype import SEARCHED, QType, as_encodable, is_quantized, nbytes
 
 # Outputs this large would only push other data out of the cache, so they are written past it.
-_STREAMING_BYTES = 32 << 20
+STREAMING_BYTES = 32 << 20
 # Formulas and decoders are so quick that small pieces would spend their time in Python.
 _QUICK_PIECE_SCALE = 4
 
@@ -47,7 +47,7 @@ def quantize_array(
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
     level = checks.effort_number(effort)
-    streaming = out is not None and nbytes(target, array.size) >= _STREAMING_BYTES
+    streaming = out is not None and nbytes(target, array.size) >= STREAMING_BYTES
     conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
     return _convert(array, conversion, threads, out)
 
@@ -64,7 +64,7 @@ def dequantize_array(
     source, target = as_encodable(qtype), checks.decoded_type(dtype)
     array, shape = checks.as_blocks(blocks, source)
     # The system zeroes a new array's pages through the cache, so there streaming gains nothing.
-    streaming = out is not None and 4 * math.prod(shape) >= _STREAMING_BYTES
+    streaming = out is not None and 4 * math.prod(shape) >= STREAMING_BYTES
     return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
 
 
@@ -74,7 +74,7 @@ def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
     if not is_quantized(source):
         raise BadValueError(f"{source.name} stores floats, not codes, so it has no histogram.")
     array, shape = checks.as_blocks(blocks, source)
-    read = _piece_reader(array, source)
+    read = piece_reader(array, source)
     counts = np.zeros(16, np.int64)
     for piece in pieces.pieces(shape):
         counts += backend().histogram(read(piece), source)
@@ -90,10 +90,10 @@ def _convert(
     if out is None:
         out = np.empty(shape, dtype)
     else:
-        _check_out(out, shape, dtype, array)
+        check_out(out, shape, dtype, array)
     if total == 0:
         return out
-    read, written = _piece_reader(array, conversion.source), _flat_bytes(out)
+    read, written = piece_reader(array, conversion.source), flat_bytes(out)
 
     def work(piece: Piece) -> None:
         part = written[nbytes(target, piece.start) : nbytes(target, piece.start + piece.size)]
@@ -109,7 +109,7 @@ def _convert(
     return out
 
 
-def _check_out(
+def check_out(
     out: object, shape: tuple[int, ...], dtype: np.dtype[Any], array: NDArray[Any]
 ) -> None:
     if not isinstance(out, np.ndarray) or out.dtype != dtype:
@@ -123,14 +123,14 @@ def _check_out(
         raise BadValueError("out must not overlap the input.")
 
 
-def _flat_bytes(array: NDArray[Any]) -> Bytes:
+def flat_bytes(array: NDArray[Any]) -> Bytes:
     return np.asarray(array).reshape(-1).view(np.uint8)
 
 
-def _piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
+def piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
     """Pieces as little-endian bytes: views where the layout allows, else small copies."""
     if array.flags.c_contiguous and array.dtype.isnative:
-        data = _flat_bytes(array)
+        data = flat_bytes(array)
         return lambda p: data[nbytes(qtype, p.start) : nbytes(qtype, p.start + p.size)]
 
     def gather(piece: Piece) -> Bytes:

@@ -281,3 +281,4 @@ cdef class FeedbackPlan:
 
 
 include "_row_reader.pxi"
+include "_uniform.pxi"

@@ -42,11 +42,16 @@ def stored_form(qtype: QType, shape: tuple[int, ...]) -> tuple[tuple[int, ...], 
     return (*shape[:-1], nbytes(qtype, shape[-1] if shape else 1)), np.dtype(np.uint8)
 
 
+def is_tensor(value: Any) -> bool:
+    """Of torch, which is not imported here."""
+    return not isinstance(value, np.ndarray) and hasattr(value, "detach")
+
+
 def as_array(value: Any, role: str) -> tuple[NDArray[Any], bool]:
     """Without copying. The flag says that the array holds bfloat16 bits, as 16-bit integers."""
     if type(value).__name__ == "MaskedArray":  # by name, since numpy.ma is slow to import
         raise BadTypeError(f"{role} is a masked array; call .filled() on it first.")
-    if not isinstance(value, np.ndarray) and hasattr(value, "detach"):
+    if is_tensor(value):
         return _from_torch(value, role)
     try:
         array = np.asarray(value)

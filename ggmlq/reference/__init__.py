@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..encoding import array_checks as checks
 from ..encoding.array_checks import Bytes, Effort, Floats
+from ..encoding.uniform import Uniform, checked_seed
 from ..errors import BadValueError
 from ..qtype import ALWAYS_SEARCHED, FLOATS, SEARCHED_ON_REQUEST, QType, as_encodable
-from . import _decoding, _feedback, _floats, _formulas, _layouts, _searches
+from . import _decoding, _feedback, _floats, _formulas, _layouts, _searches, _uniform
 
-__all__ = ["dequantize_array", "quantize_array"]
+__all__ = ["dequantize_array", "fake_quantize_array", "quantize_array"]
 
 _SEARCH_WEIGHTS = 1 << 14  # at a time, since a search's temporaries are many times its input
 
@@ -68,6 +69,25 @@ def dequantize_array(
         else:
             weights = _decoding.decode(_layouts.unpack(data, source), source)
     return quantize_array(weights.reshape(shape), target)
+
+
+def fake_quantize_array(
+    x: ArrayLike,
+    scheme: Uniform | QType | str | int,
+    *,
+    importance: ArrayLike | None = None,
+    seed: int | None = None,
+) -> NDArray[Any]:
+    """As `ggmlq.fake_quantize_array`, for NumPy's arrays."""
+    x, seed = np.asarray(x), checked_seed(seed, scheme, importance)
+    array, source = checks.as_weights(x, QType.F32)
+    if isinstance(scheme, Uniform):
+        with np.errstate(all="ignore"):
+            values = _uniform.on_levels(_floats.widen(array, source), scheme, seed)
+        values = np.clip(values, -65504, 65504) if source is QType.F16 else values
+    else:
+        values = dequantize_array(quantize_array(x, scheme, importance=importance), scheme)
+    return np.asarray(values).reshape(x.shape).astype(x.dtype.newbyteorder("="))
 
 
 def _is_searched(qtype: QType, requested: bool) -> bool:

@@ -152,7 +152,7 @@ def test_result_is_what_the_gguf_package_gives(name):
 def test_an_output_written_past_the_cache_is_the_same(name, misalignment, monkeypatch):
     x, qtype = corner_cases()[:45, :480].copy(), QType[name]
     expected = ggmlq.quantize_array(x, qtype)
-    monkeypatch.setattr("ggmlq.api.arrays._STREAMING_BYTES", 0)
+    monkeypatch.setattr("ggmlq.api.arrays.STREAMING_BYTES", 0)
     memory = np.zeros(expected.size + 64, np.uint8)
     start = -memory.ctypes.data % 32 + misalignment
     out = memory[start : start + expected.size].reshape(expected.shape)
