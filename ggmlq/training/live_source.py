@@ -1,0 +1,117 @@
+"""A torch model as a source: what `quantize` would open if the model were saved now."""
+
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..containers.input_file import InputFiles
+from ..encoding.array_checks import Bytes
+from ..encoding.pieces import Piece
+from ..errors import BadTypeError, quoted
+from ..families.registry import tagged
+from ..model.model import Container, LazyModel
+from ..model.tensor import LazyTensor
+from ..qtype import QType
+from ..sources.checkpoint import Converter
+from ..sources.conversion_options import conversion_options
+from ..sources.spec import SourceSpec
+from ..sources.weights import Weights
+
+Reader = Callable[[Piece], Bytes]
+
+_TYPES = {
+    torch.float32: QType.F32, torch.float16: QType.F16, torch.bfloat16: QType.BF16,
+    torch.float64: QType.F64,
+}  # fmt: skip
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+
+
+class LiveSource:
+    """Its folder has the model's present config, and no weights."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="ggmlq-")
+        self._folder, self._title = Path(self._scratch.name), type(model).__name__
+        config = getattr(model, "config", None)
+        self._is_bare = not hasattr(config, "to_json_string")
+        self.spec = SourceSpec(str(self._folder), conversion_options(None, None, None, None))
+        if config is None or self._is_bare:
+            return
+        # The vocabulary counts towards a size, and is part of a legacy file's header.
+        if origin := _local_folder(str(getattr(config, "name_or_path", ""))):
+            for path in (path for pattern in _SMALL_FILES for path in origin.glob(pattern)):
+                if path.name != "modules.json" and path.is_file():
+                    shutil.copyfile(path, self._folder / path.name)
+        values = json.loads(config.to_json_string()) | {"architectures": [self._title]}
+        (self._folder / "config.json").write_text(json.dumps(values), "utf-8")
+
+    def open(self, tensors: list[LazyTensor]) -> LazyModel:
+        """Views keep what they have read, so changed weights need a new opening."""
+        path = self._folder / "model.safetensors" if self._is_bare else self._folder
+        files, stored = InputFiles(), (Weights("safetensors", {}, []), tensors)
+        converter = Converter(str(path), files, self.spec.conversion, stored)
+        try:
+            model = converter.of_weights_file() if self._is_bare else converter.of_folder()
+        finally:
+            files.close()
+        if model.refusal and (model.bare or has_vocabulary(model)):
+            reason = str(model.refusal).replace(str(self._folder), self._title)
+            raise type(model.refusal)(reason)
+        return tagged(replace(model, path=self._title, refusal=None))
+
+    def forget_vocabulary(self, model: LazyModel) -> None:
+        """Reading it would be most of the time of an opening."""
+        if model.container is Container.GGUF:
+            for path in self._folder.iterdir():
+                if path.name != "config.json":
+                    path.unlink()
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+
+def has_vocabulary(model: LazyModel) -> bool:
+    return "tokenizer.ggml.tokens" in model.metadata
+
+
+def lazy_tensors(weights: Mapping[str, torch.Tensor]) -> list[LazyTensor]:
+    """Tied weights share a reader, by which they are known to be equal without reading them."""
+    readers = {id(weight): _reader(weight) for weight in weights.values()}
+    for name, weight in weights.items():
+        if weight.dtype not in _TYPES or weight.is_meta:
+            raise BadTypeError(
+                f"{quoted(name)} is {weight.dtype} on {weight.device}; load the model with plain "
+                "float weights."
+            )
+    return [
+        LazyTensor(name, tuple(w.shape), _TYPES[w.dtype], readers[id(w)], checkpoint_names=(name,))
+        for name, w in weights.items()
+    ]
+
+
+def _reader(weight: torch.Tensor) -> Reader:
+    flat = weight.detach().reshape(-1)
+
+    def read(piece: Piece) -> Bytes:
+        return flat[piece.start : piece.start + piece.size].cpu().view(torch.uint8).numpy()
+
+    return read
+
+
+def _local_folder(name: str) -> Path | None:
+    """Of a path, or of a Hub model that is in the cache."""
+    if name and Path(name).is_dir():
+        return Path(name)
+    hub: Any = sys.modules.get("huggingface_hub")
+    try:
+        found = hub.try_to_load_from_cache(name, "config.json") if hub and name else None
+    except ValueError:  # it is no repository's name
+        return None
+    return Path(found).parent if isinstance(found, str) else None

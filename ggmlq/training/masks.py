@@ -1,0 +1,154 @@
+"""DeepSpeed's pruning masks: fixed by `l1`, learned by `topk`, or grown by `snip_momentum`."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import quoted
+from ..planning.recipes.compression import Pruning, PruningGroup, PruningKind
+from ..transforms.pruning.scores import kept_mask
+from .modules import Modules, State, output_axis
+from .substitution import straight_through
+
+
+class Use(NamedTuple):
+    """A parameter whose `axis` falls into the mask's units. Without an axis, each weight is one."""
+
+    module: nn.Module
+    attribute: str
+    axis: int | None
+    is_related: bool = False
+
+
+@dataclass(eq=False)
+class Mask:
+    holder: nn.Module
+    name: str  # of its learned scores, or else of the mask itself
+    ratio: float
+    offset: int
+    uses: list[Use]
+    _last: tuple[object, Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def stored(self) -> Tensor:
+        stored: Tensor = getattr(self.holder, self.name)
+        return stored
+
+    def factor(self, use: Use, weight: Tensor, steps: int) -> Tensor:
+        """Ones and zeros that broadcast against the weight. Their gradient goes to the scores."""
+        kept = stored = self.stored
+        if isinstance(stored, nn.Parameter):
+            stamp = (steps, stored._version, stored.device)
+            if self._last is None or self._last[0] != stamp:
+                self._last = stamp, best(stored, self.ratio)
+            kept = self._last[1]
+            if not use.is_related:
+                kept = straight_through(stored, kept.to(stored.dtype))
+        kept = kept.to(weight.device, weight.dtype)
+        if use.axis is None:
+            return kept
+        spread = kept.repeat_interleave(weight.shape[use.axis] // len(kept))
+        return spread.view([-1 if axis == use.axis else 1 for axis in range(weight.dim())])
+
+
+def best(scores: Tensor, ratio: float) -> Tensor:
+    kept = kept_mask(scores.detach().float().cpu().numpy().reshape(-1), ratio)
+    return torch.from_numpy(kept).view(scores.shape).to(scores.device)
+
+
+def masks_for(pruning: Pruning, modules: Modules, state: State, config: Any) -> Iterator[Mask]:
+    groups = dict(modules.claimed(pruning.groups))
+    for group in pruning.groups:
+        for primaries, related in _bundles(pruning.kind, group, groups, modules):
+            uses = [use for module in primaries for use in _own_uses(pruning.kind, module)]
+            shared_by = getattr(config, "num_key_value_heads", None) if related else None
+            scores = sum(_l1(use, pruning, shared_by) for use in uses if use.attribute == "weight")
+            assert isinstance(scores, Tensor)
+            for module in related:
+                uses += _related_uses(pruning, module, primaries[0], len(scores))
+            name = f"ggmlq_{pruning.kind.name.lower()}"
+            if pruning.method == "topk":
+                # From the l1 order rather than at random, so that every process starts alike.
+                start = nn.Parameter(scores / scores.mean().clamp(min=1e-30))
+                state.add(primaries[0], name := f"{name}_scores", start)
+            else:
+                state.add(primaries[0], name := f"{name}_mask", best(scores, group.dense_ratio))
+            yield Mask(primaries[0], name, group.dense_ratio, pruning.offset, uses)
+
+
+def _bundles(
+    kind: PruningKind, group: PruningGroup, groups: dict[nn.Module, PruningGroup], modules: Modules
+) -> list[tuple[list[nn.Module], list[nn.Module]]]:
+    """Modules that share a mask, and their related ones. A layer's gate and up must share."""
+    own = {name: m for name, m in modules.by_name.items() if groups.get(m) is group}
+    patterns = [pattern for patterns in group.related for pattern in patterns]
+    if kind is PruningKind.SPARSE or not patterns:
+        return [([module], []) for module in own.values()]
+    found = [modules.matching(group, pattern, norms_too=True) for pattern in patterns]
+    if kind is PruningKind.CHANNEL:  # the j-th hit of each pattern goes with the j-th module
+        hits = [list(each.values()) for each in found]
+        return [([m], [h[j] for h in hits if j < len(h)]) for j, m in enumerate(own.values())]
+    related = {name: module for each in found for name, module in each.items() if name not in own}
+
+    def in_layer(named: dict[str, nn.Module], layer: str) -> list[nn.Module]:
+        return [module for name, module in named.items() if _layer_of(name) == layer]
+
+    layers = dict.fromkeys(map(_layer_of, own))
+    return [(in_layer(own, layer), in_layer(related, layer)) for layer in layers]
+
+
+def _layer_of(name: str) -> str:
+    found = re.match(r".*\.[0-9]+\.", name)
+    return found[0] if found else ""
+
+
+def _outputs(module: nn.Module, *, is_related: bool = False) -> list[Use]:
+    uses = [Use(module, "weight", output_axis(module), is_related)]
+    has_bias = module._parameters.get("bias") is not None
+    return uses + ([Use(module, "bias", 0, is_related)] if has_bias else [])
+
+
+def _own_uses(kind: PruningKind, module: nn.Module) -> list[Use]:
+    if kind is PruningKind.SPARSE:
+        return [Use(module, "weight", None)]
+    if kind is PruningKind.HEAD:
+        return [Use(module, "weight", 1 - output_axis(module))]
+    return _outputs(module)
+
+
+def _related_uses(pruning: Pruning, module: Any, primary: Any, units: int) -> list[Use]:
+    """What reads the pruned outputs loses columns; what only feeds them is zeroed alongside."""
+    if pruning.kind is PruningKind.HEAD:
+        return []  # Q, K and V have no effect once the output's columns are zero
+    if isinstance(module, nn.BatchNorm2d):
+        return _outputs(module, is_related=True) if module.affine else []
+    inputs = 1 - output_axis(module)
+    if module.weight.shape[inputs] == units:
+        return [Use(module, "weight", inputs, is_related=True)]
+    if module.weight.shape == primary.weight.shape:
+        return _outputs(module, is_related=True)
+    raise pruning.table.error(
+        f"in {pruning.kind.value}, a related module of shape {tuple(module.weight.shape)} neither "
+        f"reads nor makes the {units} outputs that are pruned"
+    )
+
+
+def _l1(use: Use, pruning: Pruning, key_value_heads: int | None) -> Tensor:
+    weight = use.module.get_parameter("weight").detach().float().abs()
+    if use.axis is None:
+        return weight
+    sums = weight.movedim(use.axis, 0).flatten(1).sum(1)
+    if pruning.heads is None:
+        return sums
+    # Heads that share keys and values can only be removed together.
+    units = math.gcd(pruning.heads, key_value_heads or pruning.heads)
+    if len(sums) % pruning.heads:
+        raise pruning.table.error(
+            f"num_heads is {quoted(pruning.heads)}, which does not divide {len(sums)} inputs"
+        )
+    return sums.view(units, -1).sum(1)

@@ -1,0 +1,177 @@
+"""`prepare`, and the handle that it returns."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..encoding.array_checks import Effort, effort_number
+from ..encoding.threads import check_threads
+from ..errors import BadTypeError, BadValueError
+from ..parsing.paths import StrPath, as_path
+from ..planning import targets
+from ..planning.options import Options
+from ..planning.recipes.recipe import Recipe
+from ..remarks import collecting
+from .live_source import LiveSource, lazy_tensors
+from .modules import Modules, pass_input_on
+from .shipping import Shipment
+from .stand_ins import StandIns
+from .substitution import Place, Substitution
+from .techniques import Techniques
+
+_STEPS = "ggmlq_steps"  # a buffer of the model, if its config has schedules
+_prepared = weakref.WeakSet[nn.Module]()
+
+
+def prepare(
+    model: nn.Module,
+    target: targets.Target,
+    *,
+    imatrix: StrPath | None = None,
+    effort: Effort = "normal",
+    feedback: bool = True,
+    pure: bool = False,
+    allow_estimated_importance: bool = False,
+    threads: int | None = None,
+) -> "Quantization":
+    """Make `model` compute with the weights that `quantize_file` would store for it.
+
+    `target` is a preset, a size, a recipe, or a DeepSpeed or Paddle config. It and the keywords
+    are those of `quantize_file`; ship with the same. Gradients pass straight through to the float
+    weights. Call this before making the optimizer, and `remove()` before the final save.
+    """
+    if not isinstance(model, nn.Module):
+        raise BadTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if model in _prepared:
+        raise BadValueError("The model is prepared already; call remove() on that result first.")
+    effort_number(effort)
+    check_threads(threads)
+    options = Options(
+        effort=effort,
+        threads=threads,
+        imatrix=None if imatrix is None else as_path(imatrix, "imatrix"),
+        feedback=feedback,
+        pure=pure,
+        allow_estimated_importance=allow_estimated_importance,
+    )
+    with collecting() as remarks:
+        quantization = Quantization(model, target, options)
+    for warning in dict.fromkeys(remarks.warnings):
+        warnings.warn(warning, stacklevel=2)
+    return quantization
+
+
+class Quantization:
+    """What `prepare` did to a model.
+
+    recipe  the target with every type fixed. Ship a size with this, since it depends on the weights
+    steps   of the optimizer so far, which a config's schedules follow. It counts by itself
+    """
+
+    def __init__(self, model: nn.Module, target: targets.Target, options: Options) -> None:
+        places = [
+            Place(path, module, attribute)
+            for path, module in model.named_modules(remove_duplicate=False)
+            for attribute, parameter in module._parameters.items()
+            if parameter is not None
+        ]
+        weights = {place.name: place.parameter for place in places}
+        with ExitStack() as files:
+            live = LiveSource(model)
+            files.callback(live.close)
+            source = live.open(lazy_tensors(weights))
+            recipe = targets.as_recipe(target, source)
+            shipment = early = Shipment(live, weights, source, recipe, options, files)
+            kept = None if recipe.keep_layers is None else [int(n) for n in recipe.keep_layers]
+            modules = Modules(model, kept, source.layer_count)
+            self._techniques = Techniques(model, target, modules)
+            if recipe.prune and self._techniques.pruned_from:
+                early = Shipment(live, weights, source, replace(recipe, prune=()), options, files)
+            live.forget_vocabulary(source)
+            self._stand_ins = StandIns(places, self._techniques, shipment, early)
+            self._close = weakref.finalize(self, files.pop_all().close)
+        self.recipe: Recipe = shipment.recipe
+        self._model, self._steps = model, 0
+        self._attach(modules)
+
+    @property
+    def steps(self) -> int:
+        return int(getattr(self._model, _STEPS, self._steps))
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        if type(steps) is not int or steps < 0:
+            raise BadValueError(f"steps must be a whole number from 0 up, not {steps!r}.")
+        self._steps = steps
+        if hasattr(self._model, _STEPS):
+            self._model.get_buffer(_STEPS).fill_(steps)
+
+    def remove(self) -> None:
+        """Leave an ordinary model with the float weights, in which what was pruned is zero."""
+        if not self._close.alive:
+            return
+        self._steps = steps = self.steps
+        self._substitution.remove()
+        self._stand_ins.write_masks(steps)
+        self._techniques.state.remove()
+        for hook in self._hooks:
+            hook.remove()
+        _prepared.discard(self._model)
+        self._close()
+        if self._stand_ins.unfinished(steps):
+            warnings.warn(
+                f"The config's schedules are not over after {steps} steps, so training has not "
+                "seen the weights that will be shipped.",
+                stacklevel=2,
+            )
+
+    def __reduce__(self) -> NoReturn:
+        raise BadTypeError(
+            "A prepared model cannot be copied or pickled: copy it before prepare(), or save its "
+            "state_dict()."
+        )
+
+    def _attach(self, modules: Modules) -> None:
+        model, techniques = self._model, self._techniques
+        if techniques.has_schedules:
+            device = next(model.parameters()).device
+            techniques.state.add(model, _STEPS, torch.zeros((), dtype=torch.int64, device=device))
+        techniques.state.attach()
+        self._substitution = Substitution(model, self._stand_ins.places, self._tensors)
+        # The hook is for all optimizers, and must not keep the model alive.
+        after_step = weakref.WeakMethod(self._after_step)
+        counting = register_optimizer_step_post_hook(
+            lambda optimizer, *_: (method := after_step()) and method(optimizer)
+        )
+        weakref.finalize(self, counting.remove)
+        self._hooks = [counting]
+        self._hooks += [
+            m.register_forward_pre_hook(self._quantize_input) for m in techniques.inputs
+        ]
+        self._hooks += [layer.register_forward_hook(pass_input_on) for layer in modules.dropped]
+        _prepared.add(model)
+
+    def _tensors(self, places: Sequence[Place]) -> list[Tensor]:
+        return self._stand_ins.tensors(places, self.steps)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Of several optimizers, the one that has the first trained weight counts."""
+        first = next((each for each in self._model.parameters() if each.grad is not None), None)
+        if any(each is first for group in optimizer.param_groups for each in group["params"]):
+            self._substitution.withdraw()
+            self.steps += 1
+            if self._techniques.snip:
+                self._techniques.snip.after_step(self.steps)
+
+    def _quantize_input(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        grid = self._techniques.inputs[module]
+        if self.steps < grid.offset or not inputs or not inputs[0].numel():
+            return inputs
+        return (grid.quantized(module, inputs[0]), *inputs[1:])
