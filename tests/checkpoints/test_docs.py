@@ -1,4 +1,4 @@
-"""The examples of docs/checkpoints.md and docs/training-configs.md, run as they are written."""
+"""The examples of the pages on checkpoints, training configs and pruning, run as they are written."""
 
 import re
 from pathlib import Path
@@ -8,11 +8,13 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from ggmlq.cli import main
+from testkit.builders import write_gguf
 from testkit.cache import download
+from testkit.calibrations import calibration
 from testkit.checkpoints import adapter, checkpoint, random_tensors
 from testkit.image_models import flux_tensors
 from testkit.oracles import logit_error, random_model
-from testkit.support import metadata_of
+from testkit.support import float_tensors, metadata_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -96,3 +98,15 @@ def test_training_configs(follow):
     assert list(map(types_in("model.gguf").get, names)) == ["Q8_0", "Q4_0", None]
     follow("training-configs.md", "paddle.json")
     assert list(map(types_in("model.gguf").get, names)) == ["Q8_0", "F32", "Q8_0"]
+
+
+def test_pruning(follow):
+    checkpoint(Path("my-model"))
+    write_gguf("calibration.gguf", *calibration(float_tensors("my-model")))
+    Path("start").mkdir()
+    follow("pruning.md", "quantize")
+    follow("training-configs.md", "ds_pruning.json")
+    for name in ("pruned.gguf", "model.gguf"):
+        assert metadata_of(name)["llama.feed_forward_length"] == 80
+    for name in ("start/model.safetensors", "decoded.safetensors"):
+        assert float_tensors(name)["model.layers.2.mlp.down_proj.weight"].shape == (64, 80)

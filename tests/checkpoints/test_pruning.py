@@ -1,7 +1,9 @@
 """Pruning, from recipes and from DeepSpeed's configs."""
 
+import json
 import math
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +69,17 @@ def test_rows_without_related_modules_are_zeroed_with_their_biases(folder, conve
         assert np.array_equal(written[f"blk.1.{part}.weight"], only(weight, kept))
         assert np.array_equal(written[f"blk.1.{part}.bias"], only(bias, kept))
     assert written["blk.0.ffn_up.weight"].all()
+
+
+@pytest.mark.parametrize("section", ["sparse_pruning", "row_pruning"])
+def test_masks_are_deepspeeds(section, tmp_path, convert):
+    with np.load(Path(__file__).parents[1] / "training" / "oracles.npz") as recorded:
+        config = json.loads(str(recorded["configs"]))["outputs"][section]
+        save_file({"0.weight": recorded["weights"]}, tmp_path / "in.safetensors")
+        outputs = (
+            recorded["batches"][-1] @ convert(tmp_path / "in.safetensors", config)["0.weight"].T
+        )
+        np.testing.assert_allclose(outputs, recorded[f"outputs {section}"][-1], atol=1e-4)
 
 
 def test_topk_takes_importance_and_the_imatrix_follows(llama, tmp_path, out):

@@ -43,7 +43,7 @@ def config_beside(path):
 
 
 @pytest.mark.parametrize(
-    "case", ["llama", "gpt2", "opt", "bert", "t5", *decoders.CONFIGS, *MIXTURES]
+    "case", ["llama", "gpt2", "opt", "bert", "roberta", "t5", *decoders.CONFIGS, *MIXTURES]
 )
 def test_every_family_comes_back_as_it_was(case, folder, dest, out):
     source = build(folder, case)
@@ -54,7 +54,7 @@ def test_every_family_comes_back_as_it_was(case, folder, dest, out):
     ggmlq.quantize_file(folder, out, "f32")
     ggmlq.quantize_file(out, folder / "model.safetensors", "f32")
     assert_close(float_tensors(folder), float_tensors(out), 1e-6)
-    if case not in ("gpt2", "bert"):  # stored without a prefix, and with a pooler
+    if case not in ("gpt2", "bert", "roberta"):  # stored without a prefix, and with a pooler
         assert load_file(folder / "model.safetensors").keys() == source.keys()
 
 
