@@ -46,7 +46,7 @@ def plan_legacy(inputs: Inputs, path: str, base: str, recipe: Recipe, options: O
             f"expects another for {listed(odd)}."
         )
     check_objections(model, options)
-    if weight_type in loader.warnings:
+    if weight_type in loader.warnings and not options.for_safetensors:
         warn(loader.warnings[weight_type])
     layout = lay_out_legacy(path, model.sections, decisions, weight_type)
     return Plan(inputs.spec, options.effort, weight_type.name, decisions, [layout])

@@ -35,7 +35,7 @@ class Options:
     metadata: MetadataEdits = field(default_factory=MetadataEdits)
     keep_split: bool = False
     split_max_size: int | None = None
-    for_safetensors: bool = False  # so no GGUF loader's limits apply
+    for_safetensors: bool = False  # so no loader's limits apply
 
 
 def as_strings(value: str | Iterable[str] | None, keyword: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The examples of the pages on checkpoints, training configs and pruning, run as they are written."""
+"""The examples of the pages on checkpoints, training configs and pruning, run as written."""
 
 import re
 from pathlib import Path

@@ -12,7 +12,7 @@ from ...families.mapping import TensorMapping, mapping_of
 from ...families.registry import family_of
 from ...model import views
 from ...model.model import LazyModel
-from ...model.tags import Role, position_of
+from ...model.tags import Role
 from ...model.tensor import LazyTensor, Tensors
 from ...remarks import note, warn
 from .origin import CheckpointOrigin
@@ -137,9 +137,8 @@ def _as_stored(
 
 
 def _renumbered(own: str, former: str, present: str) -> str:
-    """Layers that a checkpoint numbers apart, such as those that draft tokens, keep their name."""
     for old, new in zip(former.split("."), present.split("."), strict=True):
-        if old != new and position_of(own).stack != "mtp.layers":
+        if old != new:
             return f".{own}".replace(f".{old}.", f".{new}.", 1)[1:]
     return own
 
