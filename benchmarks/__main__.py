@@ -13,7 +13,7 @@ import numpy as np
 from ggmlq.encoding.backends import backend
 from testkit.peers import UnavailableError
 
-from . import cores, fake_quantization, files, kernels, large_model
+from . import cores, fake_quantization, files, kernels, large_model, scale
 
 PARTS = {
     "formulas": kernels.formulas,
@@ -30,6 +30,7 @@ PARTS = {
     "1.7B": large_model.beside_llama_quantize,
     "cold": large_model.cold_cache,
     "gil": cores.gil_share,
+    "scale": scale.on_a_cluster,
 }
 
 

@@ -36,6 +36,10 @@ class NoSpaceError(GgmlqError, OSError):
     pass
 
 
+class ClusterError(GgmlqError, OSError):
+    pass
+
+
 class MissingExtraError(GgmlqError, ImportError):
     pass
 

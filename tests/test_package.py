@@ -35,7 +35,7 @@ SIGNATURES = {
         "feedback=True, "
         "prune_layers=None, override_kv=None, keep_split=False, split_max_size=None, "
         "save_recipe=None, lora=None, arch=None, pre_tokenizer=None, mapping=None, "
-        "no_clobber=False, metadata=None"
+        "no_clobber=False, metadata=None, resume=False, stream=False, ray=None, placement=None"
     ),
     "calibrate_model": (
         "source, destination, *, text=None, tokens=None, threads=None, progress=None, lora=None, "
@@ -48,7 +48,7 @@ SIGNATURES = {
     "release_model": (
         "source, folder, targets=None, *, imatrix=None, text=None, tokens=None, effort='normal', "
         "threads=None, progress=None, metadata=None, lora=None, arch=None, pre_tokenizer=None, "
-        "mapping=None"
+        "mapping=None, resume=False, stream=False, ray=None, placement=None"
     ),
     "Recipe": "base, rules=(), keep_layers=None, include=(), version=1",
     "Rule": "pattern, type, layers=None",
@@ -147,4 +147,5 @@ def test_importing_loads_nothing_optional():
         "tqdm",
         "huggingface_hub",
         "matplotlib",
+        "ray",
     }

@@ -30,7 +30,7 @@ from ..planning.recipes.recipe import Recipe, rule_type
 from ..planning.targets import target_text
 from ..qtype import FLOATS, QType, is_quantized, nbytes
 from ..remarks import collecting, current_remarks, note
-from ..run.local import Progress, run_plans
+from ..run.passes import Progress, run_plans
 from ..run.tasks import Outcome
 from ..sources.checkpoint import no_architecture_warning
 from ..transforms.export.tensors import Exported, exported_tensors

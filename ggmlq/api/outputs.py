@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from ..containers.destinations import (
@@ -18,6 +18,8 @@ from ..containers.temporary_files import remove_leftovers
 from ..errors import UnwritableError, option, printable
 from ..model.model import Container, LazyModel
 from ..remarks import note, warn
+
+Opener = Callable[[Sequence[FileLayout]], AbstractContextManager[list[OutputFile]]]
 
 
 @dataclass
@@ -65,7 +67,11 @@ class Outputs:
 
     @contextmanager
     def writing(
-        self, model: Sequence[FileLayout], recipe: Callable[[], str], read: Iterable[str]
+        self,
+        model: Sequence[FileLayout],
+        recipe: Callable[[], str],
+        read: Iterable[str],
+        opener: Opener = writing,
     ) -> Iterator[list[OutputFile]]:
         layouts, descriptor = [] if self.dry_run else list(model), self._recipe_descriptor
         self.replaced = [layout.path for layout in layouts if os.path.exists(layout.path)]
@@ -75,7 +81,7 @@ class Outputs:
         check_destinations(layouts, read)
         if self.no_clobber:
             refuse_existing([*model, *layouts])
-        with writing(layouts) as files:
+        with opener(layouts) as files:
             yield files
             if self.no_clobber:  # another run may have finished meanwhile
                 refuse_existing(layouts)

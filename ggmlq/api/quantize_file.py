@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ from ..planning.recipes.rules import plan_as_recipe
 from ..planning.targets import Target
 from ..qtype import QType
 from ..remarks import collecting, warn
-from ..run.local import Progress, run_plans
+from ..run.passes import Progress
+from ..run.runner import Placement, Runner
 from ..sources.adapter_list import Adapters
 from ..sources.conversion_options import conversion_options
 from ..sources.hub_address import HUB
@@ -77,6 +79,10 @@ def quantize_file(
     mapping: Mapping[str, Any] | StrPath | None = None,
     no_clobber: bool = False,
     metadata: Metadata = None,
+    resume: bool = False,
+    stream: bool = False,
+    ray: str | None = None,
+    placement: Placement | None = None,
 ) -> Report:
     """Quantize a model, streaming it. The destination ends up complete or untouched.
 
@@ -93,6 +99,7 @@ def quantize_file(
     lora         adapters to merge first: a path, (path, scale), or a list of those
     tensor_type  types by pattern, such as {"attn_v": "q6_k"}
     override_kv  metadata to set, such as {"general.name": "Mine"}
+    resume       keep finished work if the run is stopped, and go on from it
     progress     called in this thread with the weights done and their total
 
     Nothing is printed: warnings are in the `Report`. Bad input raises a `GgmlqError`.
@@ -137,7 +144,7 @@ def quantize_file(
         split_max_size=_optional_size(split_max_size),
     )
     conversion = conversion_options(lora, arch, pre_tokenizer, mapping)
-    spec = SourceSpec(as_path(source, "source"), conversion)
+    spec = SourceSpec(as_path(source, "source"), conversion, stream)
     outputs = Outputs(
         model=_optional_path(destination, "destination"),
         recipe=_optional_path(save_recipe, "save_recipe"),
@@ -156,6 +163,11 @@ def quantize_file(
         if type_items == []:
             warn(f"{option('tensor_type_file', str(type_file))} is empty.")
 
+        if (resume or ray is not None) and str(outputs.model).lower().endswith(".safetensors"):
+            flag = option("resume", True) if resume else option("ray")
+            raise BadValueError(f"{flag} is for GGUF and legacy files, not for safetensors.")
+        runner = Runner(stack, resume=resume, ray=ray, placement=placement, dry_run=dry_run)
+
         model = stack.enter_context(closing(spec.open(headers_only=dry_run and is_preset)))
         recipe = targets.as_recipe(target, model)
         path = outputs.model_path(targets.default_destination(spec.path, model, target), model)
@@ -163,6 +175,7 @@ def quantize_file(
             from .export import Export, export_options  # late, since it loads the checkpoint code
 
             options = export_options(options, recipe)
+        runner.prepare(path, spec, model)
         inputs = stack.enter_context(inputs_for(spec, model, recipe, options).open(model))
         with watching(lambda *stage: progress and progress(0, inputs.model.size)):
             plan = make_plan(inputs, path, recipe, options)
@@ -179,9 +192,10 @@ def quantize_file(
                 outcomes = None if dry_run else export.run(files, threads, progress)
             plan = export.plan
         else:
-            with outputs.writing(plan.layouts, saved_recipe, read) as files:
+            opener = partial(runner.writing, plans=[plan], inputs=inputs)
+            with outputs.writing(plan.layouts, saved_recipe, read, opener) as files:
                 outcomes = (
-                    None if dry_run else run_plans([plan], inputs, files, threads, progress)[0]
+                    None if dry_run else runner.run([plan], inputs, files, threads, progress)[0]
                 )
     outputs.note_replaced()  # to the command line, since a second run should give the same report
     report = make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..containers.destinations import check_destinations
-from ..containers.output_file import writing
 from ..model.model import Container, LazyModel
 from ..planning.inputs import Inputs, InputSpec
 from ..planning.options import Options
@@ -16,7 +15,7 @@ from ..releasing.identity import Identity
 from ..releasing.record import Product, Record, digest
 from ..releasing.rungs import Rung
 from ..remarks import Remarks, collecting, note, warn
-from ..run.local import run_plans
+from ..run.runner import Runner
 from ..sources.spec import SourceSpec
 from ..stages import advance
 from .make_report import make_report
@@ -39,6 +38,7 @@ class FileWriter:
     identity: Identity
     record: Record
     inputs: str  # a digest of the source, the metadata and the calibration
+    runner: Runner
 
     def finished(self, rung: Rung) -> Product | None:
         return self.record.finished(key_of(rung), self.inputs, self._own_inputs(rung))
@@ -62,9 +62,9 @@ class FileWriter:
         layouts = [layout for plan in plans for layout in plan.layouts]
         check_destinations(layouts, inputs.paths)
         self.record.claim([os.path.basename(layout.path) for layout in layouts])
-        with writing(layouts) as files:
+        with self.runner.writing(layouts, plans, inputs) as files:
             progress = partial(advance, QUANTIZING)
-            outcomes = run_plans(plans, inputs, files, self.options.threads, progress)
+            outcomes = self.runner.run(plans, inputs, files, self.options.threads, progress)
 
         labels_by_warning: dict[str, list[str]] = {}
         for rung, plan, outcome, own in zip(rungs, plans, outcomes, remarks, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..errors import BadValueError, MissingExtraError, NoSpaceError, printable
+from ..errors import BadValueError, MissingExtraError, NoSpaceError, option, printable
 from ..measuring.child import require_llama
 from ..measuring.texts import Text
 from ..model.model import LazyModel
@@ -16,11 +16,13 @@ from ..releasing.files import MEASURES
 from ..releasing.identity import Identity
 from ..releasing.record import Product, Record, digest
 from ..remarks import note, warn
+from ..sources.hub_address import HUB
 from ..sources.model_names import as_text
 from ..sources.spec import SourceSpec
 from .calibrate_model import CalibrationReport, calibrate_model
 from .evaluate_models import DEFAULT_TOKENS, EvaluationReport, evaluate_models
 from .runnable import check_runnable, is_runnable_as_stored
+from .streamed_copy import write_streamed_copy
 
 CALIBRATION = "calibration"  # its key in the record
 
@@ -54,10 +56,27 @@ class Measurer:
             note(f"Only a text model that llama.cpp runs can be {steps}, and this is none.")
         except MissingExtraError as error:
             self._give_up(str(error))
+        if self.can_run and self._streams and not self.calibrates:
+            self.can_run = False
+            note(f"The files were not evaluated, since {option('stream', True)} keeps no original.")
+
+    @property
+    def _streams(self) -> bool:
+        return self.spec.stream and self.spec.path.startswith(HUB)
+
+    @cached_property
+    def _original(self) -> str:
+        if not self._streams:
+            return self.spec.path
+        note("llama.cpp runs only local files, so a copy of the model was kept while measuring.")
+        path = os.path.join(self.scratch, "original.gguf")
+        write_streamed_copy(self.spec, self.model, path, self.threads)
+        return path
 
     @property
     def _keywords(self) -> dict[str, Any]:
-        return {"threads": self.threads, **self.spec.conversion._asdict()}
+        conversion = {} if self._streams else self.spec.conversion._asdict()
+        return {"threads": self.threads, **conversion}
 
     def _give_up(self, reason: str) -> None:
         self.can_run = False
@@ -69,6 +88,9 @@ class Measurer:
         """Calibrating may need a float file, which is gone before the others are written."""
         tensors, is_stored = self.model.tensors, is_runnable_as_stored(self.spec, self.model)
         calibration = sum(_BYTES_PER_COLUMN * t.columns for t in tensors if len(t.shape) > 1)
+        if self._streams:  # whose copy stays for evaluating
+            copy = self.model.files.nbytes if is_stored else 2 * self.model.size
+            return calibration + for_files + copy
         return calibration + max(for_files, 0 if is_stored else 2 * self.model.size)
 
     def _in_users_terms(self, message: str) -> str:
@@ -135,7 +157,7 @@ class Measurer:
         paths = [self._saved(n, text) for n, text in enumerate(self._split_texts[0], 1)]
         with self._skipped_on_failure():
             report = calibrate_model(
-                self.spec.path,
+                self._original,
                 self.record.path(name),
                 text=paths or None,
                 tokens=self.tokens,
@@ -170,7 +192,7 @@ class Measurer:
         paths = [self.record.path(product.name) for product in waiting]
         with self._skipped_on_failure():
             report = evaluate_models(
-                self.spec.path, paths, text=text, tokens=tokens, **self._keywords
+                self._original, paths, text=text, tokens=tokens, **self._keywords
             )
             self._pass_on(report)
             unit = "passages" if report.original_perplexity is None else "tokens"

@@ -28,11 +28,13 @@ from ..releasing.record import Product, Record, digest, stamp
 from ..releasing.rungs import Rung, Sketcher
 from ..releasing.usage import use_of
 from ..remarks import collecting, warn
-from ..run.local import Progress
+from ..run.passes import Progress
+from ..run.runner import Placement, Runner
 from ..sources.adapter_list import Adapters
 from ..sources.conversion_options import conversion_options
 from ..sources.description import CARD
 from ..sources.spec import SourceSpec
+from ..sources.stamps import source_stamps
 from ..stages import Watcher, watching
 from .release_files import QUANTIZING, FileWriter, key_of
 from .release_measures import CALIBRATION, Measurer
@@ -56,6 +58,10 @@ def release_model(
     arch: str | None = None,
     pre_tokenizer: str | None = None,
     mapping: Mapping[str, Any] | StrPath | None = None,
+    resume: bool = False,
+    stream: bool = False,
+    ray: str | None = None,
+    placement: Placement | None = None,
 ) -> ReleaseReport:
     """Turn a model into a folder of quantized files with a model card, fit to upload.
 
@@ -76,7 +82,8 @@ def release_model(
         raise BadTypeError("progress must be a function of the weights done and their total.")
     check_running(tokens, threads, None)
     conversion = conversion_options(lora, arch, pre_tokenizer, mapping)
-    spec, place = SourceSpec(as_path(source, "source"), conversion), as_path(folder, "folder")
+    spec = SourceSpec(as_path(source, "source"), conversion, stream)
+    place = as_path(folder, "folder")
     given = _as_targets(targets, place)
     options = Options(effort=effort, threads=threads, metadata=read_metadata_edits(metadata))
     if imatrix is not None:
@@ -86,16 +93,18 @@ def release_model(
 
     with collecting() as remarks, ExitStack() as stack:
         texts = [read_text(path) for path in ([] if text is None else as_paths(text, "text"))]
+        runner = Runner(stack, resume=resume, ray=ray, placement=placement)
         model = stack.enter_context(closing(spec.open()))
         _check_source(model)
         stack.enter_context(watching(_as_weights(progress, model.size)))
         identity = identity_of(model, options.metadata.resolved(model.metadata))
         record, scratch = stack.enter_context(folders.opened_folder(place))
+        runner.prepare(record.path("release"), spec, model)
         measurer = Measurer(
             spec, model, identity, record, scratch, _weights_digest(spec, model), texts,
             None if tokens is None else int(tokens), threads, calibrates=imatrix is None,
         )  # fmt: skip
-        release = _Release(measurer, options, given)
+        release = _Release(measurer, options, given, runner)
         release.check()
         measurer.calibrate()
         products, written = release.write()
@@ -128,9 +137,11 @@ def release_model(
 class _Release:
     """What the files are made from, which changes when the calibration is done or fails."""
 
-    def __init__(self, measurer: Measurer, options: Options, given: Sequence[Target]) -> None:
+    def __init__(
+        self, measurer: Measurer, options: Options, given: Sequence[Target], runner: Runner
+    ) -> None:
         self._measurer, self._options, self._given = measurer, options, given
-        self._record, self._model = measurer.record, measurer.model
+        self._record, self._model, self._runner = measurer.record, measurer.model, runner
 
     @property
     def imatrix(self) -> str | None:
@@ -168,7 +179,13 @@ class _Release:
         )
         options = replace(self._options, imatrix=imatrix)
         return FileWriter(
-            measurer.spec, self._model, options, measurer.identity, self._record, inputs
+            measurer.spec,
+            self._model,
+            options,
+            measurer.identity,
+            self._record,
+            inputs,
+            self._runner,
         )
 
     def check(self) -> None:
@@ -237,7 +254,9 @@ def _weights_digest(spec: SourceSpec, model: LazyModel) -> str:
     conversion = spec.conversion
     scales = [scale for _, scale in conversion.lora or ()]
     mapping = conversion.mapping if isinstance(conversion.mapping, dict) else None
-    stamps = [(last_name(path), stamp(path)) for path in paths]
+    stamps: list[object] = [(last_name(path), stamp(path)) for path in paths]
+    if spec.stream:  # which leaves the weights without a path
+        stamps += source_stamps(model)
     return digest(stamps, scales, conversion.arch, conversion.pre_tokenizer, mapping)
 
 

@@ -101,6 +101,23 @@ def _add_effort(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_large_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("large models")
+    group.add_argument(
+        "--resume", action="store_true", help="keep finished work if stopped, and go on from it"
+    )
+    group.add_argument(
+        "--stream", action="store_true", help="read weights from the Hub, and keep no copy"
+    )
+    group.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT or auto")
+    group.add_argument(
+        "--placement",
+        choices=("pack", "spread"),
+        type=str.lower,
+        help="prefer few nodes, or use all alike (default: spread)",
+    )
+
+
 def _define_quantize(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.description = _QUANTIZE_USAGE, _QUANTIZE_DESCRIPTION
     parser.epilog, parser.formatter_class = _QUANTIZE_EXAMPLES, argparse.RawDescriptionHelpFormatter
@@ -112,6 +129,7 @@ def _define_quantize(parser: argparse.ArgumentParser) -> None:
     )
     for title, flags in _QUANTIZE_FLAGS.items():
         _add_flags(parser, title, flags)
+    _add_large_model_flags(parser)
 
 
 def _add_flags(
@@ -184,6 +202,7 @@ def _define_release(parser: argparse.ArgumentParser) -> None:
     _add_running_flags(parser, 32768)
     _add_effort(parser)
     parser.add_argument("--metadata", metavar="FILE", help="set any keys, from JSON or TOML")
+    _add_large_model_flags(parser)
 
 
 def _define_inspect(parser: argparse.ArgumentParser) -> None:

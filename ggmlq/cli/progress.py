@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from ..run.local import Progress
+from ..run.passes import Progress
 from ..stages import watching
 
 _LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt}, ETA {remaining}"
@@ -21,7 +21,12 @@ class _Bars:
         if stage != self._stage:
             self.close()
             self._bar = tqdm(
-                desc=stage, total=total, unit_scale=total > 9999, bar_format=_LAYOUT, leave=False
+                desc=stage,
+                total=total,
+                initial=done,
+                unit_scale=total > 9999,
+                bar_format=_LAYOUT,
+                leave=False,
             )
             self._stage = stage
         self._bar.update(done - self._bar.n)

@@ -24,6 +24,10 @@ def run(arguments: argparse.Namespace) -> None:
             imatrix=arguments.imatrix,
             effort=arguments.effort,
             metadata=arguments.metadata,
+            resume=arguments.resume,
+            stream=arguments.stream,
+            ray=arguments.ray,
+            placement=arguments.placement,
             **running_keywords(arguments),
         )
     # They come first, so that the last thing printed is what to do next.

@@ -17,6 +17,7 @@ from ..errors import (
     option,
     printable,
 )
+from .kept_folder import space_held
 from .layout import FileLayout
 
 _MOST_LINKS = 40
@@ -72,6 +73,8 @@ def check_space(layouts: Sequence[FileLayout]) -> None:
     for layout in layouts:
         shown, folder = printable(layout.path), check_folder(layout.path)
         disk, usage = os.stat(folder).st_dev, shutil.disk_usage(folder)
+        if disk not in needed_by_disk:
+            needed_by_disk[disk] = -space_held(folder)
         needed_by_disk[disk] += layout.size
         if usage.total and usage.free < needed_by_disk[disk]:  # some network drives report zeros
             raise NoSpaceError(

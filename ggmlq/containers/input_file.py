@@ -4,7 +4,7 @@ import os
 import stat
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class InputFile:
     """Never memory-mapped: mapped pages count as memory, and crash when a file shrinks."""
 
     is_local = True
+    commit: str | None = None  # of a file from the Hub
 
     def __init__(self, path: StrPath, budget: DescriptorBudget | None = None) -> None:
         self.path = os.fspath(path)
@@ -62,7 +63,7 @@ class InputFile:
         reopen = partial(_reopen, os.path.realpath(path), _identity(status))
         self._descriptor = Descriptor(number, reopen, budget or DescriptorBudget())
         self._lock = threading.Lock()
-        self.size = status.st_size
+        self.size, self.modified = status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
         self._descriptor.close()
@@ -113,10 +114,15 @@ class InputFile:
 class InputFiles:
     """All the files of one source."""
 
-    def __init__(self, *, headers_only: bool = False) -> None:
+    def __init__(self, *, headers_only: bool = False, stream: bool = False) -> None:
         self.headers_only = headers_only  # so weights are not worth downloading
+        self.stream = stream  # weights on the Hub are fetched as they are read
+        self.commits: dict[str, str] = {}  # by the address of a revision on the Hub
         self._files: list[InputFile] = []
         self._budget = DescriptorBudget()
+
+    def __iter__(self) -> Iterator[InputFile]:
+        return iter(self._files)
 
     def open(self, path: StrPath) -> InputFile:
         return self.add(InputFile(path, self._budget))

@@ -5,7 +5,7 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
@@ -21,13 +21,17 @@ _WRITE_BACK_BYTES = 16 << 20
 
 
 class OutputFile:
-    def __init__(self, layout: FileLayout, temporary: str, budget: DescriptorBudget) -> None:
+    def __init__(
+        self, layout: FileLayout, temporary: str, budget: DescriptorBudget, *, kept: bool = False
+    ) -> None:
         self.layout, self.temporary = layout, temporary
+        self.kept = kept  # so an earlier run may have begun it, and a later one may finish it
         self.path = os.path.realpath(layout.path)  # a link keeps pointing at the model
         self._budget = budget
         self._descriptor: Descriptor | None = None
         self._lock = threading.Lock()
         self._written_back = 0
+        self._unsynced = True
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -43,12 +47,15 @@ class OutputFile:
 
     def create(self) -> None:
         flags = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+        only_new = 0 if self.kept else os.O_EXCL
         with self.naming_errors():
-            number = os.open(self.temporary, flags | os.O_CREAT | os.O_EXCL, 0o666)
+            if self.kept:
+                self._take_older_mode(stat.S_IRUSR | stat.S_IWUSR)
+            number = os.open(self.temporary, flags | os.O_CREAT | only_new, 0o666)
             reopen = partial(os.open, self.temporary, flags)
             self._descriptor = Descriptor(number, reopen, self._budget)
             self._take_older_mode(stat.S_IRUSR | stat.S_IWUSR)
-            if _SIZED_FIRST:  # which finds a file system's limit before any work
+            if _SIZED_FIRST or self.kept:  # which finds a file system's limit before any work
                 self._descriptor.call(os.ftruncate, self.layout.size)
 
     def write(self, offset: int, data: bytes | Bytes) -> None:
@@ -57,6 +64,7 @@ class OutputFile:
         try:
             view = memoryview(data) if isinstance(data, bytes) else data.data
             self._descriptor.call(self._write, offset, view)
+            self._unsynced = True
         except OSError as error:
             self._name(error)
             raise
@@ -77,6 +85,18 @@ class OutputFile:
             with suppress(OSError):
                 os.posix_fadvise(number, start, offset - start, os.POSIX_FADV_DONTNEED)
 
+    def sync(self) -> None:
+        """Every `write` that has returned is then on the disk."""
+        assert self._descriptor is not None
+        if self._unsynced:
+            self._unsynced = False
+            try:
+                with self.naming_errors():
+                    self._descriptor.call(os.fsync)
+            except BaseException:
+                self._unsynced = True
+                raise
+
     def finish(self) -> None:
         """The headers come last, since some systems fill all before a write with zeros."""
         assert self._descriptor is not None
@@ -96,8 +116,9 @@ class OutputFile:
         with suppress(OSError):
             if self._descriptor is not None:
                 self._descriptor.close()
-        with suppress(OSError):
-            os.unlink(self.temporary)
+        if not self.kept:
+            with suppress(OSError):
+                os.unlink(self.temporary)
 
     def _take_older_mode(self, extra_bits: int = 0) -> None:
         with suppress(OSError):  # there may be no older file, or no permissions to keep
@@ -105,10 +126,19 @@ class OutputFile:
 
 
 @contextmanager
-def writing(layouts: Sequence[FileLayout]) -> Iterator[list[OutputFile]]:
-    """The files take their names when the block ends without an error."""
+def writing(
+    layouts: Sequence[FileLayout], kept: Mapping[str, str] | None = None
+) -> Iterator[list[OutputFile]]:
+    """The files take their names when the block ends without an error.
+
+    `kept` gives some paths a temporary file of the caller's, which an error does not remove.
+    """
+    kept = kept or {}
     budget, names = DescriptorBudget(), temporary_names([os.path.realpath(x.path) for x in layouts])
-    files = [OutputFile(layout, name, budget) for layout, name in zip(layouts, names, strict=True)]
+    files = [
+        OutputFile(layout, kept.get(layout.path, name), budget, kept=layout.path in kept)
+        for layout, name in zip(layouts, names, strict=True)
+    ]
     # The first to be made and the last to be renamed show, between them, that the run is alive.
     first_in_folder = {os.path.dirname(file.path): file for file in reversed(files)}
     last_in_folder = {os.path.dirname(file.path): file for file in files}
@@ -164,12 +194,16 @@ def _rename_all(files: Sequence[OutputFile]) -> None:
                     os.unlink(file.path)
                 os.unlink(backup)
     for folder in {os.path.dirname(file.path) for file in files}:
-        with suppress(OSError):  # Windows, and some file systems, cannot sync a folder
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        sync_folder(folder)
+
+
+def sync_folder(folder: str) -> None:
+    with suppress(OSError):  # Windows, and some file systems, cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class _Terminated(BaseException):

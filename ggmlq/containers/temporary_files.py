@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
-_KEPT_CHARACTERS = 40  # of the destination's name, which may be as long as a name can be
+KEPT_CHARACTERS = 40  # of the destination's name, which may be as long as a name can be
 # After the name come eight digits for the run, and four for the file.
 _TEMPORARY = re.compile(r"\.(.+)\.([0-9a-f]{8})[0-9a-f]{4}\.tmp", re.S)
 _SHARD_ENDING = "-00000-of-00000.gguf"
@@ -16,7 +16,7 @@ _SHARD_ENDING = "-00000-of-00000.gguf"
 def temporary_names(paths: Sequence[str]) -> list[str]:
     run = os.urandom(4).hex()
     return [
-        os.path.join(folder, f".{name[:_KEPT_CHARACTERS]}.{run}{number % 0x10000:04x}.tmp")
+        os.path.join(folder, f".{name[:KEPT_CHARACTERS]}.{run}{number % 0x10000:04x}.tmp")
         for number, (folder, name) in enumerate(map(os.path.split, paths))
     ]
 
@@ -69,5 +69,5 @@ def remove_leftovers(path: str) -> None:
 def _belongs_to(destination: str, shortened: str) -> bool:
     stem = destination.removesuffix(".gguf")
     as_shard = shortened[: len(stem)] + re.sub("[0-9]", "0", shortened[len(stem) :])
-    whole, shard = destination[:_KEPT_CHARACTERS], (stem + _SHARD_ENDING)[:_KEPT_CHARACTERS]
+    whole, shard = destination[:KEPT_CHARACTERS], (stem + _SHARD_ENDING)[:KEPT_CHARACTERS]
     return shortened == whole or as_shard == shard

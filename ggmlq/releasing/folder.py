@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ..containers.destinations import try_folder
+from ..containers.kept_folder import space_held
 from ..containers.output_file import writing
 from ..containers.temporary_files import remove_leftovers
 from ..errors import BadValueError, MissingPathError, NoSpaceError, printable
@@ -89,7 +90,8 @@ def check_names(record: Record, identity: Identity, rungs: Sequence[Rung]) -> No
 
 def check_room(folder: str, needed: int) -> None:
     usage = shutil.disk_usage(folder)
-    if usage.total and usage.free < needed:  # some network drives report zeros
+    room = usage.free + space_held(folder)
+    if usage.total and room < needed:  # some network drives report zeros
         raise NoSpaceError(
             f"The release needs about {size_text(needed)} of space in {printable(folder)}, and its "
             f"disk has {size_text(usage.free)} free; make room, or give fewer targets."

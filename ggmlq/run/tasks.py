@@ -1,12 +1,14 @@
 """Tasks are independent: each reads one piece of a tensor, and encodes it for every plan."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
 from ..encoding._kernels import FEEDBACK_ROWS
-from ..encoding.array_checks import effort_number
+from ..encoding.array_checks import Floats, effort_number
 from ..encoding.codec import Conversion, Difference, Measured
 from ..encoding.feedback import Feedback
 from ..encoding.file_rows import FileRows
@@ -16,16 +18,28 @@ from ..errors import BadValueError, printable
 from ..planning.importance import Origin
 from ..planning.inputs import Inputs
 from ..planning.plan import Decision, Plan
-from ..qtype import CODEBOOKS
+from ..qtype import CODEBOOKS, nbytes
 
 _TENSORS_KEPT = 4
 _OUTPUT_BITS_PER_PIECE_WEIGHT = 72  # 4.5 MiB, or 16 times the usual weights as Q4_K
 _SLOW_SCALE = 4
+_STREAM_SCALE = 4  # each piece is a request
 
 
 class Task(NamedTuple):
     tensor: int  # its index
     piece: Piece
+
+
+class Aid(Enum):
+    """What a tensor's tasks may need beside its weights."""
+
+    IMATRIX = auto()
+    ESTIMATE = auto()
+    CORRELATIONS = auto()
+
+
+_AIDS = {Origin.IMATRIX: Aid.IMATRIX, Origin.ESTIMATED: Aid.ESTIMATE}
 
 
 @dataclass
@@ -53,6 +67,8 @@ class TaskEncoder:
             for decision in plan.decisions:
                 self._decisions.setdefault(decision.index, []).append(decision)
         self._conversions = Recent(_TENSORS_KEPT)
+        self.streams = inputs.spec.source.stream
+        self.supplied: dict[tuple[int, Aid], Floats] = {}  # by another process
 
     def tasks(self) -> Iterator[Task]:
         """In the first plan's order. Listing them reads nothing."""
@@ -60,7 +76,7 @@ class TaskEncoder:
             tensor = decisions[0].tensor
             weighted = any(decision.importance for decision in decisions)
             by_matrix = weighted and tensor.experts > 1
-            scale = self._piece_scale(decisions[0]) if self._shortcut(index) else 1
+            scale = self._piece_scale(decisions[0])
             if any(decision.feedback for decision in decisions):
                 parts = row_bands(tensor.shape, FEEDBACK_ROWS, by_matrix=by_matrix, scale=scale)
             else:
@@ -68,21 +84,57 @@ class TaskEncoder:
             for piece in parts:
                 yield Task(index, piece)
 
-    def encode(self, task: Task) -> Iterator[Measured]:
-        """One result for each plan."""
+    def encode(self, task: Task, turn: AbstractContextManager[object]) -> Iterator[Measured]:
+        """One result for each plan. `turn` is held while encoding, and not while fetching."""
         tensor = self._model.tensors[task.tensor]
         conversions = self._conversions_of(task.tensor)
         shortcut = self._shortcut(task.tensor)
-        if shortcut and (found := shortcut.encode(conversions[0], task.piece)):
-            yield found
-            return
+        if shortcut:
+            with turn:
+                found = shortcut.encode(conversions[0], task.piece)
+            if found:
+                yield found
+                return
         data = tensor.read(task.piece)
         for conversion in conversions:
             try:
-                yield conversion.convert_and_measure(data, task.piece)
+                with turn:
+                    encoded = conversion.convert_and_measure(data, task.piece)
             except BadValueError as error:
                 where = f"{printable(self._model.path)}: {tensor.label}"
                 raise BadValueError(f"{where}: {error}") from None
+            yield encoded
+
+    def output_bytes(self, task: Task) -> int:
+        return sum(nbytes(d.qtype, task.piece.size) for d in self._decisions[task.tensor])
+
+    def shared_aids(self, index: int) -> list[Aid]:
+        """Those that another process cannot make, or should not make again."""
+        decisions = self._decisions[index]
+        needed = {
+            Aid.IMATRIX: any(decision.importance is Origin.IMATRIX for decision in decisions),
+            Aid.ESTIMATE: self._has_slow_estimate(index),
+            Aid.CORRELATIONS: any(decision.feedback for decision in decisions),
+        }
+        return [aid for aid in Aid if needed[aid]]
+
+    def slow_estimates(self, first: int) -> list[int]:
+        """The tensors that have one, in the tasks' order, from this tensor on."""
+        order = list(self._decisions)
+        return list(filter(self._has_slow_estimate, order[order.index(first) :]))
+
+    def load(self, index: int, aid: Aid) -> Floats:
+        tensor = self._model.tensors[index]
+        if (index, aid) in self.supplied:
+            return self.supplied[index, aid].copy()
+        if aid is Aid.CORRELATIONS:
+            return self._importances.correlations(tensor)
+        origin = Origin.IMATRIX if aid is Aid.IMATRIX else Origin.ESTIMATED
+        return self._importances.load(tensor, origin)
+
+    def _has_slow_estimate(self, index: int) -> bool:
+        estimated = any(d.importance is Origin.ESTIMATED for d in self._decisions[index])
+        return estimated and self._importances.estimator.reads_matrices(self._model.tensors[index])
 
     def _shortcut(self, index: int) -> FileRows | None:
         """It reads for one plan. Several share each read instead."""
@@ -91,24 +143,24 @@ class TaskEncoder:
 
     def _piece_scale(self, decision: Decision) -> int:
         """With the shortcut, only a piece's output is held; but Ctrl-C waits for it."""
+        if not self._shortcut(decision.index):
+            return _STREAM_SCALE if self.streams else 1
         slow = decision.qtype in CODEBOOKS or decision.feedback or self._plans[0].effort == "best"
         by_memory = int(_OUTPUT_BITS_PER_PIECE_WEIGHT / decision.qtype.bits_per_weight)
         return min(by_memory, _SLOW_SCALE) if slow else by_memory
 
     def _conversions_of(self, index: int) -> list[Conversion]:
-        tensor, estimator = self._model.tensors[index], self._importances.estimator
-        estimated = any(d.importance is Origin.ESTIMATED for d in self._decisions[index])
-        if estimated and estimator.reads_matrices(tensor):
-            estimator.finish_reading(tensor)
+        if self._has_slow_estimate(index) and (index, Aid.ESTIMATE) not in self.supplied:
+            self._importances.estimator.finish_reading(self._model.tensors[index])
         return self._conversions.get(index, partial(self._prepare, index))
 
     def _prepare(self, index: int) -> list[Conversion]:
         tensor, decisions = self._model.tensors[index], self._decisions[index]
         origins = {decision.importance for decision in decisions if decision.importance}
-        loaded = {origin: self._importances.load(tensor, origin) for origin in origins}
+        loaded = {origin: self.load(index, _AIDS[origin]) for origin in origins}
         feedback = None
         if any(decision.feedback for decision in decisions):
-            feedback = Feedback(loaded[Origin.IMATRIX], self._importances.correlations(tensor))
+            feedback = Feedback(loaded[Origin.IMATRIX], self.load(index, Aid.CORRELATIONS))
         return [
             Conversion(
                 tensor.shape,

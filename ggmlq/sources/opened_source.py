@@ -40,7 +40,8 @@ class OpenedSource:
             folder = checkpoint.folder
             weights = read_weights(folder, name or weights_name(folder))
             tensors = as_tensors(weights.entries, checkpoint.config)
-            if not all(entry.file.is_local for entry in weights.entries):
+            is_local = all(entry.file.is_local for entry in weights.entries)
+            if self.files.headers_only and not is_local:
                 tensors = [replace(tensor, remote=True) for tensor in tensors]
             if self.options.mapping is None:  # whose rules may spell the wrappers out
                 tensors = without_wrappers(tensors)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from ..containers import gguf_reader, legacy
 from ..containers.input_file import InputFiles
 from ..containers.recognise import refuse_impostors, starts_like_torch
+from ..errors import option
 from ..families.registry import legacy_dialects, tagged
 from ..model.model import LazyModel
+from ..remarks import warn
 from .conversion_options import ConversionOptions
 from .hub import folder_at
 from .hub_address import HUB, as_location, is_folder, refuse_mistaken_path, split_location
@@ -18,6 +20,8 @@ class SourceSpec:
 
     path: str
     conversion: ConversionOptions = field(default_factory=ConversionOptions)
+    stream: bool = False  # from the Hub
+    commits: tuple[tuple[str, str], ...] = ()  # that revisions on the Hub are pinned to
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", as_location(self.path))
@@ -25,12 +29,21 @@ class SourceSpec:
     def open(self, *, headers_only: bool = False) -> LazyModel:
         """With `headers_only`, weights on the Hub are not downloaded, and are slow to read."""
         refuse_mistaken_path(self.path)
-        files = InputFiles(headers_only=headers_only)
+        adapters = [path for path, _ in self.conversion.lora or ()]
+        if self.stream and not any(path.startswith(HUB) for path in (self.path, *adapters)):
+            warn(f"{option('stream', True)} does nothing, since the source is not on the Hub.")
+        files = InputFiles(headers_only=headers_only, stream=self.stream)
+        files.commits.update(self.commits)
         try:
             return tagged(self._read(files))
         except BaseException:
             files.close()
             raise
+
+    def pinned(self, opened: LazyModel) -> "SourceSpec":
+        """It opens the same files again, though a branch on the Hub has moved."""
+        assert isinstance(opened.files, InputFiles)
+        return replace(self, commits=tuple(opened.files.commits.items()))
 
     def _read(self, files: InputFiles) -> LazyModel:
         model = None if is_folder(self.path) else _read_ggml(self.path, files)

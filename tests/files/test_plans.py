@@ -10,7 +10,7 @@ from ggmlq import GgmlqError, Recipe, quantize_file
 from ggmlq.containers.output_file import writing
 from ggmlq.planning.options import Options
 from ggmlq.planning.planner import inputs_for, make_plan
-from ggmlq.run.local import run_plans
+from ggmlq.run.passes import run_plans
 from ggmlq.sources.conversion_options import conversion_options
 from ggmlq.sources.spec import SourceSpec
 from testkit import builders, checkpoints
@@ -19,7 +19,7 @@ from testkit.support import run_python
 RUN_PICKLED = """
 import pickle
 from ggmlq.containers.output_file import writing
-from ggmlq.run.local import run_plans
+from ggmlq.run.passes import run_plans
 plan = pickle.load(open("plan.pickle", "rb"))
 with plan.inputs.open() as inputs, writing(plan.layouts) as files:
     run_plans([plan], inputs, files, threads=2)

@@ -1,0 +1,129 @@
+"""Running tasks on Ray, in batches. The driver writes what comes back, and holds little."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..encoding.codec import Measured
+from ..planning.inputs import Inputs
+from ..planning.plan import Plan
+from .ray_cluster import Cluster
+from .tasks import Aid, Outcome, Task, TaskEncoder
+
+_BATCH_SECONDS = 0.5
+_BATCH_BYTES = 8 << 20  # of output
+_BATCHES_PER_CPU = 2  # one runs while the other travels
+_MOST_AHEAD = 32  # times those in flight; of batches that wait for a lost one, as outcomes only
+_SECONDS_BETWEEN_COUNTS = 5  # of the CPUs, since nodes come and go
+
+
+@dataclass
+class _Batch:
+    tasks: list[Task]
+    aids: list[Any]  # Ray needs them to make a result again, if its node is lost before it is read
+    outcomes: list[list[Outcome]] | None = None
+    failure: Exception | None = None
+
+
+class BatchRun:
+    def __init__(
+        self,
+        cluster: Cluster,
+        encoder: TaskEncoder,
+        plans: Sequence[Plan],
+        inputs: Inputs,
+        tasks: Iterable[Task],
+        weights: int,
+    ) -> None:
+        self._cluster, self._encoder = cluster, encoder
+        self._job = cluster.share(inputs.spec.source, inputs.source, plans)
+        self._tasks, self._weights_left = iter(tasks), weights
+        self._next = next(self._tasks, None)
+        self._in_flight: dict[Any, _Batch] = {}  # by Ray's reference
+        self._in_order = deque[_Batch]()
+        self._cpus, self._counted_at = cluster.cpus(), time.monotonic()
+        self._weights_per_second = 0.0  # of one worker, lately
+        self._aids: dict[tuple[int, Aid], Any] = {}  # references, for this tensor and some to come
+        self._to_estimate = deque(encoder.slow_estimates(self._next.tensor) if self._next else ())
+
+    def run(
+        self,
+        store: Callable[[Task, Iterable[Measured]], list[Outcome]],
+        collect: Callable[[Task, list[Outcome]], object],
+    ) -> None:
+        """`collect` is called in the tasks' order, and the earliest failure is the one raised."""
+        try:
+            while self._next or self._in_order:
+                self._fill()
+                for reference in self._cluster.ready(list(self._in_flight)):
+                    self._receive(reference, store)
+                while self._in_order and (self._in_order[0].outcomes or self._in_order[0].failure):
+                    batch = self._in_order.popleft()
+                    if batch.failure:
+                        raise batch.failure
+                    for task, outcomes in zip(batch.tasks, batch.outcomes or (), strict=True):
+                        collect(task, outcomes)
+        finally:
+            for reference in self._in_flight:
+                self._cluster.ray.cancel(reference)
+
+    def _fill(self) -> None:
+        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._cpus, self._counted_at = self._cluster.cpus(), time.monotonic()
+        most = _BATCHES_PER_CPU * self._cpus
+        while (
+            self._next and len(self._in_flight) < most and len(self._in_order) < _MOST_AHEAD * most
+        ):
+            self._submit(self._take(self._weights_left // most))
+
+    def _take(self, fair_share: int) -> list[Task]:
+        """Batches shrink towards the end, so that all workers finish together."""
+        wanted = min(self._weights_per_second * _BATCH_SECONDS, fair_share)
+        tasks: list[Task] = []
+        weights = nbytes = 0
+        while self._next and (not tasks or (weights < wanted and nbytes < _BATCH_BYTES)):
+            tasks.append(self._next)
+            weights += self._next.piece.size
+            nbytes += self._encoder.output_bytes(self._next)
+            self._next = next(self._tasks, None)
+        self._weights_left -= weights
+        return tasks
+
+    def _submit(self, tasks: list[Task]) -> None:
+        tensors = list(dict.fromkeys(task.tensor for task in tasks))
+        names = [(tensor, aid) for tensor in tensors for aid in self._encoder.shared_aids(tensor)]
+        aids = [self._aid(name) for name in names]
+        batch = _Batch(tasks, aids)
+        self._in_flight[self._cluster.submit("encode", *self._job, tasks, names, *aids)] = batch
+        self._in_order.append(batch)
+        for name in names:
+            if not self._next or name[0] != self._next.tensor:
+                del self._aids[name]
+
+    def _aid(self, name: tuple[int, Aid]) -> Any:
+        """Workers need no imatrix. An estimate reads whole matrices, so one worker makes each."""
+        if name[1] is Aid.ESTIMATE:
+            while self._to_estimate and (name not in self._aids or len(self._aids) <= self._cpus):
+                tensor = self._to_estimate.popleft()
+                estimate = self._cluster.submit("estimate", *self._job, tensor)
+                self._aids[tensor, Aid.ESTIMATE] = estimate
+        elif name not in self._aids:
+            self._aids[name] = self._cluster.ray.put(self._encoder.load(*name))
+        return self._aids[name]
+
+    def _receive(
+        self, reference: Any, store: Callable[[Task, Iterable[Measured]], list[Outcome]]
+    ) -> None:
+        result = self._cluster.result(reference)
+        batch = self._in_flight.pop(reference)
+        batch.aids = []
+        if isinstance(result, Exception):
+            batch.failure, self._next = result, None
+            return
+        batch.outcomes = list(map(store, batch.tasks, result.pieces))
+        # A tensor that is only copied says little of the next, so the rate may only double.
+        weights = sum(task.piece.size for task in batch.tasks)
+        most = 2 * max(self._weights_per_second, weights / _BATCH_SECONDS)
+        self._weights_per_second = min(weights / max(result.seconds, 1e-6), most)

@@ -1,0 +1,166 @@
+"""The connection to a Ray cluster, and the check of its nodes."""
+
+import logging
+import os
+import pickle
+import re
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from .. import __version__
+from ..errors import (
+    BadValueError,
+    ClusterError,
+    MissingExtraError,
+    option,
+    option_spelling,
+    printable,
+    quoted,
+)
+from ..model.model import LazyModel
+from ..planning.plan import Plan
+from ..sources.spec import SourceSpec
+from ..sources.stamps import source_stamps
+from .ray_worker import Job
+
+_HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})")
+_CONNECTING_SECONDS = 20
+_POLL_SECONDS = 0.2  # so that Ctrl-C lands
+_RETRIES = 8  # of a task whose worker or node was lost
+
+
+def _entry_point() -> Callable[..., Any]:
+    """Ray sends a nested function by value, so it runs even where ggmlq is absent or older."""
+
+    def ggmlq_task(version: str, name: str, *arguments: Any) -> Any:
+        """A string is the reason why this node cannot work."""
+        refusal = f"The Ray node {socket.gethostname()} cannot do the work:"
+        try:
+            package = import_module("ggmlq")
+        except ImportError as error:
+            return f"{refusal} ggmlq cannot be imported there ({error}); install {version}."
+        if (found := package.__version__) != version:
+            return f"{refusal} it has ggmlq {found}, and the driver {version}; install that."
+        try:
+            return getattr(import_module("ggmlq.run.ray_worker"), name)(*arguments)
+        except package.GgmlqError as error:
+            return f"{refusal} {error}"
+        except OSError as error:
+            return f"{refusal} {error}. Each node needs the source at the driver's path."
+
+    return ggmlq_task
+
+
+class Cluster:
+    def __init__(self, ray: Any, *, packs: bool) -> None:
+        self.ray = ray
+        strategy = "DEFAULT" if packs else "SPREAD"
+        options = {"num_cpus": 1, "max_retries": _RETRIES, "scheduling_strategy": strategy}
+        self._task = ray.remote(**options)(_entry_point())
+
+    def cpus(self) -> int:
+        return max(int(self.ray.cluster_resources().get("CPU", 0)), 1)
+
+    def share(
+        self, spec: SourceSpec, source: LazyModel, plans: Sequence[Plan] = ()
+    ) -> tuple[str, Any]:
+        """The first arguments of a job's tasks. As an array, it is not copied for each."""
+        bare = [replace(p, inputs=p.inputs._replace(imatrix=None), layouts=[]) for p in plans]
+        stamps, spelling = source_stamps(source), option_spelling.get()
+        job = Job(spec.pinned(source), stamps, os.getcwd(), spelling, bare)
+        return os.urandom(16).hex(), self.ray.put(np.frombuffer(pickle.dumps(job), np.uint8))
+
+    def submit(self, name: str, *arguments: object) -> Any:
+        """`name` is a function in ray_worker.py."""
+        return self._task.remote(__version__, name, *arguments)
+
+    def ready(self, references: list[Any]) -> list[Any]:
+        """At most one, and none after a short wait."""
+        return list(self.ray.wait(references, timeout=_POLL_SECONDS)[0])
+
+    def result(self, reference: Any) -> Any:
+        value = self.ray.get(reference)
+        if isinstance(value, str):
+            raise ClusterError(printable(value))
+        return value
+
+    def check_nodes(self, spec: SourceSpec, source: LazyModel) -> None:
+        """A node that joins later makes the same checks with its first task."""
+        nodes = [n for n in self.ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
+        if not nodes:
+            raise ClusterError("The Ray cluster has no node with a CPU; start one.")
+        job = self.share(spec, source)
+        on_node = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        waiting = []
+        for node in nodes:
+            # It asks for no CPU, so as not to wait for other jobs. Soft, since a node may be lost.
+            here = on_node(node["NodeID"], soft=True)
+            task = self._task.options(num_cpus=0, scheduling_strategy=here)
+            waiting.append(task.remote(__version__, "check", *job))
+        while waiting:
+            for reference in self.ready(waiting):
+                waiting.remove(reference)
+                self.result(reference)
+
+
+@contextmanager
+def connected(address: str, *, packs: bool) -> Iterator[Cluster]:
+    """A connection that the process has already is used, and stays."""
+    host_and_port = _parse(address)
+    try:
+        ray: Any = import_module("ray")
+    except ImportError:
+        raise MissingExtraError(
+            f"{option('ray')} needs ggmlq's `ray` extra: pip install ray"
+        ) from None
+    is_ours = not ray.is_initialized()
+    try:
+        if is_ours:
+            _connect(ray, address, host_and_port)
+        yield Cluster(ray, packs=packs)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        raise ClusterError(f"Ray could not finish the work: {_in_one_line(cause)}") from error
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+def _parse(address: object) -> tuple[str, int] | None:
+    if address == "auto":
+        return None
+    match = _HOST_AND_PORT.fullmatch(address) if isinstance(address, str) else None
+    if match is None or int(match[2]) > 0xFFFF:
+        raise BadValueError(
+            f"{option('ray')} takes the HOST:PORT of a cluster's head, or auto, not "
+            f"{quoted(address)}."
+        )
+    return match[1], int(match[2])
+
+
+def _connect(ray: Any, address: str, host_and_port: tuple[str, int] | None) -> None:
+    on_termination = signal.getsignal(signal.SIGTERM)
+    try:
+        if host_and_port:  # Ray would go on trying for minutes
+            socket.create_connection(host_and_port, _CONNECTING_SECONDS).close()
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ClusterError(
+            f"The Ray cluster at {printable(address)} cannot be joined ({_in_one_line(error)}). "
+            "Check the address, and that `ray start` has made this machine one of its nodes."
+        ) from None
+    finally:
+        if on_termination is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)  # Ray sets its own
+
+
+def _in_one_line(error: object) -> str:
+    return printable(" ".join(str(error).split())[:400] or type(error).__name__)

@@ -1,0 +1,96 @@
+"""What runs in a Ray worker. It opens the source once, and keeps it for the next batches."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from ..encoding.array_checks import Bytes, Floats
+from ..encoding.codec import Measured
+from ..errors import BadValueError, GgmlqError, option_spelling, printable
+from ..model.model import LazyModel
+from ..planning.plan import Plan
+from ..sources.spec import SourceSpec
+from ..sources.stamps import Stamp, source_stamps
+from .local import run_tasks
+from .tasks import Aid, Task, TaskEncoder
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: SourceSpec
+    stamps: list[Stamp]
+    folder: str  # the driver's, that relative paths start from
+    spelling: Callable[[str, str | bool], str]
+    plans: Sequence[Plan] = ()  # without an imatrix, whose parts come with the batches
+
+
+class Encoded(NamedTuple):
+    pieces: list[list[Measured]]  # by task, then by plan
+    seconds: float
+
+
+class _Opened:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._key = ""
+        self._found: tuple[Job, TaskEncoder] | None = None
+
+    def get(self, key: str, pickled: Bytes) -> tuple[Job, TaskEncoder]:
+        if self._found is None or key != self._key:
+            self._stack.close()
+            self._found, job = None, pickle.loads(pickled.data)
+            source = self._stack.enter_context(_verified_source(job))
+            inputs = self._stack.enter_context(job.plans[0].inputs.open(source))
+            self._key, self._found = key, (job, TaskEncoder(job.plans, inputs))
+        return self._found
+
+
+_opened = _Opened()
+
+
+@contextmanager
+def _verified_source(job: Job) -> Iterator[LazyModel]:
+    with ExitStack() as stack:
+        with chdir(job.folder) if os.path.isdir(job.folder) else nullcontext():
+            source = stack.enter_context(closing(job.spec.open()))
+            differing = set(source_stamps(source)) ^ set(job.stamps)
+        if differing:
+            raise BadValueError(
+                f"{printable(min(differing).name)} is not the driver's file: its size, time of "
+                "change or contents differ. Use a shared folder, or copy with `rsync -a`."
+            )
+        yield source
+
+
+def check(key: str, pickled: Bytes) -> None:
+    with _verified_source(pickle.loads(pickled.data)):
+        pass
+
+
+def estimate(key: str, pickled: Bytes, tensor: int) -> Floats:
+    """If it fails, the tensor's batches make it themselves, and report the fault in its turn."""
+    return _opened.get(key, pickled)[1].load(tensor, Aid.ESTIMATE)
+
+
+def encode(
+    key: str, pickled: Bytes, tasks: list[Task], names: list[tuple[int, Aid]], *aids: object
+) -> Encoded | Exception:
+    """A fault in the model is returned, so that the driver can raise it as a local run would."""
+    job, encoder = _opened.get(key, pickled)
+    option_spelling.set(job.spelling)
+    started, pieces = perf_counter(), list[list[Measured]]()
+    given = zip(names, aids, strict=True)
+    encoder.supplied = {name: aid for name, aid in given if isinstance(aid, np.ndarray)}
+    try:
+        run_tasks(encoder, tasks, 1, lambda _, found: list(found), lambda _, of: pieces.append(of))
+    except (GgmlqError, OSError) as error:
+        return error
+    finally:
+        encoder.supplied = {}  # which would pin them in Ray's store
+    return Encoded(pieces, perf_counter() - started)

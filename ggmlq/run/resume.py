@@ -1,0 +1,155 @@
+"""Keeping finished work: the files are synced first, and only then does the state claim it."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from .. import __version__
+from ..containers.kept_folder import KeptFolder
+from ..containers.layout import FileLayout
+from ..containers.output_file import OutputFile, sync_folder, writing
+from ..errors import BadValueError, option, printable
+from ..planning.inputs import Inputs
+from ..planning.plan import Plan
+from ..remarks import note, warn
+from ..sources.stamps import file_stamp, source_stamps
+from .resume_state import State, UnusableStateError, parse_state, state_bytes
+from .tally import Tally
+
+_STATE, _NEXT_STATE = "state.json", "state.next"
+_SECONDS_BETWEEN_SAVES = 1.0
+_CHANGES = {
+    "ggmlq": "ggmlq's version has changed",
+    "source": "the source has changed",
+    "imatrix": "the imatrix has changed",
+    "options": "the target or the options have changed",
+}
+
+
+class Journal:
+    """Serves one pass after another."""
+
+    def __init__(self, folder: KeptFolder) -> None:
+        self.folder = folder
+        self.tally = Tally()
+        self._made_from: dict[str, str] = {}
+        self._files: Sequence[OutputFile] = ()
+        self._saved_at, self._may_save = 0.0, False
+
+    @contextmanager
+    def writing(
+        self, layouts: Sequence[FileLayout], plans: Sequence[Plan], inputs: Inputs
+    ) -> Iterator[list[OutputFile]]:
+        """Like `writing`, but the plans' files go on from `tally`, and outlive a failure."""
+        own = [layout for plan in plans for layout in plan.layouts]
+        self._check_disks(own)
+        kept = {layout.path: self.folder.file(f"{n}.tmp") for n, layout in enumerate(own)}
+        self._made_from = _made_from(plans, inputs)
+        self.tally = self._earlier_work(plans, inputs, {kept[x.path]: x.size for x in own})
+        with writing(layouts, kept) as files:
+            self._files = [file for file in files if file.layout.path in kept]
+            self._saved_at, self._may_save = time.monotonic(), True
+            try:
+                yield files
+            except BaseException:
+                with suppress(OSError):  # the first failure is the one to report
+                    self._save()
+                    if not self.tally.tensors:
+                        self.folder.empty()
+                raise
+            self._save()
+        self.folder.empty()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
+            self._save()
+
+    def _save(self) -> None:
+        if not (self._may_save and self.tally.tensors):
+            return
+        try:
+            for file in self._files:
+                file.sync()
+        except OSError:
+            self._may_save = False  # a second sync would succeed, though the data are lost
+            raise
+        with open(self.folder.file(_NEXT_STATE), "wb") as state:
+            state.write(state_bytes(State(self._made_from, self.tally.tensors)))
+            state.flush()
+            os.fsync(state.fileno())
+        os.replace(self.folder.file(_NEXT_STATE), self.folder.file(_STATE))
+        sync_folder(self.folder.path)
+        self._saved_at = time.monotonic()
+
+    def _check_disks(self, layouts: Sequence[FileLayout]) -> None:
+        for layout in layouts:
+            folder = os.path.dirname(os.path.realpath(layout.path))
+            if os.stat(folder).st_dev != os.stat(self.folder.path).st_dev:
+                raise BadValueError(
+                    f"{printable(layout.path)} is a link to another disk, and "
+                    f"{option('resume', True)} needs all files on one; remove the link."
+                )
+
+    def _earlier_work(self, plans: Sequence[Plan], inputs: Inputs, sizes: dict[str, int]) -> Tally:
+        try:
+            with open(self.folder.file(_STATE), "rb") as file:
+                state = parse_state(file.read())
+            self._check(state, len(plans), inputs, sizes)
+        except FileNotFoundError:
+            pass
+        except UnusableStateError as reason:
+            warn(f"The earlier run was not resumed, and this one started afresh: {reason}.")
+        else:
+            tally = Tally(state.tensors)
+            percent = 100 * tally.weights // max(inputs.model.size, 1)
+            note(f"Resumed an earlier run, which had finished {percent}%.")
+            return tally
+        self.folder.empty()
+        for folder in (self.folder.path, os.path.dirname(self.folder.path)):
+            sync_folder(folder)  # or a power cut could bring the old state back, beside new files
+        return Tally()
+
+    def _check(self, state: State, plans: int, inputs: Inputs, sizes: dict[str, int]) -> None:
+        for part, change in _CHANGES.items():
+            if state.made_from.get(part) != self._made_from[part]:
+                raise UnusableStateError(change)
+        tensors = inputs.model.tensors
+        for index, (weights, outcomes) in state.tensors.items():
+            if index >= len(tensors) or weights > tensors[index].size or len(outcomes) != plans:
+                raise UnusableStateError("its state is damaged")
+        for path, size in sizes.items():
+            if not os.path.isfile(path) or os.path.getsize(path) != size:
+                raise UnusableStateError("one of its unfinished files is missing or cut off")
+
+
+@contextmanager
+def journal_for(destination: str) -> Iterator[Journal]:
+    folder = KeptFolder(destination)
+    with writing([]), folder.held():  # the first makes SIGTERM unwind
+        yield Journal(folder)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+def _made_from(plans: Sequence[Plan], inputs: Inputs) -> dict[str, str]:
+    spec, imatrix = inputs.spec, inputs.spec.imatrix
+    strengths = [strength for _, strength in spec.source.conversion.lora or ()]
+    mapping = spec.source.conversion.mapping
+    table = mapping if isinstance(mapping, dict) else None  # its file is among the source's
+    planned = [_plan_digest(plan) for plan in plans]
+    return {
+        "ggmlq": __version__,
+        "source": _digest(source_stamps(inputs.source)),
+        "imatrix": _digest(imatrix and file_stamp(imatrix.path)),
+        "options": _digest(strengths, table, spec.edits, spec.source.stream, planned),
+    }
+
+
+def _plan_digest(plan: Plan) -> str:
+    decisions = [(d.index, d.qtype, d.importance, d.feedback) for d in plan.decisions]
+    layouts = [(layout.size, layout.fixed, layout.offsets) for layout in plan.layouts]
+    return _digest(plan.effort, decisions, layouts)

@@ -1,0 +1,125 @@
+"""`--stream`, with huggingface_hub itself against servers on this machine."""
+
+import itertools
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import ggmlq
+from ggmlq.measuring import child
+from ggmlq.sources import hub_retries
+from testkit.builders import transformer, write_shards
+from testkit.checkpoints import checkpoint, shard
+from testkit.hub_server import COMMIT, serving
+from testkit.runnable import write_decoder
+from testkit.support import metadata_of, raw_tensors, warned
+
+pytestmark = pytest.mark.peer
+FAULTS = ["drop", "cut", "", "limit", "short", "fail", "", ""]
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    def nearly_tied(tensors):
+        large = tensors["model.embed_tokens.weight"].repeat(40, axis=0)
+        other = large.copy()
+        other[-1, -1] += 1
+        tensors |= {"model.embed_tokens.weight": large, "lm_head.weight": other}
+
+    shard(
+        folder, checkpoint(folder, change=nearly_tied, vocab_size=12000, tie_word_embeddings=True)
+    )
+    with serving(folder) as server:
+        url = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        server.waits = []
+        monkeypatch.setattr(hub_retries, "_sleep", server.waits.append)
+        yield server
+
+
+def cached_weights(tmp_path):
+    return [p for p in (tmp_path / "cache").rglob("*") if p.suffix in (".safetensors", ".gguf")]
+
+
+@pytest.mark.parametrize(("inside", "target"), [("", "iq4_nl"), ("/m-00001-of-00002.gguf", "6bpw")])
+def test_an_unreliable_hub_gives_a_plain_runs_bytes(hub, folder, out, tmp_path, inside, target):
+    write_shards(folder / "m", *transformer(rows=512), [9])
+    hub.faults = iter(FAULTS * 2)  # too few for any one request to run out of tries
+    ggmlq.quantize_file(f"hf://o/n{inside}", out, target, stream=True, threads=2)
+    assert set(hub.faults_made) == set(FAULTS) and hub.waits
+    assert hub.revisions_asked == {COMMIT} and not cached_weights(tmp_path)
+    streamed = out.read_bytes()
+    ggmlq.quantize_file(f"hf://o/n{inside}", out, target)
+    assert streamed == out.read_bytes() and "output.weight" in raw_tensors(out)
+
+
+def test_the_storage_gets_no_login_and_its_address_is_renewed(hub, folder, out):
+    with serving(folder) as hub.storage:
+        hub.storage.faults = iter(["", "", "", "expire"])
+        ggmlq.quantize_file("hf://o/n", out, "q8_0", stream=True)
+    assert hub.storage.logins == {None} and hub.logins == {"Bearer hf_made_up"}
+    assert hub.storage.faults_made["expire"] == 1
+
+
+def test_a_lasting_failure_is_resumed_unless_the_commit_has_changed(hub, out):
+    def fail(done, total):
+        if done:
+            hub.faults = itertools.repeat("fail")
+            raise KeyboardInterrupt
+
+    def run(**options):
+        return ggmlq.quantize_file("hf://o/n", out, "q8_0", stream=True, resume=True, **options)
+
+    for commit in (COMMIT, "1" * 40):
+        with pytest.raises(KeyboardInterrupt):
+            run(progress=fail)
+        hub.waits.clear()
+        with pytest.raises(ggmlq.GgmlqError, match=r"could not be fetched.*503"):
+            run()
+        assert hub.waits == list(hub_retries.PATIENTLY)
+        hub.faults, hub.commit = iter(()), commit
+        report = run()
+        assert ("Resumed" in " ".join(report.notices)) == (commit == COMMIT)
+        assert warned(report, "source has changed") == (commit != COMMIT)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "7"}, {"RateLimit": '"resolvers";r=0;t=7'}])
+def test_it_waits_as_long_as_the_hub_asks(hub, headers):
+    def request():
+        if not hub.waits:
+            error = OSError()
+            error.response = SimpleNamespace(status_code=429, headers=headers)
+            raise error
+
+    hub_retries.retried(request, hub_retries.BRIEFLY)
+    assert hub.waits == [7]
+
+
+def test_a_release_calibrates_on_a_copy_that_it_removes(hub, folder, tmp_path, monkeypatch):
+    write_decoder(folder / "m.gguf")
+    source, options = "hf://o/n/m.gguf", {"tokens": 64, "threads": 1}
+    report = ggmlq.release_model(source, tmp_path / "a", "q4_0", stream=True, **options)
+    assert "calibration" not in report.skipped and "evaluation" not in report.skipped
+    assert not cached_weights(tmp_path) and ".ggmlq-work" not in os.listdir(tmp_path / "a")
+    again = ggmlq.release_model(source, tmp_path / "b", "q4_0", stream=True, imatrix=report.imatrix)
+    assert "evaluation" in again.skipped and not cached_weights(tmp_path)
+    monkeypatch.setattr(child, "find_spec", lambda name: None)
+    plain = ggmlq.release_model(source, tmp_path / "c", "q4_0", imatrix=report.imatrix)
+    files = [Path(each.files[0].paths[0]) for each in (report, again, plain)]
+    assert metadata_of(files[0]) == metadata_of(files[2])
+    assert len({path.read_bytes() for path in files}) == 1
+
+
+def test_a_local_source_is_only_warned_of(llama, out):
+    assert warned(ggmlq.quantize_file(llama, out, "q8_0", stream=True), "does nothing")
