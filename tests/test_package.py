@@ -50,7 +50,7 @@ SIGNATURES = {
         "threads=None, progress=None, metadata=None, lora=None, arch=None, pre_tokenizer=None, "
         "mapping=None, resume=False, stream=False, ray=None, placement=None"
     ),
-    "Recipe": "base, rules=(), keep_layers=None, include=(), version=1",
+    "Recipe": "base, rules=(), keep_layers=None, include=(), version=1, prune=()",
     "Rule": "pattern, type, layers=None",
 }
 OTHER_NAMES = {"GgmlqError", "Model", "QType", "Report", "Tensor", "TensorReport", "reference"}

@@ -37,7 +37,7 @@ INLINE void store_floats(int type, uint8_t *p, vf y, bool streaming) {
 }
 
 /* Fewer than LANES values, and after them zeros or copies of the first. */
-INLINE vf load_few(int type, const uint8_t *p, size_t count, bool repeat) {
+static vf load_few(int type, const uint8_t *p, size_t count, bool repeat) {
     const size_t size = float_size(type);
     uint8_t padded[LANES * sizeof(float)] = {0};
     for (size_t i = 0; i < (repeat ? LANES : count); i++)
@@ -95,8 +95,8 @@ INLINE lane_survey survey_run(int type, int grid, const uint8_t *x, size_t count
 }
 
 /* Up to LANES groups. Lane i of the result is group i's. */
-INLINE lane_survey survey_groups(int type, int grid, const uint8_t *x, size_t group, size_t groups,
-                                 const float *thresholds) {
+SPECIALISED lane_survey survey_groups(int type, int grid, const uint8_t *x, size_t group,
+                                      size_t groups, const float *thresholds) {
     vi peak[LANES], count[LANES];
     vf low[LANES], high[LANES], sum[LANES];
     lane_survey seen = {0};
@@ -124,7 +124,7 @@ INLINE vf round_any(vf v) {
     return vf_select(vf_less(vf_abs(v), magic), vf_flip(rounded, vf_sign(v)), v);
 }
 
-INLINE void levels_for_range(int grid, int bits, vf low, vf high, lane_levels *levels) {
+SPECIALISED void levels_for_range(int grid, int bits, vf low, vf high, lane_levels *levels) {
     const float half = (float)(1 << (bits - 1));
     vf step = high, factor = vf_zero(), origin = vf_zero();
     if (grid == GGMLQ_SYMMETRIC) {
@@ -141,8 +141,8 @@ INLINE void levels_for_range(int grid, int bits, vf low, vf high, lane_levels *l
 }
 
 /* False if a value is not finite, or too large. */
-INLINE bool find_levels(int type, int grid, int bits, const uint8_t *x, size_t group, size_t groups,
-                        lane_levels *levels) {
+SPECIALISED bool find_levels(int type, int grid, int bits, const uint8_t *x, size_t group,
+                             size_t groups, lane_levels *levels) {
     const lane_survey seen = survey_groups(type, grid, x, group, groups, NULL);
     const vf peak = vf_from_bits(seen.peak);
     if (!vf_all_below(peak, UNIFORM_LIMIT)) return false;
@@ -193,8 +193,8 @@ typedef struct {
     bool streaming;
 } uniform_ends;
 
-INLINE void move_run(int type, int grid, int rounding, uniform_ends ends, size_t first,
-                     size_t count, const group_levels *levels, const float *noise) {
+SPECIALISED void move_run(int type, int grid, int rounding, uniform_ends ends, size_t first,
+                          size_t count, const group_levels *levels, const float *noise) {
     const size_t size = float_size(type);
     const uint8_t *x = ends.x + first * size;
     uint8_t *out = ends.out + first * size;
@@ -227,8 +227,8 @@ INLINE void move_group(int type, int grid, const ggmlq_uniform *uniform, uniform
     }
 }
 
-INLINE bool move_all(int type, int grid, weight_run source, uint8_t *out,
-                     const ggmlq_uniform *settings, bool streaming) {
+SPECIALISED bool move_all(int type, int grid, weight_run source, uint8_t *out,
+                          const ggmlq_uniform *settings, bool streaming) {
     const ggmlq_uniform uniform = *settings; /* a copy, which no store can change */
     const size_t size = float_size(type), group = uniform.group;
     const size_t batch = group <= SHORT_GROUP ? LANES : 1, span = batch * group * size;

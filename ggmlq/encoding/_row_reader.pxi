@@ -52,10 +52,11 @@ cdef class RowReader:
         self.row_bytes, self.columns, self.step = row_bytes, columns, step
         self.numbers, self.rows = numbers, numbers.shape[0]
         self.left, self.right, self.has_product = left, right, left is not None
-        if 0 in (row_bytes, columns, step, self.rows) or (left is None) != (right is None):
+        if min(row_bytes, columns, step, self.rows) == 0 or (left is None) != (right is None):
             check(GGMLQ_BAD_ARGUMENT)
         if self.has_product:
-            if (left.shape[0], left.shape[1], right.shape[1]) != (self.rows, right.shape[0], columns):
+            if (<size_t>left.shape[0] != self.rows or left.shape[1] != right.shape[0]
+                    or <size_t>right.shape[1] != columns):
                 check(GGMLQ_BAD_ARGUMENT)
         self.stored = <uint8_t *>allocate(step * row_bytes)
         self.floats = <float *>allocate(step * columns * sizeof(float))
@@ -99,7 +100,7 @@ cdef class RowReader:
     def row_energies(self, const float[::1] weights not None, float[::1] out not None):
         cdef size_t first = 0, count
         cdef ggmlq_blocks blocks
-        if (out.shape[0], weights.shape[0]) != (self.rows, self.columns):
+        if <size_t>out.shape[0] != self.rows or <size_t>weights.shape[0] != self.columns:
             check(GGMLQ_BAD_ARGUMENT)
         with nogil:
             while first < self.rows:

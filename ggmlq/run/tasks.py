@@ -1,7 +1,7 @@
 """Tasks are independent: each reads one piece of a tensor, and encodes it for every plan."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -24,6 +24,7 @@ _TENSORS_KEPT = 4
 _OUTPUT_BITS_PER_PIECE_WEIGHT = 72  # 4.5 MiB, or 16 times the usual weights as Q4_K
 _SLOW_SCALE = 4
 _STREAM_SCALE = 4  # each piece is a request
+_AT_ONCE = nullcontext()
 
 
 class Task(NamedTuple):
@@ -84,7 +85,9 @@ class TaskEncoder:
             for piece in parts:
                 yield Task(index, piece)
 
-    def encode(self, task: Task, turn: AbstractContextManager[object]) -> Iterator[Measured]:
+    def encode(
+        self, task: Task, turn: AbstractContextManager[object] = _AT_ONCE
+    ) -> Iterator[Measured]:
         """One result for each plan. `turn` is held while encoding, and not while fetching."""
         tensor = self._model.tensors[task.tensor]
         conversions = self._conversions_of(task.tensor)
