@@ -55,7 +55,7 @@ static const ggmlq_tuning q6_k = {
         .peaks = {.count = 3, .first = -31, .step = -0.75f},
         .top_multipliers = {.count = 1, .first = -128}},
     .efforts[GGMLQ_NORMAL] = {
-        .peaks = {.count = 10, .first = -27, .step = -0.65f},
+        .peaks = {.count = 7, .first = -27.07f, .step = -1},
         .top_multipliers = {.count = 4, .first = -128, .step = 1}},
     .efforts[GGMLQ_BEST] = {
         .peaks = {.count = 40, .first = -22, .step = -0.28f},

@@ -22,7 +22,7 @@ typedef struct {
     uint16_t d[RUNS], minimum[RUNS]; /* as fp16 */
 } rounding_rule;
 
-enum { FORMULA_BATCH = 2, FORMULA_LOOKAHEAD = 12288 };
+enum { FORMULA_BATCH = 2, FORMULA_LOOKAHEAD = 2048 };
 
 /* The scans ask for half of what comes next and the rounding for the rest, so memory never idles.
  */

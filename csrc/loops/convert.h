@@ -72,25 +72,18 @@ static size_t try_formula(weight_run source, int type, uint8_t *out) {
     }
 }
 
-/* Likewise, writing past the cache, which spares reading the output first. `out` is 16-byte
- * aligned. A step is written out after the next is encoded, when its own small stores have
- * finished. */
-static size_t stream_formula(weight_run source, const ggmlq_format *target, uint8_t *out) {
-    enum { STEP = 4, MOST_TILE_BYTES = RUNS * 34 };
-    _Alignas(32) uint8_t staged[2][STEP * MOST_TILE_BYTES];
-    const size_t steps = source.count / (STEP * TILE), step_bytes = bytes_for(target, STEP * TILE),
-                 source_bytes = bytes_for(source.format, STEP * TILE);
-    size_t done = 0;
-    for (bool encoded = true; encoded; done += encoded) {
-        encoded =
-            done < steps &&
-            try_formula((weight_run){source.format, source.data + done * source_bytes, STEP * TILE},
-                        target->id, staged[done % 2]) == STEP;
-        for (size_t at = 0; done > 0 && at < step_bytes; at += sizeof(vf), out += sizeof(vf))
-            store_weights(out, vf_load(staged[(done - 1) % 2] + at), true);
+/* Likewise, from both halves in turn: one core draws more from memory along two streams. */
+static size_t try_formula_on_halves(weight_run source, const ggmlq_format *target, uint8_t *out) {
+    const size_t half = source.count / (2 * FORMULA_BATCH * TILE) * FORMULA_BATCH;
+    const size_t in_bytes = bytes_for(source.format, TILE), out_bytes = bytes_for(target, TILE);
+    for (size_t done = 0; done < half; done += FORMULA_BATCH) {
+        for (size_t tile = done; tile < 2 * half; tile += half) {
+            const weight_run batch = {source.format, source.data + tile * in_bytes,
+                                      FORMULA_BATCH * TILE};
+            if (try_formula(batch, target->id, out + tile * out_bytes) < FORMULA_BATCH) return done;
+        }
     }
-    vec_end_streaming();
-    return done * STEP;
+    return 2 * half;
 }
 
 /* Likewise for a search that takes tiles in batches. `first` is the source's place in its rows. */
@@ -118,17 +111,15 @@ static size_t try_batches(weight_run source, size_t first, const ggmlq_format *t
 
 static ggmlq_status encode_all(weight_run source, size_t first, const ggmlq_format *target,
                                uint8_t *out, ggmlq_importance importance, ggmlq_search search,
-                               bool streaming, size_t *culprit) {
+                               size_t *culprit) {
     const size_t tile_bytes = bytes_for(target, TILE);
     tile_reader reader;
     tile_buffer wrapped_importance, last_blocks;
     start_reading(&reader, source);
     encode_options options = {importance.values, search.effort, search.tuning};
-    size_t done;
-    if (!uses_formula(target->id, &options))
-        done = try_batches(source, first, target, importance, &options, out);
-    else if (streaming && (uintptr_t)out % 16 == 0) done = stream_formula(source, target, out);
-    else done = try_formula(source, target->id, out);
+    const size_t done = uses_formula(target->id, &options)
+                            ? try_formula_on_halves(source, target, out)
+                            : try_batches(source, first, target, importance, &options, out);
     if (done) reader.next += done * reader.tile_bytes;
     for (size_t at = done * TILE, written = done * tile_bytes; at < source.count;
          at += TILE, written += tile_bytes) {
@@ -149,7 +140,7 @@ static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8
                             ggmlq_importance importance, ggmlq_search search, bool streaming,
                             size_t *culprit) {
     if (target->id != f32_id)
-        return encode_all(source, 0, target, out, importance, search, streaming, culprit);
+        return encode_all(source, 0, target, out, importance, search, culprit);
     decode_all(source, out, streaming);
     return GGMLQ_OK;
 }
@@ -165,7 +156,7 @@ static ggmlq_status convert_and_measure(weight_run source, const ggmlq_format *t
                                     count};
         uint8_t *blocks = out + bytes_for(target, first);
         const ggmlq_status status =
-            encode_all(stretch, first, target, blocks, importance, search, false, culprit);
+            encode_all(stretch, first, target, blocks, importance, search, culprit);
         if (status != GGMLQ_OK) return status;
         tally_stretch(stretch, (weight_run){target, blocks, count}, outcome);
     }

@@ -16,7 +16,7 @@
 
 #define UNIFORM_LIMIT 0x1p90f /* below it, no sum or product here overflows */
 
-enum { SHORT_GROUP = 512, NEAREST_PREFETCH = 2048, FARTHEST_PREFETCH = 1 << 16 };
+enum { SHORT_GROUP = 512, NEAREST_PREFETCH = 4096, FARTHEST_PREFETCH = 1 << 16 };
 
 /* In this file `type` and `grid` are constants after inlining, so each pair has its own loops. */
 INLINE size_t float_size(int type) { return type == f32_id ? 4 : 2; }
@@ -77,7 +77,7 @@ INLINE lane_survey survey_run(int type, int grid, const uint8_t *x, size_t count
         UNROLL
         for (size_t i = 0; i < 4; i++) {
             const uint8_t *p = x + (at + i * LANES) * size;
-            if (!threshold && i % 2 == 0) prefetch_beyond(p, NEAREST_PREFETCH);
+            if (i % 2 == 0) prefetch_beyond(p, NEAREST_PREFETCH);
             terms[i] = observe(grid, &seen, load_floats(type, p), threshold);
         }
         if (goes_by_mean(grid))

@@ -47,8 +47,7 @@ def quantize_array(
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
     level = checks.effort_number(effort)
-    streaming = out is not None and nbytes(target, array.size) >= STREAMING_BYTES
-    conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
+    conversion = Conversion(array.shape, source, target, weighting, level, feedback=feedback)
     return _convert(array, conversion, threads, out)
 
 

@@ -143,6 +143,9 @@ class Runner:
             parameters.pooling_type = llama.LLAMA_POOLING_TYPE_NONE
         elif self.embeds and self._setting("pooling_type") not in ("2", "3"):  # first or last token
             parameters.pooling_type = llama.LLAMA_POOLING_TYPE_MEAN
+        if sequences > 1 and not llama.llama_supports_gpu_offload():
+            # On a CPU, it takes nearly twice as long for one token of each of many sequences.
+            parameters.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if watched:
             parameters.cb_eval = self._node_callback
         self._pooled = pooled

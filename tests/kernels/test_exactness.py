@@ -148,15 +148,9 @@ def test_result_is_what_the_gguf_package_gives(name):
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
-@pytest.mark.parametrize("misalignment", [0, 16, 3])
-def test_an_output_written_past_the_cache_is_the_same(name, misalignment, monkeypatch):
-    x, qtype = corner_cases()[:45, :480].copy(), QType[name]
-    expected = ggmlq.quantize_array(x, qtype)
-    monkeypatch.setattr("ggmlq.api.arrays.STREAMING_BYTES", 0)
-    memory = np.zeros(expected.size + 64, np.uint8)
-    start = -memory.ctypes.data % 32 + misalignment
-    out = memory[start : start + expected.size].reshape(expected.shape)
-    assert (ggmlq.quantize_array(x, qtype, out=out) == expected).all()
-    x[20, 7] = np.nan
+@pytest.mark.parametrize("later", [(21, 0), (23, 100), (44, 479)])
+def test_the_first_refused_value_is_named_though_both_halves_are_read_at_once(name, later):
+    x = corner_cases()[:45, :480].copy()
+    x[20, 7] = x[later] = np.nan
     with pytest.raises(ggmlq.GgmlqError, match=r"NaN at index \(20, 7\)"):
-        ggmlq.quantize_array(x, qtype, out=out)
+        ggmlq.quantize_array(x, name)
