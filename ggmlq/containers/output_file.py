@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
+from typing import Any
 
 from ..encoding.array_checks import Bytes
 from .descriptors import Descriptor, DescriptorBudget
@@ -62,22 +63,22 @@ class OutputFile:
         """From any thread."""
         assert self._descriptor is not None
         try:
-            view = memoryview(data) if isinstance(data, bytes) else data.data
-            self._descriptor.call(self._write, offset, view)
+            self._descriptor.call(self._write, offset, data)
             self._unsynced = True
         except OSError as error:
             self._name(error)
             raise
 
-    def _write(self, number: int, offset: int, rest: memoryview) -> None:
-        while rest.nbytes:
+    def _write(self, number: int, offset: int, rest: Any) -> None:
+        """`rest` is bytes, or a flat array of them."""
+        while len(rest):
             if hasattr(os, "pwrite"):
                 count = os.pwrite(number, rest, offset)
             else:
                 with self._lock:
                     os.lseek(number, offset, os.SEEK_SET)
                     count = os.write(number, rest)
-            offset, rest = offset + count, rest[count:]
+            offset, rest = offset + count, rest[count:] if count < len(rest) else b""
         start = self._written_back
         if offset - start >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk on what is written, so that the final sync has little left.
@@ -108,7 +109,7 @@ class OutputFile:
 
     def _sync(self, number: int) -> None:
         if os.fstat(number).st_size < self.layout.size:  # it ends in padding
-            self._write(number, self.layout.size - 1, memoryview(b"\0"))
+            self._write(number, self.layout.size - 1, b"\0")
         self._take_older_mode()
         os.fsync(number)
 

@@ -109,7 +109,8 @@ class RowReader:
         row_bytes: int,
         columns: int,
         step: int,
-        numbers: NDArray[np.int64],
+        rows: int,
+        numbers: NDArray[np.int64] | None = None,
         left: NDArray[np.float32] | None = None,
         right: NDArray[np.float32] | None = None,
     ) -> None: ...

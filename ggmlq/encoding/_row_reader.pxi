@@ -1,5 +1,6 @@
 # Reading, merging, encoding and measuring many rows in one call, in steps that stay in the cache.
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
@@ -28,8 +29,29 @@ cdef void add_outcome(ggmlq_outcome *total, const ggmlq_outcome *part) noexcept 
         total.counts[code] += part.counts[code]
 
 
+cdef class Lent:
+    """A contiguous array's memory. A typed view costs several times as much of the GIL."""
+
+    cdef Py_buffer view
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+
+cdef Lent lent(array, int flags=PyBUF_SIMPLE):
+    """None lends no bytes."""
+    cdef Lent memory = Lent.__new__(Lent)
+    if array is not None:
+        PyObject_GetBuffer(array, &memory.view, flags)
+    return memory
+
+
+cdef bint holds(Lent memory, size_t count, size_t size) noexcept:
+    return <size_t>memory.view.len == count * size
+
+
 cdef class RowReader:
-    """The rows of a file that `numbers` lists, plus `left` times `right` if those are given.
+    """A file's first rows, or those that `numbers` lists; plus `left` times `right`, if given.
 
     Its methods give None or False for any trouble, which the caller finds again with plain reads.
     """
@@ -37,27 +59,24 @@ cdef class RowReader:
     cdef const ggmlq_backend *kernels
     cdef int file, type
     cdef int64_t offset
-    cdef size_t row_bytes, columns, step, rows
-    cdef const int64_t[::1] numbers
-    cdef const float[:, ::1] left, right
-    cdef bint has_product
+    cdef size_t row_bytes, columns, step, rows, rank
+    cdef Lent numbers, left, right
     cdef uint8_t *stored
     cdef float *floats
 
     def __cinit__(self, Backend backend not None, int file, int64_t offset, int type,
-                  size_t row_bytes, size_t columns, size_t step,
-                  const int64_t[::1] numbers not None, const float[:, ::1] left=None,
-                  const float[:, ::1] right=None):
+                  size_t row_bytes, size_t columns, size_t step, size_t rows, numbers=None,
+                  left=None, right=None):
         self.kernels, self.file, self.offset, self.type = backend.kernels, file, offset, type
-        self.row_bytes, self.columns, self.step = row_bytes, columns, step
-        self.numbers, self.rows = numbers, numbers.shape[0]
-        self.left, self.right, self.has_product = left, right, left is not None
-        if min(row_bytes, columns, step, self.rows) == 0 or (left is None) != (right is None):
+        self.row_bytes, self.columns, self.step, self.rows = row_bytes, columns, step, rows
+        self.numbers, self.left, self.right = lent(numbers), lent(left), lent(right)
+        if min(row_bytes, columns, step, rows) == 0:
             check(GGMLQ_BAD_ARGUMENT)
-        if self.has_product:
-            if (<size_t>left.shape[0] != self.rows or left.shape[1] != right.shape[0]
-                    or <size_t>right.shape[1] != columns):
-                check(GGMLQ_BAD_ARGUMENT)
+        self.rank = <size_t>self.right.view.len // (columns * sizeof(float))
+        if not (holds(self.numbers, 0 if numbers is None else rows, sizeof(int64_t))
+                and holds(self.left, rows * self.rank, sizeof(float))
+                and holds(self.right, self.rank * columns, sizeof(float))):
+            check(GGMLQ_BAD_ARGUMENT)
         self.stored = <uint8_t *>allocate(step * row_bytes)
         self.floats = <float *>allocate(step * columns * sizeof(float))
 
@@ -65,17 +84,20 @@ cdef class RowReader:
         free(self.stored)
         free(self.floats)
 
+    cdef int64_t number_of(self, size_t row) noexcept nogil:
+        cdef const int64_t *numbers = <const int64_t *>self.numbers.view.buf
+        return numbers[row] if numbers != NULL else <int64_t>row
+
     cdef bint read(self, size_t first, size_t count) noexcept nogil:
         cdef size_t row = 0, run, size
+        cdef int64_t number
         while row < count:
-            run = 1
-            while row + run < count and (self.numbers[first + row + run]
-                                         == self.numbers[first + row + run - 1] + 1):
+            run, number = 1, self.number_of(first + row)
+            while row + run < count and self.number_of(first + row + run) == number + <int64_t>run:
                 run += 1
             size = run * self.row_bytes
             if read_at(self.file, self.stored + row * self.row_bytes, size,
-                       self.offset + self.numbers[first + row] * <int64_t>self.row_bytes
-                       ) != <Py_ssize_t>size:
+                       self.offset + number * <int64_t>self.row_bytes) != <Py_ssize_t>size:
                 return False
             row += run
         return True
@@ -86,37 +108,41 @@ cdef class RowReader:
         if not self.read(first, count):
             return False
         blocks[0] = ggmlq_blocks(self.type, self.stored, count * self.row_bytes)
-        if not (as_floats or self.has_product):
+        if not (as_floats or self.rank):
             return True
         if ggmlq_convert(self.kernels, blocks[0], F32, self.floats, size, ggmlq_importance(NULL, 0),
                          ggmlq_search(1, NULL), False, &culprit) != GGMLQ_OK:
             return False
-        if self.has_product:
-            ggmlq_add_product(self.kernels, self.floats, &self.left[first, 0], &self.right[0, 0],
-                              count, self.left.shape[1], self.columns)
+        if self.rank:
+            ggmlq_add_product(self.kernels, self.floats,
+                              <const float *>self.left.view.buf + first * self.rank,
+                              <const float *>self.right.view.buf, count, self.rank, self.columns)
         blocks[0] = ggmlq_blocks(F32, self.floats, size)
         return True
 
-    def row_energies(self, const float[::1] weights not None, float[::1] out not None):
+    def row_energies(self, weights_array, out_array):
         cdef size_t first = 0, count
         cdef ggmlq_blocks blocks
-        if <size_t>out.shape[0] != self.rows or <size_t>weights.shape[0] != self.columns:
+        cdef Lent weights = lent(weights_array), out = lent(out_array, PyBUF_WRITABLE)
+        if not (holds(out, self.rows, sizeof(float))
+                and holds(weights, self.columns, sizeof(float))):
             check(GGMLQ_BAD_ARGUMENT)
         with nogil:
             while first < self.rows:
                 count = min(self.step, self.rows - first)
                 if not self.fetch(first, count, True, &blocks):
                     break
-                ggmlq_row_energies(self.kernels, self.floats, &weights[0], count, self.columns,
-                                   &out[first])
+                ggmlq_row_energies(self.kernels, self.floats, <const float *>weights.view.buf,
+                                   count, self.columns, <float *>out.view.buf + first)
                 first += count
         return first == self.rows
 
-    def encode(self, uint8_t[::1] out not None, int type, const float[::1] importance, int effort,
-               FeedbackPlan feedback):
+    def encode(self, out_array, int type, importance_array, int effort, FeedbackPlan feedback):
         """Returns what `convert_and_measure` does."""
-        cdef size_t first = 0, count, culprit = 0, out_row = <size_t>out.shape[0] // self.rows
-        cdef ggmlq_importance weights = as_importance(importance)
+        cdef Lent out = lent(out_array, PyBUF_WRITABLE), importance = lent(importance_array)
+        cdef size_t first = 0, count, culprit = 0, out_row = <size_t>out.view.len // self.rows
+        cdef ggmlq_importance weights = ggmlq_importance(
+            <const float *>importance.view.buf, <size_t>importance.view.len // sizeof(float))
         cdef ggmlq_blocks source, encoded
         cdef ggmlq_outcome total, part
         cdef ggmlq_status status
@@ -130,7 +156,8 @@ cdef class RowReader:
                 count = min(self.step, self.rows - first)
                 if not self.fetch(first, count, False, &source):
                     break
-                encoded = ggmlq_blocks(type, &out[first * out_row], count * out_row)
+                encoded = ggmlq_blocks(type, <uint8_t *>out.view.buf + first * out_row,
+                                       count * out_row)
                 if plan == NULL:
                     status = ggmlq_convert_and_measure(self.kernels, source, type,
                                                        <void *>encoded.data, encoded.bytes, weights,

@@ -26,6 +26,7 @@ _STORED_AS_NUMBERS = {
     QType.I64: "i8",
 }
 _FLOAT_TYPES = {"f": QType.F32, "e": QType.F16, "d": QType.F64}
+_LEAST_IMPORTANCE = 2.0**-30
 _LARGEST_CORRELATION_NORM = 1.01  # rounding to 16 bits may take a norm of 1 a little higher
 
 
@@ -158,13 +159,19 @@ def importance_problem(values: NDArray[Any]) -> str | None:
 
 def normalised_importance(values: NDArray[Any]) -> Floats:
     """Scale each row to a maximum of 1. A zero means unseen, so it gets a modest share."""
+    if values.dtype == np.float32 and len(values) == 1 and values.size:
+        least, most = float(values.min()), float(values.max())
+        if least > most * _LEAST_IMPORTANCE:  # the usual case, in a fifth of the steps
+            scaled: Floats = np.divide(values, np.float32(most), order="C")
+            return scaled
     result = np.ones(values.shape, np.float32)
     for row, out in zip(values, result, strict=True):
         seen = row[row > 0].astype(np.float64)
         if seen.size:
             unseen = np.partition(seen, seen.size // 2)[seen.size // 2] / 16
             with np.errstate(under="ignore"):
-                out[:] = np.maximum(np.where(row > 0, row, unseen) / seen.max(), 2.0**-30)
+                shares = np.where(row > 0, row, unseen) / seen.max()
+                out[:] = np.maximum(shares, _LEAST_IMPORTANCE)
     return result
 
 

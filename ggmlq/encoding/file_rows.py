@@ -81,14 +81,18 @@ class FileRows:
         fewest_rows: int,
         use: Callable[[_kernels.RowReader], Result],
     ) -> Result:
-        rows = np.arange(
-            piece.start // columns, (piece.start + piece.size) // columns, dtype=np.int64
-        )
-        factors = self.factors(rows) if self.factors else ()
-        numbers = self.in_file(rows) if self.in_file else rows
+        first, count = piece.start // columns, piece.size // columns
+        offset, row_bytes = self.offset, nbytes(self.stored, columns)
+        numbers, factors = None, tuple[Floats, ...]()
+        if self.in_file or self.factors:
+            rows = np.arange(first, first + count, dtype=np.int64)
+            numbers = self.in_file(rows) if self.in_file else rows
+            factors = self.factors(rows) if self.factors else ()
+        else:
+            offset += first * row_bytes
         multiple = max(fewest_rows, _FEWEST_ROWS_FOR_A_PRODUCT if factors else 1)
         step = max(_STEP_WEIGHTS // columns // multiple, 1) * multiple
-        layout = self.offset, self.stored, nbytes(self.stored, columns), columns, step, numbers
+        layout = offset, self.stored, row_bytes, columns, step, count, numbers
 
         def with_file(number: int) -> Result:
             return use(_kernels.RowReader(backend(), number, *layout, *factors))

@@ -5,7 +5,7 @@ its output has gain² + bias², and a matrix's output has its squared rows weigh
 """
 
 import threading
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ..model.tensor import LazyTensor, TensorInfo
 from ..model.views import sliced
 from ..qtype import INTEGERS
 
-_SHORTCUT_SCALE = 16  # of the pieces that the extension reads by itself
+_SHORTCUT_SCALE = 32  # of the pieces that the extension reads by itself
 _VALUES_KEPT = 1 << 22  # of finished estimates; those of a large model's experts would exceed it
 
 
@@ -35,6 +35,7 @@ class Estimator:
         self._embedding_is_output = model.tied and predicts_tokens(model)
         self._started: dict[str, tuple[Floats, SharedJobs]] = {}
         self._finished: dict[str, Floats] = {}
+        self._values_kept = 0
         self._lock = threading.Lock()
 
     def covers(self, tensor: TensorInfo) -> bool:
@@ -76,10 +77,12 @@ class Estimator:
         jobs.finish()
         with self._lock, np.errstate(all="ignore"):
             self._started.pop(tensor.name, None)
-            estimate = self._finished.pop(tensor.name, energies.prod(axis=0))
-            while sum(kept.size for kept in self._finished.values()) > _VALUES_KEPT:
-                del self._finished[next(iter(self._finished))]
-            return self._finished.setdefault(tensor.name, estimate)
+            if tensor.name not in self._finished:
+                while self._values_kept > _VALUES_KEPT:
+                    self._values_kept -= self._finished.pop(next(iter(self._finished))).size
+                self._finished[tensor.name] = reduce(np.multiply, energies)
+                self._values_kept += energies[0].size
+            return self._finished[tensor.name]
 
     def _start_reading(self, tensor: TensorInfo) -> tuple[Floats, SharedJobs]:
         matrices = self._matrices_before(tensor)

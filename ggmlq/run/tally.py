@@ -24,14 +24,15 @@ class Tally:
 
     def add(self, task: Task, outcomes: Sequence[Outcome]) -> None:
         """In the tasks' order. The entry is replaced whole, so Ctrl-C cannot leave half of it."""
-        before = self.tensors.get(task.tensor) or Finished(0, [Outcome() for _ in outcomes])
-        sums = [Outcome() for _ in outcomes]
-        for total, older, newer in zip(sums, before.outcomes, outcomes, strict=True):
-            total.add(older)
-            total.add(newer)
+        before, sums = self.tensors.get(task.tensor), list(outcomes)
+        if before:
+            sums = [Outcome() for _ in outcomes]
+            for total, older, newer in zip(sums, before.outcomes, outcomes, strict=True):
+                total.add(older)
+                total.add(newer)
         end = task.piece.start + task.piece.size
         self.tensors[task.tensor] = Finished(end, sums)
-        self.weights += end - before.weights
+        self.weights += end - (before.weights if before else 0)
 
     def outcome(self, tensor: int, plan: int) -> Outcome:
         return self.tensors[tensor].outcomes[plan] if tensor in self.tensors else Outcome()

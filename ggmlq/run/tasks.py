@@ -21,7 +21,10 @@ from ..planning.plan import Decision, Plan
 from ..qtype import CODEBOOKS, nbytes
 
 _TENSORS_KEPT = 4
-_OUTPUT_BITS_PER_PIECE_WEIGHT = 72  # 4.5 MiB, or 16 times the usual weights as Q4_K
+# Encoding a piece empties the caches, after which Python is ten times as slow. So tensors that
+# need little preparation get it together, which leaves the GIL free for more threads.
+_PREPARED_TOGETHER = 64
+_OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB, or 32 times the usual weights as Q4_K
 _SLOW_SCALE = 4
 _STREAM_SCALE = 4  # each piece is a request
 _AT_ONCE = nullcontext()
@@ -67,21 +70,21 @@ class TaskEncoder:
             plan.check_inputs(inputs)
             for decision in plan.decisions:
                 self._decisions.setdefault(decision.index, []).append(decision)
-        self._conversions = Recent(_TENSORS_KEPT)
         self.streams = inputs.spec.source.stream
+        self._shortcuts = {index: self._shortcut(index) for index in self._decisions}
+        self._slowly_estimated = set(filter(self._has_slow_estimate, self._decisions))
+        quick = list(filter(self._is_quick_to_prepare, self._decisions))
+        self._groups = [
+            quick[at : at + _PREPARED_TOGETHER] for at in range(0, len(quick), _PREPARED_TOGETHER)
+        ]
+        self._group_of = {index: n for n, group in enumerate(self._groups) for index in group}
+        self._conversions, self._group_conversions = Recent(_TENSORS_KEPT), Recent(2)
         self.supplied: dict[tuple[int, Aid], Floats] = {}  # by another process
 
     def tasks(self) -> Iterator[Task]:
         """In the first plan's order. Listing them reads nothing."""
-        for index, decisions in self._decisions.items():
-            tensor = decisions[0].tensor
-            weighted = any(decision.importance for decision in decisions)
-            by_matrix = weighted and tensor.experts > 1
-            scale = self._piece_scale(decisions[0])
-            if any(decision.feedback for decision in decisions):
-                parts = row_bands(tensor.shape, FEEDBACK_ROWS, by_matrix=by_matrix, scale=scale)
-            else:
-                parts = pieces(tensor.shape, by_matrix=by_matrix, scale=scale)
+        cuts = [(index, self._cut(index)) for index in self._decisions]
+        for index, parts in cuts:
             for piece in parts:
                 yield Task(index, piece)
 
@@ -91,7 +94,7 @@ class TaskEncoder:
         """One result for each plan. `turn` is held while encoding, and not while fetching."""
         tensor = self._model.tensors[task.tensor]
         conversions = self._conversions_of(task.tensor)
-        shortcut = self._shortcut(task.tensor)
+        shortcut = self._shortcuts[task.tensor]
         if shortcut:
             with turn:
                 found = shortcut.encode(conversions[0], task.piece)
@@ -116,7 +119,7 @@ class TaskEncoder:
         decisions = self._decisions[index]
         needed = {
             Aid.IMATRIX: any(decision.importance is Origin.IMATRIX for decision in decisions),
-            Aid.ESTIMATE: self._has_slow_estimate(index),
+            Aid.ESTIMATE: index in self._slowly_estimated,
             Aid.CORRELATIONS: any(decision.feedback for decision in decisions),
         }
         return [aid for aid in Aid if needed[aid]]
@@ -124,7 +127,7 @@ class TaskEncoder:
     def slow_estimates(self, first: int) -> list[int]:
         """The tensors that have one, in the tasks' order, from this tensor on."""
         order = list(self._decisions)
-        return list(filter(self._has_slow_estimate, order[order.index(first) :]))
+        return [index for index in order[order.index(first) :] if index in self._slowly_estimated]
 
     def load(self, index: int, aid: Aid) -> Floats:
         tensor = self._model.tensors[index]
@@ -144,18 +147,36 @@ class TaskEncoder:
         decision, *others = self._decisions[index]
         return self._model.tensors[index].file_rows if decision.converts and not others else None
 
+    def _is_quick_to_prepare(self, index: int) -> bool:
+        measured = any(d.importance is Origin.IMATRIX for d in self._decisions[index])
+        return not (measured or self.streams or index in self._slowly_estimated)
+
+    def _cut(self, index: int) -> Iterator[Piece]:
+        decisions = self._decisions[index]
+        tensor, scale = decisions[0].tensor, self._piece_scale(decisions[0])
+        by_matrix = tensor.experts > 1 and any(decision.importance for decision in decisions)
+        if any(decision.feedback for decision in decisions):
+            return row_bands(tensor.shape, FEEDBACK_ROWS, by_matrix=by_matrix, scale=scale)
+        return pieces(tensor.shape, by_matrix=by_matrix, scale=scale)
+
     def _piece_scale(self, decision: Decision) -> int:
         """With the shortcut, only a piece's output is held; but Ctrl-C waits for it."""
-        if not self._shortcut(decision.index):
+        if not self._shortcuts[decision.index]:
             return _STREAM_SCALE if self.streams else 1
         slow = decision.qtype in CODEBOOKS or decision.feedback or self._plans[0].effort == "best"
         by_memory = int(_OUTPUT_BITS_PER_PIECE_WEIGHT / decision.qtype.bits_per_weight)
         return min(by_memory, _SLOW_SCALE) if slow else by_memory
 
     def _conversions_of(self, index: int) -> list[Conversion]:
-        if self._has_slow_estimate(index) and (index, Aid.ESTIMATE) not in self.supplied:
+        if index in self._group_of:
+            group = self._group_of[index]
+            return self._group_conversions.get(group, partial(self._prepare_group, group))[index]
+        if index in self._slowly_estimated and (index, Aid.ESTIMATE) not in self.supplied:
             self._importances.estimator.finish_reading(self._model.tensors[index])
         return self._conversions.get(index, partial(self._prepare, index))
+
+    def _prepare_group(self, group: int) -> dict[int, list[Conversion]]:
+        return {index: self._prepare(index) for index in self._groups[group]}
 
     def _prepare(self, index: int) -> list[Conversion]:
         tensor, decisions = self._model.tensors[index], self._decisions[index]
