@@ -4,6 +4,7 @@ An imatrix holds the mean square of each matrix's inputs. Taking a norm's input 
 its output has gain² + bias², and a matrix's output has its squared rows weighted by that.
 """
 
+import math
 import threading
 from functools import partial, reduce
 
@@ -12,7 +13,7 @@ import numpy as np
 from ..encoding.array_checks import Floats
 from ..encoding.backends import backend
 from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces
-from ..encoding.sharing import SharedJobs
+from ..encoding.sharing import Recent, SharedJobs
 from ..families.naming import EMBEDDINGS, OUTPUT
 from ..families.registry import family_of, predicts_tokens
 from ..model.model import LazyModel
@@ -22,6 +23,7 @@ from ..model.views import sliced
 from ..qtype import INTEGERS
 
 _SHORTCUT_SCALE = 32  # of the pieces that the extension reads by itself
+_NORMS_KEPT = 32  # several matrices follow each
 _VALUES_KEPT = 1 << 22  # of finished estimates; those of a large model's experts would exceed it
 
 
@@ -36,6 +38,7 @@ class Estimator:
         self._started: dict[str, tuple[Floats, SharedJobs]] = {}
         self._finished: dict[str, Floats] = {}
         self._values_kept = 0
+        self._norms_outputs = Recent(_NORMS_KEPT)
         self._lock = threading.Lock()
 
     def covers(self, tensor: TensorInfo) -> bool:
@@ -52,15 +55,18 @@ class Estimator:
         return squares
 
     def _from_white_noise(self, tensor: TensorInfo) -> Floats:
+        norm = self._norm_before(tensor)
+        if norm is None:
+            return self.finish_reading(tensor)
+        return self._norms_outputs.get(norm, partial(self._output_of, norm))
+
+    def _output_of(self, norm: LazyTensor) -> Floats:
         with np.errstate(all="ignore"):
-            if norm := self._norm_before(tensor):
-                squares = np.square(norm.read_floats())
-                bias = self._beside(norm, norm.tags.part.removesuffix("weight") + "bias")
-                if bias and bias.shape == norm.shape:
-                    squares += np.square(bias.read_floats())
-            else:
-                squares = self.finish_reading(tensor)
-        return squares if np.isfinite(squares).all() else np.ones_like(squares)
+            squares = np.square(norm.read_floats())
+            bias = self._beside(norm, norm.tags.part.removesuffix("weight") + "bias")
+            if bias and bias.shape == norm.shape:
+                squares += np.square(bias.read_floats())
+        return _usable(squares)
 
     def reads_matrices(self, tensor: TensorInfo) -> bool:
         """Then the estimate is slow, and all threads that wait for it should `finish_reading`."""
@@ -80,7 +86,7 @@ class Estimator:
             if tensor.name not in self._finished:
                 while self._values_kept > _VALUES_KEPT:
                     self._values_kept -= self._finished.pop(next(iter(self._finished))).size
-                self._finished[tensor.name] = reduce(np.multiply, energies)
+                self._finished[tensor.name] = _usable(reduce(np.multiply, energies))
                 self._values_kept += energies[0].size
             return self._finished[tensor.name]
 
@@ -117,6 +123,10 @@ class Estimator:
         outputs = (*tensor.shape[-3:-2], tensor.columns)
         fit = all(m.shape[:-1] == outputs and self._norm_before(m) for m in found)
         return found if fit else []
+
+
+def _usable(squares: Floats) -> Floats:
+    return squares if math.isfinite(squares.max()) else np.ones_like(squares)
 
 
 def _row_energies(matrix: LazyTensor, inputs: Floats, out: Floats, piece: Piece) -> None:
