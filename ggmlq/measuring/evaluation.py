@@ -11,7 +11,7 @@ from .divergence import compress, cosine, expand, kl_divergence, log_probabiliti
 from .generation import chunk_shape, write_chunks
 from .prompts import FOR_EVALUATION
 from .runner import Floats, ModelFile, Runner, Tokens
-from .texts import Text, as_llama_perplexity_reads, cut_into_chunks, python_manual
+from .texts import Text, cut_into_chunks, python_manual
 
 Numbers = NDArray[np.float64]
 
@@ -54,7 +54,7 @@ def choose_chunks(
         tally.expect(shape.tokens)
         runner.prepare(sequences=shape.sequences)
         return None, write_chunks(runner, FOR_EVALUATION, shape, tally.add)
-    text = as_llama_perplexity_reads(text or python_manual(1))
+    text = text or python_manual(1)
     size = min(runner.chunk_size, _PASSAGE if runner.embeds else tokens)
     return text.name, cut_into_chunks(runner, [text], tokens, size)
 

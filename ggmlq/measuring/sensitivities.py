@@ -1,15 +1,18 @@
 """How much each matrix matters: the divergence that a unit of its relative squared error causes.
 
 A probe runs a text with noise on some matrices. One probe of each kind of matrix, on a long text,
-gives the kind's total. Short probes of single layers then share that total out.
+gives the kind's total, and short probes of single layers share that out. A short text overrates the
+early layers, so more long probes then correct the total of each band of layers.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..containers.calibration import MeasuredInput
+from ..model.tags import Role
 from ..model.tensor import LazyTensor
 from .child import Tally
 from .divergence import cosine, kl_divergence
@@ -25,16 +28,21 @@ _MOST_POWER = 16.0
 _MOST_DIVERGENCE = 0.25  # beyond this the model does not either
 _AIMED_DIVERGENCE = 0.03
 _LEAST_SHARE = 0.1  # of its kind's median: a short text can miss what a layer does
+_TRUST = 0.7  # the power to which shares are raised, since so few tokens exaggerate them
+_BANDS = 4
+_ATTENTION = (Role.Q, Role.K, Role.V, Role.QKV, Role.O)
 
 
 @dataclass(frozen=True)
 class Probes:
     kinds: list[list[list[LazyTensor]]]  # by kind, then by the group that one probe disturbs
+    bands: list[list[LazyTensor]]
     long: int
 
     @property
     def tokens(self) -> int:
-        return sum(self.long + (_SHORT * len(kind) if len(kind) > 1 else 0) for kind in self.kinds)
+        short = sum(len(kind) for kind in self.kinds if len(kind) > 1)
+        return self.long * (len(self.kinds) + len(self.bands)) + _SHORT * short
 
 
 def plan_probes(matrices: Sequence[LazyTensor], calibrated_tokens: int) -> Probes:
@@ -44,7 +52,20 @@ def plan_probes(matrices: Sequence[LazyTensor], calibrated_tokens: int) -> Probe
     budget = int(_SHARE_OF_TOKENS * calibrated_tokens) // max(len(by_kind), 1)
     long = min(max(budget // 3, _SHORTEST_LONG), _LONGEST)
     groups = (budget - long) // _SHORT
-    return Probes([_grouped(kind, groups) for kind in by_kind.values()], long)
+    kinds = [_grouped(kind, groups) for kind in by_kind.values()]
+    layered = [tensor for kind in kinds if len(kind) > 1 for group in kind for tensor in group]
+    return Probes(kinds, _bands(layered), long)
+
+
+def _bands(matrices: list[LazyTensor]) -> list[list[LazyTensor]]:
+    """Runs of layers, with their attention apart from the rest."""
+    layers = 1 + max((tensor.tags.layer or 0 for tensor in matrices), default=0)
+    bands: dict[tuple[str, int, bool], list[LazyTensor]] = {}
+    for tensor in matrices:
+        tags = tensor.tags
+        key = (tags.stack, _BANDS * (tags.layer or 0) // layers, tags.role in _ATTENTION)
+        bands.setdefault(key, []).append(tensor)
+    return list(bands.values())
 
 
 def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
@@ -100,28 +121,52 @@ def measure_sensitivities(
     measured = {name: known for known in inputs for name in known.matrices}
     runner.prepare(watched=True)
     long, short = (_Text(runner, _varied(chunks, size)) for size in (probes.long, _SHORT))
-    if early := [t for kind in probes.kinds for t in kind[0] if t.tags.layer == 0]:
+    matrices = [tensor for kind in probes.kinds for group in kind for tensor in group]
+    noises = {tensor.name: noise_of(tensor, measured.get(tensor.name)) for tensor in matrices}
+    if early := [tensor for tensor in matrices if tensor.tags.layer == 0]:
         for text in (long, short):
-            text.find_floor({early[0].name: noise_of(early[0], measured.get(early[0].name))})
+            text.find_floor(_of(early[:1], noises))
 
-    sensitivities = {}
+    divergences: dict[str, float] = {}
     for kind in probes.kinds:
-        noises = {t.name: noise_of(t, measured.get(t.name)) for group in kind for t in group}
-        total = long.response(noises, _MOST_POWER / len(noises) ** 0.5)
+        members = _of([tensor for group in kind for tensor in group], noises)
+        total = long.response(members, _MOST_POWER / len(members) ** 0.5)
         tally.add(probes.long)
-        shares = np.ones(len(kind))
-        for index, group in enumerate(kind if len(kind) > 1 else []):
-            expected = total * len(group) / len(noises)
+        shares = _shares(short, [_of(group, noises) for group in kind], total, tally)
+        divergences.update(zip(members, (total * shares).tolist(), strict=True))
+    for band in probes.bands:
+        _correct(divergences, long, _of(band, noises))
+        tally.add(probes.long)
+    ratios = {name: d / (noises[name].relative_error or np.inf) for name, d in divergences.items()}
+    return {name: ratio for name, ratio in ratios.items() if 1e-30 < ratio < 1e30}
+
+
+def _of(tensors: Sequence[LazyTensor], noises: Mapping[str, Noise]) -> dict[str, Noise]:
+    return {tensor.name: noises[tensor.name] for tensor in tensors}
+
+
+def _shares(
+    text: _Text, groups: list[dict[str, Noise]], total: float, tally: Tally
+) -> NDArray[np.float64]:
+    """Each matrix's part of its kind's total."""
+    sizes = [len(group) for group in groups]
+    responses = np.ones(len(groups))
+    if len(groups) > 1:
+        for index, group in enumerate(groups):
+            expected = total * len(group) / sum(sizes)
             power = min(_AIMED_DIVERGENCE / (expected or 1), _MOST_POWER)
-            shares[index] = short.response({t.name: noises[t.name] for t in group}, power)
-            shares[index] /= len(group)
+            responses[index] = text.response(group, power) / len(group)
             tally.add(_SHORT)
-        shares = np.repeat(shares, [len(group) for group in kind])
-        shares = np.maximum(shares, _LEAST_SHARE * np.median(shares))
-        for (name, noise), share in zip(noises.items(), shares.tolist(), strict=True):
-            if total * share > 0 and noise.relative_error > 0:
-                sensitivities[name] = total * share / float(shares.sum()) / noise.relative_error
-    return {name: value for name, value in sensitivities.items() if 1e-30 < value < 1e30}
+    shares = np.repeat(responses, sizes)
+    shares = np.maximum(shares, _LEAST_SHARE * np.median(shares)) ** _TRUST
+    return shares / (float(shares.sum()) or 1)
+
+
+def _correct(divergences: dict[str, float], text: _Text, band: Mapping[str, Noise]) -> None:
+    found = text.response(band, _MOST_POWER / len(band) ** 0.5)
+    if assumed := sum(divergences[name] for name in band):
+        for name in band:
+            divergences[name] *= found / assumed
 
 
 def _varied(chunks: Sequence[Tokens], size: int) -> Tokens:

@@ -13,7 +13,6 @@ from .runner import Runner, Tokens
 
 MOST_BYTES = 1 << 30
 _CHARACTERS_PER_TOKEN = 16  # more than any usual text takes
-_ESCAPE = re.compile(r"""\\([nrt'"\\]|x[0-7][0-9A-Fa-f])""")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -98,18 +97,6 @@ def python_manual(half: int) -> Text:
     blocks = (block for topic in topics.values() for block in re.split(r"\n\s*\n", topic))
     paragraphs = dict.fromkeys(" ".join(block.split()) for block in blocks if len(block) > 150)
     return Text("the Python manual", "\n\n".join(list(paragraphs)[half::2]))
-
-
-def as_llama_perplexity_reads(text: Text) -> Text:
-    """It resolves backslash escapes, which moves the ends of all later chunks."""
-
-    def resolve(match: re.Match[str]) -> str:
-        escape = match[1]
-        if escape[0] == "x":
-            return chr(int(escape[1:], 16))
-        return {"n": "\n", "r": "\r", "t": "\t"}.get(escape, escape)
-
-    return Text(text.name, _ESCAPE.sub(resolve, text.content.removesuffix("\n")))
 
 
 def cut_into_chunks(runner: Runner, texts: Sequence[Text], tokens: int, size: int) -> list[Tokens]:

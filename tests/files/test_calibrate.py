@@ -123,7 +123,7 @@ def test_sensitivities_predict_what_quantizing_one_matrix_does(text):
     # In a random model, attention fades along a text: probes and scores would see different ones.
     for layer in (0, 1):
         tensors[f"blk.{layer}.attn_output.weight"] /= 100
-    tensors["blk.0.ffn_down.weight"] /= 4
+    tensors["blk.0.ffn_down.weight"] /= 8
     calibrated((tensors, metadata), text=[text] * 8, tokens=8192)
     found, numbers = (table_in("out.gguf", name) for name in ("sensitivities", "correlations"))
     arrays, predicted = arrays_in("out.gguf"), []

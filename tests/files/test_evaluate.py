@@ -26,7 +26,7 @@ def with_quants(model, *targets):
 
 
 def test_it_agrees_with_llama_perplexity():
-    """From a checkpoint, and on source code, whose backslashes llama-perplexity resolves."""
+    """From a checkpoint, and on source code, whose backslashes must stay as they are."""
     original, text = real_file("smollm2-bf16.gguf"), real_file("code.txt")
     quantize_file(original, "q.gguf", "q4_0")
     common = ("-c", 512, "-b", 512, "--chunks", 2, "-t", 1, "--kl-divergence-base", "logits")

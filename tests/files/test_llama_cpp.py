@@ -76,7 +76,9 @@ def test_mixtures_of_real_models(name, with_imatrix):
 )  # fmt: skip
 def test_flags_choose_the_same_types(cli, flags, tied):
     write_gguf("in.gguf", *transformer(layers=16, tied=tied, hollow=True))
-    for preset in ("q4_k_m", "q2_k", "f16", "copy"):
+    # That build ignores --tensor-type under a float preset; ggmlq applies it, as later ones do.
+    floats = () if "--tensor-type" in flags else ("f16",)
+    for preset in ("q4_k_m", "q2_k", *floats, "copy"):
         report = json.loads(cli("quantize --dry-run --json in.gguf", preset, flags).out)
         ours = [tensor["qtype"] for tensor in report["tensors"]]
         assert ours == [qtype for _, qtype in their_types("in.gguf", preset, *flags.split())], (
