@@ -15,6 +15,7 @@ from .runner import ModelFile
 Floats = NDArray[np.float32]
 
 _ROWS_AT_ONCE = 256  # fewer would make the sketch's products wait for memory
+_LAST_NORM = "result_norm"  # llama.cpp's name for the output matrix's input
 
 
 class _Input:
@@ -61,16 +62,19 @@ class Activations(Watcher):
 
     def __init__(self, matrices: Collection[str], file: ModelFile) -> None:
         self._matrices, self._file = matrices, file
+        self.skips_logits = False  # which are a quarter of a small model's work
         self._inputs: dict[str, _Input] = {}  # under the first matrix that was seen to use each
         self._known: set[str] = set()
         self._by_address: dict[tuple[str, int, int], _Input] = {}
+        self._head: _Input | None = None  # known from the second run on
 
     def next_graph(self) -> None:
         self._by_address.clear()
+        self.has_seen_enough = False
 
     def wants(self, node: Node) -> bool:
         if not node.is_product:
-            return False
+            return self._head is not None and node.name == _LAST_NORM
         weight = node.source(0)
         name = weight.name
         if name in self._matrices and name not in self._known:
@@ -84,10 +88,17 @@ class Activations(Watcher):
         return name in self._inputs
 
     def sees(self, node: Node) -> None:
+        if self._head is not None and not node.is_product:
+            outputs = node.read().astype(np.float32, copy=False)
+            self._head.waiting.append(outputs.reshape(-1, outputs.shape[-1]))
+            self.has_seen_enough = True
+            return
         known = self._inputs[node.source(0).name]
         inputs = node.source(1).read().astype(np.float32, copy=False)
         if len(known.sums) == 1:
             known.waiting.append(inputs.reshape(-1, inputs.shape[-1]))
+            if self.skips_logits and node.source(1).name == _LAST_NORM:
+                self._head = known
         elif node.operation == "MUL_MAT_ID":
             known.add_routed(inputs[0], node.source(2).read()[0, 0])
         else:

@@ -45,6 +45,7 @@ def calibrate(file: ModelFile, texts: Sequence[Text], tokens: int, tally: Tally)
 
         if chunks:
             runner.prepare(watched=True)
+            activations.skips_logits = runner.can_write
             for chunk in chunks:
                 runner.run(chunk)
                 after_run(len(chunk))

@@ -120,6 +120,8 @@ class Node:
 
 
 class Watcher(ABC):
+    has_seen_enough = False  # so the rest of this run is skipped
+
     def next_graph(self) -> None:  # noqa: B027
         """The addresses of the nodes seen so far are about to be used again."""
 

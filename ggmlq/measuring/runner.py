@@ -166,7 +166,7 @@ class Runner:
             self.watcher.sees(node)
         except Exception as error:  # it cannot pass through C
             self._failure = error
-        return self._failure is None
+        return self._failure is None and not self.watcher.has_seen_enough
 
     def forget(self) -> None:
         if memory := self._llama.llama_get_memory(self._context):
