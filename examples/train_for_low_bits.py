@@ -1,6 +1,7 @@
 """Train distilgpt2 for Q2_K on a CPU, by distilling from its float self, and measure the gain.
 
-pip install "ggmlq[torch,llama]" transformers
+It needs transformers, and the `torch` and `llama` extras.
+
 python train_for_low_bits.py TRAINING_TEXT OTHER_TEXT FOLDER
 """
 

@@ -73,7 +73,9 @@ def _wide_encoding(start: bytes) -> str | None:
     ):
         units = np.frombuffer(start, dtype, len(start) // np.dtype(dtype).itemsize)
         blanks = np.count_nonzero((units == 32) | (units == 10))
-        if units.all() and units.max(initial=0) < 0x110000 and blanks > len(units) // 200:
+        # In a narrow text with stray NULs, most spaces lie outside such units.
+        enough = blanks > max(len(units) // 200, start.count(b" ") // 4)
+        if enough and units.all() and units.max(initial=0) < 0x110000:
             return encoding
     return None
 

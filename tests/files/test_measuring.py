@@ -84,6 +84,12 @@ def test_other_scripts(content, encoding):
     assert read_text_file("a.txt").content == 20 * content
 
 
+def test_lines_that_end_in_a_nul_are_not_taken_for_utf_16():
+    content = 20 * ("Some words. " * 10 + "\0\n.")
+    Path("a.txt").write_bytes(content.encode())
+    assert read_text_file("a.txt").content == content
+
+
 def test_a_text_that_was_cut_within_a_character_is_still_unicode():
     Path("a.txt").write_bytes(RUSSIAN.encode()[:-3])
     assert read_text_file("a.txt").content == RUSSIAN[:-3] + "\ufffd"
