@@ -31,7 +31,7 @@ from .tables import print_table
 
 PARTS = ("calibrated", "imatrix", "plain", "tokens", "cost")
 PRESETS = ("IQ2_M", "Q2_K", "Q3_K_M", "Q4_K_M")
-TOKENS = (512, 2048, 8192, None)
+TOKENS = (2048, 8192, None, 32768)
 
 
 class Row(NamedTuple):
