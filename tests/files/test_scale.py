@@ -138,11 +138,11 @@ def test_an_adapter_factor_is_read_once_however_many_pieces_need_it(tmp_path, mo
 
 
 def test_importance_is_not_estimated_while_other_threads_wait_for_a_task(model, monkeypatch):
-    """Two estimates meet, which they could not under the queue's lock."""
+    """Two estimates that read matrices meet, which they could not under the queue's lock."""
     meeting, estimate = threading.Barrier(2, timeout=20), Estimator.inputs
 
     def inputs(self, tensor):
-        if tensor.name in ("blk.0.attn_k.weight", "blk.0.attn_q.weight"):
+        if tensor.name in ("blk.0.ffn_down.weight", "blk.1.ffn_down.weight"):
             meeting.wait()
         return estimate(self, tensor)
 
