@@ -38,10 +38,7 @@ def ship(label: str) -> Path:
 
 
 def log_probabilities(which: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
-    """bfloat16 is too coarse for the logits. On a CPU without it, leave autocast out."""
-    with torch.autocast("cpu", torch.bfloat16):
-        hidden = which.transformer(batch).last_hidden_state[0]
-    return which.lm_head(hidden.float()).log_softmax(-1)
+    return which(batch).logits[0].log_softmax(-1)
 
 
 untrained = ship("untrained")

@@ -24,8 +24,8 @@ _TENSORS_KEPT = 4
 # Encoding a piece empties the caches, after which Python is ten times as slow. So tensors that
 # need little preparation get it together, which leaves the GIL free for more threads.
 _PREPARED_TOGETHER = 64
-_OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB, or 32 times the usual weights as Q4_K
-_SLOW_SCALE = 4
+_OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB
+_QUICK_SCALE, _SLOW_SCALE = 40, 4
 _STREAM_SCALE = 4  # each piece is a request
 _AT_ONCE = nullcontext()
 
@@ -165,7 +165,7 @@ class TaskEncoder:
             return _STREAM_SCALE if self.streams else 1
         slow = decision.qtype in CODEBOOKS or decision.feedback or self._plans[0].effort == "best"
         by_memory = int(_OUTPUT_BITS_PER_PIECE_WEIGHT / decision.qtype.bits_per_weight)
-        return min(by_memory, _SLOW_SCALE) if slow else by_memory
+        return min(by_memory, _SLOW_SCALE if slow else _QUICK_SCALE)
 
     def _conversions_of(self, index: int) -> list[Conversion]:
         if index in self._group_of:

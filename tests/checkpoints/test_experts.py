@@ -446,6 +446,6 @@ def peak_memory(form, folder, out, experts):
 
 @pytest.mark.parametrize("form", ["one by one", "fused", "mxfp4"])
 def test_no_stack_is_held_in_memory(form, folder, out):
-    # The first run imports, and 16 experts fill the largest piece that a task takes.
-    _, few, many = (peak_memory(form, folder, out, n) for n in (2, 16, 40))
+    # The first run imports, and 32 experts fill the largest piece that a task takes.
+    _, few, many = (peak_memory(form, folder, out, n) for n in (2, 32, 64))
     assert many < few + (2 << 20)
