@@ -8,7 +8,7 @@
     tokens       ggmlq alone, by the number of tokens that it calibrates on
     cost         the CPU time of calibrating, beside llama-imatrix's
 
-The first part takes about 100 CPU minutes and 15 GB of disk, mostly for SmolLM2-1.7B.
+The first part takes about three CPU hours and 15 GB of disk, mostly for SmolLM2-1.7B.
 Calibrations and the peer's results are kept, and a file is judged again only if it changed.
 """
 
