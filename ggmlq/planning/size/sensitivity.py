@@ -1,8 +1,7 @@
 """How much each tensor matters: the KL divergence that a unit of its relative squared error causes.
 
-The output matrix's follows from its weights. The others' are by role and layer, rounded from what
-calibrating measures in SmolLM2-1.7B, SmolLM2-135M and GPT-2, and from the Fisher information of the
-last two. They agree on a role to within a factor of about three.
+The output matrix's follows from its weights. The others' are by role, rounded from the Fisher
+information of GPT-2 and SmolLM2, which agree on them to within a factor of about two.
 """
 
 import math
@@ -21,16 +20,13 @@ from .samples import sample_of
 
 # Of all the tensors of a role together.
 _BY_ROLE = {
-    Role.Q: 1.2, Role.K: 1.7, Role.V: 1.7, Role.O: 0.7, Role.GATE: 1.5, Role.UP: 2.0, Role.DOWN: 2.3
+    Role.Q: 1.0, Role.K: 1.1, Role.V: 2.3, Role.O: 0.8, Role.GATE: 1.3, Role.UP: 2.0, Role.DOWN: 2.0
 }  # fmt: skip
-_FUSED_QKV = 4.0
+_FUSED_QKV = 3.5
 _INPUT_EMBEDDING = 0.3
 _USUAL_OUTPUT = 12.0
 # No later layer can make up for the last feed-forward blocks' errors. By distance from the end:
-_LAST_LAYERS = {0: 4.0, 1: 2.0, 2: 1.8, 3: 1.6, 4: 1.4}
-_LAST_ATTENTION_OUTPUT = 3.0
-# Every later layer builds on the first layers' attention.
-_FIRST_LAYERS = {0: 4.0, 1: 3.0, 2: 2.0, 3: 1.5, 4: 1.3}
+_LAST_LAYERS = {0: 4.0, 1: 1.5}
 # Half the mean of 1 - sum(p²), by which noise in the logits becomes divergence.
 _PER_LOGIT_VARIANCE = 0.375
 
@@ -69,19 +65,11 @@ def _guesses(
             return as_input + (_of_output(tensor, estimator) if embedding_is_output else 0)
         of_role = _FUSED_QKV if tags.role is Role.QKV else _BY_ROLE[tags.role]
         value = of_role * _share(tensor) / totals[_pool(tensor)]
-        if tags.layer is None:
-            return value
-        return value * _by_depth(tags.role, tags.layer, last_layers[tags.stack] - tags.layer)
+        if tags.role in (Role.GATE, Role.UP, Role.DOWN) and tags.layer is not None:
+            value *= _LAST_LAYERS.get(last_layers[tags.stack] - tags.layer, 1)
+        return value
 
     return {tensor: sensitivity(tensor) for tensor in tensors}
-
-
-def _by_depth(role: Role, layer: int, layers_after: int) -> float:
-    if role in (Role.GATE, Role.UP, Role.DOWN):
-        return _LAST_LAYERS.get(layers_after, 1)
-    if role is Role.O and layers_after == 0:
-        return _LAST_ATTENTION_OUTPUT
-    return _FIRST_LAYERS.get(layer, 1)
 
 
 def _pool(tensor: LazyTensor) -> Role:
