@@ -158,7 +158,7 @@ static bool fit_codebook(const float *x, const encode_options *options,
         format->largest_d * format->multipliers.highest * format->unit * (float)reach;
     lane_tile tile;
     vi signs[GROUPS];
-    vf d, multipliers[MOST_PARTS];
+    vf d = vf_zero(), multipliers[MOST_PARTS];
     if (!load_lanes(&tile, x, options, format->span, limit)) return false;
     if (!is_shifted(format)) take_signs(&tile, format->signs, signs);
     if (find_exact_scales(&tile, format, &d, multipliers)) {
