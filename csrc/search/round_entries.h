@@ -18,9 +18,9 @@ typedef struct {
     moments moments;
 } group_choice;
 
-/* Rounded, and wrapped to shorts. The second comes out one too low if the first is negative. */
+/* Rounded, and wrapped to shorts. Neither may affect the other: with feedback they are two rows. */
 INLINE vi as_pair(vf first, vf second) {
-    return vi_add(vf_round(first), vi_shl(vf_round(second), 16));
+    return vi_or(vi_and(vf_round(first), vi_splat(0xFFFF)), vi_shl(vf_round(second), 16));
 }
 
 /* Out of 2^15. With less, a weight's levels would all have the same error, and it would get any. */

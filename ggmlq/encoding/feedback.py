@@ -17,8 +17,8 @@ from .backends import backend
 
 # Calibration sees few tokens, so each column's own share of the inputs is raised: by a part of its
 # importance, and by a part of the median's, which keeps huge shifts off nearly silent columns.
-DAMPING = 0.2
-MEDIAN_DAMPING = 0.1
+DAMPING = 0.1
+MEDIAN_DAMPING = 0.05
 # Feedback within a tile disturbs the roundings that its scales were chosen for, and takes time.
 # Below this predicted gain, it gains nothing on held-out inputs.
 LEAST_GAIN_WITHIN_TILE = 1.03

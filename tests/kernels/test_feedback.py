@@ -96,6 +96,14 @@ def test_rows_are_independent_of_pieces_threads_and_neighbours(qtype, monkeypatc
         assert (quantize_array(x, qtype, threads=3, **options) == whole).all()
 
 
+@EACH_TYPE
+def test_rows_that_are_rounded_together_do_not_affect_each_other(qtype):
+    x, options = bell(1024, 256), {"correlations": local_correlations(256), "effort": "fast"}
+    order = np.random.default_rng(0).permutation(len(x))
+    shuffled = quantize_array(x[order], qtype, **options)
+    assert (shuffled == quantize_array(x, qtype, **options)[order]).all()
+
+
 def feedback_digest(qtype):
     options = {"importance": skewed_importance(), "correlations": bell(512, 16) * 8}
     return hashlib.sha256(quantize_array(corner_cases(), qtype, **options)).hexdigest()[:32]
