@@ -79,12 +79,12 @@ class OutputFile:
                     os.lseek(number, offset, os.SEEK_SET)
                     count = os.write(number, rest)
             offset, rest = offset + count, rest[count:] if count < len(rest) else b""
-        start = self._written_back
-        if offset - start >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written, so that the final sync has little left.
+        if offset - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what is new, so that the final sync has little left. It also
+            # frees the pages that the disk has finished, which are cheaper to reuse than fresh ones.
             self._written_back = offset
             with suppress(OSError):
-                os.posix_fadvise(number, start, offset - start, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(number, 0, offset, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         """Every `write` that has returned is then on the disk."""
