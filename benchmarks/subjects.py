@@ -47,7 +47,7 @@ class Subject(NamedTuple):
 
 
 SUBJECTS = {
-    "SmolLM2-1.7B": Subject("smollm2-1.7b-bf16.gguf", 4, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    "SmolLM2-1.7B": Subject("smollm2-1.7b-bf16.gguf", 6, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
     "SmolLM2-135M": Subject("smollm2-bf16.gguf", 6),
     "GPT-2": Subject("gpt2-f16.gguf", 6),
     "pythia-160m": Subject("pythia-160m-f16.gguf", 6, "EleutherAI/pythia-160m"),

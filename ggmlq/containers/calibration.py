@@ -6,7 +6,7 @@ docs/calibration.md describes the format.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,15 @@ class MeasuredInput:
     sums: NDArray[np.float32]  # of squares: (experts, columns)
     counts: NDArray[np.float32]  # of tokens: (experts,)
     correlations: NDArray[np.float16] | None  # (columns, rank)
+    importance: NDArray[np.float32] | None = None  # (columns,), if tokens count unequally
+
+
+class Additions(NamedTuple):
+    """By matrix."""
+
+    correlations: dict[str, LazyTensor]
+    importance: dict[str, LazyTensor]  # in place of the plain means of squares
+    sensitivities: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,8 @@ def lay_out_calibration(path: str, calibration: Calibration) -> FileLayout:
         if measured.correlations is not None:
             arrays[f"correlations.{number}"] = measured.correlations
             factor_numbers.update(dict.fromkeys(measured.matrices, number))
+            if measured.importance is not None:
+                arrays[f"importance.{number}"] = measured.importance
     names = [last_name(path) for path in calibration.datasets]  # the file may be published
     metadata = {
         "general.type": Value.of(Kind.STRING, "imatrix"),
@@ -91,11 +102,11 @@ def read_additions(
     file: InputFile,
     metadata: Mapping[str, Value],
     tensors: Sequence[LazyTensor],
-    columns: Mapping[str, int],
-) -> tuple[dict[str, LazyTensor], dict[str, float]]:
-    """Correlations and sensitivities by matrix. `columns` has the row length of each entry."""
+    shapes: Mapping[str, tuple[int, int]],
+) -> Additions:
+    """`shapes` has each entry's experts and columns."""
     if _VERSION_KEY not in metadata:
-        return {}, {}
+        return Additions({}, {}, {})
     version = metadata[_VERSION_KEY]
     if version.kind is not Kind.U32 or version.decode() == 0:
         raise file.error(f"is corrupt: {_VERSION_KEY} is not a version")
@@ -106,14 +117,15 @@ def read_additions(
         )
 
     by_name = {tensor.name: tensor for tensor in tensors}
-    correlations = {}
+    correlations, importance = {}, {}
     for name, number in _read_table(file, metadata, _CORRELATIONS, Kind.U32).items():
         factor = by_name.get(f"correlations.{number}")
-        if factor is None or name not in columns:
+        if factor is None or name not in shapes:
             raise file.error(f"is corrupt: {quoted(name)} lacks its correlations or its sums")
-        if factor.qtype is not QType.F16 or factor.shape[:-1] != (columns[name],):
+        experts, columns = shapes[name]
+        if factor.qtype is not QType.F16 or factor.shape[:-1] != (columns,):
             raise file.error(
-                f"is corrupt: the correlations of {quoted(name)} must be F16 with {columns[name]} "
+                f"is corrupt: the correlations of {quoted(name)} must be F16 with {columns} "
                 f"rows, not {factor.qtype.name} of shape {factor.shape}"
             )
         if not 0 < factor.columns <= MAX_RANK or factor.size > MAX_FACTOR_VALUES:
@@ -122,12 +134,19 @@ def read_additions(
                 f"rank of 1 to {MAX_RANK} and {MAX_FACTOR_VALUES} values"
             )
         correlations[name] = factor
+        if (weighted := by_name.get(f"importance.{number}")) is not None:
+            if (weighted.qtype, weighted.shape, experts) != (QType.F32, (columns,), 1):
+                raise file.error(
+                    f"is corrupt: importance.{number} must be F32 of shape ({columns},), and "
+                    f"{quoted(name)} a single matrix"
+                )
+            importance[name] = weighted
 
     sensitivities = _read_table(file, metadata, _SENSITIVITIES, Kind.F32)
     for name, value in sensitivities.items():
         if not 0 < value < math.inf:
             raise file.error(f"is corrupt: the sensitivity of {quoted(name)} is {value}")
-    return correlations, sensitivities
+    return Additions(correlations, importance, sensitivities)
 
 
 def _read_table(

@@ -57,15 +57,21 @@ def _read_gguf_form(file: InputFile) -> Imatrix:
         sized = 0 < experts <= total.size <= MAX_ENTRY_VALUES and total.size % experts == 0
         if not (sized and total.qtype is counts[name].qtype is QType.F32):
             raise file.error(f"is corrupt: the sums and counts of {quoted(name)} do not agree")
-    columns = {name: total.size // counts[name].size for name, total in sums.items()}
+    shapes = {name: (n.size, sums[name].size // n.size) for name, n in counts.items()}
+    additions = read_additions(file, metadata, tensors, shapes)
+    entries: dict[str, Callable[[], Floats]] = {
+        name: partial(_means, sums[name], counts[name]) for name in sums
+    }
+    entries.update({name: tensor.read_floats for name, tensor in additions.importance.items()})
     datasets, chunks = metadata.get("imatrix.datasets"), metadata.get("imatrix.chunk_count")
     names = datasets.decode(1) if datasets and datasets.kind is Kind.ARRAY else []
     return Imatrix(
         file.path,
-        {name: partial(_means, sums[name], counts[name]) for name in sums},
+        entries,
         str(names[0]) if names else None,
         chunks.decode() if chunks and chunks.kind is Kind.U32 else 0,
-        *read_additions(file, metadata, tensors, columns),
+        additions.correlations,
+        additions.sensitivities,
     )
 
 

@@ -37,7 +37,7 @@ def calibrate(file: ModelFile, texts: Sequence[Text], tokens: int, tally: Tally)
         matrices = matrices_of(model)
         probes = plan_probes([t for t in matrices if can_disturb(t) and not t.tags.kept], tokens)
         tally.expect(tokens + probes.tokens)
-        runner.watcher = activations = Activations({t.name for t in matrices}, file)
+        runner.watcher = activations = Activations(matrices, file)
 
         def after_run(count: int) -> None:
             activations.digest()

@@ -11,23 +11,25 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 RANK = 128
+# Feedback's time grows with the rank. Attention has few weights, and the most alike inputs.
+ATTENTION_RANK = 256
 _MOST_ROWS_BETWEEN_TURNS = 4096
 _NEGLIGIBLE = 1e-6  # of the largest eigenvalue: float32 cannot resolve less
 
 
 class Sketch:
-    def __init__(self, columns: int) -> None:
-        self._squares = np.zeros(columns)
+    def __init__(self, columns: int, rank: int = RANK) -> None:
+        self.squares = np.zeros(columns)
         self._rows = 0
         self._next_turn = 0
         self._random = np.random.default_rng(columns)
-        self._shape = (columns, max(min(RANK, columns // 2), 1))
+        self._shape = (columns, max(min(rank, columns // 2), 1))
         self._probes = np.zeros(self._shape, np.float32)
         self._product = np.zeros(self._shape, np.float32)
 
     def add(self, inputs: Floats, squares: NDArray[np.float64]) -> None:
         """`inputs` has a row for each token, and `squares` sums the squares of its columns."""
-        self._squares += squares
+        self.squares += squares
         if self._rows >= self._next_turn:
             self._turn()
             self._next_turn = self._rows + min(self._rows // 2, _MOST_ROWS_BETWEEN_TURNS)
@@ -38,7 +40,7 @@ class Sketch:
         """F for the inputs' correlation matrix, strongest direction first; no row longer than 1."""
         norms = self._norms()
         factor, _ = self._principal_factor(norms)
-        true_norms = np.sqrt(self._squares)[:, None]
+        true_norms = np.sqrt(self.squares)[:, None]
         factor *= norms / np.where(true_norms > 0, true_norms, np.inf)
         lengths = np.linalg.norm(factor, axis=1, keepdims=True)
         limit = np.float32(1 - 2**-10)  # leaves room for rounding to float16
@@ -47,8 +49,8 @@ class Sketch:
 
     def _norms(self) -> Floats:
         """A column that has hardly been used would otherwise swamp the rest when it is."""
-        floor = 1e-3 * np.median(self._squares) or 1e-6 * self._squares.max() or 1.0
-        return np.sqrt(np.maximum(self._squares, floor)).astype(np.float32)[:, None]
+        floor = 1e-3 * np.median(self.squares) or 1e-6 * self.squares.max() or 1.0
+        return np.sqrt(np.maximum(self.squares, floor)).astype(np.float32)[:, None]
 
     def _principal_factor(self, norms: Floats) -> tuple[Floats, Floats]:
         """F with orthogonal columns, for inputs scaled to norm 1; and its squared lengths."""

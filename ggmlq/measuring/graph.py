@@ -122,8 +122,8 @@ class Node:
 class Watcher(ABC):
     has_seen_enough = False  # so the rest of this run is skipped
 
-    def next_graph(self) -> None:  # noqa: B027
-        """The addresses of the nodes seen so far are about to be used again."""
+    def next_graph(self, first_tokens: int) -> None:  # noqa: B027
+        """Nodes' addresses are about to be used again. So many leading rows each start a text."""
 
     @abstractmethod
     def wants(self, node: Node) -> bool:

@@ -45,7 +45,9 @@ def noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> Noise:
     scales = _root_mean_squares(rows)[:, None]
     rows /= np.where(scales > 0, scales, np.float32(1))
 
-    sums = np.ones(tensor.columns, np.float32) if measured is None else measured.sums.sum(axis=0)
+    sums = np.ones(tensor.columns, np.float32)
+    if measured is not None:
+        sums = measured.sums.sum(axis=0) if measured.importance is None else measured.importance
     importance = normalised_importance(sums[None])
     qtype = QType.Q4_K if tensor.columns % QType.Q4_K.block_size == 0 else QType.IQ4_NL
     effort, feedback = EFFORTS.index("normal"), None

@@ -211,7 +211,7 @@ class Runner:
             batch.logits[index] = index >= first_output
         self._complaints.clear()
         if self.watcher:
-            self.watcher.next_graph()
+            self.watcher.next_graph(positions.count(0))
         status = function(self._context, batch)
         self._llama.llama_synchronize(self._context)
         if self._failure is not None:

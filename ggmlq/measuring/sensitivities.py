@@ -1,48 +1,45 @@
 """How much each matrix matters: the divergence that a unit of its relative squared error causes.
 
 A probe runs a text with noise on some matrices. One probe of each kind of matrix, on a long text,
-gives the kind's total, and short probes of single layers share that out. A short text overrates the
-early layers, so more long probes then correct the total of each band of layers.
+gives the kind's total, and short probes of single layers share that out.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..containers.calibration import MeasuredInput
-from ..model.tags import Role
 from ..model.tensor import LazyTensor
 from .child import Tally
 from .divergence import cosine, kl_divergence
 from .noise import Disturbance, Noise, noise_of
 from .runner import Runner, Tokens
 
+Doubles = NDArray[np.float64]
+
 _SHARE_OF_TOKENS = 0.3  # of the calibration's, that probing may run
-_SHORT = 32  # tokens in a probe of a layer
+_SHORT = 64  # tokens in a probe of a layer
 _SHORTEST_LONG, _LONGEST = 64, 384  # and in a probe of a kind
 # Noise is amplified to stand out from that of llama.cpp's own rounding. This gives it the power
-# of two bits rather than four, beyond which a matrix no longer responds in proportion.
-_MOST_POWER = 16.0
+# of less than two bits rather than four, beyond which a matrix no longer responds in proportion.
+_MOST_POWER = 48.0
 _MOST_DIVERGENCE = 0.25  # beyond this the model does not either
 _AIMED_DIVERGENCE = 0.03
+_USUAL_SENSITIVITY = 2.0  # of all the matrices of one kind
 _LEAST_SHARE = 0.1  # of its kind's median: a short text can miss what a layer does
-_TRUST = 0.7  # the power to which shares are raised, since so few tokens exaggerate them
-_BANDS = 4
-_ATTENTION = (Role.Q, Role.K, Role.V, Role.QKV, Role.O)
 
 
 @dataclass(frozen=True)
 class Probes:
     kinds: list[list[list[LazyTensor]]]  # by kind, then by the group that one probe disturbs
-    bands: list[list[LazyTensor]]
     long: int
 
     @property
     def tokens(self) -> int:
         short = sum(len(kind) for kind in self.kinds if len(kind) > 1)
-        return self.long * (len(self.kinds) + len(self.bands)) + _SHORT * short
+        return self.long * len(self.kinds) + _SHORT * short
 
 
 def plan_probes(matrices: Sequence[LazyTensor], calibrated_tokens: int) -> Probes:
@@ -52,20 +49,7 @@ def plan_probes(matrices: Sequence[LazyTensor], calibrated_tokens: int) -> Probe
     budget = int(_SHARE_OF_TOKENS * calibrated_tokens) // max(len(by_kind), 1)
     long = min(max(budget // 3, _SHORTEST_LONG), _LONGEST)
     groups = (budget - long) // _SHORT
-    kinds = [_grouped(kind, groups) for kind in by_kind.values()]
-    layered = [tensor for kind in kinds if len(kind) > 1 for group in kind for tensor in group]
-    return Probes(kinds, _bands(layered), long)
-
-
-def _bands(matrices: list[LazyTensor]) -> list[list[LazyTensor]]:
-    """Runs of layers, with their attention apart from the rest."""
-    layers = 1 + max((tensor.tags.layer or 0 for tensor in matrices), default=0)
-    bands: dict[tuple[str, int, bool], list[LazyTensor]] = {}
-    for tensor in matrices:
-        tags = tensor.tags
-        key = (tags.stack, _BANDS * (tags.layer or 0) // layers, tags.role in _ATTENTION)
-        bands.setdefault(key, []).append(tensor)
-    return list(bands.values())
+    return Probes([_grouped(kind, groups) for kind in by_kind.values()], long)
 
 
 def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
@@ -82,10 +66,12 @@ def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
 class _Text:
     """A text to probe with, and what the undisturbed model makes of it."""
 
-    def __init__(self, runner: Runner, tokens: Tokens) -> None:
-        self._runner, self._tokens = runner, tokens
+    def __init__(self, runner: Runner, tokens: Tokens, average: Callable[[Doubles], float]) -> None:
+        self._runner, self._tokens, self._average = runner, tokens, average
+        # With little before them, the first tokens respond unlike the rest, and far more.
+        self._first_scored = 0 if runner.embeds else len(tokens) // 4
         runner.watcher = None
-        self._original = runner.run(tokens).copy()
+        self._original = runner.run(tokens, self._first_scored).copy()
         self._floor = 0.0
 
     def find_floor(self, noises: Mapping[str, Noise]) -> None:
@@ -104,10 +90,20 @@ class _Text:
 
     def _divergence(self, noises: Mapping[str, Noise], power: float) -> float:
         self._runner.watcher = Disturbance(noises, power**0.5)
-        pairs = zip(self._original, self._runner.run(self._tokens), strict=True)
+        disturbed = self._runner.run(self._tokens, self._first_scored)
+        pairs = zip(self._original, disturbed, strict=True)
         if self._runner.embeds:
-            return float(np.mean([1 - cosine(*pair) for pair in pairs]))
-        return float(np.mean([kl_divergence(*pair) for pair in pairs]))
+            return self._average(np.array([1 - cosine(*pair) for pair in pairs]))
+        return self._average(np.array([kl_divergence(*pair) for pair in pairs]))
+
+
+def _mean(divergences: Doubles) -> float:
+    return float(divergences.mean())
+
+
+def _steady_mean(divergences: Doubles) -> float:
+    """A plain mean of so few would hang on the largest one."""
+    return float(np.sqrt(np.maximum(divergences, 0)).mean() ** 2)
 
 
 def measure_sensitivities(
@@ -120,7 +116,8 @@ def measure_sensitivities(
     """A matrix that the model did not respond to is left out."""
     measured = {name: known for known in inputs for name in known.matrices}
     runner.prepare(watched=True)
-    long, short = (_Text(runner, _varied(chunks, size)) for size in (probes.long, _SHORT))
+    long = _Text(runner, _varied(chunks, probes.long), _mean)
+    short = _Text(runner, _varied(chunks, _SHORT), _steady_mean)
     matrices = [tensor for kind in probes.kinds for group in kind for tensor in group]
     noises = {tensor.name: noise_of(tensor, measured.get(tensor.name)) for tensor in matrices}
     if early := [tensor for tensor in matrices if tensor.tags.layer == 0]:
@@ -130,13 +127,11 @@ def measure_sensitivities(
     divergences: dict[str, float] = {}
     for kind in probes.kinds:
         members = _of([tensor for group in kind for tensor in group], noises)
-        total = long.response(members, _MOST_POWER / len(members) ** 0.5)
+        error = float(np.mean([noise.relative_error for noise in members.values()]))
+        total = long.response(members, _power_for(_USUAL_SENSITIVITY * error))
         tally.add(probes.long)
         shares = _shares(short, [_of(group, noises) for group in kind], total, tally)
         divergences.update(zip(members, (total * shares).tolist(), strict=True))
-    for band in probes.bands:
-        _correct(divergences, long, _of(band, noises))
-        tally.add(probes.long)
     ratios = {name: d / (noises[name].relative_error or np.inf) for name, d in divergences.items()}
     return {name: ratio for name, ratio in ratios.items() if 1e-30 < ratio < 1e30}
 
@@ -145,28 +140,22 @@ def _of(tensors: Sequence[LazyTensor], noises: Mapping[str, Noise]) -> dict[str,
     return {tensor.name: noises[tensor.name] for tensor in tensors}
 
 
-def _shares(
-    text: _Text, groups: list[dict[str, Noise]], total: float, tally: Tally
-) -> NDArray[np.float64]:
+def _power_for(expected_divergence: float) -> float:
+    return min(_AIMED_DIVERGENCE / (expected_divergence or 1), _MOST_POWER)
+
+
+def _shares(text: _Text, groups: list[dict[str, Noise]], total: float, tally: Tally) -> Doubles:
     """Each matrix's part of its kind's total."""
     sizes = [len(group) for group in groups]
     responses = np.ones(len(groups))
     if len(groups) > 1:
         for index, group in enumerate(groups):
-            expected = total * len(group) / sum(sizes)
-            power = min(_AIMED_DIVERGENCE / (expected or 1), _MOST_POWER)
+            power = _power_for(total * len(group) / sum(sizes))
             responses[index] = text.response(group, power) / len(group)
             tally.add(_SHORT)
     shares = np.repeat(responses, sizes)
-    shares = np.maximum(shares, _LEAST_SHARE * np.median(shares)) ** _TRUST
+    shares = np.maximum(shares, _LEAST_SHARE * np.median(shares))
     return shares / (float(shares.sum()) or 1)
-
-
-def _correct(divergences: dict[str, float], text: _Text, band: Mapping[str, Noise]) -> None:
-    found = text.response(band, _MOST_POWER / len(band) ** 0.5)
-    if assumed := sum(divergences[name] for name in band):
-        for name in band:
-            divergences[name] *= found / assumed
 
 
 def _varied(chunks: Sequence[Tokens], size: int) -> Tokens:

@@ -18,6 +18,7 @@ from ggmlq.encoding.feedback import Feedback
 from ggmlq.measuring.child import run_in_child
 from ggmlq.measuring.graph import Watcher
 from ggmlq.measuring.runner import ModelFile, Runner
+from ggmlq.measuring.texts import cut_into_chunks, read_text_file
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
 from testkit.peers import run
@@ -115,6 +116,27 @@ def test_a_model_writes_its_own_text(cli):
     )
     assert Path("again.gguf").read_bytes() == Path("out.gguf").read_bytes()
     assert steps == sorted(steps) and steps[0][0] == 0 and steps[-1][0] == steps[-1][1] > 600
+
+
+@peer
+def test_attentions_inputs_favour_first_tokens_and_the_mean(text):
+    tensors, metadata = runnable.decoder()
+    calibrated((tensors, metadata), text=text, tokens=512)
+    arrays, numbers = arrays_in("out.gguf"), table_in("out.gguf", "correlations")
+    weighted = {name for name, number in numbers.items() if f"importance.{number}" in arrays}
+    assert weighted == {f"blk.{layer}.attn_{part}.weight" for layer in (0, 1) for part in "qkv"}
+
+    rows = tensors["token_embd.weight"][run_in_child(first_chunk, "in.gguf", lambda *counts: None)]
+    x = rows / np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
+    x *= tensors["blk.0.attn_norm.weight"]
+    expected = np.square(x).mean(axis=0) + 300 * x[0] ** 2 / len(x) + 2 * x.mean(axis=0) ** 2
+    found = arrays[f"importance.{numbers['blk.0.attn_v.weight']}"]
+    assert found == pytest.approx(expected, rel=0.02)
+
+
+def first_chunk(tally):
+    runner = Runner(ModelFile("in.gguf", "in.gguf", 1))
+    return cut_into_chunks(runner, [read_text_file("text.txt")], 512, 512)[0]
 
 
 @peer

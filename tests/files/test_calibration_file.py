@@ -45,6 +45,15 @@ def test_long_rows_stay_whole_on_any_number_of_threads():
     assert quantized("q4_k", threads=1)[UP] == quantized("q4_k", threads=3)[UP] == expected
 
 
+def test_an_inputs_own_importance_replaces_the_sums():
+    tensors = prepared(*transformer(layers=1, rows=40))
+    stored, keys = calibration(tensors)
+    importance = stored["importance.256"] = np.linspace(1, 50, 256, dtype=np.float32)
+    write_gguf("in.imatrix", stored, keys)
+    expected = encoded(tensors[UP], "q4_k", importance=importance, correlations=factor(256))
+    assert quantized("q4_k")[UP] == expected
+
+
 def test_the_flag_and_the_note(cli):
     prepared(*transformer(layers=1))
     command = "quantize in.gguf out.gguf q4_k_m --imatrix in.imatrix"
@@ -107,13 +116,17 @@ def test_size_targets_spend_less_where_feedback_removes_more():
         ({"correlations.256": factor(256, 0)}, "rank of 1 to 512"),
         ({"correlations.256": factor(256) * 2}, "longer than 1"),
         ({"correlations.256": factor(256) * np.nan}, "not finite"),
+        ({"importance.256": np.ones(255, np.float32)}, "must be F32 of shape"),
+        ({"importance.256": np.ones(256, np.float16)}, "must be F32 of shape"),
+        ({"importance.256": np.full(256, -1, np.float32)}, "negative"),
+        ({"importance.256": np.full(256, np.nan, np.float32)}, "finite"),
     ],
 )
 def test_a_damaged_file_is_refused_even_in_a_dry_run(change, words):
     tensors, metadata = transformer(layers=1)
     write_gguf("in.gguf", tensors, metadata)
     stored, keys = calibration(tensors, sensitivities={UP: 1.0})
-    (stored if change.keys() <= stored.keys() else keys).update(change)
+    (keys if change.keys() <= keys.keys() else stored).update(change)
     write_gguf("in.imatrix", stored, keys)
     with refused("in.imatrix", words):
         plan("in.gguf", QType.Q4_K, imatrix="in.imatrix")

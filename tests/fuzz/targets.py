@@ -121,7 +121,10 @@ class Workbench:
         names = ("blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight")
         parts = {name: self.tensors[name] for name in names}
         stored = calibration(parts, rank=2, sensitivities=dict.fromkeys(names, 0.5))
-        return [builders.write_gguf(self.input, *stored).read_bytes()]
+        attention = parts[names[0]]
+        weighted = calibration({names[0]: attention}, rank=2)
+        weighted[0][f"importance.{attention.shape[-1]}"] = np.square(attention[0], dtype="f4")
+        return [builders.write_gguf(self.input, *seed).read_bytes() for seed in (stored, weighted)]
 
     def safetensors(self):
         self._model(("25bpw", {}))

@@ -29,6 +29,7 @@ _USUAL_OUTPUT = 12.0
 _LAST_LAYERS = {0: 4.0, 1: 1.5}
 # Half the mean of 1 - sum(p²), by which noise in the logits becomes divergence.
 _PER_LOGIT_VARIANCE = 0.375
+_LUCK = 2.0  # the factor by which a probe on a short text may be wrong
 
 
 def sensitivities(
@@ -39,7 +40,14 @@ def sensitivities(
     measured = {t: value for t in tensors if (value := importances.sensitivity(t)) is not None}
     ratios = [value / guesses[tensor] for tensor, value in measured.items() if guesses[tensor]]
     scale = statistics.median(ratios) if ratios else 1
-    return {tensor: scale * guess for tensor, guess in guesses.items()} | measured
+    guesses = {tensor: scale * guess for tensor, guess in guesses.items()}
+    return guesses | {t: _tempered(value, guesses[t]) for t, value in measured.items()}
+
+
+def _tempered(measured: float, guess: float) -> float:
+    """Halfway between the two while they differ by no more than a measurement's luck."""
+    ratio = min(max(guess / measured, 1 / _LUCK), _LUCK)
+    return measured * math.sqrt(ratio)
 
 
 def _guesses(
