@@ -1,6 +1,6 @@
 """Ray against local threads, resuming, and from those an estimate for larger clusters.
 
-    python -m benchmarks.scale [--source FILE] [--target PRESET]
+    python -m benchmarks.scale [--source FILE] [--imatrix FILE] [--target PRESET]
 
 The measurements run in a network namespace with only loopback.
 """
@@ -10,6 +10,7 @@ import filecmp
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,28 +97,49 @@ def _print_estimate(runs: dict[str, Run], ceiling: float) -> None:
     print_table(title, [*heads, "cores to reach the limit"], rows)
 
 
-def _measure(source: Path, target: str) -> None:
+def _best(runs: list[Run]) -> Run:
+    return min(runs, key=lambda run: run.wall)
+
+
+def _measure(source: Path, target: str, imatrix: Path | None) -> None:
+    jobs = {"no imatrix": None} | ({"calibrated": imatrix} if imatrix else {})
+    local, connecting, connected = (defaultdict(list) for _ in range(3))
     with scratch() as folder:
-        plain, out = folder / "plain", folder / "out"
+        out = folder / "out"
+
+        def run_jobs(runs: dict[str, list[Run]], **options: Any) -> None:
+            for job, path in jobs.items():
+                runs[job].append(_timed(source, out, target, imatrix=path, **options))
+                _require_same(folder / job, out)
+
         fast = _timed(source, out, _FAST_TARGET, threads=2)  # which also fills the page cache
         out.unlink()
-        local = _timed(source, plain, target, threads=2)
+        for job, path in jobs.items():
+            local[job].append(_timed(source, folder / job, target, imatrix=path, threads=2))
         resumed = _resumed(source, out, target)
-        _require_same(plain, out)
+        _require_same(folder / "no imatrix", out)
         with cluster_of(2) as cluster:
-            on_ray = _timed(source, out, target, ray=cluster.address)
-            _require_same(plain, out)
+            for _ in range(2):
+                run_jobs(connecting, ray=cluster.address)
             cluster.connect()
             task_wall, task_cpu = _cost_per_task(folder, cluster.address)
             heavy = _timed(source, out, "q8_0", ray=cluster.address)
-    runs = {
-        "two local threads": local.wall,
-        "two one-core nodes, with connecting and starting workers": on_ray.wall,
-        "of that, from the first task on": on_ray.encoding,
-        "resumed after SIGKILL at 70%": resumed.wall,
-    }
-    rows = [[name, f"{wall:.1f}", f"{wall / local.wall:.2f}"] for name, wall in runs.items()]
-    print_table(f"{source.name} to {target}", ["run", "wall s", "over local"], rows)
+            out.unlink()
+            for _ in range(2):
+                run_jobs(connected, ray=cluster.address)
+        run_jobs(local, threads=2)
+
+    def cells(runs: dict[str, list[Run]]) -> list[str]:
+        walls = ((_best(runs[job]).wall, _best(local[job]).wall) for job in jobs if job in runs)
+        return [f"{wall:.1f} ({wall / base:.2f})" for wall, base in walls]
+
+    rows = [
+        ["two local threads", *cells(local)],
+        ["two one-core nodes, their workers running", *cells(connected)],
+        ["the same, with connecting and starting workers", *cells(connecting)],
+        ["resumed after SIGKILL at 70%", *cells({"no imatrix": [resumed]}), *[""] * bool(imatrix)],
+    ]
+    print_table(f"{source.name} to {target}", ["wall s (over local)", *jobs], rows)
     ceiling = heavy.report.nbytes / heavy.cpu
     rows = [
         ["an empty task, wall ms", f"{1e3 * task_wall:.1f}"],
@@ -126,23 +148,30 @@ def _measure(source: Path, target: str) -> None:
         ["the driver's ceiling, MB of q8_0 a CPU second", f"{ceiling / 1e6:.0f}"],
     ]
     print_table("Ray's costs; the driver's leave out its node's raylet", ["cost", "value"], rows)
-    _print_estimate({target: local, _FAST_TARGET: fast}, ceiling)
+    _print_estimate({target: _best(local["no imatrix"]), _FAST_TARGET: fast}, ceiling)
 
 
-def on_a_cluster(source: Path | None = None, target: str = _TARGET) -> None:
+def on_a_cluster(
+    source: Path | None = None, target: str = _TARGET, imatrix: Path | None = None
+) -> None:
     if find_spec("ray") is None:
         raise UnavailableError("it needs the `ray` extra")
-    flags = ["--source", source or SUBJECTS["SmolLM2-1.7B"].path(), "--target", target]
+    if source is None:
+        subject = SUBJECTS["SmolLM2-1.7B"]
+        source, imatrix = subject.path(), imatrix or subject.calibration()
+    flags = ["--source", source, "--target", target, *(["--imatrix", imatrix] if imatrix else [])]
     subprocess.run(isolated(sys.executable, "-m", __spec__.name, "--isolated", *flags), check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scale")
     parser.add_argument("--source", type=Path, metavar="FILE", help="by default SmolLM2-1.7B")
+    parser.add_argument("--imatrix", type=Path, metavar="FILE", help="by default that model's")
     parser.add_argument("--target", default=_TARGET, metavar="PRESET")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    (_measure if arguments.isolated else on_a_cluster)(arguments.source, arguments.target)
+    run = _measure if arguments.isolated else on_a_cluster
+    run(arguments.source, arguments.target, arguments.imatrix)
 
 
 if __name__ == "__main__":

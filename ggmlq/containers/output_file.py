@@ -81,7 +81,7 @@ class OutputFile:
             offset, rest = offset + count, rest[count:] if count < len(rest) else b""
         if offset - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk on what is new, so that the final sync has little left. It also
-            # frees the pages that the disk has finished, which are cheaper to reuse than fresh ones.
+            # frees the pages that the disk has finished, which cost less to reuse than fresh ones.
             self._written_back = offset
             with suppress(OSError):
                 os.posix_fadvise(number, 0, offset, os.POSIX_FADV_DONTNEED)
