@@ -114,8 +114,12 @@ def print_cost(title: str, judge: Judge) -> None:
         "ggmlq calibrate, its own text": calibrate,
     }
     used = usages(*commands.values(), rounds=1)
-    lines = [[label, *usage.cells] for label, usage in zip(commands, used, strict=True)]
-    print_table(f"{title}, one thread", ["command", "CPU seconds", "peak MiB"], lines)
+    lines = [
+        [label, *usage.cells, f"{usage.seconds / used[0].seconds:.2f}"]
+        for label, usage in zip(commands, used, strict=True)
+    ]
+    heads = ["command", "CPU s", "MiB", "over llama-imatrix"]
+    print_table(f"{title}, one thread", heads, lines)
 
 
 def draw_chart(path: str, by_model: dict[str, dict[str, Row]]) -> None:

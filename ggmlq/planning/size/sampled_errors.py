@@ -139,6 +139,12 @@ def _exact_type(
     return smallest_exact_type(values, dict.fromkeys(types + extras), error_of)
 
 
+def _excess_harm(qtype: QType) -> float:
+    """Sensitivities hold for small errors. At two bits, a unit of error does twice the harm."""
+    coarseness = 2 / qtype.bits_per_weight
+    return 1 + coarseness * coarseness * coarseness * coarseness  # pow varies by platform
+
+
 def measure_choices(tensor: LazyTensor, sensitivity: float, weighting: Weighting) -> list[Choice]:
     """The types worth having, smallest first: each has less error than all before it."""
     if tensor.size == 0:
@@ -160,7 +166,8 @@ def measure_choices(tensor: LazyTensor, sensitivity: float, weighting: Weighting
             error = trial(qtype, _trial_effort(qtype, weighting.options.effort))
         except BadValueError:  # too large for this type
             continue
-        choices.append(Choice(nbytes(qtype, tensor.size), sensitivity * error, qtype))
+        loss = sensitivity * error * _excess_harm(qtype)
+        choices.append(Choice(nbytes(qtype, tensor.size), loss, qtype))
 
     worthwhile: list[Choice] = []
     for choice in sorted(choices) or [Choice(tensor.nbytes, 0.0, tensor.qtype)]:
