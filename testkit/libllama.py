@@ -107,6 +107,8 @@ def _evaluate(llama, model, request, tokens):
 def _serve(llama, request):
     options = llama.llama_model_default_params()
     options.n_gpu_layers, options.vocab_only = 0, request.output == "tokens"
+    # The kernels for Intel's AMX crash under some compilers.
+    options.use_extra_bufts = b"AMX_INT8 = 1" not in llama.llama_print_system_info()
     model = llama.llama_model_load_from_file(request.path.encode(), options)
     if not model:
         sys.exit(f"{Path(request.path)} does not load")

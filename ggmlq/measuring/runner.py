@@ -36,6 +36,11 @@ def _bindings() -> Any:
         ) from None
 
 
+def _repacks_safely(features: bytes) -> bool:
+    """A build for Intel's AMX repacks for that, and its kernels crash under some compilers."""
+    return b"AMX_INT8 = 1" not in features
+
+
 class Runner:
     def __init__(self, file: ModelFile, *, repack: bool = True) -> None:
         """Repacking makes quantized weights faster to run, and slower to load."""
@@ -51,7 +56,7 @@ class Runner:
         llama.llama_log_set(self._log_callback, None)
         llama.llama_backend_init()
         parameters = llama.llama_model_default_params()
-        parameters.use_extra_bufts = repack
+        parameters.use_extra_bufts = repack and _repacks_safely(llama.llama_print_system_info())
         parameters.n_gpu_layers = -1  # all
         self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
         if not self._model and llama.llama_supports_gpu_offload():  # it may not fit there
