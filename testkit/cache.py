@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 from .peers import UnavailableError
@@ -38,8 +39,11 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
 def download(repository: str, patterns: Sequence[str] = ("*.json", "model.safetensors")) -> Path:
     """A checkpoint's folder, in huggingface_hub's cache."""
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, list_repo_files
 
-        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+        # File by file, since snapshot_download lists by commit, and a mirror may have only `main`.
+        names = [n for n in list_repo_files(repository) if any(fnmatch(n, p) for p in patterns)]
+        paths = {name: Path(hf_hub_download(repository, name)) for name in names}
+        return paths["config.json"].parent
     except (ImportError, OSError) as error:
         raise UnavailableError(f"{repository} cannot be downloaded: {error}") from error

@@ -9,7 +9,6 @@ from testkit.cache import download
 from testkit.checkpoints import edit_json
 from testkit.decoders import CONFIGS, FULL, TOKENS, build, save, with_layers, with_prediction_head
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer, llama_cpp_tokens, logit_error
-from testkit.peers import UnavailableError
 from testkit.support import float_tensors, metadata_of
 
 pytestmark = pytest.mark.peer
@@ -186,10 +185,7 @@ def test_a_multimodal_model_with_an_adapter_from_peft(wrapper, folder, out):
 def test_pythia(out):
     from tokenizers import Tokenizer
 
-    try:
-        folder = download("EleutherAI/pythia-160m")
-    except UnavailableError as reason:  # not every mirror has it; random models cover the family
-        pytest.skip(str(reason))
+    folder = download("EleutherAI/pythia-160m")
     ggmlq.quantize_file(folder, out, "f32", threads=1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert llama_cpp_tokens(out, MIXED_TEXT) == tokenizer.encode(MIXED_TEXT).ids
