@@ -79,6 +79,11 @@ def convert_all(jobs):
         raise RuntimeError(f"llama.cpp's converter failed:\n{done.stderr[-2500:]}")
 
 
+def _slack(name):
+    """ggmlq rounds this exponential correctly; torch's last bit depends on the CPU."""
+    return 2.0**-23 if name.endswith(".ssm_a") else 0.0
+
+
 def differences(ours, theirs, *, tolerance=0.0, ignored=("general.", "tokenizer.")):
     """By key or tensor name, what each file has where the two disagree; None if it lacks it."""
     with ggmlq.open_model(ours) as a, ggmlq.open_model(theirs) as b:
@@ -97,6 +102,6 @@ def differences(ours, theirs, *, tolerance=0.0, ignored=("general.", "tokenizer.
             shapes = tuple(tensor and tensor.shape for tensor in pair)
             if shapes[0] != shapes[1]:
                 found[name] = shapes
-            elif not np.allclose(pair[0].read(), pair[1].read(), tolerance, 0):
+            elif not np.allclose(pair[0].read(), pair[1].read(), max(tolerance, _slack(name)), 0):
                 found[name] = ("other values", "other values")
     return found

@@ -186,6 +186,11 @@ def test_real_models(repository, reference, out):
     assert llama_cpp_tokens(out, text) == tokenizer.encode(text).ids
     ggmlq.quantize_file(folder, out, "f32", threads=1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # ggml looks GELU up in a float16 table, which alone is about 2e-3, and varies with the CPU.
+    for module in model.modules():
+        if isinstance(module, transformers.activations.NewGELUActivation):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
+            module.register_forward_hook(lambda _, inputs, output: output.half().float())
     assert logit_error(out, model) < 2e-3
     out.unlink()
 
