@@ -17,7 +17,7 @@ from ggmlq.encoding.array_checks import normalised_importance
 from ggmlq.encoding.feedback import Feedback
 from ggmlq.measuring.child import run_in_child
 from ggmlq.measuring.graph import Watcher
-from ggmlq.measuring.runner import ModelFile, Runner
+from ggmlq.measuring.runner import ModelFile, Runner, _repacks_safely
 from ggmlq.measuring.texts import cut_into_chunks, read_text_file
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
@@ -207,6 +207,11 @@ def test_stopping_leaves_no_file_and_no_process(number):
         process.send_signal(number)
     assert process.returncode == (130 if number == signal.SIGINT else -number)
     assert os.listdir() == ["in.gguf"] and not os.path.exists(f"/proc/{child}")
+
+
+def test_weights_are_not_repacked_for_amx():
+    assert _repacks_safely(b"CPU : AVX2 = 1 | AVX512 = 1 | REPACK = 1 | ")
+    assert not _repacks_safely(b"CPU : AVX2 = 1 | AMX_INT8 = 1 | REPACK = 1 | ")
 
 
 class Lookups(Watcher):
