@@ -61,6 +61,8 @@ struct ggmlq_backend {
     bool (*move_to_levels)(weight_run source, uint8_t *out, const ggmlq_uniform *uniform,
                            bool streaming);
     bool (*survey_part)(weight_run source, int grid, float threshold, ggmlq_survey *result);
+    size_t (*linear_scratch)(size_t tokens);
+    void (*apply_linear)(weight_run weights, float *steps, const ggmlq_batch *batch, void *scratch);
 };
 
 extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_neon;

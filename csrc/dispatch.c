@@ -232,3 +232,19 @@ ggmlq_status ggmlq_survey_part(const ggmlq_backend *backend, ggmlq_blocks source
     restore_mode(mode);
     return done ? GGMLQ_OK : GGMLQ_TOO_LARGE;
 }
+
+size_t ggmlq_linear_scratch(const ggmlq_backend *backend, size_t tokens) {
+    return backend->linear_scratch(tokens);
+}
+
+ggmlq_status ggmlq_apply_linear(const ggmlq_backend *backend, ggmlq_blocks weights, float *steps,
+                                const ggmlq_batch *batch, void *scratch) {
+    const weight_run run = checked(weights);
+    if (!has_floats(run) || batch->columns == 0 || batch->columns % GGMLQ_LINEAR_COLUMNS ||
+        run.count % batch->columns || run.count / batch->columns > batch->output_step)
+        return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    backend->apply_linear(run, steps, batch, scratch);
+    restore_mode(mode);
+    return GGMLQ_OK;
+}

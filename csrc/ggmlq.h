@@ -188,3 +188,27 @@ ggmlq_status ggmlq_move_to_levels(const ggmlq_backend *backend, ggmlq_blocks sou
 /* With a threshold that is not negative, only the sum and count of the magnitudes above it. */
 ggmlq_status ggmlq_survey_part(const ggmlq_backend *backend, ggmlq_blocks source, int grid,
                                float threshold, ggmlq_survey *result);
+
+/* A linear layer of F32, F16 or BF16 weights, applied in 16-bit integers. The outputs' error is
+ * about 0.05% of their size, or twice that where one input dwarfs the rest. Where an input or a
+ * weight is not finite, they are NaN. */
+
+enum {
+    GGMLQ_LINEAR_COLUMNS = 32, /* divides the columns */
+    GGMLQ_LINEAR_PANEL = 2048  /* columns that are scaled alike; a row's last panel may be short */
+};
+
+typedef struct {
+    const float *inputs; /* tokens x columns */
+    float *outputs;      /* for each token, one value for each row of weights */
+    size_t tokens, columns;
+    size_t output_step; /* from one token's outputs to the next's */
+} ggmlq_batch;
+
+/* The bytes of scratch memory, at any alignment. */
+size_t ggmlq_linear_scratch(const ggmlq_backend *backend, size_t tokens);
+
+/* `steps` has a value for each row of weights and each of its panels. They are zeros at first, and
+ * save work in later calls with the same weights. */
+ggmlq_status ggmlq_apply_linear(const ggmlq_backend *backend, ggmlq_blocks weights, float *steps,
+                                const ggmlq_batch *batch, void *scratch);

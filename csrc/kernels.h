@@ -6,6 +6,7 @@
 #include "loops/convert.h"
 #include "loops/feedback.h"
 #include "loops/feedback_prepare.h"
+#include "loops/linear.h"
 #include "loops/measure.h"
 #include "loops/uniform.h"
 
@@ -15,7 +16,7 @@
         #name,          convert,          convert_and_measure,   compare,                          \
         histogram,      add_product,      row_energies,          transpose,                        \
         feedback_bytes, prepare_feedback, convert_with_feedback, move_to_levels,                   \
-        survey_part}
+        survey_part,    linear_scratch,   apply_linear}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);
 #endif

@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "loops/arena.h"
 #include "loops/product.h"
 #include "tile.h"
 #include "vec/vec.h"
@@ -29,22 +30,6 @@ typedef struct {
     size_t tile_count;
     tile_plan *tiles; /* as they are encoded */
 } feedback_plan;
-
-INLINE size_t round_up(size_t count, size_t step) { return (count + step - 1) / step * step; }
-
-/* Hands out aligned parts of the caller's memory. With none, it only counts the bytes. */
-typedef struct {
-    uint8_t *memory;
-    size_t used;
-} arena;
-
-static void *take(arena *arena, size_t bytes) {
-    uint8_t *start = arena->memory ? arena->memory + arena->used : NULL;
-    arena->used += bytes + CACHE_LINE;
-    return start ? start + (CACHE_LINE - (uintptr_t)start % CACHE_LINE) % CACHE_LINE : NULL;
-}
-
-INLINE float *take_floats(arena *arena, size_t count) { return take(arena, count * sizeof(float)); }
 
 /* The plan itself comes first. */
 INLINE const feedback_plan *plan_in(const void *memory) {

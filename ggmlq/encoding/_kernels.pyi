@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 FEEDBACK_ROWS: int
+LINEAR_COLUMNS: int
+LINEAR_PANEL: int
 
 class RefusedValue(Exception): ...
 
@@ -139,3 +141,11 @@ def move_to_levels(
 def survey_part(
     backend: Backend, source: NDArray[np.uint8], type: int, grid: int, threshold: float
 ) -> tuple[float, float, float, float]: ...
+def apply_linear(
+    backend: Backend,
+    weights: NDArray[np.uint8],
+    type: int,
+    steps: NDArray[np.float32],
+    inputs: NDArray[np.float32],
+    outputs: NDArray[np.float32],
+) -> None: ...

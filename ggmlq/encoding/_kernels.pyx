@@ -237,7 +237,7 @@ cdef class Backend:
 cdef void *allocate(size_t size) except NULL:
     cdef void *memory = malloc(size)
     if memory == NULL:
-        raise MemoryError(f"error feedback needs {size} bytes")
+        raise MemoryError(f"a kernel needs {size} bytes to work in")
     return memory
 
 
@@ -280,5 +280,6 @@ cdef class FeedbackPlan:
         check(status, culprit)
 
 
+include "_linear.pxi"
 include "_row_reader.pxi"
 include "_uniform.pxi"

@@ -26,7 +26,7 @@ def matrices_of(model: LazyModel) -> list[LazyTensor]:
 
 
 def calibrate(file: ModelFile, texts: Sequence[Text], tokens: int, tally: Tally) -> Calibration:
-    runner = Runner(file)
+    runner = Runner(file, own_products=True)
     if not texts and not runner.can_write:
         texts = [python_manual(0)]
     chunks = cut_into_chunks(runner, texts, tokens, runner.chunk_size) if texts else []

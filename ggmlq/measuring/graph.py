@@ -14,6 +14,7 @@ from ..errors import MissingExtraError
 from ..qtype import QType
 
 _COMPUTE_FLAG = 16
+_WEIGHTS_USAGE = 1
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
 
 
@@ -48,6 +49,9 @@ def _ggml() -> Any:
         ("ggml_get_name", address, [address]),
         ("ggml_nbytes", size, [address]),
         ("ggml_nelements", ctypes.c_int64, [address]),
+        ("ggml_is_contiguous", ctypes.c_bool, [address]),
+        ("ggml_backend_buffer_is_host", ctypes.c_bool, [address]),
+        ("ggml_backend_buffer_get_usage", ctypes.c_int, [address]),
         ("ggml_backend_tensor_get", None, [address, address, size, size]),
         ("ggml_backend_tensor_set", None, [address, address, size, size]),
     ):
@@ -82,6 +86,15 @@ class Node:
         """A graph also holds the branches that are not taken, with nothing valid in them."""
         return bool(self._tensor.flags & _COMPUTE_FLAG)
 
+    @is_computed.setter
+    def is_computed(self, computed: bool) -> None:
+        others = self._tensor.flags & ~_COMPUTE_FLAG
+        self._tensor.flags = others | _COMPUTE_FLAG if computed else others
+
+    @property
+    def type(self) -> int:
+        return int(self._tensor.type)
+
     @property
     def operation(self) -> str:
         return _operation_name(self._tensor.op)
@@ -99,6 +112,26 @@ class Node:
 
     def source(self, index: int) -> "Node":
         return Node(self._tensor.src[index])
+
+    @property
+    def is_weight(self) -> bool:
+        """One of the model's own tensors, which neither change nor move."""
+        buffer = self._tensor.buffer
+        if not buffer or self.operation != "NONE":
+            return False
+        return bool(_ggml().ggml_backend_buffer_get_usage(buffer) == _WEIGHTS_USAGE)
+
+    @property
+    def is_plain_memory(self) -> bool:
+        """In one piece, on the CPU, and not repacked."""
+        buffer = self._tensor.buffer
+        on_host = buffer and _ggml().ggml_backend_buffer_is_host(buffer)
+        return bool(on_host and _ggml().ggml_is_contiguous(self.address))
+
+    def memory(self) -> NDArray[np.uint8]:
+        """The bytes themselves, if they are plain memory."""
+        size = _ggml().ggml_nbytes(self.address)
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(self._tensor.data), np.uint8)
 
     def read(self) -> NDArray[Any]:
         """A copy, from whichever device holds it."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import BadValueError, GgmlqError, MissingExtraError, printable
 from .graph import Node, Watcher
+from .products import Products, quicker_types
 
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.int32]
@@ -42,21 +43,29 @@ def _repacks_safely(features: bytes) -> bool:
 
 
 class Runner:
-    def __init__(self, file: ModelFile, *, repack: bool = True) -> None:
-        """Repacking makes quantized weights faster to run, and slower to load."""
+    def __init__(self, file: ModelFile, *, repack: bool = True, own_products: bool = False) -> None:
+        """Repacking makes quantized weights faster to run, and slower to load.
+
+        `own_products` makes float weights faster to run on a CPU, and rounds unlike llama.cpp.
+        """
         self.file = file
         self.watcher: Watcher | None = None
         self._llama = llama = _bindings()
         self._complaints: list[str] = []
         self._failure: Exception | None = None
         self._layout_checked = False
+        self._is_watched = False  # the node that was last asked about
         # ctypes frees a callback that nothing refers to.
         self._log_callback = llama.llama_log_callback(self._log)
         self._node_callback = llama.ggml_backend_sched_eval_callback(self._visit)
         llama.llama_log_set(self._log_callback, None)
         llama.llama_backend_init()
+        features = llama.llama_print_system_info()
+        self._products: Products | None = None
+        if own_products and not llama.llama_supports_gpu_offload():
+            self._products = Products(quicker_types(features), file.threads)
         parameters = llama.llama_model_default_params()
-        parameters.use_extra_bufts = repack and _repacks_safely(llama.llama_print_system_info())
+        parameters.use_extra_bufts = repack and _repacks_safely(features)
         parameters.n_gpu_layers = -1  # all
         self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
         if not self._model and llama.llama_supports_gpu_offload():  # it may not fit there
@@ -151,7 +160,7 @@ class Runner:
         if sequences > 1 and not llama.llama_supports_gpu_offload():
             # On a CPU, it takes nearly twice as long for one token of each of many sequences.
             parameters.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if watched:
+        if watched or self._products:
             parameters.cb_eval = self._node_callback
         self._pooled = pooled
         self._context = llama.llama_init_from_model(self._model, parameters)
@@ -159,7 +168,7 @@ class Runner:
             raise self._error("run")
 
     def _visit(self, address: int, asking: bool, _: object) -> bool:
-        if self.watcher is None or self._failure is not None:
+        if self._failure is not None:
             return False
         try:
             node = Node(address)
@@ -167,11 +176,24 @@ class Runner:
                 node.check_layout()
                 self._layout_checked = True
             if asking:
-                return node.is_computed and self.watcher.wants(node)
-            self.watcher.sees(node)
+                return node.is_computed and self._stops_at(node)
+            self._finish(node)
         except Exception as error:  # it cannot pass through C
             self._failure = error
-        return self._failure is None and not self.watcher.has_seen_enough
+        return self._failure is None and not (self.watcher and self.watcher.has_seen_enough)
+
+    def _stops_at(self, node: Node) -> bool:
+        self._is_watched = self.watcher is not None and self.watcher.wants(node)
+        if self._products and self._products.can_compute(node):
+            node.is_computed = False  # so llama.cpp computes only what comes before it
+        return self._is_watched or not node.is_computed
+
+    def _finish(self, node: Node) -> None:
+        if self._products and not node.is_computed:
+            node.is_computed = True  # the graph may run again
+            self._products.compute(node)
+        if self.watcher and self._is_watched:
+            self.watcher.sees(node)
 
     def forget(self) -> None:
         if memory := self._llama.llama_get_memory(self._context):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -15,6 +16,7 @@ import pytest
 from ggmlq import QType, Recipe, Rule, calibrate_model, evaluate_models, quantize_file
 from ggmlq.encoding.array_checks import normalised_importance
 from ggmlq.encoding.feedback import Feedback
+from ggmlq.measuring import products
 from ggmlq.measuring.child import run_in_child
 from ggmlq.measuring.graph import Watcher
 from ggmlq.measuring.runner import ModelFile, Runner, _repacks_safely
@@ -238,3 +240,31 @@ def test_branches_that_are_not_taken_stay_unseen():
     """llama.cpp's graphs have a second look-up, for batches that mix tokens with images."""
     runnable.write_decoder("in.gguf")
     assert run_in_child(looked_up, "in.gguf", lambda *counts: None) == [[7, 8, 9]]
+
+
+def logits_of(own_products, threads, tally):
+    products._FEWEST_MULTIPLICATIONS = 0
+    runner = Runner(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
+    if own_products:  # whatever this CPU is best at
+        runner._products = products.Products({QType.F32, QType.F16}, threads)
+    tokens = np.arange(3, 63, dtype=np.int32)
+    runner.prepare()
+    logits = [runner.run(text).copy() for text in (tokens, tokens[::-1], tokens[:5])]
+    runner.prepare(sequences=20)
+    logits += [runner.step(tokens[position::3], position).copy() for position in range(3)]
+    return np.concatenate(logits), len(runner._products._steps) if own_products else 0
+
+
+@peer
+@pytest.mark.parametrize(("experts", "dtype", "matrices"), [(0, "f2", 15), (4, "f4", 11)])
+def test_own_products_agree_with_llama_cpps(experts, dtype, matrices):
+    tensors, metadata = runnable.decoder(experts=experts)
+    tensors = {name: x.astype(dtype) if x.ndim > 1 else x for name, x in tensors.items()}
+    write_gguf("in.gguf", tensors, metadata)
+    (theirs, _), (ours, computed), (shared, _) = (
+        run_in_child(partial(logits_of, *options), "in.gguf", lambda *counts: None)
+        for options in ((False, 1), (True, 1), (True, 2))
+    )
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    assert computed == matrices and 0 < np.quantile(errors, 0.95) < 2e-3
+    assert shared == pytest.approx(ours, abs=1e-3)

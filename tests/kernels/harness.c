@@ -8,7 +8,17 @@
 
 #include "ggmlq.h"
 
-enum { CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK, MEASURE };
+enum {
+    CONVERT,
+    COMPARE,
+    HISTOGRAM,
+    ADD_PRODUCT,
+    ROW_ENERGIES,
+    TRANSPOSE,
+    FEEDBACK,
+    MEASURE,
+    LINEAR
+};
 
 typedef struct {
     uint32_t operation, a_type, b_type, effort, misalignment, a_bytes, b_bytes, floats, out_bytes,
@@ -83,6 +93,13 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
     } else if (c.operation == ADD_PRODUCT) {
         memcpy(out, floats, c.out_bytes);
         ggmlq_add_product(backend, out, a, b, c.rows, c.a_bytes / 4 / c.rows, c.floats / c.rows);
+    } else if (c.operation == LINEAR) {
+        const size_t tokens = c.out_bytes / 4 / c.rows;
+        const ggmlq_batch batch = {floats, out, tokens, c.floats / tokens, c.rows};
+        uint8_t *scratch = allocate(ggmlq_linear_scratch(backend, tokens), 1);
+        float *steps = calloc(c.rows * ((batch.columns - 1) / GGMLQ_LINEAR_PANEL + 1), 4);
+        refusal = ggmlq_apply_linear(backend, first, steps, &batch, scratch);
+        free(scratch - 1), free(steps);
     } else if (c.operation == TRANSPOSE) {
         const size_t item = c.a_type == 0 ? 4 : 2, stride = c.a_bytes / c.rows;
         ggmlq_transpose(backend, a, stride, out, c.rows * item, c.rows, stride / item, item);

@@ -13,6 +13,7 @@ import pytest
 
 from ggmlq import QType, dequantize_array, quantize_array
 from ggmlq.encoding import _kernels
+from ggmlq.measuring.products import unknown_steps
 from ggmlq.qtype import CODEBOOKS, SEARCHED, nbytes
 from testkit.peers import UnavailableError
 from testkit.weights import GRIDS, on_grid, synthetic_correlations
@@ -26,7 +27,10 @@ SANITIZERS = (
     "-O1 -DGGMLQ_SMALL_CODE -fsanitize=address,undefined,float-cast-overflow "
     "-fno-sanitize-recover=all"
 )
-CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK, MEASURE = range(8)
+CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK, MEASURE, LINEAR = (
+    range(9)
+)
+ALIGNED = (ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, LINEAR)
 OUTCOME = struct.Struct("<3d17Q")  # the difference, and the histogram
 FEEDBACK_SETTINGS = struct.Struct("<2I3f")  # rank, grouped, damping, floor, least gain
 
@@ -52,12 +56,14 @@ class Call:
             return nbytes(self.b_type, count) + OUTCOME.size * (self.operation == MEASURE)
         if self.operation == ADD_PRODUCT:
             return self.floats.nbytes
+        if self.operation == LINEAR:
+            return 4 * len(self.floats) * len(self.a)
         sizes = {COMPARE: 32, HISTOGRAM: 128, ROW_ENERGIES: 4 * len(self.a)}
         return sizes.get(self.operation, self.a.nbytes)
 
     def request(self, number):
         floats = b"" if self.floats is None else self.floats.tobytes()
-        misalignment = 0 if self.operation in (ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE) else number % 4
+        misalignment = 0 if self.operation in ALIGNED else number % 4
         sizes = (self.a.nbytes, self.b.nbytes, len(floats) // 4, self.out_bytes, len(self.a))
         head = struct.pack(
             "<10I", self.operation, self.a_type, self.b_type, self.effort, misalignment, *sizes
@@ -96,6 +102,10 @@ class Call:
             out = struct.pack("<16Q", *backend.histogram(a, self.a_type))
         elif self.operation == ADD_PRODUCT:
             backend.add_product(out := self.floats.copy(), self.a, self.b)
+        elif self.operation == LINEAR:
+            outputs = out.view(np.float32).reshape(-1, len(self.a))
+            weights, steps = self.a.view(np.uint8), unknown_steps(len(self.a), self.floats.shape[1])
+            _kernels.apply_linear(backend, weights, self.a_type, steps, self.floats, outputs)
         elif self.operation == TRANSPOSE:
             backend.transpose(
                 self.a.view(np.uint8), out.reshape(self.a.shape[1], -1), self.a.itemsize
@@ -175,6 +185,10 @@ def calls():
     found.append(Call(COMPARE, patterns, QType.BF16, QType.F16, patterns))
     found.append(Call(ADD_PRODUCT, bell(5, 3), b=bell(3, 77), floats=bell(5, 77)))
     found.append(Call(ROW_ENERGIES, bell(5, 77), floats=np.abs(bell(1, 77)[0])))
+    for qtype in (QType.F32, QType.F16, QType.BF16):
+        found.append(
+            Call(LINEAR, quantize_array(bell(35, 2144), qtype), qtype, floats=bell(5, 2144))
+        )
     found.append(Call(TRANSPOSE, bell(147, 35)))
     found.append(Call(TRANSPOSE, bell(147, 35).astype(np.float16), QType.F16))
     return found
