@@ -4,6 +4,7 @@ They are most of a calibration's time. pip builds llama.cpp with no BLAS, and wi
 of float weights run at half the speed of those in 16-bit integers.
 """
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,8 +17,8 @@ from .graph import Node
 
 _FLOAT_TYPES = {QType.F32.value, QType.F16.value, QType.BF16.value}
 _FEWEST_TOKENS = 16  # with fewer, converting the weights costs more than it saves
-# Times the square of the threads: each is started in turn, and each has less to do.
-_FEWEST_MULTIPLICATIONS = 1 << 22
+_FEWEST_MULTIPLICATIONS = 1 << 22  # and with fewer of these, Python does
+_MULTIPLICATIONS_TO_START_A_THREAD = 1 << 20  # as many as take the same time
 
 
 def quicker_types(features: bytes) -> set[int]:
@@ -53,7 +54,7 @@ class Products:
             and stack == [1, 1]
             and columns % _kernels.LINEAR_COLUMNS == 0
             and tokens >= _FEWEST_TOKENS
-            and tokens * rows * columns >= _FEWEST_MULTIPLICATIONS * self._threads**2
+            and tokens * rows * columns >= _FEWEST_MULTIPLICATIONS
             and all(part.is_plain_memory for part in (node, weight, inputs))
         )
 
@@ -66,14 +67,17 @@ class Products:
         stored = weight.memory().reshape(rows, -1)
         inputs = node.source(1).memory().view(np.float32).reshape(-1, columns)
         outputs = node.memory().view(np.float32).reshape(-1, rows)
+        # Threads start one after another, so beyond this number more would finish later.
+        useful = math.isqrt(inputs.size * rows // _MULTIPLICATIONS_TO_START_A_THREAD)
+        threads = max(min(self._threads, useful), 1)
 
         def compute_share(thread: int) -> None:
-            share = slice(thread * rows // self._threads, (thread + 1) * rows // self._threads)
+            share = slice(thread * rows // threads, (thread + 1) * rows // threads)
             _kernels.apply_linear(
                 backend(), stored[share], weight.type, steps[share], inputs, outputs[:, share]
             )
 
-        others = self._pool.map(compute_share, range(1, self._threads))
+        others = self._pool.map(compute_share, range(1, threads))
         try:
             compute_share(0)
         finally:

@@ -243,7 +243,7 @@ def test_branches_that_are_not_taken_stay_unseen():
 
 
 def logits_of(own_products, threads, tally):
-    products._FEWEST_MULTIPLICATIONS = 0
+    products._FEWEST_MULTIPLICATIONS = products._MULTIPLICATIONS_TO_START_A_THREAD = 1
     runner = Runner(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
     if own_products:  # whatever this CPU is best at
         runner._products = products.Products({QType.F32, QType.F16}, threads)
@@ -267,4 +267,4 @@ def test_own_products_agree_with_llama_cpps(experts, dtype, matrices):
     )
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
     assert computed == matrices and 0 < np.quantile(errors, 0.95) < 2e-3
-    assert shared == pytest.approx(ours, abs=1e-3)
+    assert np.array_equal(shared, ours)
