@@ -107,17 +107,35 @@ INLINE vb bins_of(vb codes, int code_bits) {
 
 enum { STRETCH_RUNS = 16 * RUNS, STRETCH = STRETCH_RUNS * RUN }; /* a byte counts to 255 */
 
+/* Two bins share a byte for a few runs, a nibble each, so one look-up serves both. */
 static void count_bins(const vb bins[], size_t runs, uint64_t counts[GGMLQ_BINS]) {
-    enum { BINS_AT_ONCE = 4 };
-    for (int bin = 0; bin < GGMLQ_BINS; bin += BINS_AT_ONCE) {
-        vb hits[BINS_AT_ONCE] = {vb_splat(0), vb_splat(0), vb_splat(0), vb_splat(0)};
-        for (size_t run = 0; run < runs; run++) {
+    enum { PAIRS_AT_ONCE = 4, MOST_IN_A_NIBBLE = 15 };
+    static const uint8_t window[2 * GGMLQ_BINS] = {[GGMLQ_BINS] = 0x01, 0x10};
+    for (int bin = 0; bin < GGMLQ_BINS; bin += 2 * PAIRS_AT_ONCE) {
+        vb evens[PAIRS_AT_ONCE], odds[PAIRS_AT_ONCE], pairs[PAIRS_AT_ONCE];
+        UNROLL
+        for (int k = 0; k < PAIRS_AT_ONCE; k++) evens[k] = odds[k] = vb_splat(0);
+        for (size_t run = 0; run < runs;) {
+            const size_t end = runs - run < MOST_IN_A_NIBBLE ? runs : run + MOST_IN_A_NIBBLE;
             UNROLL
-            for (int k = 0; k < BINS_AT_ONCE; k++)
-                hits[k] = vb_sub(hits[k], vb_equal(bins[run], vb_splat(bin + k)));
+            for (int k = 0; k < PAIRS_AT_ONCE; k++) pairs[k] = vb_splat(0);
+            for (; run < end; run++) {
+                UNROLL
+                for (int k = 0; k < PAIRS_AT_ONCE; k++)
+                    pairs[k] =
+                        vb_add(pairs[k], vb_lookup(window + GGMLQ_BINS - bin - 2 * k, bins[run]));
+            }
+            UNROLL
+            for (int k = 0; k < PAIRS_AT_ONCE; k++) {
+                evens[k] = vb_add(evens[k], vb_and(pairs[k], vb_splat(15)));
+                odds[k] = vb_add(odds[k], vb_shr(pairs[k], 4));
+            }
         }
         UNROLL
-        for (int k = 0; k < BINS_AT_ONCE; k++) counts[bin + k] += vb_sum(hits[k]);
+        for (int k = 0; k < PAIRS_AT_ONCE; k++) {
+            counts[bin + 2 * k] += vb_sum(evens[k]);
+            counts[bin + 2 * k + 1] += vb_sum(odds[k]);
+        }
     }
 }
 

@@ -37,8 +37,8 @@ typedef struct {
     vi q, qq, qu;
 } code_sums;
 
-INLINE void sum_codes(const tile_batch *batch, const short_grid grids[], code_sums sums[],
-                      int span) {
+INLINE void sum_codes(const tile_batch *batch, const short_grid grids[], code_sums sums[], int span,
+                      bool nibbles) {
     const vi top = as_shorts(vf_splat(batch->format->highest));
     for (int p = 0, count = batch->count; p < count; p++) {
         const short_part *part = &batch->parts[p];
@@ -50,7 +50,7 @@ INLINE void sum_codes(const tile_batch *batch, const short_grid grids[], code_su
             const vi q = vi_min_u16(
                 vi_scale_u16(vi_excess_u16(positions[i], grid.start), grid.inverse), top);
             sum = vi_add(sum, vi_dot_i16(q, w[i]));
-            qq = vi_add(qq, vi_dot_i16(vi_mul_i16(q, q), w[i]));
+            qq = vi_add(qq, vi_dot_i16(nibbles ? vi_square_nibble_i16(q) : vi_mul_i16(q, q), w[i]));
             qu = vi_add(qu, vi_dot_i16(q, wu[i]));
             vi_settle(&sum), vi_settle(&qq), vi_settle(&qu);
         }
@@ -111,8 +111,9 @@ static void affine_passes(const tile_batch *batch, const short_grid grids[], cod
     const short_part *parts = batch->parts;
     code_sums sums[BATCH_PARTS];
     unsigned lopsided = 0;
-    if (batch->format->span == RUN) sum_codes(batch, grids, sums, RUN);
-    else sum_codes(batch, grids, sums, HALF);
+    if (batch->format->span == HALF) sum_codes(batch, grids, sums, HALF, false);
+    else if (batch->format->highest <= 15) sum_codes(batch, grids, sums, RUN, true);
+    else sum_codes(batch, grids, sums, RUN, false);
     for (int p = 0, count = batch->count; p < count; p++) {
         const vf sum = vf_from_int(sums[p].q), qq = vf_from_int(sums[p].qq);
         const vf mean = vf_mul(sum, parts[p].per_weight), spread = vf_sub(qq, vf_mul(sum, mean));

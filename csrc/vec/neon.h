@@ -169,6 +169,7 @@ INLINE int32x4_t paired_products(int32x4_t a, int32x4_t b) {
 ON_U16(vi_add_i16, vaddq_u16)
 ON_U16(vi_sub_i16, vsubq_u16)
 ON_U16(vi_mul_i16, vmulq_u16)
+INLINE vi vi_square_nibble_i16(vi v) { return vi_mul_i16(v, v); }
 ON_I16(vi_min_i16, vminq_s16)
 ON_I16(vi_max_i16, vmaxq_s16)
 ON_U16(vi_min_u16, vminq_u16)

@@ -180,6 +180,7 @@ DEFINE_ON_SHORTS(vi_excess_u16, uint16_t, x[i] > y[i] ? x[i] - y[i] : 0)
 DEFINE_ON_SHORTS(vi_scale_i16, int16_t, (x[i] * y[i] + 0x4000) >> 15)
 DEFINE_ON_SHORTS(vi_scale_u16, uint16_t, (uint32_t)x[i] * y[i] >> 16)
 INLINE vi vi_abs_i16(vi v) { return vi_max_i16(v, vi_sub_i16(vi_splat(0), v)); }
+INLINE vi vi_square_nibble_i16(vi v) { return vi_mul_i16(v, v); }
 INLINE vi vi_twice_i16(vi v) { RETURN_LANES(vi, V << 16 | (V & 0xFFFF)); }
 INLINE vi vi_dot_i16(vi a, vi b) {
     int16_t x[2 * LANES], y[2 * LANES];

@@ -34,6 +34,7 @@
  *   vi_lookup(table, v)    table[v] from 16 unsigned bytes, v in 0..15
  * Shorts: each lane of a vi as two 16-bit integers, signed (i16) or not (u16), the low one first.
  *   vi_add_i16, vi_sub_i16, vi_mul_i16, vi_abs_i16   wrapping
+ *   vi_square_nibble_i16(v)   v * v, for v in 0..15
  *   vi_min_i16, vi_max_i16, vi_min_u16, vi_max_u16
  *   vi_equal_i16           a mask of shorts, which vi_select takes too
  *   vi_add_clamped_u16(a, b)   a + b, or 65535 if that is more
