@@ -86,10 +86,30 @@ static size_t try_formula_on_halves(weight_run source, const ggmlq_format *targe
     return 2 * half;
 }
 
+enum { KEPT_TILES = 64 };
+
+/* A row's importance, with room to keep what the searches make of its first tiles. */
+typedef struct {
+    ggmlq_importance floats;
+    size_t kept_tiles;
+    short_importance kept[KEPT_TILES];
+} row_importance;
+
+static void start_rows(row_importance *importance, ggmlq_importance floats) {
+    const size_t tiles = floats.values && floats.columns % TILE == 0 ? floats.columns / TILE : 0;
+    importance->floats = floats;
+    importance->kept_tiles = tiles < KEPT_TILES ? tiles : KEPT_TILES;
+    for (size_t t = 0; t < importance->kept_tiles; t++) importance->kept[t].is_filled = false;
+}
+
+INLINE short_importance *kept_at(row_importance *importance, size_t at) {
+    const size_t tile = importance->kept_tiles ? at % importance->floats.columns / TILE : 0;
+    return tile < importance->kept_tiles ? &importance->kept[tile] : NULL;
+}
+
 /* Likewise for a search that takes tiles in batches. `first` is the source's place in its rows. */
 static size_t try_batches(weight_run source, size_t first, const ggmlq_format *target,
-                          ggmlq_importance importance, const encode_options *options,
-                          uint8_t *out) {
+                          row_importance *importance, const encode_options *options, uint8_t *out) {
     const searched_format *format = codecs[target->id].search;
     const size_t tile_bytes = bytes_for(target, TILE), whole_tiles = source.count / TILE;
     if (!format || format->kind == CODEBOOK) return 0;
@@ -101,7 +121,9 @@ static size_t try_batches(weight_run source, size_t first, const ggmlq_format *t
         tiles.count = whole_tiles - done < BATCH ? (int)(whole_tiles - done) : BATCH;
         for (int t = 0; t < tiles.count; t++, first += TILE) {
             tiles.x[t] = next_weights_in(&reader, &decoded[t]);
-            tiles.importance[t] = tile_importance(importance, first, &wrapped_importance[t]);
+            tiles.importance[t] =
+                tile_importance(importance->floats, first, &wrapped_importance[t]);
+            tiles.kept[t] = kept_at(importance, first);
         }
         if (!search_tiles(&tiles, options, format, out + done * tile_bytes, tile_bytes))
             return done;
@@ -110,13 +132,13 @@ static size_t try_batches(weight_run source, size_t first, const ggmlq_format *t
 }
 
 static ggmlq_status encode_all(weight_run source, size_t first, const ggmlq_format *target,
-                               uint8_t *out, ggmlq_importance importance, ggmlq_search search,
+                               uint8_t *out, row_importance *importance, ggmlq_search search,
                                size_t *culprit) {
     const size_t tile_bytes = bytes_for(target, TILE);
     tile_reader reader;
     tile_buffer wrapped_importance, last_blocks;
     start_reading(&reader, source);
-    encode_options options = {importance.values, search.effort, search.tuning};
+    encode_options options = {importance->floats.values, search.effort, search.tuning};
     const size_t done = uses_formula(target->id, &options)
                             ? try_formula_on_halves(source, target, out)
                             : try_batches(source, first, target, importance, &options, out);
@@ -125,7 +147,7 @@ static ggmlq_status encode_all(weight_run source, size_t first, const ggmlq_form
          at += TILE, written += tile_bytes) {
         const bool whole = source.count - at >= TILE;
         const float *x = next_weights(&reader);
-        options.importance = tile_importance(importance, first + at, &wrapped_importance);
+        options.importance = tile_importance(importance->floats, first + at, &wrapped_importance);
         if (!codecs[target->id].encode(x, &options, whole ? out + written : last_blocks.bytes)) {
             const ggmlq_status status = find_culprit(x, &options, target, culprit);
             *culprit += first + at;
@@ -139,8 +161,9 @@ static ggmlq_status encode_all(weight_run source, size_t first, const ggmlq_form
 static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8_t *out,
                             ggmlq_importance importance, ggmlq_search search, bool streaming,
                             size_t *culprit) {
-    if (target->id != f32_id)
-        return encode_all(source, 0, target, out, importance, search, culprit);
+    row_importance rows;
+    start_rows(&rows, importance);
+    if (target->id != f32_id) return encode_all(source, 0, target, out, &rows, search, culprit);
     decode_all(source, out, streaming);
     return GGMLQ_OK;
 }
@@ -149,6 +172,8 @@ static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8
 static ggmlq_status convert_and_measure(weight_run source, const ggmlq_format *target, uint8_t *out,
                                         ggmlq_importance importance, ggmlq_search search,
                                         ggmlq_outcome *outcome, size_t *culprit) {
+    row_importance rows;
+    start_rows(&rows, importance);
     memset(outcome, 0, sizeof *outcome);
     for (size_t first = 0; first < source.count; first += STRETCH) {
         const size_t count = source.count - first < STRETCH ? source.count - first : STRETCH;
@@ -156,7 +181,7 @@ static ggmlq_status convert_and_measure(weight_run source, const ggmlq_format *t
                                     count};
         uint8_t *blocks = out + bytes_for(target, first);
         const ggmlq_status status =
-            encode_all(stretch, first, target, blocks, importance, search, culprit);
+            encode_all(stretch, first, target, blocks, &rows, search, culprit);
         if (status != GGMLQ_OK) return status;
         tally_stretch(stretch, (weight_run){target, blocks, count}, outcome);
     }

@@ -28,11 +28,19 @@ enum {
     IQ4_WEIGHT_SHIFT = 3 /* its levels' squares leave 12 bits for w in a 32-bit sum */
 };
 
+/* A tile's importance, over each sub-block's largest. All the rows of a matrix can share it. */
+typedef struct {
+    vi shorts[RUN / 2];
+    vf largest[MOST_PARTS];
+    bool is_filled;
+} short_importance;
+
 /* One sub-block in each lane, in units of its own: x = origin + unit * u, where u is within -1..1,
  * and is 1 at a symmetric sub-block's peak. A fit minimises the sum of w * (error of u)^2. */
 typedef struct {
     const float *x, *importance; /* of run 0's sub-block */
     vi *positions, *w, *wu;      /* span / 2 of each */
+    const vi *short_importance;  /* likewise */
     vf origin, unit, per_unit;
     vf weight_unit;        /* what a w of 1 stands for */
     vf weight, per_weight; /* affine: the sum of w, */

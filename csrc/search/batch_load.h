@@ -107,10 +107,11 @@ INLINE vf square_part(const short_part *part, vf per_peak, float emphasis, int s
     return vf_div(energy, vf_add(energy, vf_splat(emphasis * (float)(span * SHORT_ONE))));
 }
 
-/* From the squares, u, and any importance in `w`, to the shorts as the passes take them. */
+/* From the squares, u, and any importance, to the shorts as the passes take them. */
 SPECIALISED void weigh_shorts(short_part *part, vf share, int span, bool affine, bool iq4,
                               bool has_importance) {
     vi *positions = part->positions, *w = part->w, *wu = part->wu;
+    const vi *importance = part->short_importance;
     const vi ones = vi_splat_i16(1), base = as_shorts(vf_scale(share, INT16_MAX)),
              growth = vi_sub_i16(vi_splat_i16(INT16_MAX), base);
     vi weight = vi_splat(0), wu_sum = vi_splat(0), notable = vi_splat(0);
@@ -119,8 +120,8 @@ SPECIALISED void weigh_shorts(short_part *part, vf share, int span, bool affine,
         const vi u = wu[i];
         vi full = vi_add_i16(vi_scale_i16(positions[i], growth), base);
         if (has_importance) {
-            notable = vi_add_i16(notable, vi_min_i16(w[i], vi_splat_i16(NOTABLE_WEIGHT)));
-            full = vi_max_i16(vi_scale_i16(full, w[i]), ones);
+            notable = vi_add_i16(notable, vi_min_i16(importance[i], vi_splat_i16(NOTABLE_WEIGHT)));
+            full = vi_max_i16(vi_scale_i16(full, importance[i]), ones);
         }
         if (iq4) {
             const vi coarse = vi_scale_u16(full, vi_splat_i16(2 * SHORT_ONE >> IQ4_WEIGHT_SHIFT));
@@ -198,7 +199,6 @@ SPECIALISED bool load_parts(tile_batch *batch, const ggmlq_tuning *tuning, float
         per_peaks[p] =
             affine ? vf_scale(reciprocal_if_storable(peaks[p]), NEARLY_ONE * NEARLY_ONE * SHORT_ONE)
                    : vf_zero();
-        parts[p].weight_unit = vf_splat(1);
     }
     for (int p = 0; p < count; p++)
         shorten(parts[p].wu, parts[p].x, affine ? &parts[p].origin : NULL, &factors[p], span);
@@ -210,12 +210,6 @@ SPECIALISED bool load_parts(tile_batch *batch, const ggmlq_tuning *tuning, float
         return true;
     }
     for (int p = 0; p < count; p++) {
-        parts[p].weight_unit = part_maxima(parts[p].importance, span);
-        factors[p] = vf_div(vf_splat(INT16_MAX), parts[p].weight_unit);
-    }
-    for (int p = 0; p < count; p++)
-        shorten(parts[p].w, parts[p].importance, NULL, &factors[p], span);
-    for (int p = 0; p < count; p++) {
         weigh_shorts(&parts[p], shares[p], span, affine, iq4, true);
         if (parts[p].lopsided_runs) weigh_floats(&parts[p], peaks[p], shares[p], span, affine);
     }
@@ -226,7 +220,32 @@ SPECIALISED bool load_parts(tile_batch *batch, const ggmlq_tuning *tuning, float
 typedef struct {
     int count;
     const float *x[BATCH], *importance[BATCH];
+    short_importance *kept[BATCH]; /* from row to row; or NULL */
 } tile_list;
+
+/* Points each part at its importance, as shorts. `spare` is for the tiles that keep none. */
+SPECIALISED void shorten_importance(tile_batch *batch, const tile_list *tiles,
+                                    short_importance spare[], int span) {
+    vf factors[BATCH_PARTS];
+    vi *unfilled[BATCH_PARTS];
+    for (int t = 0, p = 0; t < tiles->count; t++) {
+        short_importance *tile = tiles->kept[t] ? tiles->kept[t] : &spare[t];
+        const bool is_filled = tiles->kept[t] && tile->is_filled;
+        for (int k = 0; k < parts_of(span); k++, p++) {
+            short_part *part = &batch->parts[p];
+            vi *shorts = tile->shorts + k * span / 2;
+            unfilled[p] = is_filled ? NULL : shorts;
+            if (!is_filled) {
+                tile->largest[k] = part_maxima(part->importance, span);
+                factors[p] = vf_div(vf_splat(INT16_MAX), tile->largest[k]);
+            }
+            part->short_importance = shorts, part->weight_unit = tile->largest[k];
+        }
+        tile->is_filled = true;
+    }
+    for (int p = 0; p < batch->count; p++)
+        if (unfilled[p]) shorten(unfilled[p], batch->parts[p].importance, NULL, &factors[p], span);
+}
 
 /* False if some weight is NaN or at least `limit` in magnitude. */
 static bool load_batch(tile_batch *batch, const tile_list *tiles, const searched_format *format,
@@ -243,8 +262,12 @@ static bool load_batch(tile_batch *batch, const tile_list *tiles, const searched
             part->w = batch->shorts[t][1] + at / 2;
             part->wu = batch->shorts[t][2] + at / 2;
             part->float_w = batch->float_w[t] + at;
+            part->short_importance = NULL, part->weight_unit = vf_splat(1);
         }
     }
+    short_importance spare[BATCH];
+    if (tiles->importance[0] && span == RUN) shorten_importance(batch, tiles, spare, RUN);
+    else if (tiles->importance[0]) shorten_importance(batch, tiles, spare, HALF);
     if (format->kind == AFFINE)
         return span == RUN ? load_parts(batch, tuning, limit, RUN, true, false)
                            : load_parts(batch, tuning, limit, HALF, true, false);

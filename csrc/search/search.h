@@ -19,7 +19,7 @@ static bool fit_scales(const float *x, const encode_options *options, const sear
         group_choice groups[GROUPS];
         return fit_codebook(x, options, format, scales, groups);
     }
-    return fit_levels(&(tile_list){1, {x}, {options->importance}}, options, format, scales);
+    return fit_levels(&(tile_list){1, {x}, {options->importance}, {NULL}}, options, format, scales);
 }
 
 INLINE void round_to_nearest(const float *x, const searched_format *format,
@@ -47,7 +47,8 @@ static bool search_tiles(const tile_list *tiles, const encode_options *options,
 INLINE bool search_tile(const float *x, const encode_options *options,
                         const searched_format *format, uint8_t *out) {
     if (format->kind != CODEBOOK)
-        return search_tiles(&(tile_list){1, {x}, {options->importance}}, options, format, out, 0);
+        return search_tiles(&(tile_list){1, {x}, {options->importance}, {NULL}}, options, format,
+                            out, 0);
     tile_scales scales;
     tile_codes codes;
     group_choice groups[GROUPS];

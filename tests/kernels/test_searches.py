@@ -214,6 +214,14 @@ def test_a_block_does_not_depend_on_those_fitted_beside_it(qtype):
             assert (alone == blocks.reshape(-1, qtype.block_bytes)[at // qtype.block_size]).all()
 
 
+@pytest.mark.parametrize("qtype", LEVEL_SEARCHES, ids=name_of)
+@pytest.mark.parametrize("tiles", [1, 3, 67])
+def test_later_rows_get_the_same_importance_as_the_first(qtype, tiles):
+    x, importance = bell(5, 256 * tiles), np.abs(bell(1, 256 * tiles, 1)[0])
+    alone = [ggmlq.quantize_array(row, qtype, importance=importance) for row in x]
+    assert np.array_equal(ggmlq.quantize_array(x, qtype, importance=importance), alone)
+
+
 @EACH_TYPE
 def test_only_ratios_of_importance_matter(qtype):
     x, importance = bell(4), skewed_importance().astype(np.float64)
