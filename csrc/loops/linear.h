@@ -86,9 +86,8 @@ INLINE panel_terms to_shorts(float_source x, int width, float step, vi (*out)[2]
         return (panel_terms){step, 0};
     }
     vi own = vi_splat(0);
-    for (int i = 0; i < width; i += PAIR, out += spacing) {
-        const vi first = load_shorts(x, i, 1 / step),
-                 second = load_shorts(x, i + PAIR / 2, 1 / step);
+    for (int i = 0; i < width; i += PAIR, x = advanced(x, PAIR), out += spacing) {
+        const vi first = load_shorts(x, 0, 1 / step), second = load_shorts(x, PAIR / 2, 1 / step);
         (*out)[0] = first, (*out)[1] = second;
         own = vi_add(own, vi_dot_i16(first, second));
     }
@@ -114,7 +113,7 @@ static void fill_panels(short_panels out, size_t group, float_panels rows) {
 }
 
 /* The sums of (x0 + w1) (x1 + w0), for each token of one group with each row of another. */
-INLINE vi group_sums(vi (*inputs)[2], vi (*weights)[2], size_t pairs) {
+ISOLATED vi group_sums(vi (*inputs)[2], vi (*weights)[2], size_t pairs) {
     vi sums[LANES];
     UNROLL
     for (int i = 0; i < LANES; i++) sums[i] = vi_splat(0);
@@ -127,15 +126,20 @@ INLINE vi group_sums(vi (*inputs)[2], vi (*weights)[2], size_t pairs) {
                 vi *sum = &sums[token * ROW_GROUP + row];
                 *sum = vi_add(*sum, vi_dot_i16(vi_add_i16(x0, weights[row][1]),
                                                vi_add_i16(x1, weights[row][0])));
-                vi_settle(sum);
             }
         }
     }
+    UNROLL
+    for (int i = 0; i < LANES; i++) vi_settle(&sums[i]); /* or GCC keeps each sum twice */
     return vi_add_each(sums);
 }
 
-INLINE float panel_product(uint32_t sum, panel_terms x, panel_terms w) {
-    return (float)(int32_t)(sum - x.own_product - w.own_product) * w.step * x.step;
+/* One token's products with some rows. Compilers vectorise this. */
+INLINE void add_outputs(float *restrict outputs, const uint32_t *sums, panel_terms x,
+                        const panel_terms *w, size_t rows) {
+    for (size_t row = 0; row < rows; row++)
+        outputs[row] +=
+            (float)(int32_t)(sums[row] - x.own_product - w[row].own_product) * w[row].step * x.step;
 }
 
 /* With few tokens, the weights would otherwise arrive from memory while nothing is multiplied. */
@@ -152,16 +156,18 @@ static void add_panel_products(const ggmlq_batch *batch, float *outputs, short_p
                                short_panels weights, float_panels rows) {
     const size_t pairs = (size_t)(rows.width / PAIR);
     for (size_t token = 0; token < batch->tokens; token += TOKEN_GROUP) {
+        uint32_t sums[TOKEN_GROUP][ROWS_IN_CACHE];
         for (size_t row = 0; row < rows.count; row += ROW_GROUP) {
             prefetch_next_rows(rows, row, token / TOKEN_GROUP);
-            uint32_t sums[TOKEN_GROUP][ROW_GROUP];
-            vi_store(sums,
+            uint32_t lanes[TOKEN_GROUP][ROW_GROUP];
+            vi_store(lanes,
                      group_sums(inputs.pairs + token * pairs, weights.pairs + row * pairs, pairs));
-            for (size_t t = 0; t < TOKEN_GROUP && token + t < batch->tokens; t++)
-                for (size_t r = 0; r < ROW_GROUP && row + r < rows.count; r++)
-                    outputs[(token + t) * batch->output_step + row + r] +=
-                        panel_product(sums[t][r], inputs.terms[token + t], weights.terms[row + r]);
+            UNROLL
+            for (int t = 0; t < TOKEN_GROUP; t++) memcpy(&sums[t][row], lanes[t], sizeof *lanes);
         }
+        for (size_t t = token; t < token + TOKEN_GROUP && t < batch->tokens; t++)
+            add_outputs(outputs + t * batch->output_step, sums[t - token], inputs.terms[t],
+                        weights.terms, rows.count);
     }
 }
 

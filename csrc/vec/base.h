@@ -25,6 +25,13 @@
 /* A large function that is compiled again for each set of constant arguments. */
 #define SPECIALISED INLINE
 
+/* A function that needs every register, and would have to share them if it were inlined. */
+#if defined(_MSC_VER) && !defined(__clang__)
+#define ISOLATED static __declspec(noinline)
+#else
+#define ISOLATED static __attribute__((noinline))
+#endif
+
 enum { LANES = 8 };
 
 INLINE uint32_t float_bits(float value) {
