@@ -121,8 +121,9 @@ INLINE vf signed_peaks(float_source x) {
     return vf_add(first_of_equals(x, larger_in_magnitude(outer), tied), vf_zero());
 }
 
-/* For finite weights, where some run has only one sign or its minimum is a zero. */
-static void one_sided_ranges(float_source x, vf *lo, vf *hi) {
+/* For finite weights, where some run has only one sign or its minimum is a zero. Inlined, this rare
+ * path would have the common one copy every weight to the stack for it. */
+ISOLATED void one_sided_ranges(float_source x, vf *lo, vf *hi) {
     vf lows[RUNS], highs[RUNS];
     for (int run = 0; run < RUNS; run++) {
         const int at = run * RUN;

@@ -60,6 +60,20 @@ INLINE void store_small_codes(uint8_t *p, int code_bits, vb codes) {
     vb_store_nibbles(p, codes);
 }
 
+/* The same for two blocks, `step` bytes apart, in fewer instructions. `fronts` has the first 16
+ * codes of each, and `backs` the rest. */
+INLINE void store_small_code_pair(uint8_t *p, int step, int code_bits, vb fronts, vb backs) {
+    if (code_bits == 5) {
+        const uint32_t front_bits = vb_top_bits(vb_shl_small(fronts, 3)),
+                       back_bits = vb_top_bits(vb_shl_small(backs, 3));
+        store_u16(p, front_bits), store_u16(p + 2, back_bits);
+        store_u16(p + step, front_bits >> 16), store_u16(p + step + 2, back_bits >> 16);
+        fronts = vb_and(fronts, vb_splat(15)), backs = vb_and(backs, vb_splat(15));
+        p += 4;
+    }
+    vb_store_halves(p, p + step, vb_or(fronts, vb_shl_small(backs, 4)));
+}
+
 INLINE vb vb_repeat_word(uint64_t word) { return vb_from_words(word, word, word, word); }
 
 /* Of the 64 consecutive 2-bit fields in 16 bytes, half 0 or 1. */

@@ -1,10 +1,12 @@
 /* The loop of the five classic formulas, which must keep up with memory.
  *
- * It reads float32, float16 and bfloat16 directly, and scans a batch of tiles before rounding
- * them, so that the scans' divisions overlap. A `family` of formats provides
- *   scan_family(x, bits, rule)              finds a tile's scales; false if a weight is refused
- *   round_family(x, bits, rule, run, out)   stores a run's block
- * and DEFINE_FORMULA makes formula_name, which returns how many tiles it could encode. */
+ * It reads float32, float16 and bfloat16 directly. It takes a tile from each half of its input in
+ * turn: one core draws more from memory along two streams, and the two scans' divisions overlap.
+ * A `family` of formats provides
+ *   scan_family(x, bits, rule)                  finds a tile's scales; false if a weight is refused
+ *   round_family(x, bits, rule, run)            the codes of that run and the next
+ *   store_family(codes, bits, rule, run, out)   stores their two blocks
+ * and DEFINE_FORMULA makes formula_name, which returns how many of the first tiles it encoded. */
 #pragma once
 
 #include <stdbool.h>
@@ -22,37 +24,55 @@ typedef struct {
     uint16_t d[RUNS], minimum[RUNS]; /* as fp16 */
 } rounding_rule;
 
-enum { FORMULA_BATCH = 2, FORMULA_LOOKAHEAD = 2048 };
+typedef struct {
+    vb first, second;
+} code_pair;
 
-/* The scans ask for half of what comes next and the rounding for the rest, so memory never idles.
- */
-INLINE void prefetch_next(const uint8_t **next, int bytes) {
-    UNROLL
-    for (int line = 0; line < bytes; line += CACHE_LINE)
-        prefetch_beyond(*next, FORMULA_LOOKAHEAD + line);
-    *next += bytes;
+/* Two runs' codes, as store_small_code_pair takes them. */
+INLINE code_pair fronts_and_backs(const vi q[8]) {
+    return (code_pair){vb_narrow(q[0], q[1], q[4], q[5]), vb_narrow(q[2], q[3], q[6], q[7])};
 }
 
+enum { FORMULA_STREAMS = 2, FORMULA_LOOKAHEAD = 2048 };
+
+/* A scan asks for half a tile of what is to come and the rounding for the rest, so memory never
+ * idles. */
+INLINE void prefetch_weights(float_source x, int first, int count) {
+    UNROLL
+    for (int line = 0; line < count * width_of(x.type); line += CACHE_LINE)
+        prefetch_beyond(advanced(x, first).data, FORMULA_LOOKAHEAD + line);
+}
+
+INLINE float_source at_tile(float_source x, size_t tile) {
+    return (float_source){x.data + tile * TILE * (size_t)width_of(x.type), x.type};
+}
+
+/* Codes are stored a step after they are rounded: waiting for them would clog the CPU's queue. */
 #define DEFINE_FORMULA(name, family, bits, bytes)                                                  \
-    SPECIALISED size_t apply_##name(float_source x, size_t tiles, uint8_t *out) {                  \
-        rounding_rule rules[FORMULA_BATCH];                                                        \
-        const uint8_t *next = x.data;                                                              \
-        for (size_t done = 0; done < tiles;) {                                                     \
-            const int batch = tiles - done < FORMULA_BATCH ? (int)(tiles - done) : FORMULA_BATCH;  \
-            for (int t = 0; t < batch; t++) {                                                      \
-                prefetch_next(&next, TILE / 2 * width_of(x.type));                                 \
-                if (!scan_##family(advanced(x, t * TILE), bits, rules + t)) return done;           \
-            }                                                                                      \
-            for (int t = 0; t < batch; t++, done++) {                                              \
-                for (int run = 0; run < RUNS; run += 2) {                                          \
-                    prefetch_next(&next, RUN * width_of(x.type));                                  \
-                    UNROLL                                                                         \
-                    for (int k = 0; k < 2; k++, x = advanced(x, RUN), out += bytes)                \
-                        round_##family(x, bits, rules + t, run + k, out);                          \
-                }                                                                                  \
-            }                                                                                      \
+    SPECIALISED void finish_##name(float_source x, const rounding_rule *rule, uint8_t *out) {      \
+        code_pair earlier = round_##family(x, bits, rule, 0);                                      \
+        UNROLL                                                                                     \
+        for (int run = 0; run < RUNS; run += 2) {                                                  \
+            code_pair codes = earlier;                                                             \
+            prefetch_weights(x, (TILE + run * RUN) / 2, RUN);                                      \
+            if (run + 2 < RUNS) codes = round_##family(x, bits, rule, run + 2);                    \
+            store_##family(earlier, bits, rule, run, out + run * bytes);                           \
+            earlier = codes;                                                                       \
         }                                                                                          \
-        return tiles;                                                                              \
+    }                                                                                              \
+    SPECIALISED size_t apply_##name(float_source x, size_t tiles, uint8_t *out) {                  \
+        rounding_rule rules[FORMULA_STREAMS];                                                      \
+        const size_t streams = tiles < FORMULA_STREAMS ? 1 : FORMULA_STREAMS;                      \
+        const size_t length = tiles / streams;                                                     \
+        for (size_t done = 0; done < length; done++) {                                             \
+            for (size_t s = 0, tile = done; s < streams; s++, tile += length) {                    \
+                prefetch_weights(at_tile(x, tile), 0, TILE / 2);                                   \
+                if (!scan_##family(at_tile(x, tile), bits, rules + s)) return done;                \
+            }                                                                                      \
+            for (size_t s = 0, tile = done; s < streams; s++, tile += length)                      \
+                finish_##name(at_tile(x, tile), rules + s, out + tile * RUNS * bytes);             \
+        }                                                                                          \
+        return streams * length;                                                                   \
     }                                                                                              \
     static size_t formula_##name(float_source x, size_t tiles, uint8_t *out) {                     \
         if (x.type == f32_id) return apply_##name((float_source){x.data, f32_id}, tiles, out);     \

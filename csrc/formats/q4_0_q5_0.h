@@ -40,16 +40,26 @@ INLINE bool scan_small_symmetric(float_source x, int code_bits, rounding_rule *r
     return vf_all_below(d, F16_OVERFLOW);
 }
 
-INLINE void round_small_symmetric(float_source x, int code_bits, const rounding_rule *rule, int run,
-                                  uint8_t *out) {
-    const vf factor = vf_splat(rule->factor[run]), shift = vf_splat(rule->shift[run]);
-    vi q[4];
+INLINE code_pair round_small_symmetric(float_source x, int code_bits, const rounding_rule *rule,
+                                       int run) {
+    vi q[8];
+    (void)code_bits;
     UNROLL
-    for (int i = 0; i < 4; i++)
-        q[i] = vf_truncate(vf_mul_add(load_weights(x, i * LANES), factor, shift));
-    store_u16(out, rule->d[run]);
-    store_small_codes(out + 2, code_bits,
-                      vb_min(vb_narrow(q[0], q[1], q[2], q[3]), vb_splat((1 << code_bits) - 1)));
+    for (int i = 0; i < 8; i++) {
+        const vf scaled =
+            vf_scale(load_weights(x, run * RUN + i * LANES), rule->factor[run + i / 4]);
+        q[i] = vf_truncate(vf_add(scaled, vf_splat(rule->shift[run + i / 4])));
+    }
+    return fronts_and_backs(q);
+}
+
+INLINE void store_small_symmetric(code_pair codes, int code_bits, const rounding_rule *rule,
+                                  int run, uint8_t *out) {
+    const int bytes = 2 + 4 * code_bits;
+    const vb highest = vb_splat((1 << code_bits) - 1);
+    store_u16(out, rule->d[run]), store_u16(out + bytes, rule->d[run + 1]);
+    store_small_code_pair(out + 2, bytes, code_bits, vb_min(codes.first, highest),
+                          vb_min(codes.second, highest));
 }
 
 DEFINE_FORMULA(q4_0, small_symmetric, 4, 18)

@@ -42,16 +42,28 @@ INLINE bool scan_small_affine(float_source x, int code_bits, rounding_rule *rule
     return vf_all_below(vf_max(vf_abs(lo), d), F16_OVERFLOW);
 }
 
-INLINE void round_small_affine(float_source x, int code_bits, const rounding_rule *rule, int run,
-                               uint8_t *out) {
-    const vf factor = vf_splat(rule->factor[run]), lo = vf_splat(rule->shift[run]);
-    vi q[4];
+INLINE code_pair round_small_affine(float_source x, int code_bits, const rounding_rule *rule,
+                                    int run) {
+    vi q[8];
+    (void)code_bits;
     UNROLL
-    for (int i = 0; i < 4; i++)
-        q[i] =
-            vf_truncate(vf_mul_add(vf_sub(load_weights(x, i * LANES), lo), factor, vf_splat(0.5f)));
-    store_u16(out, rule->d[run]), store_u16(out + 2, rule->minimum[run]);
-    store_small_codes(out + 4, code_bits, vb_narrow(q[0], q[1], q[2], q[3]));
+    for (int i = 0; i < 8; i++) {
+        const vf above =
+            vf_sub(load_weights(x, run * RUN + i * LANES), vf_splat(rule->shift[run + i / 4]));
+        q[i] = vf_truncate(vf_mul_add(above, vf_splat(rule->factor[run + i / 4]), vf_splat(0.5f)));
+    }
+    return fronts_and_backs(q);
+}
+
+INLINE void store_small_affine(code_pair codes, int code_bits, const rounding_rule *rule, int run,
+                               uint8_t *out) {
+    const int bytes = 4 + 4 * code_bits;
+    UNROLL
+    for (int k = 0; k < 2; k++) {
+        store_u16(out + k * bytes, rule->d[run + k]);
+        store_u16(out + k * bytes + 2, rule->minimum[run + k]);
+    }
+    store_small_code_pair(out + 4, bytes, code_bits, codes.first, codes.second);
 }
 
 DEFINE_FORMULA(q4_1, small_affine, 4, 20)

@@ -56,19 +56,28 @@ INLINE bool scan_byte_blocks(float_source x, int code_bits, rounding_rule *rule)
 
 /* Ties round away from zero. That is quickest from twice the value, if twice the factor is finite.
  */
-INLINE void round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule, int run,
-                              uint8_t *out) {
-    (void)code_bits;
-    store_u16(out, rule->d[run]);
-    if (load_u32(&rule->shift[run]) == INFINITY_BITS) {
-        vb_store(out + 2, round_run_away(x, vf_splat(rule->factor[run])));
-        return;
-    }
+INLINE vb round_byte_block(float_source tile, const rounding_rule *rule, int run) {
+    const float_source x = advanced(tile, run * RUN);
+    if (load_u32(&rule->shift[run]) == INFINITY_BITS)
+        return round_run_away(x, vf_splat(rule->factor[run]));
     vi doubled[4];
     UNROLL
     for (int i = 0; i < 4; i++)
         doubled[i] = vf_truncate(vf_scale(load_weights(x, i * LANES), rule->shift[run]));
-    vb_store(out + 2, vb_narrow_halved(doubled[0], doubled[1], doubled[2], doubled[3]));
+    return vb_narrow_halved(doubled[0], doubled[1], doubled[2], doubled[3]);
+}
+
+INLINE code_pair round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule,
+                                   int run) {
+    (void)code_bits;
+    return (code_pair){round_byte_block(x, rule, run), round_byte_block(x, rule, run + 1)};
+}
+
+INLINE void store_byte_blocks(code_pair codes, int code_bits, const rounding_rule *rule, int run,
+                              uint8_t *out) {
+    (void)code_bits;
+    store_u16(out, rule->d[run]), vb_store(out + 2, codes.first);
+    store_u16(out + 34, rule->d[run + 1]), vb_store(out + 36, codes.second);
 }
 
 DEFINE_FORMULA(q8_0, byte_blocks, 8, 34)

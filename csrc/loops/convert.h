@@ -72,20 +72,6 @@ static size_t try_formula(weight_run source, int type, uint8_t *out) {
     }
 }
 
-/* Likewise, from both halves in turn: one core draws more from memory along two streams. */
-static size_t try_formula_on_halves(weight_run source, const ggmlq_format *target, uint8_t *out) {
-    const size_t half = source.count / (2 * FORMULA_BATCH * TILE) * FORMULA_BATCH;
-    const size_t in_bytes = bytes_for(source.format, TILE), out_bytes = bytes_for(target, TILE);
-    for (size_t done = 0; done < half; done += FORMULA_BATCH) {
-        for (size_t tile = done; tile < 2 * half; tile += half) {
-            const weight_run batch = {source.format, source.data + tile * in_bytes,
-                                      FORMULA_BATCH * TILE};
-            if (try_formula(batch, target->id, out + tile * out_bytes) < FORMULA_BATCH) return done;
-        }
-    }
-    return 2 * half;
-}
-
 enum { KEPT_TILES = 64 };
 
 /* A row's importance, with room to keep what the searches make of its first tiles. */
@@ -140,7 +126,7 @@ static ggmlq_status encode_all(weight_run source, size_t first, const ggmlq_form
     start_reading(&reader, source);
     encode_options options = {importance->floats.values, search.effort, search.tuning};
     const size_t done = uses_formula(target->id, &options)
-                            ? try_formula_on_halves(source, target, out)
+                            ? try_formula(source, target->id, out)
                             : try_batches(source, first, target, importance, &options, out);
     if (done) reader.next += done * reader.tile_bytes;
     for (size_t at = done * TILE, written = done * tile_bytes; at < source.count;

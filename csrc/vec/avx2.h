@@ -147,6 +147,7 @@ INLINE vb vb_equal(vb a, vb b) { return _mm256_cmpeq_epi8(a, b); }
 INLINE vb vb_shl(vb v, int n) {
     return vb_and(_mm256_slli_epi16(v, n), vb_splat(0xFF << n & 0xFF));
 }
+INLINE vb vb_shl_small(vb v, int n) { return _mm256_slli_epi16(v, n); }
 INLINE vb vb_shr(vb v, int n) { return vb_and(_mm256_srli_epi16(v, n), vb_splat(0xFF >> n)); }
 INLINE uint32_t vb_sum(vb v) {
     const vi quarters = _mm256_sad_epu8(v, _mm256_setzero_si256());
@@ -182,6 +183,10 @@ INLINE vb vb_load_nibbles(const void *p) {
 }
 INLINE void vb_store_nibbles(void *p, vb v) {
     _mm_storeu_si128((__m128i *)p, _mm_or_si128(low_half(v), _mm_slli_epi16(high_half(v), 4)));
+}
+INLINE void vb_store_halves(void *first, void *second, vb v) {
+    _mm_storeu_si128((__m128i *)first, low_half(v));
+    _mm_storeu_si128((__m128i *)second, high_half(v));
 }
 INLINE vb vb_from_bits(uint32_t word) {
     const uint64_t ones = 0x0101010101010101;

@@ -202,6 +202,7 @@ INLINE vb vb_shl(vb v, int n) {
     const int8x16_t count = vdupq_n_s8((int8_t)n);
     return (vb){vshlq_u8(v.lo, count), vshlq_u8(v.hi, count)};
 }
+INLINE vb vb_shl_small(vb v, int n) { return vb_shl(v, n); }
 INLINE vb vb_shr(vb v, int n) { return vb_shl(v, -n); }
 INLINE uint32_t vb_sum(vb v) { return (uint32_t)vaddlvq_u8(v.lo) + vaddlvq_u8(v.hi); }
 INLINE vb vb_lookup(const void *table, vb v) {
@@ -239,6 +240,10 @@ INLINE vb vb_load_nibbles(const void *p) {
     return (vb){vandq_u8(load_16_bytes(p), vdupq_n_u8(15)), vshrq_n_u8(load_16_bytes(p), 4)};
 }
 INLINE void vb_store_nibbles(void *p, vb v) { vst1q_u8((uint8_t *)p, vsliq_n_u8(v.lo, v.hi, 4)); }
+INLINE void vb_store_halves(void *first, void *second, vb v) {
+    vst1q_u8((uint8_t *)first, v.lo);
+    vst1q_u8((uint8_t *)second, v.hi);
+}
 INLINE uint8x16_t bit_of_lane(void) {
     return vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
 }

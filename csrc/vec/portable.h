@@ -237,6 +237,7 @@ INLINE vb vb_or(vb a, vb b) { RETURN_LANES(vb, A | B); }
 INLINE vb vb_min(vb a, vb b) { RETURN_LANES(vb, A < B ? A : B); }
 INLINE vb vb_equal(vb a, vb b) { RETURN_LANES(vb, (uint8_t)MASK(A == B)); }
 INLINE vb vb_shl(vb v, int n) { RETURN_LANES(vb, (uint8_t)(V << n)); }
+INLINE vb vb_shl_small(vb v, int n) { return vb_shl(v, n); }
 INLINE vb vb_shr(vb v, int n) { RETURN_LANES(vb, (uint8_t)(V >> n)); }
 INLINE uint32_t vb_sum(vb v) {
     uint32_t sum = 0;
@@ -268,6 +269,12 @@ INLINE void vb_store_nibbles(void *p, vb v) {
     vb_store(words, v);
     words[0] |= words[2] << 4, words[1] |= words[3] << 4;
     memcpy(p, words, 16);
+}
+INLINE void vb_store_halves(void *first, void *second, vb v) {
+    uint8_t bytes[32];
+    vb_store(bytes, v);
+    memcpy(first, bytes, 16);
+    memcpy(second, bytes + 16, 16);
 }
 INLINE vb vb_from_bits(uint32_t word) {
     const uint64_t ones = 0x0101010101010101, bits = 0x8040201008040201;

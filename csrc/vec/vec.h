@@ -51,12 +51,14 @@
  *   vi_low_halves(a, b)  a0 a1 a2 a3 b0 b1 b2 b3      vi_high_halves(a, b)  a4 a5 a6 a7 b4 b5 b6 b7
  * Bytes: unsigned, wrapping.
  *   vb_add, vb_sub, vb_and, vb_or, vb_min, vb_equal, vb_shl(v, n), vb_shr(v, n), vb_sum(v)
+ *   vb_shl_small(v, n)          vb_shl, where no set bit is shifted out
  *   vb_lookup(table, v)         table[v] from 16 bytes, v in 0..15
  *   vb_narrow(a, b, c, d)       the lanes in order; each is in -128..127
  *   vb_narrow_halved(a, b, c, d)   likewise of their halves, with ties rounded away from zero
  *   vb_from_words(a, b, c, d)   four little-endian uint64
  *   vb_load_nibbles(p)          the low nibbles of 16 bytes, then the high ones
  *   vb_store_nibbles(p, v)      its inverse; v is in 0..15
+ *   vb_store_halves(p, q, v)    the first 16 lanes at p, and the rest at q
  *   vb_from_bits(word)          a mask with lane i from bit i
  *   vb_top_bits(v)              bit i from the top bit of lane i
  */
