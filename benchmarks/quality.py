@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ggmlq
+from ggmlq.api.calibrate_model import DEFAULT_TOKENS
 from testkit.cache import cached
 from testkit.peers import program, run
 from testkit.real import real_file
@@ -31,7 +32,7 @@ from .tables import print_table
 
 PARTS = ("calibrated", "imatrix", "plain", "tokens", "cost")
 PRESETS = ("IQ2_M", "Q2_K", "Q3_K_M", "Q4_K_M")
-TOKENS = (2048, 8192, None, 32768)
+TOKENS = (2048, 8192, 16384, None)
 
 
 class Row(NamedTuple):
@@ -102,23 +103,23 @@ def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
 
 
 def print_cost(title: str, judge: Judge) -> None:
-    subject, out, tokens = judge.subject, judge.scratch / "out.gguf", 8192
+    subject, out, short = judge.subject, judge.scratch / "out.gguf", 8192
     source, text = subject.path(), real_file("calibration.txt")
-    calibrate = [sys.executable, "-m", "ggmlq", "calibrate", source, out]
-    calibrate += ["--tokens", tokens, "--threads", 1]
+    calibrate = [sys.executable, "-m", "ggmlq", "calibrate", source, out, "--threads", 1]
     imatrix = [program("llama-imatrix"), "-m", source, "-f", text, "-o", out, "--no-ppl"]
-    imatrix += ["-c", 512, "-b", 512, "--chunks", tokens // 512, "-t", 1]
+    imatrix += ["-c", 512, "-b", 512, "--chunks", short // 512, "-t", 1]
     commands = {
-        f"llama-imatrix, {tokens} tokens": imatrix,
-        "ggmlq calibrate, the same text": [*calibrate, "--text", text],
-        "ggmlq calibrate, its own text": calibrate,
+        ("ggmlq calibrate, the same text", short): [*calibrate, "--tokens", short, "--text", text],
+        ("llama-imatrix", short): imatrix,
+        ("ggmlq calibrate, by default", DEFAULT_TOKENS): calibrate,
     }
-    used = usages(*commands.values(), rounds=1)
+    used = dict(zip(commands, usages(*commands.values(), rounds=1), strict=True))
+    theirs_per_token = used["llama-imatrix", short].seconds / short
     lines = [
-        [label, *usage.cells, f"{usage.seconds / used[0].seconds:.2f}"]
-        for label, usage in zip(commands, used, strict=True)
+        [label, str(tokens), *usage.cells, f"{usage.seconds / tokens / theirs_per_token:.2f}"]
+        for (label, tokens), usage in used.items()
     ]
-    heads = ["command", "CPU s", "MiB", "over llama-imatrix"]
+    heads = ["command", "tokens", "CPU s", "MiB", "per token, over llama-imatrix"]
     print_table(f"{title}, one thread", heads, lines)
 
 

@@ -40,7 +40,7 @@ from .runnable import (
     usual_type,
 )
 
-DEFAULT_TOKENS = 16384
+DEFAULT_TOKENS = 32768
 _FEW_TOKENS = 4096
 
 

@@ -173,7 +173,7 @@ def _define_calibrate(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="read this text (repeatable); by default the model writes its own",
     )
-    _add_running_flags(parser, 16384)
+    _add_running_flags(parser, 32768)
 
 
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:
@@ -199,7 +199,7 @@ def _define_release(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="calibrate and evaluate on this (repeatable); by default the model writes its own",
     )
-    _add_running_flags(parser, 16384)
+    _add_running_flags(parser, 32768)
     _add_effort(parser)
     parser.add_argument("--metadata", metavar="FILE", help="set any keys, from JSON or TOML")
     _add_large_model_flags(parser)

@@ -19,7 +19,9 @@ from .runner import Runner, Tokens
 
 Doubles = NDArray[np.float64]
 
-_SHARE_OF_TOKENS = 0.3  # of the calibration's, that probing may run
+# Probing may run this share of the calibration's tokens, or twice that to reach enough.
+_SHARE_OF_TOKENS = 0.15
+_ENOUGH_TOKENS = 5000
 _SHORT = 64  # tokens in a probe of a layer
 _SHORTEST_LONG, _LONGEST = 64, 384  # and in a probe of a kind
 # Noise is amplified to stand out from that of llama.cpp's own rounding. This gives it the power
@@ -46,7 +48,8 @@ def plan_probes(matrices: Sequence[LazyTensor], calibrated_tokens: int) -> Probe
     by_kind: dict[tuple[str, str], list[LazyTensor]] = {}
     for tensor in sorted(matrices, key=lambda tensor: tensor.tags.layer or 0):
         by_kind.setdefault((tensor.tags.stack, tensor.tags.part), []).append(tensor)
-    budget = int(_SHARE_OF_TOKENS * calibrated_tokens) // max(len(by_kind), 1)
+    share = _SHARE_OF_TOKENS * calibrated_tokens
+    budget = int(max(share, min(2 * share, _ENOUGH_TOKENS))) // max(len(by_kind), 1)
     long = min(max(budget // 3, _SHORTEST_LONG), _LONGEST)
     groups = (budget - long) // _SHORT
     return Probes([_grouped(kind, groups) for kind in by_kind.values()], long)

@@ -6,12 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ggmlq import QType
 from ggmlq.measuring.child import run_in_child
 from ggmlq.measuring.correlations import RANK, Sketch
 from ggmlq.measuring.divergence import compress, expand, kl_divergence
 from ggmlq.measuring.generation import chunk_shape
 from ggmlq.measuring.prompts import FOR_CALIBRATION, FOR_EVALUATION
+from ggmlq.measuring.sensitivities import plan_probes
 from ggmlq.measuring.texts import python_manual, read_text_file
+from ggmlq.model.tags import position_of
+from ggmlq.model.tensor import TensorInfo
 from testkit.support import refused
 
 PROSE = "Café au lait, s'il vous plaît, said the waiter to nobody in particular.\nAnd so on.\n" * 9
@@ -116,6 +120,17 @@ def test_evaluation_never_sees_the_text_of_calibration():
 def test_a_model_writes_nearly_the_tokens_asked_for(tokens, chunk_size):
     shape = chunk_shape(tokens, chunk_size)
     assert 0.98 * tokens <= shape.tokens <= tokens and shape.length <= chunk_size
+
+
+def test_probing_takes_a_smaller_share_of_a_longer_calibration():
+    matrices = [
+        TensorInfo(name, (64, 64), QType.F16, tags=position_of(name))
+        for name in (f"blk.{layer}.kind{kind}.weight" for layer in range(80) for kind in range(7))
+    ]
+    probed = {tokens: plan_probes(matrices, tokens).tokens for tokens in (8192, 32768, 131072)}
+    assert probed[8192] < probed[32768] < probed[131072]
+    assert 0.2 < probed[8192] / 8192 <= 0.3
+    assert 0.1 < probed[32768] / 32768 <= 0.16
 
 
 def dies(tally):
