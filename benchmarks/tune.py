@@ -21,10 +21,12 @@ from ggmlq import QType, dequantize_array
 from ggmlq.encoding import _kernels
 from ggmlq.encoding.array_checks import EFFORTS, normalised_importance
 from ggmlq.encoding.backends import backend
+from ggmlq.encoding.feedback import THOROUGH_TYPES
 from ggmlq.qtype import SEARCHED, SEARCHED_ON_REQUEST, nbytes
 from testkit import weights
 from testkit.weights import Floats
 
+PLANS = (*EFFORTS, "thorough")  # the last is what "normal" means with error feedback
 SAMPLE_WEIGHTS = 1 << 15
 REAL_MATRICES = (
     ("GPT-2", "blk.0.attn_qkv"),
@@ -97,7 +99,7 @@ def knobs_of(tuning: Any, effort: int) -> list[Knob]:
             knobs.append(Knob(trials, "first", spacing / 2))
             if trials["count"] > 1:
                 knobs.append(Knob(trials, "step", spacing / 4))
-    if EFFORTS[effort] == "normal":
+    if PLANS[effort] == "normal":
         knobs += [Knob(tuning, key, tuning[key] / 10) for key in GUESSES if tuning[key]]
     return knobs
 
@@ -142,7 +144,7 @@ def as_c(value: Any) -> str:
 
 
 def tune(qtype: QType, effort: int, cases: list[Sample], settings: list[str]) -> None:
-    if qtype in SEARCHED_ON_REQUEST and EFFORTS[effort] != "best":  # else a formula encodes them
+    if qtype in SEARCHED_ON_REQUEST and PLANS[effort] != "best":  # else a formula encodes them
         cases = [sample for sample in cases if sample.importance is not None]
     built_in: Any = _kernels.tuning(qtype)
     tuning = copy.deepcopy(built_in)
@@ -152,7 +154,7 @@ def tune(qtype: QType, effort: int, cases: list[Sample], settings: list[str]) ->
     error_ratio = found / mean_error(cases, qtype, effort, built_in)
     speeds = [weights_per_second(cases, qtype, effort, t) for t in (tuning, built_in)]
     print(
-        f"{qtype.name}, {EFFORTS[effort]}: {error_ratio:.4f} times the built-in constants' error, "
+        f"{qtype.name}, {PLANS[effort]}: {error_ratio:.4f} times the built-in constants' error, "
         f"at {speeds[0] / speeds[1]:.2f} times their speed"
     )
     for key in GUESSES:
@@ -170,7 +172,7 @@ def main() -> None:
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("types", nargs="+", metavar="TYPE", type=QType)
-    parser.add_argument("--effort", choices=EFFORTS, default="normal")
+    parser.add_argument("--effort", choices=PLANS, default="normal")
     parser.add_argument(
         "--real", action="store_true", help="add two real models' weights (downloads)"
     )
@@ -178,9 +180,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if unsearched := set(arguments.types) - SEARCHED:
         parser.error(f"no search to tune in {', '.join(qtype.name for qtype in unsearched)}")
+    if arguments.effort == "thorough" and set(arguments.types) - THOROUGH_TYPES:
+        parser.error("only the K-quants have a thorough effort")
     cases = samples(arguments.real)
     for qtype in arguments.types:
-        tune(qtype, EFFORTS.index(arguments.effort), cases, arguments.set)
+        tune(qtype, PLANS.index(arguments.effort), cases, arguments.set)
 
 
 if __name__ == "__main__":

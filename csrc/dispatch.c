@@ -107,6 +107,7 @@ static bool complete_search(ggmlq_search *search, int type) {
     if (!search->tuning) search->tuning = ggmlq_tuning_of(type);
     if (!search->tuning) return true;
     const ggmlq_trial_plan *plan = &search->tuning->efforts[search->effort];
+    if (!plan->peaks.count && !plan->widths.count && !plan->scales.count) return false;
     return plan->neighbours <= GGMLQ_MOST_NEIGHBOURS && plan->refits <= GGMLQ_MOST_REFITS &&
            plan->scales.count <= GGMLQ_MOST_SCALES && plan->wider_scales.count <= GGMLQ_MOST_SCALES;
 }

@@ -7,7 +7,8 @@
 
 typedef enum { GGMLQ_OK, GGMLQ_BAD_ARGUMENT, GGMLQ_NOT_FINITE, GGMLQ_TOO_LARGE } ggmlq_status;
 
-typedef enum { GGMLQ_FAST, GGMLQ_NORMAL, GGMLQ_BEST, GGMLQ_EFFORTS } ggmlq_effort;
+/* GGMLQ_THOROUGH lies between the two before it. Only the K-quants have it, for error feedback. */
+typedef enum { GGMLQ_FAST, GGMLQ_NORMAL, GGMLQ_BEST, GGMLQ_THOROUGH, GGMLQ_EFFORTS } ggmlq_effort;
 
 enum { GGMLQ_BINS = 16 };
 

@@ -47,6 +47,11 @@ static const ggmlq_tuning q3_k = {
         .opposite_peaks = {.count = 10, .first = 2.4f, .step = 0.3f},
         .top_multipliers = {.count = 16, .first = -33, .step = 0.3f},
         .refits = 2, .rungs = 3},
+    .efforts[GGMLQ_THOROUGH] = {
+        .peaks = {.count = 11, .first = -3, .step = -0.33f},
+        .opposite_peaks = {.count = 7, .first = 2.5f, .step = 0.4f},
+        .top_multipliers = {.count = 10, .first = -33, .step = 0.45f},
+        .refits = 2, .rungs = 3},
 };
 
 static const ggmlq_tuning q6_k = {
@@ -62,6 +67,9 @@ static const ggmlq_tuning q6_k = {
         .opposite_peaks = {.count = 4, .first = 29.5f, .step = 0.6f},
         .top_multipliers = {.count = 16, .first = -128, .step = 0.6f},
         .refits = 1, .rungs = 3},
+    .efforts[GGMLQ_THOROUGH] = {
+        .peaks = {.count = 14, .first = -25.5f, .step = -0.56f},
+        .top_multipliers = {.count = 6, .first = -128, .step = 1}},
 };
 
 static const ggmlq_tuning iq4 = {
@@ -129,6 +137,11 @@ static const ggmlq_tuning q2_k = {
         .shifts = {.count = 5, .first = -0.5f, .step = 0.25f},
         .top_margins = {.count = 10, .first = -1, .step = 0.3f},
         .refits = 2, .neighbours = 10},
+    .efforts[GGMLQ_THOROUGH] = {
+        .widths = {.count = 4, .first = 2.6f, .step = 0.75f},
+        .shifts = {.count = 3, .first = -0.3f, .step = 0.3f},
+        .top_margins = {.count = 6, .first = -0.6f, .step = 0.4f},
+        .refits = 1, .neighbours = 6},
 };
 
 static const ggmlq_tuning q4_k = {
@@ -147,6 +160,11 @@ static const ggmlq_tuning q4_k = {
         .shifts = {.count = 7, .first = -0.66f, .step = 0.22f},
         .top_margins = {.count = 16, .first = -0.5f, .step = 0.3f},
         .refits = 2, .neighbours = 10},
+    .efforts[GGMLQ_THOROUGH] = {
+        .widths = {.count = 5, .first = 13.4f, .step = 0.9f},
+        .shifts = {.count = 4, .first = -0.38f, .step = 0.25f},
+        .top_margins = {.count = 3, .first = 0, .step = 0.9f},
+        .refits = 1, .neighbours = 4},
 };
 
 static const ggmlq_tuning q5_k = {
@@ -165,6 +183,11 @@ static const ggmlq_tuning q5_k = {
         .shifts = {.count = 5, .first = -0.44f, .step = 0.22f},
         .top_margins = {.count = 16, .first = -0.5f, .step = 0.3f},
         .refits = 2, .neighbours = 10},
+    .efforts[GGMLQ_THOROUGH] = {
+        .widths = {.count = 7, .first = 27.85f, .step = 0.85f},
+        .shifts = {.count = 3, .first = -0.33f, .step = 0.33f},
+        .top_margins = {.count = 3, .first = 0, .step = 0.9f},
+        .refits = 1, .neighbours = 6},
 };
 
 static const ggmlq_tuning iq1_s = {

@@ -31,7 +31,7 @@ cdef extern from "ggmlq.h" nogil:
         int refits, rungs, neighbours
     ctypedef struct ggmlq_tuning:
         float emphasis, emphasis_with_importance, scale_per_rms, scale_per_peak
-        ggmlq_trial_plan efforts[3]
+        ggmlq_trial_plan efforts[4]
     ctypedef struct ggmlq_search:
         int effort
         const ggmlq_tuning *tuning

@@ -12,7 +12,7 @@ from ..qtype import COPY_ONLY, INTEGERS, SEARCHED, QType, is_quantized, nbytes
 from . import _kernels
 from .array_checks import Bytes, Floats, refused_value, stored_form
 from .backends import backend as backend
-from .feedback import Feedback
+from .feedback import Feedback, effort_with_feedback
 from .pieces import Piece, pieces, row_bands
 
 
@@ -55,6 +55,10 @@ class Conversion:
     def feeds_back(self) -> bool:
         return self.feedback is not None and self.target in SEARCHED
 
+    @property
+    def kernel_effort(self) -> int:
+        return effort_with_feedback(self.target, self.effort) if self.feeds_back else self.effort
+
     def pieces(self, scale: int = 1) -> Iterator[Piece]:
         """The pieces that `convert` takes. `scale` makes them larger."""
         if self.feeds_back:
@@ -80,7 +84,7 @@ class Conversion:
         try:
             if self.feedback is not None and self.feeds_back:
                 plan = self.feedback.plan_for(self.target, self.expert_of(piece))
-                plan.convert(values, qtype, out, self.target, self.effort)
+                plan.convert(values, qtype, out, self.target, self.kernel_effort)
             else:
                 importance = self.importance_of(piece)
                 backend().convert(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..errors import BadValueError
 from ..qtype import CODEBOOKS, SEARCHED, QType, nbytes
 from . import _kernels
-from .array_checks import Floats
+from .array_checks import EFFORTS, Floats
 from .backends import backend
 
 # Calibration sees few tokens, so each column's own share of the inputs is raised: by a part of its
@@ -22,6 +22,13 @@ MEDIAN_DAMPING = 0.05
 # Feedback within a tile disturbs the roundings that its scales were chosen for, and takes time.
 # Below this predicted gain, it gains nothing on held-out inputs.
 LEAST_GAIN_WITHIN_TILE = 1.03
+THOROUGH = len(EFFORTS)  # the kernels' effort between "normal" and "best"
+THOROUGH_TYPES = frozenset({QType.Q2_K, QType.Q3_K, QType.Q4_K, QType.Q5_K, QType.Q6_K})
+
+
+def effort_with_feedback(qtype: QType, effort: int) -> int:
+    """Feedback takes far longer than a K-quant's search, so more trials then cost little."""
+    return THOROUGH if effort == EFFORTS.index("normal") and qtype in THOROUGH_TYPES else effort
 
 
 def damping_floor(importance: Floats) -> float:
@@ -80,6 +87,7 @@ class Feedback:
         blocks = np.empty(nbytes(qtype, rows.size), np.uint8)
         try:
             if qtype in SEARCHED:
+                effort = effort_with_feedback(qtype, effort)
                 self.plan_for(qtype, expert).convert(source, QType.F32, blocks, qtype, effort)
             else:
                 backend().convert(source, QType.F32, blocks, qtype)

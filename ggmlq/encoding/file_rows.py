@@ -59,7 +59,7 @@ class FileRows:
         if conversion.feedback is not None and conversion.feeds_back:
             feedback = conversion.feedback.plan_for(target, conversion.expert_of(piece))
         out = np.empty(nbytes(target, piece.size), np.uint8)
-        arguments = out, target, conversion.importance_of(piece), conversion.effort, feedback
+        arguments = out, target, conversion.importance_of(piece), conversion.kernel_effort, feedback
         fewest_rows = _kernels.FEEDBACK_ROWS if feedback else 1
         found = self._with_reader(
             piece, conversion.shape[-1], fewest_rows, lambda reader: reader.encode(*arguments)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..encoding.array_checks import Bytes, Floats
-from ..encoding.feedback import DAMPING, LEAST_GAIN_WITHIN_TILE, damping_floor
+from ..encoding.feedback import DAMPING, LEAST_GAIN_WITHIN_TILE, damping_floor, effort_with_feedback
 from ..qtype import CODEBOOKS, QType
 from . import _decoding, _layouts, _searches
 from ._decoding import SHIFT_SPANS
@@ -47,6 +47,7 @@ class _Tile(NamedTuple):
 
 def encode(x: Floats, qtype: QType, importance: Floats, correlations: Array, effort: int) -> Bytes:
     """`x` is a matrix of weights that the format can hold."""
+    effort = effort_with_feedback(qtype, effort)
     blocks = np.empty((len(x), x.shape[1] // qtype.block_size, qtype.block_bytes), np.uint8)
     states = np.zeros((len(x), correlations.shape[1]))  # Uᵀ times the errors so far
     for tile in _plan(importance, correlations, GROUP if qtype in CODEBOOKS else 1):

@@ -13,6 +13,7 @@ import pytest
 
 from ggmlq import QType, dequantize_array, quantize_array
 from ggmlq.encoding import _kernels
+from ggmlq.encoding.feedback import THOROUGH, THOROUGH_TYPES
 from ggmlq.measuring.products import unknown_steps
 from ggmlq.qtype import CODEBOOKS, SEARCHED, nbytes
 from testkit.peers import UnavailableError
@@ -176,6 +177,8 @@ def calls():
     for qtype in sorted(SEARCHED):
         found += feedback_calls(qtype)
         found.append(Call(CONVERT, rows_on_grids(qtype), b_type=qtype, effort=2))
+    for qtype in sorted(THOROUGH_TYPES):
+        found.append(Call(CONVERT, x, b_type=qtype, effort=THOROUGH))
     for qtype in sorted(CODEBOOKS):  # weights that are on the type's grid already
         found.append(Call(CONVERT, quantize_array(x, qtype), qtype, qtype))
     for qtype in BLOCK_TYPES:

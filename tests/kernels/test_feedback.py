@@ -13,7 +13,7 @@ from ggmlq import QType, dequantize_array, quantize_array, reference
 from ggmlq.encoding import pieces
 from ggmlq.encoding.array_checks import as_importance
 from ggmlq.encoding.codec import Conversion
-from ggmlq.encoding.feedback import DAMPING, Feedback, damping_floor
+from ggmlq.encoding.feedback import DAMPING, THOROUGH_TYPES, Feedback, damping_floor
 from ggmlq.qtype import CODEBOOKS
 from testkit import weights
 from testkit.peers import ggml
@@ -57,6 +57,14 @@ def test_outputs_have_less_error(qtype):
 def test_columns_of_one_tile_make_up_for_each_other(qtype):
     ceiling = 0.7 if qtype in CODEBOOKS else 0.4  # a codebook rounds 8 of the 16 at once
     assert share_left(bell(64, 256), qtype, np.ones(256), local_correlations(256)) < ceiling
+
+
+@pytest.mark.parametrize("qtype", sorted(THOROUGH_TYPES), ids=name_of)
+def test_k_quants_search_harder_with_feedback(qtype):
+    """With no correlations and equal importance, nothing but the search differs."""
+    for kind in ("normal", "heavy-tailed"):
+        x = weights.synthetic(kind, 32)
+        assert share_left(x, qtype, np.ones(1024), np.zeros((1024, 1))) < 0.999, kind
 
 
 @EACH_TYPE

@@ -10,6 +10,7 @@ import pytest
 
 from ggmlq import QType
 from ggmlq.encoding import _kernels
+from ggmlq.encoding.feedback import THOROUGH
 
 from .samples import bell
 
@@ -19,6 +20,18 @@ def test_the_tuner_repairs_spoiled_constants():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"([\d.]+) times the built-in", done.stdout)[1]) < 1.005
+
+
+def test_an_effort_that_a_type_lacks_is_refused():
+    with pytest.raises(ValueError):
+        _kernels.backends()[0].convert(
+            bell(1)[0].view(np.uint8),
+            QType.F32,
+            np.empty(288, np.uint8),
+            QType.IQ4_NL,
+            None,
+            THOROUGH,
+        )
 
 
 def test_constants_beyond_the_kernels_tables_are_refused():
