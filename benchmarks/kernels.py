@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggmlq import QType, dequantize_array, quantize_array, reference
+from ggmlq.measuring.correlations import RANK
 from ggmlq.qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, SEARCHED_ON_REQUEST
 from testkit import weights
 from testkit.peers import UnavailableError
@@ -215,7 +216,7 @@ def feedback() -> None:
     """On a matrix of a 1.7B model's width, with the preparation that each tensor needs."""
     rows, library = [], ggml_if_installed()
     x, importance = weights.synthetic("normal", 2048, 2048), weights.synthetic_importance(2048)
-    correlations = weights.synthetic_correlations(2048, 128)
+    correlations = weights.synthetic_correlations(2048, RANK)
     for qtype in (qtype for qtype, weighted in search_cases() if weighted):
         calls = {
             "ours": encoding(x, qtype, importance=importance, correlations=correlations),
@@ -228,7 +229,7 @@ def feedback() -> None:
             [qtype.name, f"{rate['ours']:.0f}", times(rate, "without"), times(rate, "ggml")]
         )
     heads = ["type", "M/s", "vs importance alone", "vs ggml with importance"]
-    print_table("Error feedback at rank 128", heads, rows)
+    print_table(f"Error feedback at rank {RANK}", heads, rows)
 
 
 def threads() -> None:

@@ -15,6 +15,7 @@
 #include "loops/feedback_round.h"
 #include "loops/product.h"
 #include "loops/reader.h"
+#include "loops/short_product.h"
 #include "search/format.h"
 #include "search/search.h"
 #include "tile.h"
@@ -28,6 +29,7 @@ typedef struct {
 typedef struct {
     band_buffers *buffers;
     float *states; /* BAND x rank */
+    short_rows shorts;
     weight_run source;
     const ggmlq_format *target;
     uint8_t *out;
@@ -37,6 +39,7 @@ typedef struct {
 static void lay_out_band(row_band *band, arena *arena, size_t rank) {
     band->buffers = take(arena, sizeof(band_buffers));
     band->states = take_floats(arena, BAND * rank);
+    band->shorts = take_short_rows(arena, BAND, rank > TILE ? rank : TILE);
 }
 
 static ggmlq_feedback_bytes feedback_bytes(size_t columns, size_t rank) {
@@ -155,12 +158,12 @@ static bool encode_band(const row_band *band, const feedback_plan *plan, ggmlq_s
         read_band(band, plan->columns, tile);
         memcpy(buffers->shifted, buffers->weights, sizeof buffers->shifted);
         if (t > 0)
-            accumulate_product(row_major(buffers->shifted, TILE), band->states, rank, tile->gains,
-                               rows, rank, TILE);
+            accumulate_short_product(buffers->shifted, band->states, rows, tile->gains,
+                                     band->shorts);
         if (!encode_shifted(band, plan->columns, tile, &options)) return false;
         if (t + 1 < plan->tile_count)
-            accumulate_product(row_major(band->states, rank), buffers->weights, TILE, tile->factors,
-                               rows, tile->width, rank);
+            accumulate_short_product(band->states, buffers->weights, rows, tile->factors,
+                                     band->shorts);
     }
     return true;
 }

@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 #include "loops/arena.h"
-#include "loops/product.h"
+#include "loops/short_product.h"
 #include "tile.h"
 #include "vec/vec.h"
 
@@ -17,8 +17,8 @@ typedef struct {
     _Alignas(CACHE_LINE) float importance[TILE]; /* of each column's rounding error */
     uint8_t order[TILE];                         /* the columns, as they are rounded */
     size_t first_column, width;
-    strips gains;   /* rank x TILE */
-    strips factors; /* TILE x rank: the tile's rows of U */
+    short_strips gains;   /* rank x TILE */
+    short_strips factors; /* TILE x rank: the tile's rows of U */
     /* NULL where feedback within the tile would gain little. Otherwise TILE x TILE, by position in
      * `order`: row p has the share of each earlier error that moves to position p. */
     float *couplings;

@@ -14,6 +14,7 @@
 #include "ggmlq.h"
 #include "loops/feedback_plan.h"
 #include "loops/product.h"
+#include "loops/short_product.h"
 #include "search/format.h"
 #include "tile.h"
 #include "vec/vec.h"
@@ -48,14 +49,18 @@ static void lay_out_preparation(preparation *work, arena *arena, size_t tile_cou
 typedef struct {
     feedback_plan *plan;
     tile_plan *tiles;
-    float *matrices, *couplings;
+    float *couplings;
 } plan_memory;
 
 static plan_memory lay_out_plan(arena *arena, size_t tile_count, size_t rank) {
     plan_memory memory;
     memory.plan = take(arena, sizeof(feedback_plan));
     memory.tiles = take(arena, tile_count * sizeof(tile_plan));
-    memory.matrices = take_floats(arena, tile_count * 2 * TILE * rank);
+    for (size_t t = 0; t < tile_count; t++) {
+        const short_strips gains = take_short_strips(arena, rank, TILE);
+        const short_strips factors = take_short_strips(arena, TILE, rank);
+        if (memory.tiles) memory.tiles[t] = (tile_plan){.gains = gains, .factors = factors};
+    }
     memory.couplings = take_floats(arena, tile_count * TILE * TILE);
     return memory;
 }
@@ -126,10 +131,10 @@ static strips transposed_factors(preparation *work, const uint8_t *order) {
     return transposed;
 }
 
-/* out = M U^T */
-static strips remaining_times(const preparation *work, strips transposed, float *out) {
-    const strips product = strip_major(out, work->rank);
-    memset(out, 0, TILE * work->rank * sizeof(float));
+/* M U^T */
+static strips remaining_times(const preparation *work, strips transposed) {
+    const strips product = strip_major(work->product, work->rank);
+    memset(work->product, 0, TILE * work->rank * sizeof(float));
     accumulate_product(product, work->remaining, work->rank, transposed, work->rank, work->rank,
                        TILE);
     return product;
@@ -137,7 +142,7 @@ static strips remaining_times(const preparation *work, strips transposed, float 
 
 /* The cost of each column's error if only later tiles make up for it: d_j + u_j . M u_j. */
 static void uncoupled_costs(const preparation *work, strips transposed, float costs[TILE]) {
-    const strips product = remaining_times(work, transposed, work->product);
+    const strips product = remaining_times(work, transposed);
     for (size_t j = 0; j < TILE; j += LANES) {
         vf sum = vf_zero();
         for (size_t k = 0; k < work->rank; k++)
@@ -176,21 +181,17 @@ static void absorb_columns(preparation *work, const uint8_t *order, size_t first
 }
 
 /* The shift of all the tile's columns together is D^-1 U M s, with the M that includes them. */
-static void store_matrices(const preparation *work, strips transposed, float *memory,
-                           tile_plan *tile) {
-    tile->gains = remaining_times(work, transposed, memory);
+static void store_matrices(const preparation *work, strips transposed, tile_plan *tile) {
+    const strips gains = remaining_times(work, transposed);
     for (size_t j = 0; j < TILE; j += LANES) {
         const vf inverse = vf_div(vf_splat(1), vf_load(work->d + j));
         for (size_t k = 0; k < work->rank; k++) {
-            float *gains = element(tile->gains, k, j);
-            vf_store(gains, vf_mul(vf_load(gains), inverse));
+            float *gain = element(gains, k, j);
+            vf_store(gain, vf_mul(vf_load(gain), inverse));
         }
     }
-    tile->factors = strip_major(memory + TILE * work->rank, TILE);
-    for (size_t k = 0; k < work->rank; k += STRIP)
-        for (size_t j = 0; j < TILE; j++)
-            memcpy(element(tile->factors, j, k), work->u + j * work->rank + k,
-                   STRIP * sizeof(float));
+    fill_short_strips(tile->gains, gains);
+    fill_short_strips(tile->factors, row_major(work->u, work->rank));
 }
 
 /* couplings[p][q] = g_p . u_q, for q < p. */
@@ -237,7 +238,7 @@ static void prepare_feedback(const ggmlq_inputs *inputs, void *plan_bytes, void 
         uncoupled_costs(&work, transposed, tile->importance);
         for (size_t end = TILE; end > 0; end -= COLUMNS_AT_ONCE)
             absorb_columns(&work, tile->order, end - COLUMNS_AT_ONCE);
-        store_matrices(&work, transposed, memory.matrices + t * 2 * TILE * rank, tile);
+        store_matrices(&work, transposed, tile);
 
         const float gain =
             sum_in_order(tile->importance, tile->width) / sum_in_order(work.v, tile->width);

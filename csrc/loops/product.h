@@ -1,4 +1,4 @@
-/* The matrix product that error feedback spends its time in. Each sum runs in index order. */
+/* Error feedback's matrix product in floats. Each sum runs in index order. */
 #pragma once
 
 #include <stddef.h>

@@ -16,7 +16,7 @@ from ..containers.output_file import writing
 from ..errors import printable, quoted
 from ..measuring.calibration import OWN_TEXT, calibrate, matrices_of
 from ..measuring.child import Progress, require_llama, run_in_child
-from ..measuring.correlations import ATTENTION_RANK
+from ..measuring.correlations import RANK
 from ..model.model import LazyModel
 from ..parsing.layer_lists import format_layers
 from ..parsing.paths import StrPath, as_path
@@ -138,7 +138,7 @@ def calibrate_model(
 
 def _largest_size(model: LazyModel) -> int:
     """Of the file, were no input shared."""
-    return sum(t.columns * (4 * t.experts + 4 + 2 * ATTENTION_RANK) for t in matrices_of(model))
+    return sum(t.columns * (4 * t.experts + 4 + 2 * RANK) for t in matrices_of(model))
 
 
 def _remark_on_text(calibration: Calibration, paths: list[str], asked: int | None) -> None:

@@ -10,7 +10,7 @@ from ..containers.calibration import MeasuredInput
 from ..errors import BadValueError, printable, quoted
 from ..model.tags import Role
 from ..model.tensor import TensorInfo
-from .correlations import ATTENTION_RANK, RANK, Sketch
+from .correlations import Sketch
 from .graph import Node, Watcher
 from .runner import ModelFile
 
@@ -52,8 +52,7 @@ class _Input:
             self.sums += squares
             self.counts += len(rows)
         if np.isfinite(squares).all():
-            rank = ATTENTION_RANK if self.roles <= _ATTENTION else RANK
-            self.sketch = self.sketch or Sketch(rows.shape[1], rank)
+            self.sketch = self.sketch or Sketch(rows.shape[1])
             if self.is_attended:
                 rows = np.concatenate([rows, *self._attended_rows(rows)])
                 squares = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)

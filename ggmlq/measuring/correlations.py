@@ -10,20 +10,18 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-RANK = 128
-# Feedback's time grows with the rank. Attention has few weights, and the most alike inputs.
-ATTENTION_RANK = 256
+RANK = 256  # feedback's time grows with it
 _MOST_ROWS_BETWEEN_TURNS = 4096
 _NEGLIGIBLE = 1e-6  # of the largest eigenvalue: float32 cannot resolve less
 
 
 class Sketch:
-    def __init__(self, columns: int, rank: int = RANK) -> None:
+    def __init__(self, columns: int) -> None:
         self.squares = np.zeros(columns)
         self._rows = 0
         self._next_turn = 0
         self._random = np.random.default_rng(columns)
-        self._shape = (columns, max(min(rank, columns // 2), 1))
+        self._shape = (columns, max(min(RANK, columns // 2), 1))
         self._probes = np.zeros(self._shape, np.float32)
         self._product = np.zeros(self._shape, np.float32)
 

@@ -32,13 +32,13 @@ def sketched(inputs):
 
 def test_one_pass_comes_close_to_the_best_factor():
     random = np.random.default_rng(0)
-    strengths = np.arange(1, 401) ** -0.7
-    inputs = random.standard_normal((4096, 400)) * strengths @ random.standard_normal((400, 400))
-    inputs = ((inputs + 1) * random.lognormal(0, 2, 400)).astype(np.float32)
+    strengths = np.arange(1, 801) ** -0.7
+    inputs = random.standard_normal((4096, 800)) * strengths @ random.standard_normal((800, 800))
+    inputs = ((inputs + 1) * random.lognormal(0, 2, 800)).astype(np.float32)
     inputs[:2000, :5] = 0  # columns that wake late
     scaled = inputs / np.linalg.norm(inputs, axis=0)
     exact, factor = scaled.T @ scaled, sketched(inputs)
-    assert factor.shape == (400, RANK) and np.linalg.norm(factor, axis=1).max() <= 1
+    assert factor.shape == (800, RANK) and np.linalg.norm(factor, axis=1).max() <= 1
     values = np.linalg.eigvalsh(exact)
     assert 0.97 < np.square(factor).sum() / values[-RANK:].sum() <= 1
     assert np.linalg.norm(factor @ factor.T - exact) < 2 * np.linalg.norm(values[:-RANK])
