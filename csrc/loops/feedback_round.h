@@ -59,6 +59,8 @@ static void round_columns(band_rounding *band, const tile_plan *tile, const sear
         const size_t position = first + i;
         const int column = tile->order[position], sub = column / format->span;
         const float *couplings = tile->couplings + position * TILE + first;
+        for (size_t k = 0; k < first + 2 * GROUP; k += CACHE_LINE / sizeof(float)) /* the next */
+            prefetch_beyond((const uint8_t *)(couplings - first + k), GROUP * TILE * sizeof(float));
         for (size_t row = 0; row < BAND; row += LANES) {
             const vf offset = vf_load(band->offset[sub] + row);
             vf target = vf_load(targets[i] + row);

@@ -10,6 +10,7 @@
 
 #include "loops/arena.h"
 #include "loops/product.h"
+#include "tile.h"
 #include "vec/vec.h"
 
 /* The right side, strip by strip. A lane holds one column of two rows. */
@@ -75,12 +76,16 @@ static float fill_short_row(int16_t *out, const float *row, size_t depth) {
     return step;
 }
 
-/* PRODUCT_ROWS rows times one strip. */
-INLINE void strip_sums(vi sums[PRODUCT_ROWS][2], const int16_t *left, vi (*strip)[2],
+/* PRODUCT_ROWS rows, from `row`, times one strip. A plan outgrows the cache, so meanwhile each row
+ * fetches a 32nd of the next strip. */
+INLINE void strip_sums(vi sums[PRODUCT_ROWS][2], const int16_t *values, size_t row, vi (*strip)[2],
                        size_t depth) {
+    const int16_t *left = values + row * depth;
+    const uint8_t *next_strip = (const uint8_t *)(strip + depth / 2);
     UNROLL
     for (size_t i = 0; i < PRODUCT_ROWS; i++) sums[i][0] = sums[i][1] = vi_splat(0);
     for (size_t k = 0; k < depth; k += 2, strip++) {
+        prefetch_beyond(next_strip, (int)(row * depth + k * PRODUCT_ROWS));
         UNROLL
         for (size_t i = 0; i < PRODUCT_ROWS; i++) {
             int32_t pair;
@@ -106,8 +111,7 @@ static void accumulate_short_product(float *out, const float *left, size_t rows,
     for (size_t column = 0; column < right.columns; column += STRIP) {
         for (size_t row = 0; row < rows; row += PRODUCT_ROWS) {
             vi sums[PRODUCT_ROWS][2];
-            strip_sums(sums, scratch.values + row * depth,
-                       right.pairs + column / STRIP * (depth / 2), depth);
+            strip_sums(sums, scratch.values, row, right.pairs + column / STRIP * (depth / 2), depth);
             UNROLL
             for (size_t i = 0; i < 2 * PRODUCT_ROWS; i++) {
                 const size_t here = row + i / 2, at = column + i % 2 * LANES;

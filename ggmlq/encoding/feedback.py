@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,6 +108,24 @@ class Feedback:
         noise = math.fsum(_row_energies(errors, own)) + math.fsum(_row_energies(projected, ones))
         signal = math.fsum(_row_energies(rows, diagonal))
         return noise / signal if signal else float(noise > 0)
+
+
+class SharedFeedback:
+    """Matrices with one input, such as Q, K and V, prepare once while one of them is in use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._in_use = WeakSet[Feedback]()
+
+    def get(self, importance: Floats, correlations: Floats) -> Feedback:
+        with self._lock:
+            for feedback in self._in_use:
+                same_importance = np.array_equal(feedback.importance, importance)
+                if same_importance and np.array_equal(feedback.correlations, correlations):
+                    return feedback
+            feedback = Feedback(importance, correlations)
+            self._in_use.add(feedback)
+            return feedback
 
 
 def _row_energies(matrix: Floats, weights: Floats) -> Floats:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..encoding._kernels import FEEDBACK_ROWS
 from ..encoding.array_checks import Floats, effort_number
 from ..encoding.codec import Conversion, Difference, Measured
-from ..encoding.feedback import Feedback
+from ..encoding.feedback import SharedFeedback
 from ..encoding.file_rows import FileRows
 from ..encoding.pieces import Piece, pieces, row_bands
 from ..encoding.sharing import Recent
@@ -79,6 +79,7 @@ class TaskEncoder:
         ]
         self._group_of = {index: n for n, group in enumerate(self._groups) for index in group}
         self._conversions, self._group_conversions = Recent(_TENSORS_KEPT), Recent(2)
+        self._feedback = SharedFeedback()
         self.supplied: dict[tuple[int, Aid], Floats] = {}  # by another process
 
     def tasks(self) -> Iterator[Task]:
@@ -184,7 +185,8 @@ class TaskEncoder:
         loaded = {origin: self.load(index, _AIDS[origin]) for origin in origins}
         feedback = None
         if any(decision.feedback for decision in decisions):
-            feedback = Feedback(loaded[Origin.IMATRIX], self.load(index, Aid.CORRELATIONS))
+            correlations = self.load(index, Aid.CORRELATIONS)
+            feedback = self._feedback.get(loaded[Origin.IMATRIX], correlations)
         return [
             Conversion(
                 tensor.shape,

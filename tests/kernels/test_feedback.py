@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from ggmlq import QType, dequantize_array, quantize_array, reference
 from ggmlq.encoding import pieces
 from ggmlq.encoding.array_checks import as_importance
 from ggmlq.encoding.codec import Conversion
-from ggmlq.encoding.feedback import DAMPING, THOROUGH_TYPES, Feedback, damping_floor
+from ggmlq.encoding.feedback import DAMPING, THOROUGH_TYPES, Feedback, SharedFeedback, damping_floor
 from ggmlq.qtype import CODEBOOKS
 from testkit import weights
 from testkit.peers import ggml
@@ -296,3 +297,16 @@ def test_the_planners_estimates():
     expected = ((errors @ moments) * errors).sum() / (x**2 @ diagonal).sum()
     assert related.remaining_error(x, QType.Q4_0, 1) == pytest.approx(expected, rel=1e-4)
     assert related.remaining_error(x, QType.Q8_0, 1) < without / 100
+
+
+def test_only_equal_inputs_share_their_preparation_and_only_while_in_use():
+    shared = SharedFeedback()
+    importance, correlations = synthetic_importance(256)[None], synthetic_correlations(256, 16)
+    first = shared.get(importance, correlations)
+    assert shared.get(importance.copy(), correlations.copy()) is first
+    assert shared.get(importance[:, ::-1], correlations) is not first
+    assert shared.get(importance, correlations[::-1]) is not first
+    assert shared.get(importance, correlations[:, :8]) is not first
+    watched = weakref.ref(first)
+    del first
+    assert watched() is None
