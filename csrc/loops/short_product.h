@@ -111,7 +111,8 @@ static void accumulate_short_product(float *out, const float *left, size_t rows,
     for (size_t column = 0; column < right.columns; column += STRIP) {
         for (size_t row = 0; row < rows; row += PRODUCT_ROWS) {
             vi sums[PRODUCT_ROWS][2];
-            strip_sums(sums, scratch.values, row, right.pairs + column / STRIP * (depth / 2), depth);
+            strip_sums(sums, scratch.values, row, right.pairs + column / STRIP * (depth / 2),
+                       depth);
             UNROLL
             for (size_t i = 0; i < 2 * PRODUCT_ROWS; i++) {
                 const size_t here = row + i / 2, at = column + i % 2 * LANES;
