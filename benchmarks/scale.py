@@ -125,8 +125,9 @@ def _measure(source: Path, target: str, imatrix: Path | None) -> None:
             task_wall, task_cpu = _cost_per_task(folder, cluster.address)
             heavy = _timed(source, out, "q8_0", ray=cluster.address)
             out.unlink()
-            for _ in range(2):
+            for _ in range(3):  # in turns, since the machine's speed drifts
                 run_jobs(connected, ray=cluster.address)
+                run_jobs(local, threads=2)
         run_jobs(local, threads=2)
 
     def cells(runs: dict[str, list[Run]]) -> list[str]:
