@@ -201,7 +201,12 @@ def test_damaged_weights(text):
 def test_stopping_leaves_no_file_and_no_process(number):
     runnable.write_decoder("in.gguf")
     command = "-m ggmlq calibrate in.gguf out.gguf --tokens 9000000 --threads 1"
-    with subprocess.Popen([sys.executable, *command.split()], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, *command.split()],
+        stderr=subprocess.DEVNULL,
+        # A shell's background job inherits SIGINT as ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
         while not (child := children.read_text().strip()) and process.poll() is None:
             time.sleep(0.05)
