@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from ggmlq import QType
 
+_TRIES = 20
+
 
 class UnavailableError(Exception):
     """A peer or a download cannot be had here."""
@@ -30,14 +32,24 @@ def program(name: str) -> Path:
     return Path(found)
 
 
-def run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+def run(name: str, *arguments: object, last_words: str = "") -> subprocess.CompletedProcess[str]:
+    """Most of llama.cpp's programs print from a thread that they do not wait for, so on a busy
+    machine the end of their output can be lost. A run that lacks its `last_words` is repeated."""
     command = [str(program(name)), *map(str, arguments)]
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return done
+    for _ in range(_TRIES):
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        if last_words in done.stdout + done.stderr:
+            return done
+    raise RuntimeError(f"{' '.join(command)} never said {last_words!r}:\n{done.stderr[-2000:]}")
+
+
+def complete(model: object, prompt: str, *flags: object) -> subprocess.CompletedProcess[str]:
+    """llama-completion, whose timings follow the text."""
+    return run("llama-completion", "-m", model, "-p", prompt, *flags, last_words="sampling time")
 
 
 class Ggml:

@@ -11,7 +11,7 @@ from ggmlq.sources.description import _for_tokenizer
 from testkit.cache import download
 from testkit.checkpoints import adapter, checkpoint, edit_json, random_tensors, write_json
 from testkit.oracles import random_model
-from testkit.peers import run
+from testkit.peers import complete
 from testkit.support import metadata_of, warned
 
 CARD = """\
@@ -184,6 +184,6 @@ def test_llama_cpp_starts_from_the_sampling_defaults(folder, out):
     random_model(folder, "llama")
     write_json(folder / "generation_config.json", SAMPLING)
     ggmlq.quantize_file(folder, out, "f32")
-    log = run("llama-completion", "-m", out, "-p", "a", "-n", 1, "-t", 1, "-c", 64, "-v").stderr
+    log = complete(out, "a", "-n", 1, "-t", 1, "-c", 64, "-v").stderr
     for setting in ("temp = 0.250", "top_k = 20", "top_p = 0.500", "repeat_penalty = 1.500"):
         assert setting in log

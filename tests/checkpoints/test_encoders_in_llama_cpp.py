@@ -9,7 +9,7 @@ from testkit.cache import download
 from testkit.encoders import add_modules
 from testkit.libllama import Request, relative_error, run_all, token_ids
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer
-from testkit.peers import run
+from testkit.peers import complete
 from testkit.support import entry
 from testkit.vocabularies import copy_files, vocabulary_file
 
@@ -243,7 +243,7 @@ def test_the_real_flan_t5_translates(out):
     ggmlq.quantize_file(real(FLAN_T5), out, "q8_0", threads=1)
     prompt = "translate English to German: How old are you?"
     options = ("-n", 12, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64)
-    assert "Wie " in run("llama-completion", "-m", out, "-p", prompt, *options).stdout
+    assert "Wie " in complete(out, prompt, *options).stdout
 
 
 def test_a_size_target_does_not_starve_t5s_embedding():

@@ -21,7 +21,7 @@ from testkit.oracles import (
     logit_error,
     random_model,
 )
-from testkit.peers import UnavailableError, program, run
+from testkit.peers import UnavailableError, complete, program, run
 from testkit.real import real_file
 from testkit.support import metadata_of
 
@@ -206,8 +206,8 @@ def test_smollm2_in_one_step_without_torch_and_within_192_mib(out):
     command = [sys.executable, "-c", script, f"hf://{SMOLLM2}", str(out)]
     status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert int(status.split("VmHWM:")[1].split()[0]) <= 192 << 10
-    asked = ("-p", "The capital of France is", "-n", 8, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64)
-    assert "Paris" in run("llama-completion", "-m", out, *asked).stdout
+    asked = ("-n", 8, "--temp", 0, "-no-cnv", "-t", 1, "-c", 64)
+    assert "Paris" in complete(out, "The capital of France is", *asked).stdout
 
 
 def test_whisper_tiny(tmp_path):

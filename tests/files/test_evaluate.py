@@ -31,7 +31,8 @@ def test_it_agrees_with_llama_perplexity():
     quantize_file(original, "q.gguf", "q4_0")
     common = ("-c", 512, "-b", 512, "--chunks", 2, "-t", 1, "--kl-divergence-base", "logits")
     run("llama-perplexity", "-m", original, "-f", text, *common)
-    done = run("llama-perplexity", "-m", "q.gguf", *common, "--kl-divergence")
+    compared = ("-m", "q.gguf", *common, "--kl-divergence")
+    done = run("llama-perplexity", *compared, last_words="Same top p:")
 
     def theirs(label):
         return float(re.search(label + r"\s*([0-9.]+)", done.stdout + done.stderr)[1])

@@ -185,7 +185,7 @@ def continuation(path, prompt):
         "--no-warmup",
         "--no-display-prompt",
     )
-    return peers.run("llama-completion", "-m", path, "-p", prompt, *settings).stdout
+    return peers.complete(path, prompt, *settings).stdout
 
 
 @pytest.mark.parametrize(
