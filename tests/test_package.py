@@ -149,3 +149,11 @@ def test_importing_loads_nothing_optional():
         "matplotlib",
         "ray",
     }
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Python before 3.11.5, as in Debian 12, matches those wrongly. An atomic group is safe."""
+    possessive = re.compile(r"(?<![(\\])\)(?:[*+?]|\{[0-9,]*\})\+")
+    sources = list(Path(ggmlq.__file__).parent.rglob("*.py"))
+    assert sources
+    assert [path.name for path in sources if possessive.search(path.read_text("utf-8"))] == []

@@ -9,12 +9,12 @@ import re
 
 _FENCED = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.S | re.M)
 _KEY = re.compile(r"""(["']?)(\w[\w./-]*)\1[ \t]*:(?=\s|$)""")
-_SPACE = re.compile(r"(?:\s+|#[^\n]*)*+")  # with comments
+_SPACE = re.compile(r"(?>(?:\s+|#[^\n]*)*)")  # with comments
 _ANCHOR = re.compile(r"&[\w-]+(?=\s)")
-_SINGLE_QUOTED = re.compile(r"'((?:[^']|'')*+)'")
-_DOUBLE_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"', re.S)
-_PLAIN = re.compile(r"(?:[^\s:#]|:(?=\S)|(?<=\S)#|\s++(?!#))++")
-_PLAIN_IN_BRACKETS = re.compile(r"(?:[^\s:#,\[\]{}]|:(?=[^\s,\]])|(?<=\S)#|\s++(?!#))++")
+_SINGLE_QUOTED = re.compile(r"'((?>(?:[^']++|'')*))'")
+_DOUBLE_QUOTED = re.compile(r'"((?>(?:[^"\\]++|\\.)*))"', re.S)
+_PLAIN = re.compile(r"(?>(?:[^\s:#]++|:(?=\S)|(?<=\S)#|\s++(?!#))+)")
+_PLAIN_IN_BRACKETS = re.compile(r"(?>(?:[^\s:#,\[\]{}]++|:(?=[^\s,\]])|(?<=\S)#|\s++(?!#))+)")
 _NOT_PLAIN = re.compile(r"[\[\]{},&*!|>%@`\"']|[-?](?=\s|$)")
 _BLOCK_HEAD = re.compile(r"([|>])[-+]?[ \t]*(?:#[^\n]*)?(?:\n|$)")
 _BREAK = r"(?<![ \t])[ \t]*+\n\s*"

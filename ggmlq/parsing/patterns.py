@@ -7,7 +7,7 @@ from ..errors import BadValueError, printable, quoted
 
 _ATOM = r"(?:\\.|\[[^]]{1,99}\]|[^\\()[])"
 _REPEATED_REPEAT = re.compile(
-    rf"(?<!\\)\((?:\?:)?{_ATOM}[*+]\??(?:{_ATOM}[*?])*+\)[*+]"
+    rf"(?<!\\)\((?:\?:)?{_ATOM}[*+]\??(?>(?:{_ATOM}[*?])*)\)[*+]"
 )  # as (.*)+
 
 

@@ -11,7 +11,7 @@ _WORKING_WORD = (
     r"model|weights|checkpoint|ckpt|output|out|merged|final|best|last|latest|saved|export|hf"
     r"|pytorch|diffusion|consolidated|global|step|epoch|iter|tmp|[0-9]+"
 )
-_WORKING_NAME = re.compile(rf"(?:(?:{_WORKING_WORD})(?![a-z])[-_ .]?+)++", re.I)
+_WORKING_NAME = re.compile(rf"(?>(?:(?:{_WORKING_WORD})(?![a-z])[-_ .]?+)+)", re.I)
 
 
 def _hub_place(path: str) -> tuple[str, str] | None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 VERSION = 1
 KEEP = "keep"
 # Python's TOML reader takes quadratic time and memory for a key with many dots.
-_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}"""
+_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?>(?:[^"\\\n]++|\\.)*)"|'[^'\n]*+')[ \t]*+){32}"""
 
 
 @dataclass(frozen=True)
