@@ -2,7 +2,10 @@
 
 import os
 import sysconfig
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from typing import Any
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
@@ -21,10 +24,22 @@ COMPILE_FLAGS = {
 }
 
 
+def in_parallel(compile_files: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """Each instruction set takes as long as all the rest."""
+
+    def compile_each(sources: list[str], **options: Any) -> list[str]:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+    return compile_each
+
+
 class BuildWithExactArithmetic(build_ext):
     def build_extension(self, ext: Extension) -> None:
         default = [*GCC_FLAGS, "-fvisibility=hidden"]
         ext.extra_compile_args = COMPILE_FLAGS.get(self.compiler.compiler_type, default)
+        if self.compiler.compiler_type == "unix":
+            self.compiler.compile = in_parallel(self.compiler.compile)
         super().build_extension(ext)
 
 

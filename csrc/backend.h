@@ -48,8 +48,7 @@ struct ggmlq_backend {
     void (*histogram)(weight_run source, uint64_t counts[GGMLQ_BINS]);
     void (*add_product)(float *matrix, const float *left, const float *right, size_t rows,
                         size_t rank, size_t columns);
-    void (*row_energies)(const float *matrix, const float *weights, size_t rows, size_t columns,
-                         float *energies);
+    void (*row_energies)(weight_run matrix, const float *weights, size_t columns, float *energies);
     void (*transpose)(const uint8_t *matrix, size_t stride, uint8_t *out, size_t out_stride,
                       size_t rows, size_t columns, size_t item_bytes);
     ggmlq_feedback_bytes (*feedback_bytes)(size_t columns, size_t rank);
@@ -65,4 +64,4 @@ struct ggmlq_backend {
     void (*apply_linear)(weight_run weights, float *steps, const ggmlq_batch *batch, void *scratch);
 };
 
-extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_neon;
+extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_avx512, ggmlq_neon;

@@ -17,30 +17,42 @@ static void cpuid(unsigned leaf, unsigned registers[4]) {
 #endif
 }
 
-static bool system_saves_ymm(void) {
+/* A bit for each kind of register that the system saves. */
+static unsigned saved_registers(void) {
 #if defined(_MSC_VER)
-    return (_xgetbv(0) & 6) == 6;
+    return (unsigned)_xgetbv(0);
 #else
     unsigned low, high;
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
-    return (low & 6) == 6;
+    return low;
 #endif
 }
 
-static const ggmlq_backend *vector_backend(void) {
-    const unsigned osxsave_avx_f16c = 7u << 27, avx2 = 1u << 5;
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+static const ggmlq_backend *const backends[] = {&ggmlq_avx512, &ggmlq_avx2, &ggmlq_portable};
+
+/* VBMI2 is not used, but the CPUs before it lower their clock for 512-bit work. */
+static size_t first_that_runs(void) {
+    enum { AVX512, AVX2, PORTABLE };
+    const unsigned osxsave_avx_f16c = 7u << 27, avx2 = 1u << 5, ymm = 0x06, zmm = 0xE0;
+    const unsigned avx512_f_dq_bw_vl = 3u << 16 | 3u << 30, vbmi2_vnni = 1u << 6 | 1u << 11;
     unsigned registers[4];
     cpuid(0, registers);
-    if (registers[0] < 7) return NULL;
+    if (registers[0] < 7) return PORTABLE;
     cpuid(1, registers);
-    if ((registers[2] & osxsave_avx_f16c) != osxsave_avx_f16c || !system_saves_ymm()) return NULL;
+    if (!has_all(registers[2], osxsave_avx_f16c)) return PORTABLE;
     cpuid(7, registers);
-    return registers[1] & avx2 ? &ggmlq_avx2 : NULL;
+    if (!has_all(registers[1], avx2) || !has_all(saved_registers(), ymm)) return PORTABLE;
+    const bool wide = has_all(registers[1], avx512_f_dq_bw_vl) && has_all(registers[2], vbmi2_vnni);
+    return wide && has_all(saved_registers(), zmm) ? AVX512 : AVX2;
 }
 #elif defined(GGMLQ_ARM)
-static const ggmlq_backend *vector_backend(void) { return &ggmlq_neon; }
+static const ggmlq_backend *const backends[] = {&ggmlq_neon, &ggmlq_portable};
+static size_t first_that_runs(void) { return 0; }
 #else
-static const ggmlq_backend *vector_backend(void) { return NULL; }
+static const ggmlq_backend *const backends[] = {&ggmlq_portable};
+static size_t first_that_runs(void) { return 0; }
 #endif
 
 /* Other libraries in the process change the rounding mode and turn on flush-to-zero. Restoring
@@ -76,9 +88,8 @@ static const ggmlq_format formats[] = {
 };
 
 const ggmlq_backend *ggmlq_backend_at(size_t index) {
-    const ggmlq_backend *vector = vector_backend();
-    if (vector && index-- == 0) return vector;
-    return index == 0 ? &ggmlq_portable : NULL;
+    const size_t first = first_that_runs();
+    return index < sizeof backends / sizeof *backends - first ? backends[first + index] : NULL;
 }
 
 const char *ggmlq_backend_name(const ggmlq_backend *backend) { return backend->name; }
@@ -197,19 +208,22 @@ void ggmlq_add_product(const ggmlq_backend *backend, float *matrix, const float 
     restore_mode(mode);
 }
 
-void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const float *weights,
-                        size_t rows, size_t columns, float *energies) {
+static bool has_floats(weight_run run) { return run.format && run.format->block_size == 1; }
+
+ggmlq_status ggmlq_row_energies(const ggmlq_backend *backend, ggmlq_blocks matrix,
+                                const float *weights, size_t columns, float *energies) {
+    const weight_run run = checked(matrix);
+    if (!has_floats(run) || columns == 0 || run.count % columns) return GGMLQ_BAD_ARGUMENT;
     const float_mode mode = enter_ieee_mode();
-    backend->row_energies(matrix, weights, rows, columns, energies);
+    backend->row_energies(run, weights, columns, energies);
     restore_mode(mode);
+    return GGMLQ_OK;
 }
 
 void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t stride, void *out,
                      size_t out_stride, size_t rows, size_t columns, size_t item_bytes) {
     backend->transpose(matrix, stride, out, out_stride, rows, columns, item_bytes);
 }
-
-static bool has_floats(weight_run run) { return run.format && run.format->block_size == 1; }
 
 ggmlq_status ggmlq_move_to_levels(const ggmlq_backend *backend, ggmlq_blocks source, void *out,
                                   const ggmlq_uniform *uniform, int streaming) {

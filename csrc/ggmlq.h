@@ -154,9 +154,10 @@ ggmlq_status ggmlq_convert_with_feedback(const ggmlq_backend *backend, ggmlq_blo
 void ggmlq_add_product(const ggmlq_backend *backend, float *matrix, const float *left,
                        const float *right, size_t rows, size_t rank, size_t columns);
 
-/* energies[row] = the sum over columns of weights[column] * matrix[row][column]^2 */
-void ggmlq_row_energies(const ggmlq_backend *backend, const float *matrix, const float *weights,
-                        size_t rows, size_t columns, float *energies);
+/* energies[row] = the sum over columns of weights[column] * matrix[row][column]^2. The matrix may
+ * also be F16 or BF16. */
+ggmlq_status ggmlq_row_energies(const ggmlq_backend *backend, ggmlq_blocks matrix,
+                                const float *weights, size_t columns, float *energies);
 
 /* out[column][row] = matrix[row][column], for items of 2 or 4 bytes. Strides are in bytes. */
 void ggmlq_transpose(const ggmlq_backend *backend, const void *matrix, size_t stride, void *out,

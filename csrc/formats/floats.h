@@ -10,9 +10,10 @@
 #include "tile.h"
 #include "vec/vec.h"
 
-INLINE vf widen_f32(const uint8_t *p) { return vf_load(p); }
-INLINE vf widen_f16(const uint8_t *p) { return vf_load_f16(p); }
-INLINE vf widen_bf16(const uint8_t *p) { return vf_load_bf16(p); }
+INLINE void widen_tile(float_source x, uint8_t *out, bool streaming) {
+    UNROLL
+    for (int i = 0; i < TILE; i += LANES) store_weights(out + i * 4, load_weights(x, i), streaming);
+}
 
 static bool encode_f32(const float *x, const encode_options *options, uint8_t *out) {
     (void)options;

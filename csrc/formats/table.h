@@ -32,8 +32,9 @@ typedef struct {
 
 #define FLOAT(name, id, bytes)                                                                     \
     static void decode_##name(const uint8_t *values, uint8_t *out, bool streaming) {               \
-        for (int i = 0; i < TILE; i += LANES)                                                      \
-            store_weights(out + i * 4, widen_##name(values + i * bytes), streaming);               \
+        const float_source x = {values, name##_id};                                                \
+        if (streaming) widen_tile(x, out, true);                                                   \
+        else widen_tile(x, out, false);                                                            \
     }
 #define BLOCK(name, id, size, bytes)                                                               \
     static void decode_##name(const uint8_t *blocks, uint8_t *out, bool streaming) {               \

@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "backend.h"
+#include "extremes.h"
 #include "tile.h"
 #include "vec/vec.h"
 
@@ -37,21 +39,31 @@ static void add_product(float *matrix, const float *left, const float *right, si
     }
 }
 
-static void row_energies(const float *matrix, const float *weights, size_t rows, size_t columns,
-                         float *energies) {
-    for (size_t row = 0; row < rows; row++, matrix += columns) {
-        vf sums[4] = {vf_zero(), vf_zero(), vf_zero(), vf_zero()};
-        size_t column = 0;
-        for (; column + RUN <= columns; column += RUN) {
-            UNROLL
-            for (size_t i = 0; i < 4; i++)
-                sums[i] = vf_mul_add(vf_square(vf_load(matrix + column + i * LANES)),
-                                     vf_load(weights + column + i * LANES), sums[i]);
-        }
-        float sum =
-            vf_first(vf_add_across(vf_add(vf_add(sums[0], sums[1]), vf_add(sums[2], sums[3]))));
-        for (; column < columns; column++) sum += matrix[column] * matrix[column] * weights[column];
-        energies[row] = sum;
+INLINE float energy_of(float_source row, const float *weights, size_t columns) {
+    vf sums[4] = {vf_zero(), vf_zero(), vf_zero(), vf_zero()};
+    for (; columns >= RUN; columns -= RUN, weights += RUN, row = advanced(row, RUN)) {
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            sums[i] = vf_mul_add(vf_square(load_weights(row, i * LANES)),
+                                 vf_load(weights + i * LANES), sums[i]);
+    }
+    float sum = vf_first(vf_add_across(vf_add(vf_add(sums[0], sums[1]), vf_add(sums[2], sums[3]))));
+    for (size_t column = 0; column < columns; column++, row = advanced(row, 1)) {
+        uint8_t alone[sizeof(vf)] = {0};
+        memcpy(alone, row.data, (size_t)width_of(row.type));
+        const float x = vf_first(load_weights((float_source){alone, row.type}, 0));
+        sum += x * x * weights[column];
+    }
+    return sum;
+}
+
+static void row_energies(weight_run matrix, const float *weights, size_t columns, float *energies) {
+    const int type = matrix.format->id;
+    for (size_t at = 0; at < matrix.count; at += columns) {
+        const uint8_t *row = matrix.data + at * matrix.format->block_bytes;
+        *energies++ = type == f16_id    ? energy_of((float_source){row, f16_id}, weights, columns)
+                      : type == bf16_id ? energy_of((float_source){row, bf16_id}, weights, columns)
+                                        : energy_of((float_source){row, f32_id}, weights, columns);
     }
 }
 

@@ -12,6 +12,7 @@
 #include "loops/product.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 /* The right side, strip by strip. A lane holds one column of two rows. */
 typedef struct {
@@ -82,22 +83,27 @@ INLINE void strip_sums(vi sums[PRODUCT_ROWS][2], const int16_t *values, size_t r
                        size_t depth) {
     const int16_t *left = values + row * depth;
     const uint8_t *next_strip = (const uint8_t *)(strip + depth / 2);
+    /* The strip's even and odd vw: its two halves, or if one holds both, alternate pairs of rows.
+     */
+    vw partial[PRODUCT_ROWS][2];
     UNROLL
-    for (size_t i = 0; i < PRODUCT_ROWS; i++) sums[i][0] = sums[i][1] = vi_splat(0);
-    for (size_t k = 0; k < depth; k += 2, strip++) {
+    for (size_t i = 0; i < PRODUCT_ROWS; i++) partial[i][0] = partial[i][1] = vw_splat(0);
+    for (size_t k = 0; k < depth; k += 2 * WIDE, strip += WIDE) {
         prefetch_beyond(next_strip, (int)(row * depth + k * PRODUCT_ROWS));
         UNROLL
-        for (size_t i = 0; i < PRODUCT_ROWS; i++) {
+        for (size_t i = 0; i < 2 * PRODUCT_ROWS; i++) {
+            const size_t odd = i % 2, ahead = odd * (WIDE - 1);
             int32_t pair;
-            memcpy(&pair, left + i * depth + k, sizeof pair);
-            sums[i][0] = vi_add(sums[i][0], vi_dot_i16(vi_splat(pair), (*strip)[0]));
-            sums[i][1] = vi_add(sums[i][1], vi_dot_i16(vi_splat(pair), (*strip)[1]));
+            memcpy(&pair, left + i / 2 * depth + k + 2 * ahead, sizeof pair);
+            vw *sum = &partial[i / 2][odd];
+            *sum = vw_add_dot_i16(*sum, vw_splat(pair), vw_load(strip[ahead] + odd - ahead));
         }
     }
     UNROLL
-    for (size_t i = 0; i < PRODUCT_ROWS; i++) { /* or GCC keeps each sum twice */
-        vi_settle(&sums[i][0]);
-        vi_settle(&sums[i][1]);
+    for (size_t i = 0; i < PRODUCT_ROWS; i++) {
+        vw_settle(&partial[i][0]), vw_settle(&partial[i][1]); /* or GCC keeps each sum twice */
+        if (WIDE == 1) vw_store(sums[i], partial[i][0]), vw_store(sums[i] + 1, partial[i][1]);
+        else vw_store(sums[i], vw_add(partial[i][0], partial[i][1]));
     }
 }
 

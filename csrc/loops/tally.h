@@ -18,13 +18,13 @@
 INLINE error_sums errors_of(float_source x, const unpacked_tile *tile, int span, bool has_offset) {
     const uint8_t *levels = (const uint8_t *)tile->codes;
     error_sums sums = no_errors();
-    for (int at = 0; at < TILE; at += 2 * LANES) {
-        const int part = span == RUN ? at / RUN : at / (2 * LANES);
+    for (int run = 0; run < RUNS; run++) {
         UNROLL
-        for (int k = 0; k < 2; k++) {
-            vf y = vf_scale(vf_load_i8(levels + at + k * LANES), tile->scales[part]);
+        for (int k = 0; k < RUN / LANES; k++) {
+            const int at = run * RUN + k * LANES, part = span == RUN ? run : 2 * run + k / 2;
+            vf y = vf_scale(vf_load_i8(levels + at), tile->scales[part]);
             if (has_offset) y = vf_add(y, vf_splat(tile->offsets[part]));
-            add_errors(&sums, k, load_weights(x, at + k * LANES), y, vf_splat(1));
+            add_errors(&sums, k % 2, load_weights(x, at), y, vf_splat(1));
         }
     }
     return sums;
@@ -32,8 +32,11 @@ INLINE error_sums errors_of(float_source x, const unpacked_tile *tile, int span,
 
 INLINE bool add_unpacked_from(float_source x, const unpacked_tile *tile, const coding *coding,
                               ggmlq_difference *total) {
-    return add_tile(total, coding->has_offset ? errors_of(x, tile, coding->span, true)
-                                              : errors_of(x, tile, coding->span, false));
+    if (coding->span == RUN)
+        return add_tile(total, coding->has_offset ? errors_of(x, tile, RUN, true)
+                                                  : errors_of(x, tile, RUN, false));
+    return add_tile(total, coding->has_offset ? errors_of(x, tile, RUN / 2, true)
+                                              : errors_of(x, tile, RUN / 2, false));
 }
 
 static bool add_unpacked(float_source x, const unpacked_tile *tile, const coding *coding,

@@ -30,7 +30,7 @@ enum {
 
 /* A tile's importance, over each sub-block's largest. All the rows of a matrix can share it. */
 typedef struct {
-    vi shorts[RUN / 2];
+    _Alignas(CACHE_LINE) vi shorts[RUN / 2];
     vf largest[MOST_PARTS];
     bool is_filled;
 } short_importance;
@@ -56,7 +56,7 @@ typedef struct {
     const searched_format *format;
     int tiles, parts_per_tile, count;
     short_part parts[BATCH_PARTS]; /* `count` of them, tile by tile */
-    vi shorts[BATCH][3][RUN / 2];
+    _Alignas(CACHE_LINE) vi shorts[BATCH][3][RUN / 2];
     float float_w[BATCH][TILE];
 } tile_batch;
 

@@ -12,6 +12,7 @@
 #include "search/format.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 #define NEARLY_ONE (1 - 0x1p-12f) /* keeps a short from overflowing */
 
@@ -93,17 +94,20 @@ static void shorten(vi *pairs, const float *part, const vf *origin, const vf *fa
 /* From u in `wu`, puts (x / peak)^2 in `positions`. Returns the share of the emphasised weight of
  * the peak that a weight of zero has. */
 INLINE vf square_part(const short_part *part, vf per_peak, float emphasis, int span, bool affine) {
-    const vi slope = as_shorts(vf_mul(part->unit, per_peak)),
-             intercept = as_shorts(vf_mul(part->origin, per_peak));
-    const vi *u = part->wu;
-    vi *squares = part->positions, sum = vi_splat(0);
+    const vw slope = vw_repeat(as_shorts(vf_mul(part->unit, per_peak))),
+             intercept = vw_repeat(as_shorts(vf_mul(part->origin, per_peak)));
+    const vi *wu = part->wu;
+    vi *squares = part->positions;
+    vw sum = vw_splat(0);
     UNROLL
-    for (int i = 0; i < span / 2; i++) {
-        const vi x = affine ? vi_add_i16(vi_scale_i16(u[i], slope), intercept) : u[i];
-        const vi square = squares[i] = vi_scale_i16(x, x);
-        sum = vi_add(sum, vi_dot_i16(square, vi_splat_i16(1)));
+    for (int i = 0; i < span / 2; i += WIDE) {
+        const vw u = vw_load(wu + i),
+                 x = affine ? vw_add_i16(vw_scale_i16(u, slope), intercept) : u;
+        const vw square = vw_scale_i16(x, x);
+        vw_store(squares + i, square);
+        sum = vw_add_dot_i16(sum, square, vw_splat_i16(1));
     }
-    const vf energy = vf_from_int(vi_max(sum, vi_splat(SHORT_ONE)));
+    const vf energy = vf_from_int(vi_max(vw_total(sum), vi_splat(SHORT_ONE)));
     return vf_div(energy, vf_add(energy, vf_splat(emphasis * (float)(span * SHORT_ONE))));
 }
 
@@ -112,41 +116,44 @@ SPECIALISED void weigh_shorts(short_part *part, vf share, int span, bool affine,
                               bool has_importance) {
     vi *positions = part->positions, *w = part->w, *wu = part->wu;
     const vi *importance = part->short_importance;
-    const vi ones = vi_splat_i16(1), base = as_shorts(vf_scale(share, INT16_MAX)),
-             growth = vi_sub_i16(vi_splat_i16(INT16_MAX), base);
-    vi weight = vi_splat(0), wu_sum = vi_splat(0), notable = vi_splat(0);
+    const vi least = as_shorts(vf_scale(share, INT16_MAX));
+    const vw ones = vw_splat_i16(1), base = vw_repeat(least),
+             growth = vw_repeat(vi_sub_i16(vi_splat_i16(INT16_MAX), least));
+    vw weight = vw_splat(0), wu_sum = vw_splat(0), notable = vw_splat(0);
     UNROLL
-    for (int i = 0; i < span / 2; i++) {
-        const vi u = wu[i];
-        vi full = vi_add_i16(vi_scale_i16(positions[i], growth), base);
+    for (int i = 0; i < span / 2; i += WIDE) {
+        const vw u = vw_load(wu + i);
+        vw full = vw_add_i16(vw_scale_i16(vw_load(positions + i), growth), base);
         if (has_importance) {
-            notable = vi_add_i16(notable, vi_min_i16(importance[i], vi_splat_i16(NOTABLE_WEIGHT)));
-            full = vi_max_i16(vi_scale_i16(full, importance[i]), ones);
+            const vw given = vw_load(importance + i);
+            notable = vw_add_i16(notable, vw_min_i16(given, vw_splat_i16(NOTABLE_WEIGHT)));
+            full = vw_max_i16(vw_scale_i16(full, given), ones);
         }
-        if (iq4) {
-            const vi coarse = vi_scale_u16(full, vi_splat_i16(2 * SHORT_ONE >> IQ4_WEIGHT_SHIFT));
-            full = vi_shl(w[i] = vi_max_i16(coarse, ones), IQ4_WEIGHT_SHIFT);
-        } else {
-            w[i] = full;
-        }
-        const vi product = wu[i] = vi_scale_i16(full, u);
-        const vi position = vi_scale_i16(u, vi_splat_i16(affine ? AFFINE_REACH : SYMMETRIC_REACH));
-        positions[i] = affine ? vi_add_i16(position, vi_splat_i16(-AFFINE_CENTRE)) : position;
+        if (iq4)
+            full = vw_max_i16(vw_scale_u16(full, vw_splat_i16(2 * SHORT_ONE >> IQ4_WEIGHT_SHIFT)),
+                              ones);
+        vw_store(w + i, full);
+        if (iq4) full = vw_shl(full, IQ4_WEIGHT_SHIFT);
+        const vw product = vw_scale_i16(full, u);
+        const vw position = vw_scale_i16(u, vw_splat_i16(affine ? AFFINE_REACH : SYMMETRIC_REACH));
+        vw_store(wu + i, product);
+        vw_store(positions + i,
+                 affine ? vw_add_i16(position, vw_splat_i16(-AFFINE_CENTRE)) : position);
         if (affine) {
-            weight = vi_add(weight, vi_dot_i16(full, ones));
-            wu_sum = vi_add(wu_sum, vi_dot_i16(product, ones));
+            weight = vw_add_dot_i16(weight, full, ones);
+            wu_sum = vw_add_dot_i16(wu_sum, product, ones);
         }
     }
     part->weight_unit = vf_div(part->weight_unit, share);
     if (affine) {
-        part->weight = vf_from_int(weight);
+        part->weight = vf_from_int(vw_total(weight));
         part->per_weight = vf_div(vf_splat(1), part->weight);
-        part->mean = vf_mul(vf_from_int(wu_sum), part->per_weight);
+        part->mean = vf_mul(vf_from_int(vw_total(wu_sum)), part->per_weight);
     }
     part->lopsided = vi_splat(0);
     if (has_importance)
-        part->lopsided =
-            vi_less(vi_dot_i16(notable, ones), vi_splat(FEWEST_NOTABLE * NOTABLE_WEIGHT));
+        part->lopsided = vi_less(vw_total(vw_add_dot_i16(vw_splat(0), notable, ones)),
+                                 vi_splat(FEWEST_NOTABLE * NOTABLE_WEIGHT));
     part->lopsided_runs = vi_mask_bits(part->lopsided);
 }
 

@@ -19,7 +19,7 @@ typedef struct {
     const uint64_t *members;  /* bit n says whether an entry has the number n */
     const uint16_t *ranks;    /* how many entries come before each of those words */
     /* nearest_entry.h's search, compiled for this codebook */
-    vi (*nearest)(const vi *positions, const vi *shares);
+    void (*nearest)(const vi *positions, const vi *shares, vi *patterns);
 } codebook;
 
 INLINE int entry_size(const codebook *book) { return book->digit_bits == 4 ? 4 : 8; }

@@ -10,6 +10,7 @@
 #include "search/format.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 /* Of codes q, in the part's units. */
 typedef struct {
@@ -39,22 +40,23 @@ typedef struct {
 
 INLINE void sum_codes(const tile_batch *batch, const short_grid grids[], code_sums sums[], int span,
                       bool nibbles) {
-    const vi top = as_shorts(vf_splat(batch->format->highest));
+    const vw top = vw_splat_i16((int)batch->format->highest);
     for (int p = 0, count = batch->count; p < count; p++) {
         const short_part *part = &batch->parts[p];
         const vi *positions = part->positions, *w = part->w, *wu = part->wu;
-        const short_grid grid = grids[p];
-        vi sum = vi_splat(0), qq = vi_splat(0), qu = vi_splat(0);
+        const vw start = vw_repeat(grids[p].start), inverse = vw_repeat(grids[p].inverse);
+        vw sum = vw_splat(0), qq = vw_splat(0), qu = vw_splat(0);
         UNROLL
-        for (int i = 0; i < span / 2; i++) {
-            const vi q = vi_min_u16(
-                vi_scale_u16(vi_excess_u16(positions[i], grid.start), grid.inverse), top);
-            sum = vi_add(sum, vi_dot_i16(q, w[i]));
-            qq = vi_add(qq, vi_dot_i16(nibbles ? vi_square_nibble_i16(q) : vi_mul_i16(q, q), w[i]));
-            qu = vi_add(qu, vi_dot_i16(q, wu[i]));
-            vi_settle(&sum), vi_settle(&qq), vi_settle(&qu);
+        for (int i = 0; i < span / 2; i += WIDE) {
+            const vw q = vw_min_u16(
+                vw_scale_u16(vw_excess_u16(vw_load(positions + i), start), inverse), top);
+            const vw square = nibbles ? vw_square_nibble_i16(q) : vw_mul_i16(q, q);
+            sum = vw_add_dot_i16(sum, q, vw_load(w + i));
+            qq = vw_add_dot_i16(qq, square, vw_load(w + i));
+            qu = vw_add_dot_i16(qu, q, vw_load(wu + i));
+            vw_settle(&sum), vw_settle(&qq), vw_settle(&qu);
         }
-        sums[p] = (code_sums){sum, qq, qu};
+        sums[p] = (code_sums){vw_total(sum), vw_total(qq), vw_total(qu)};
     }
 }
 

@@ -12,6 +12,7 @@
 #include "search/round_levels.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 /* Of levels q, in the part's units. At another scale, the error grows by qq * the difference^2. */
 typedef struct {
@@ -26,13 +27,13 @@ typedef struct {
 #define IQ4_MARKS_PER_LEVEL 1.1035f
 enum { IQ4_MARK_OF_ZERO = 142 };
 
-INLINE vb iq4_levels_at(vi first, vi second) {
+INLINE vwb iq4_levels_at(vw first, vw second) {
     static const int8_t corrections[16] = {1,   0,  -7, -13, -16, -16, -15, -13,
                                            -10, -6, -3, -1,  -1,  -2,  -6,  -14};
-    const vi zero = vi_splat_i16(IQ4_MARK_OF_ZERO);
-    const vb marks = vb_pack_u8(vi_add_i16(first, zero), vi_add_i16(second, zero));
-    return vb_lookup(iq4_levels,
-                     vb_shr(vb_add(marks, vb_lookup(corrections, vb_shr(marks, 4))), 4));
+    const vw zero = vw_splat_i16(IQ4_MARK_OF_ZERO);
+    const vwb marks = vw_pack_u8(vw_add_i16(first, zero), vw_add_i16(second, zero));
+    const vwb corrected = vw_add_u8(marks, vw_lookup_u8(corrections, vw_high_nibbles(marks)));
+    return vw_lookup_u8(iq4_levels, vw_high_nibbles(corrected));
 }
 
 typedef struct {
@@ -42,29 +43,29 @@ typedef struct {
 INLINE void sum_levels(const short_part parts[], int count, const searched_format *format,
                        const vf peak_levels[], level_sums sums[], int span, bool iq4) {
     const float per_level = (iq4 ? IQ4_MARKS_PER_LEVEL : 1) * SHORT_ONE / SYMMETRIC_REACH;
-    const vi lowest = as_shorts(vf_splat(format->lowest)),
-             highest = as_shorts(vf_splat(format->highest));
+    const vw lowest = vw_splat_i16((int)format->lowest),
+             highest = vw_splat_i16((int)format->highest);
     for (int p = 0; p < count; p++) {
         const vi *positions = parts[p].positions, *w = parts[p].w, *wu = parts[p].wu;
-        const vi inverse = as_shorts(vf_scale(peak_levels[p], per_level));
-        vi qq = vi_splat(0), qu = vi_splat(0);
+        const vw inverse = vw_repeat(as_shorts(vf_scale(peak_levels[p], per_level)));
+        vw qq = vw_splat(0), qu = vw_splat(0);
         UNROLL
-        for (int i = 0; i < span / 2; i += 2) {
-            vi q[2] = {vi_scale_i16(positions[i], inverse),
-                       vi_scale_i16(positions[i + 1], inverse)};
+        for (int i = 0; i < span / 2; i += 2 * WIDE) {
+            vw q[2] = {vw_scale_i16(vw_load(positions + i), inverse),
+                       vw_scale_i16(vw_load(positions + i + WIDE), inverse)};
             if (iq4) {
-                const vb levels = iq4_levels_at(q[0], q[1]);
-                q[0] = vi_first_i8(levels), q[1] = vi_second_i8(levels);
+                const vwb levels = iq4_levels_at(q[0], q[1]);
+                q[0] = vw_first_i8(levels), q[1] = vw_second_i8(levels);
             }
             UNROLL
             for (int k = 0; k < 2; k++) {
-                if (!iq4) q[k] = vi_min_i16(vi_max_i16(q[k], lowest), highest);
-                qq = vi_add(qq, vi_dot_i16(vi_mul_i16(q[k], q[k]), w[i + k]));
-                qu = vi_add(qu, vi_dot_i16(q[k], wu[i + k]));
+                if (!iq4) q[k] = vw_min_i16(vw_max_i16(q[k], lowest), highest);
+                qq = vw_add_dot_i16(qq, vw_mul_i16(q[k], q[k]), vw_load(w + i + k * WIDE));
+                qu = vw_add_dot_i16(qu, q[k], vw_load(wu + i + k * WIDE));
             }
-            vi_settle(&qq), vi_settle(&qu);
+            vw_settle(&qq), vw_settle(&qu);
         }
-        sums[p] = (level_sums){qq, qu};
+        sums[p] = (level_sums){vw_total(qq), vw_total(qu)};
     }
 }
 

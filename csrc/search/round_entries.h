@@ -11,6 +11,7 @@
 #include "search/nearest_entry.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 /* One group of 8 weights in each lane: its entries, and their fit. */
 typedef struct {
@@ -97,8 +98,8 @@ INLINE void choose_entries(const lane_tile *tile, const searched_format *format,
     UNROLL
     for (int v = 0; v < 8; v++) levels[v] = (float)(book->levels[v % (1 << digit_bits)] + shift);
     find_positions(tile, format, size, scales, shift, positions);
-    for (int k = 0; k < RUN / 2 / size; k++)
-        pairs[k] = book->nearest(positions + k * size, tile->shares + k * size);
+    for (int k = 0; k < RUN / 2 / size; k += WIDE)
+        book->nearest(positions + k * size, tile->shares + k * size, pairs + k);
     UNROLL
     for (int g = 0; g < GROUPS; g++) {
         vi patterns = pairs[g * GROUP / 2 / size];

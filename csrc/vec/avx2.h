@@ -94,7 +94,7 @@ INLINE vi vi_select(vi mask, vi a, vi b) { return _mm256_blendv_epi8(b, a, mask)
 INLINE unsigned vi_mask_bits(vi mask) { return (unsigned)_mm256_movemask_ps(vf_from_bits(mask)); }
 INLINE void vi_settle(vi *v) {
 #if defined(__GNUC__)
-    __asm__("" : "+x"(*v));
+    __asm__("" : "+v"(*v));
 #else
     (void)v;
 #endif
@@ -157,11 +157,10 @@ INLINE uint32_t vb_sum(vb v) {
 INLINE vb vb_lookup(const void *table, vb v) {
     return _mm256_shuffle_epi8(load_16_bytes_twice(table), v);
 }
-INLINE vi vi_square_nibble_i16(vi v) { /* spares the multipliers, which the passes keep busy */
-    static const uint8_t squares[16] = {0,  1,  4,   9,   16,  25,  36,  49,
-                                        64, 81, 100, 121, 144, 169, 196, 225};
-    return vb_lookup(squares, v);
-}
+/* A look-up spares the multipliers, which the passes keep busy. */
+static const uint8_t nibble_squares[16] = {0,  1,  4,   9,   16,  25,  36,  49,
+                                           64, 81, 100, 121, 144, 169, 196, 225};
+INLINE vi vi_square_nibble_i16(vi v) { return vb_lookup(nibble_squares, v); }
 INLINE vb narrow_packed(vi first, vi second) {
     return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second),
                                        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));

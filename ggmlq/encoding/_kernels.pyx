@@ -5,6 +5,11 @@ from libc.stdint cimport uint8_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+cdef enum:
+    F32 = 0
+    F16 = 1
+    BF16 = 30
+
 cdef extern from "ggmlq.h" nogil:
     ctypedef enum ggmlq_status:
         GGMLQ_OK, GGMLQ_BAD_ARGUMENT, GGMLQ_NOT_FINITE, GGMLQ_TOO_LARGE
@@ -67,8 +72,8 @@ cdef extern from "ggmlq.h" nogil:
                                              size_t, const void *, void *, int, size_t *)
     void ggmlq_add_product(const ggmlq_backend *, float *, const float *, const float *, size_t,
                            size_t, size_t)
-    void ggmlq_row_energies(const ggmlq_backend *, const float *, const float *, size_t, size_t,
-                            float *)
+    ggmlq_status ggmlq_row_energies(const ggmlq_backend *, ggmlq_blocks, const float *, size_t,
+                                    float *)
     void ggmlq_transpose(const ggmlq_backend *, const void *, size_t, void *, size_t, size_t, size_t,
                          size_t)
 
@@ -218,8 +223,14 @@ cdef class Backend:
         cdef size_t rows = matrix.shape[0], columns = matrix.shape[1]
         if (out.shape[0], weights.shape[0]) != (rows, columns):
             check(GGMLQ_BAD_ARGUMENT)
+        if columns == 0:
+            out[:] = 0
+            return
+        cdef ggmlq_blocks blocks = ggmlq_blocks(F32, &matrix[0, 0], rows * columns * sizeof(float))
+        cdef ggmlq_status status
         with nogil:
-            ggmlq_row_energies(self.kernels, &matrix[0, 0], &weights[0], rows, columns, &out[0])
+            status = ggmlq_row_energies(self.kernels, blocks, &weights[0], columns, &out[0])
+        check(status)
 
     def transpose(self, const uint8_t[:, :] matrix not None, uint8_t[:, :] out not None,
                   size_t item_bytes):

@@ -15,9 +15,6 @@ cdef extern from * nogil:
     """
     Py_ssize_t read_at(int file, void *out, size_t count, int64_t offset)
 
-cdef enum:
-    F32 = 0
-
 
 cdef void add_outcome(ggmlq_outcome *total, const ggmlq_outcome *part) noexcept nogil:
     total.difference.signal += part.difference.signal
@@ -130,10 +127,11 @@ cdef class RowReader:
         with nogil:
             while first < self.rows:
                 count = min(self.step, self.rows - first)
-                if not self.fetch(first, count, True, &blocks):
+                if not self.fetch(first, count, self.type not in (F32, F16, BF16), &blocks):
                     break
-                ggmlq_row_energies(self.kernels, self.floats, <const float *>weights.view.buf,
-                                   count, self.columns, <float *>out.view.buf + first)
+                if ggmlq_row_energies(self.kernels, blocks, <const float *>weights.view.buf,
+                                      self.columns, <float *>out.view.buf + first) != GGMLQ_OK:
+                    break
                 first += count
         return first == self.rows
 

@@ -23,7 +23,7 @@ _MULTIPLICATIONS_TO_START_A_THREAD = 1 << 20  # as many as take the same time
 
 def quicker_types(features: bytes) -> set[int]:
     """The types of weights that are better multiplied here, given llama.cpp's system info."""
-    if backend().name != "avx2":
+    if backend().name not in ("avx2", "avx512"):
         return set()
     if b"AVX512_BF16 = 1" in features:
         return _FLOAT_TYPES - {QType.BF16.value}

@@ -46,6 +46,13 @@ def test_a_gguf_with_experts(same_both_ways, target):
     same_both_ways("in.gguf", target, imatrix=imatrix)
 
 
+@pytest.mark.parametrize("stored", ["f32", "f16", "bf16", "q8_0"])
+def test_estimates_from_any_source_type(same_both_ways, stored):
+    builders.write_gguf("built.gguf", *builders.transformer(layers=1, rows=256))
+    quantize_file("built.gguf", "in.gguf", stored)
+    same_both_ways("in.gguf", "q4_k_m", allow_requantize=True)
+
+
 @pytest.mark.parametrize("converted", [False, True])
 def test_an_adapter_on_reordered_rows(same_both_ways, converted):
     checkpoints.checkpoint(Path("model"))

@@ -104,7 +104,7 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
         const size_t item = c.a_type == 0 ? 4 : 2, stride = c.a_bytes / c.rows;
         ggmlq_transpose(backend, a, stride, out, c.rows * item, c.rows, stride / item, item);
     } else {
-        ggmlq_row_energies(backend, a, floats, c.rows, c.floats, out);
+        refusal = ggmlq_row_energies(backend, first, floats, c.floats, out);
     }
     fwrite(&refusal, sizeof refusal, 1, stdout);
     if (!refusal) fwrite(out, 1, c.out_bytes, stdout);

@@ -206,11 +206,11 @@ def describe(call):
     return call.operation, call.a_type.name, call.b_type.name, call.effort
 
 
-def test_the_portable_back_end_agrees():
-    portable = _kernels.backends()[-1]
-    assert portable.name == "portable"
-    for call, expected in zip(calls(), expected_replies(), strict=True):
-        assert call.reply(portable) == expected, describe(call)
+def test_the_slower_back_ends_agree():
+    assert _kernels.backends()[-1].name == "portable"
+    for backend in _kernels.backends()[1:]:
+        for call, expected in zip(calls(), expected_replies(), strict=True):
+            assert call.reply(backend) == expected, (backend.name, describe(call))
 
 
 def test_algebra():
@@ -268,9 +268,11 @@ def test_neon_under_emulation(tmp_path):
 
 
 @pytest.mark.peer
-def test_a_cpu_without_avx(tmp_path):
-    emulator = [installed("qemu-x86_64"), "-cpu", "core2duo"]
-    check_replies([*emulator, build(tmp_path, "gcc", "-O3")], ["portable"])
+def test_older_cpus(tmp_path):
+    emulator, program = installed("qemu-x86_64"), build(tmp_path, "gcc", "-O3")
+    check_replies([emulator, "-cpu", "core2duo", program], ["portable"])
+    haswell = subprocess.run([emulator, "-cpu", "Haswell", program], input=b"", capture_output=True)
+    assert haswell.stdout.split() == [b"avx2", b"portable"]
 
 
 @pytest.mark.peer

@@ -10,6 +10,7 @@ from .test_backends import CSRC, installed
 # The other headers get the portable back end.
 COMMANDS = {
     "avx2.h": ["gcc", "-mavx2", "-mf16c"],
+    "avx512.h": ["gcc", "-march=icelake-client"],
     "neon.h": ["aarch64-linux-gnu-gcc"],
 }
 
