@@ -88,9 +88,8 @@ static void start_rows(row_importance *importance, ggmlq_importance floats) {
     for (size_t t = 0; t < importance->kept_tiles; t++) importance->kept[t].is_filled = false;
 }
 
-INLINE short_importance *kept_at(row_importance *importance, size_t at) {
-    const size_t tile = importance->kept_tiles ? at % importance->floats.columns / TILE : 0;
-    return tile < importance->kept_tiles ? &importance->kept[tile] : NULL;
+INLINE short_importance *kept_at(row_importance *importance, size_t column) {
+    return column / TILE < importance->kept_tiles ? &importance->kept[column / TILE] : NULL;
 }
 
 /* Likewise for a search that takes tiles in batches. `first` is the source's place in its rows. */
@@ -98,6 +97,7 @@ static size_t try_batches(weight_run source, size_t first, const ggmlq_format *t
                           row_importance *importance, const encode_options *options, uint8_t *out) {
     const searched_format *format = codecs[target->id].search;
     const size_t tile_bytes = bytes_for(target, TILE), whole_tiles = source.count / TILE;
+    const size_t columns = importance->floats.values ? importance->floats.columns : 0;
     if (!format || format->kind == CODEBOOK) return 0;
     tile_reader reader;
     tile_buffer decoded[BATCH], wrapped_importance[BATCH];
@@ -106,6 +106,7 @@ static size_t try_batches(weight_run source, size_t first, const ggmlq_format *t
     for (size_t done = 0; done < whole_tiles; done += BATCH) {
         tiles.count = whole_tiles - done < BATCH ? (int)(whole_tiles - done) : BATCH;
         for (int t = 0; t < tiles.count; t++, first += TILE) {
+            if (columns && first >= columns) first %= columns; /* spares most tiles a division */
             tiles.x[t] = next_weights_in(&reader, &decoded[t]);
             tiles.importance[t] =
                 tile_importance(importance->floats, first, &wrapped_importance[t]);

@@ -70,7 +70,7 @@ INLINE const float *next_weights(tile_reader *reader) {
 /* The importance of the tile that starts at weight `at`; a tile may span several rows. */
 INLINE const float *tile_importance(ggmlq_importance importance, size_t at, tile_buffer *buffer) {
     if (!importance.values) return NULL;
-    size_t column = at % importance.columns;
+    size_t column = at < importance.columns ? at : at % importance.columns;
     if (importance.columns - column >= TILE) return importance.values + column;
     for (size_t filled = 0, count; filled < TILE; filled += count, column = 0) {
         count = importance.columns - column < TILE - filled ? importance.columns - column

@@ -79,10 +79,10 @@ INLINE void keep_better_codes(code_fit *best, code_fit rival, vi better) {
     best->residual = vf_select(better, rival.residual, best->residual);
 }
 
-static void try_grids(const tile_batch *batch, const short_grid grids[], const vf ceilings[],
-                      code_fit best[]) {
+static void try_grids(const tile_batch *batch, const short_grid grids[], bool clamps,
+                      const vf ceilings[], code_fit best[]) {
     code_fit fits[BATCH_PARTS];
-    affine_passes(batch, grids, fits);
+    affine_passes(batch, grids, clamps, fits);
     for (int p = 0, count = batch->count; p < count; p++) {
         const short_part *part = &batch->parts[p];
         code_fit fit = fits[p];
@@ -113,13 +113,13 @@ static void fit_sub_grids(const tile_batch *batch, const ggmlq_trial_plan *plan,
             const float middle = 0.5f * batch->format->highest + trial_value(plan->shifts, j);
             const short_grid trial = shortened((grid){vf_splat(step), vf_splat(-middle * step)});
             for (int p = 0; p < batch->count; p++) grids[p] = trial;
-            try_grids(batch, grids, ceilings, best);
+            try_grids(batch, grids, may_overshoot(trial, batch->format), ceilings, best);
         }
     }
     for (int k = 0; k < plan->refits; k++) {
         for (int p = 0; p < batch->count; p++)
             grids[p] = shortened(best_grid(in_own_units(&batch->parts[p], best[p]), ceilings[p]));
-        try_grids(batch, grids, ceilings, best);
+        try_grids(batch, grids, true, ceilings, best);
     }
 }
 

@@ -107,7 +107,7 @@ static void try_neighbours(affine_tiles *tiles, const super_grids *super, int ne
             grids[p] = grid_in_own_units(&batch->parts[p], multiplied(super, t, c[p], m[p]));
         }
         for (int p = 0; p < batch->count; p++) trials[p] = shortened(grids[p]);
-        affine_passes(batch, trials, fits);
+        affine_passes(batch, trials, true, fits);
         for (int p = 0; p < batch->count; p++) {
             code_fit fit = fits[p];
             fit.residual =

@@ -34,12 +34,19 @@ INLINE short_grid shortened(grid grid) {
                         as_shorts(vf_clamp(inverse, vf_zero(), most))};
 }
 
+/* Whether the last position lies beyond the highest code. On most planned grids it does not. */
+INLINE bool may_overshoot(short_grid grid, const searched_format *format) {
+    const vi last = vi_excess_u16(vi_splat_i16(AFFINE_REACH - AFFINE_CENTRE), grid.start);
+    const vi code = vi_shr(vi_scale_u16(last, grid.inverse), 16);
+    return vi_any(vi_less(vi_splat((int)format->highest), code));
+}
+
 typedef struct {
     vi q, qq, qu;
 } code_sums;
 
 INLINE void sum_codes(const tile_batch *batch, const short_grid grids[], code_sums sums[], int span,
-                      bool nibbles) {
+                      bool nibbles, bool clamps) {
     const vw top = vw_splat_i16((int)batch->format->highest);
     for (int p = 0, count = batch->count; p < count; p++) {
         const short_part *part = &batch->parts[p];
@@ -48,8 +55,8 @@ INLINE void sum_codes(const tile_batch *batch, const short_grid grids[], code_su
         vw sum = vw_splat(0), qq = vw_splat(0), qu = vw_splat(0);
         UNROLL
         for (int i = 0; i < span / 2; i += WIDE) {
-            const vw q = vw_min_u16(
-                vw_scale_u16(vw_excess_u16(vw_load(positions + i), start), inverse), top);
+            vw q = vw_scale_u16(vw_excess_u16(vw_load(positions + i), start), inverse);
+            if (clamps) q = vw_min_u16(q, top);
             const vw square = nibbles ? vw_square_nibble_i16(q) : vw_mul_i16(q, q);
             sum = vw_add_dot_i16(sum, q, vw_load(w + i));
             qq = vw_add_dot_i16(qq, square, vw_load(w + i));
@@ -109,13 +116,17 @@ static void refit_lopsided_codes(const short_part *part, const searched_format *
     fit->residual = vf_select(part->lopsided, vf_add_each(errors), fit->residual);
 }
 
-static void affine_passes(const tile_batch *batch, const short_grid grids[], code_fit fits[]) {
+static void affine_passes(const tile_batch *batch, const short_grid grids[], bool clamps,
+                          code_fit fits[]) {
     const short_part *parts = batch->parts;
     code_sums sums[BATCH_PARTS];
     unsigned lopsided = 0;
-    if (batch->format->span == HALF) sum_codes(batch, grids, sums, HALF, false);
-    else if (batch->format->highest <= 15) sum_codes(batch, grids, sums, RUN, true);
-    else sum_codes(batch, grids, sums, RUN, false);
+    const bool nibbles = batch->format->highest <= 15;
+    if (batch->format->span == HALF) sum_codes(batch, grids, sums, HALF, false, true);
+    else if (nibbles && clamps) sum_codes(batch, grids, sums, RUN, true, true);
+    else if (nibbles) sum_codes(batch, grids, sums, RUN, true, false);
+    else if (clamps) sum_codes(batch, grids, sums, RUN, false, true);
+    else sum_codes(batch, grids, sums, RUN, false, false);
     for (int p = 0, count = batch->count; p < count; p++) {
         const vf sum = vf_from_int(sums[p].q), qq = vf_from_int(sums[p].qq);
         const vf mean = vf_mul(sum, parts[p].per_weight), spread = vf_sub(qq, vf_mul(sum, mean));
