@@ -51,6 +51,7 @@ def _write_adapter(folder: Path, checkpoint: Path) -> None:
 
 def _measure(sample_every: Callable[[int], int], *job: Any, **options: Any) -> list[str]:
     """From the first piece to the last. What comes before is serial, and is given apart."""
+    ggmlq.quantize_file(*job, **options)  # a cold cache would add time without the GIL
     marks = [(time.process_time(), 0)]
 
     def progress(done: int, total: int) -> None:

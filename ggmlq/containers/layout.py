@@ -1,7 +1,7 @@
 """Where each byte of an output file goes."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..encoding.array_checks import Bytes
 from ..model.tensor import TensorInfo
@@ -45,3 +45,14 @@ class Writable(Protocol):
     def layout(self) -> FileLayout: ...
 
     def write(self, offset: int, data: bytes | Bytes) -> None: ...
+
+
+class Place(NamedTuple):
+    """Of a tensor."""
+
+    file: Writable
+    offset: int
+    qtype: QType
+
+    def offset_of(self, weight: int) -> int:
+        return self.offset + nbytes(self.qtype, weight)

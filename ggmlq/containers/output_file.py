@@ -5,11 +5,11 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..encoding.array_checks import Bytes
 from .descriptors import Descriptor, DescriptorBudget
@@ -19,6 +19,8 @@ from .temporary_files import marked_as_live, remove_leftovers, temporary_names
 # Windows sizes a file by writing zeros, and so would write all of it twice.
 _SIZED_FIRST = sys.platform != "win32"
 _WRITE_BACK_BYTES = 16 << 20
+
+Result = TypeVar("Result")
 
 
 class OutputFile:
@@ -69,6 +71,14 @@ class OutputFile:
             self._name(error)
             raise
 
+    def write_with(self, writer: Callable[[int], Result], end: int) -> Result:
+        """`writer` gets the open file's number, and writes bytes that lie before `end`."""
+        assert self._descriptor is not None
+        result = self._descriptor.call(writer)
+        self._unsynced = True
+        self._descriptor.call(self._write_back, end)
+        return result
+
     def _write(self, number: int, offset: int, rest: Any) -> None:
         """`rest` is bytes, or a flat array of them."""
         while len(rest):
@@ -79,6 +89,9 @@ class OutputFile:
                     os.lseek(number, offset, os.SEEK_SET)
                     count = os.write(number, rest)
             offset, rest = offset + count, rest[count:] if count < len(rest) else b""
+        self._write_back(number, offset)
+
+    def _write_back(self, number: int, offset: int) -> None:
         if offset - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk on what is new, so that the final sync has little left. It also
             # frees the pages that the disk has finished, which cost less to reuse than fresh ones.

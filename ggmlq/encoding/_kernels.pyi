@@ -126,6 +126,21 @@ class RowReader:
         feedback: FeedbackPlan | None,
     ) -> tuple[tuple[float, float, float, int], list[int]] | None: ...
 
+class RowWriter:
+    def __init__(
+        self,
+        reader: RowReader,
+        file: int,
+        offset: int,
+        row_bytes: int,
+        type: int,
+        importance: NDArray[np.float32] | None,
+        effort: int,
+    ) -> None: ...
+
+def write_rows(
+    writers: tuple[RowWriter, ...],
+) -> list[tuple[tuple[float, float, float, int], list[int]] | None]: ...
 def formats() -> list[tuple[str, int, int, int]]: ...
 def tuning(type: int) -> Tuning: ...
 def backends() -> list[Backend]: ...

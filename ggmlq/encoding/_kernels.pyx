@@ -293,4 +293,5 @@ cdef class FeedbackPlan:
 
 include "_linear.pxi"
 include "_row_reader.pxi"
+include "_row_writer.pxi"
 include "_uniform.pxi"

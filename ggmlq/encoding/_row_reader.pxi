@@ -15,6 +15,13 @@ cdef extern from * nogil:
     """
     Py_ssize_t read_at(int file, void *out, size_t count, int64_t offset)
 
+ctypedef struct Encoding:
+    int type, effort
+    size_t row_bytes
+    ggmlq_importance importance
+    void *plan  # for feedback, or NULL
+    void *scratch
+
 
 cdef void add_outcome(ggmlq_outcome *total, const ggmlq_outcome *part) noexcept nogil:
     total.difference.signal += part.difference.signal
@@ -47,6 +54,16 @@ cdef bint holds(Lent memory, size_t count, size_t size) noexcept:
     return <size_t>memory.view.len == count * size
 
 
+cdef Encoding plain_encoding(int type, int effort, size_t row_bytes, Lent importance) noexcept:
+    cdef ggmlq_importance weights = ggmlq_importance(
+        <const float *>importance.view.buf, <size_t>importance.view.len // sizeof(float))
+    return Encoding(type, effort, row_bytes, weights, NULL, NULL)
+
+
+cdef as_found(const ggmlq_outcome *total):
+    return as_tuple(total.difference), [total.counts[i] for i in range(GGMLQ_BINS)]
+
+
 cdef class RowReader:
     """A file's first rows, or those that `numbers` lists; plus `left` times `right`, if given.
 
@@ -74,10 +91,14 @@ cdef class RowReader:
                 and holds(self.left, rows * self.rank, sizeof(float))
                 and holds(self.right, self.rank * columns, sizeof(float))):
             check(GGMLQ_BAD_ARGUMENT)
-        self.stored = <uint8_t *>allocate(step * row_bytes)
-        self.floats = <float *>allocate(step * columns * sizeof(float))
 
-    def __dealloc__(self):
+    cdef bint take_buffers(self) noexcept nogil:
+        """Only for a call, so that readers can wait in numbers, and go without the GIL's time."""
+        self.stored = <uint8_t *>malloc(self.step * self.row_bytes)
+        self.floats = <float *>malloc(self.step * self.columns * sizeof(float))
+        return self.stored != NULL and self.floats != NULL
+
+    cdef void free_buffers(self) noexcept nogil:
         free(self.stored)
         free(self.floats)
 
@@ -120,12 +141,14 @@ cdef class RowReader:
     def row_energies(self, weights_array, out_array):
         cdef size_t first = 0, count
         cdef ggmlq_blocks blocks
+        cdef bint ready
         cdef Lent weights = lent(weights_array), out = lent(out_array, PyBUF_WRITABLE)
         if not (holds(out, self.rows, sizeof(float))
                 and holds(weights, self.columns, sizeof(float))):
             check(GGMLQ_BAD_ARGUMENT)
         with nogil:
-            while first < self.rows:
+            ready = self.take_buffers()
+            while ready and first < self.rows:
                 count = min(self.step, self.rows - first)
                 if not self.fetch(first, count, self.type not in (F32, F16, BF16), &blocks):
                     break
@@ -133,46 +156,51 @@ cdef class RowReader:
                                       self.columns, <float *>out.view.buf + first) != GGMLQ_OK:
                     break
                 first += count
+            self.free_buffers()
         return first == self.rows
+
+    cdef bint encode_rows(self, size_t first, size_t end, uint8_t *out, const Encoding *how,
+                          ggmlq_outcome *total) noexcept nogil:
+        cdef size_t count, culprit = 0
+        cdef ggmlq_blocks source, encoded
+        cdef ggmlq_outcome part
+        cdef ggmlq_status status
+        while first < end:
+            count = min(self.step, end - first)
+            if not self.fetch(first, count, False, &source):
+                return False
+            encoded = ggmlq_blocks(how.type, out, count * how.row_bytes)
+            if how.plan == NULL:
+                status = ggmlq_convert_and_measure(self.kernels, source, how.type, out,
+                                                   encoded.bytes, how.importance, how.effort,
+                                                   &part, &culprit)
+            else:
+                status = ggmlq_convert_with_feedback(self.kernels, source, how.type, out,
+                                                     encoded.bytes, how.plan, how.scratch,
+                                                     how.effort, &culprit)
+            if status != GGMLQ_OK:
+                return False
+            if how.plan != NULL:
+                ggmlq_compare(self.kernels, source, encoded, ggmlq_importance(NULL, 0),
+                              &part.difference)
+                ggmlq_histogram(self.kernels, encoded, part.counts)
+            add_outcome(total, &part)
+            first, out = first + count, out + encoded.bytes
+        return True
 
     def encode(self, out_array, int type, importance_array, int effort, FeedbackPlan feedback):
         """Returns what `convert_and_measure` does."""
         cdef Lent out = lent(out_array, PyBUF_WRITABLE), importance = lent(importance_array)
-        cdef size_t first = 0, count, culprit = 0, out_row = <size_t>out.view.len // self.rows
-        cdef ggmlq_importance weights = ggmlq_importance(
-            <const float *>importance.view.buf, <size_t>importance.view.len // sizeof(float))
-        cdef ggmlq_blocks source, encoded
-        cdef ggmlq_outcome total, part
-        cdef ggmlq_status status
-        cdef void *plan = NULL
-        cdef void *scratch = NULL
+        cdef size_t out_row = <size_t>out.view.len // self.rows
+        cdef Encoding how = plain_encoding(type, effort, out_row, importance)
+        cdef ggmlq_outcome total
+        cdef bint done
         if feedback is not None:
-            plan, scratch = feedback.plan, allocate(feedback.sizes.scratch_to_convert)
+            how.plan, how.scratch = feedback.plan, allocate(feedback.sizes.scratch_to_convert)
         with nogil:
             memset(&total, 0, sizeof(total))
-            while first < self.rows:
-                count = min(self.step, self.rows - first)
-                if not self.fetch(first, count, False, &source):
-                    break
-                encoded = ggmlq_blocks(type, <uint8_t *>out.view.buf + first * out_row,
-                                       count * out_row)
-                if plan == NULL:
-                    status = ggmlq_convert_and_measure(self.kernels, source, type,
-                                                       <void *>encoded.data, encoded.bytes, weights,
-                                                       effort, &part, &culprit)
-                else:
-                    status = ggmlq_convert_with_feedback(self.kernels, source, type,
-                                                         <void *>encoded.data, encoded.bytes, plan,
-                                                         scratch, effort, &culprit)
-                if status != GGMLQ_OK:
-                    break
-                if plan != NULL:
-                    ggmlq_compare(self.kernels, source, encoded, ggmlq_importance(NULL, 0),
-                                  &part.difference)
-                    ggmlq_histogram(self.kernels, encoded, part.counts)
-                add_outcome(&total, &part)
-                first += count
-            free(scratch)
-        if first < self.rows:
-            return None
-        return as_tuple(total.difference), [total.counts[i] for i in range(GGMLQ_BINS)]
+            done = self.take_buffers() and self.encode_rows(0, self.rows, <uint8_t *>out.view.buf,
+                                                            &how, &total)
+            self.free_buffers()
+            free(how.scratch)
+        return as_found(&total) if done else None

@@ -6,7 +6,7 @@ finds the fault there.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from .pieces import Piece
 
 RowNumbers = NDArray[np.int64]
 Factors = tuple[Floats, Floats]  # whose product is to be added; the first has a row for each row
-Result = TypeVar("Result")
+Found = tuple[tuple[float, float, float, int], list[int]]  # the sums of errors, and the counts
 
 # Each step's weights stay in the cache. An adapter's right factor is passed once for each.
 _STEP_WEIGHTS = 1 << 16
@@ -61,26 +61,35 @@ class FileRows:
         out = np.empty(nbytes(target, piece.size), np.uint8)
         arguments = out, target, conversion.importance_of(piece), conversion.kernel_effort, feedback
         fewest_rows = _kernels.FEEDBACK_ROWS if feedback else 1
-        found = self._with_reader(
-            piece, conversion.shape[-1], fewest_rows, lambda reader: reader.encode(*arguments)
+        found = self.with_descriptor(
+            lambda file: self._reader(file, piece, conversion.shape[-1], fewest_rows).encode(
+                *arguments
+            )
         )
-        if found is None:
-            return None
-        sums, counts = found
-        return Measured(out, Difference(*sums), counts if is_quantized(target) else None)
+        return Measured(out, *as_measures(found, target)) if found else None
+
+    def writer(
+        self, conversion: Conversion, piece: Piece, source: int, sink: int, offset: int
+    ) -> _kernels.RowWriter:
+        """From one open file into another, without feedback."""
+        target, columns = conversion.target, conversion.shape[-1]
+        reader, importance = (
+            self._reader(source, piece, columns, 1),
+            conversion.importance_of(piece),
+        )
+        where = sink, offset, nbytes(target, columns)
+        return _kernels.RowWriter(reader, *where, target, importance, conversion.kernel_effort)
 
     def row_energies(self, piece: Piece, weights: Floats, out: Floats) -> bool:
-        return self._with_reader(
-            piece, len(weights), 1, lambda reader: reader.row_energies(weights, out)
+        return bool(
+            self.with_descriptor(
+                lambda file: self._reader(file, piece, len(weights), 1).row_energies(weights, out)
+            )
         )
 
-    def _with_reader(
-        self,
-        piece: Piece,
-        columns: int,
-        fewest_rows: int,
-        use: Callable[[_kernels.RowReader], Result],
-    ) -> Result:
+    def _reader(
+        self, file: int, piece: Piece, columns: int, fewest_rows: int
+    ) -> _kernels.RowReader:
         first, count = piece.start // columns, piece.size // columns
         offset, row_bytes = self.offset, nbytes(self.stored, columns)
         numbers, factors = None, tuple[Floats, ...]()
@@ -93,9 +102,8 @@ class FileRows:
         multiple = max(fewest_rows, _FEWEST_ROWS_FOR_A_PRODUCT if factors else 1)
         step = max(_STEP_WEIGHTS // columns // multiple, 1) * multiple
         layout = offset, self.stored, row_bytes, columns, step, count, numbers
+        return _kernels.RowReader(backend(), file, *layout, *factors)
 
-        def with_file(number: int) -> Result:
-            return use(_kernels.RowReader(backend(), number, *layout, *factors))
 
-        result: Result = self.with_descriptor(with_file)
-        return result
+def as_measures(found: Found, target: QType) -> tuple[Difference, list[int] | None]:
+    return Difference(*found[0]), found[1] if is_quantized(target) else None

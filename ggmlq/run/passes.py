@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ..containers.layout import Writable
+from ..containers.layout import Place, Writable
 from ..encoding.codec import Measured
 from ..planning.inputs import Inputs
 from ..planning.plan import Plan
-from ..qtype import QType, nbytes
+from .direct import DirectRun
 from .local import run_tasks
 from .tally import Tally
 from .tasks import Outcome, Task, TaskEncoder
@@ -35,9 +35,9 @@ def run_plans(
 
     def store(task: Task, pieces: Iterable[Measured]) -> list[Outcome]:
         outcomes = []
-        for place, piece in zip(places, pieces, strict=True):
-            file, offset, qtype = place[task.tensor]
-            file.write(offset + nbytes(qtype, task.piece.start), piece.data)
+        for of_plan, piece in zip(places, pieces, strict=True):
+            place = of_plan[task.tensor]
+            place.file.write(place.offset_of(task.piece.start), piece.data)
             outcomes.append(Outcome(piece.difference, piece.histogram))
         return outcomes
 
@@ -51,22 +51,24 @@ def run_plans(
     if progress:
         progress(tally.weights, total)
     tasks = (task for task in encoder.tasks() if not tally.has(task))
+    left = total - tally.weights
     if cluster:
         from .ray_batches import BatchRun
 
-        BatchRun(cluster, encoder, plans, inputs, tasks, total - tally.weights).run(store, collect)
+        BatchRun(cluster, encoder, plans, inputs, tasks, left).run(store, collect)
+    elif (direct := DirectRun(encoder, places[0])).serves_some():
+        direct.run(tasks, left, threads, lambda task: store(task, encoder.encode(task)), collect)
     else:
         run_tasks(encoder, tasks, threads, store, collect)
     tensors = range(len(inputs.model.tensors))
     return [[tally.outcome(tensor, plan) for tensor in tensors] for plan in range(len(plans))]
 
 
-def _places(plan: Plan, files: Sequence[Writable]) -> dict[int, tuple[Writable, int, QType]]:
-    """Each tensor's file, offset and type."""
+def _places(plan: Plan, files: Sequence[Writable]) -> dict[int, Place]:
     by_path = {file.layout.path: file for file in files}
     types = {decision.index: decision.qtype for decision in plan.decisions}
     return {
-        index: (by_path[layout.path], offset, types[index])
+        index: Place(by_path[layout.path], offset, types[index])
         for layout in plan.layouts
         for index, offset in layout.offsets.items()
     }

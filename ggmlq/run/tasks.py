@@ -12,7 +12,7 @@ from ..encoding.array_checks import Floats, effort_number
 from ..encoding.codec import Conversion, Difference, Measured
 from ..encoding.feedback import SharedFeedback
 from ..encoding.file_rows import FileRows
-from ..encoding.pieces import Piece, pieces, row_bands
+from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces, row_bands
 from ..encoding.sharing import Recent
 from ..errors import BadValueError, printable
 from ..planning.importance import Origin
@@ -26,6 +26,7 @@ _TENSORS_KEPT = 4
 _PREPARED_TOGETHER = 64
 _OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB
 _QUICK_SCALE, _SLOW_SCALE = 40, 4
+_PIECES_AT_ONCE = 4
 _STREAM_SCALE = 4  # each piece is a request
 _AT_ONCE = nullcontext()
 
@@ -94,7 +95,7 @@ class TaskEncoder:
     ) -> Iterator[Measured]:
         """One result for each plan. `turn` is held while encoding, and not while fetching."""
         tensor = self._model.tensors[task.tensor]
-        conversions = self._conversions_of(task.tensor)
+        conversions = self.conversions_of(task.tensor)
         shortcut = self._shortcuts[task.tensor]
         if shortcut:
             with turn:
@@ -111,6 +112,24 @@ class TaskEncoder:
                 where = f"{printable(self._model.path)}: {tensor.label}"
                 raise BadValueError(f"{where}: {error}") from None
             yield encoded
+
+    def conversions_of(self, index: int) -> list[Conversion]:
+        if index in self._group_of:
+            group = self._group_of[index]
+            return self._group_conversions.get(group, partial(self._prepare_group, group))[index]
+        if index in self._slowly_estimated and (index, Aid.ESTIMATE) not in self.supplied:
+            self._importances.estimator.finish_reading(self._model.tensors[index])
+        return self._conversions.get(index, partial(self._prepare, index))
+
+    def rows_to_write(self, index: int) -> FileRows | None:
+        """Not with feedback, whose plans are too large to hold for a group of tasks."""
+        fits = not (self.streams or self._decisions[index][0].feedback)
+        return self._shortcuts[index] if fits else None
+
+    def most_at_once(self, index: int) -> int:
+        """How many weights like this tensor's Ctrl-C and progress may have to wait for."""
+        count = 1 if self._plans[0].effort == "best" else _PIECES_AT_ONCE
+        return count * self._piece_scale(self._decisions[index][0]) * PIECE_WEIGHTS
 
     def output_bytes(self, task: Task) -> int:
         return sum(nbytes(d.qtype, task.piece.size) for d in self._decisions[task.tensor])
@@ -167,14 +186,6 @@ class TaskEncoder:
         slow = decision.qtype in CODEBOOKS or decision.feedback or self._plans[0].effort == "best"
         by_memory = int(_OUTPUT_BITS_PER_PIECE_WEIGHT / decision.qtype.bits_per_weight)
         return min(by_memory, _SLOW_SCALE if slow else _QUICK_SCALE)
-
-    def _conversions_of(self, index: int) -> list[Conversion]:
-        if index in self._group_of:
-            group = self._group_of[index]
-            return self._group_conversions.get(group, partial(self._prepare_group, group))[index]
-        if index in self._slowly_estimated and (index, Aid.ESTIMATE) not in self.supplied:
-            self._importances.estimator.finish_reading(self._model.tensors[index])
-        return self._conversions.get(index, partial(self._prepare, index))
 
     def _prepare_group(self, group: int) -> dict[int, list[Conversion]]:
         return {index: self._prepare(index) for index in self._groups[group]}
