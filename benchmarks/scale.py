@@ -11,13 +11,15 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import ggmlq
-from ggmlq.run import ray_batches
+from ggmlq.run import ray_batches, ray_cluster
 from testkit.builders import transformer, write_gguf
 from testkit.peers import UnavailableError
 from testkit.ray_cluster import cluster_of, isolated
@@ -27,6 +29,7 @@ from .subjects import SUBJECTS
 from .tables import print_table
 
 _TARGET, _FAST_TARGET = "iq3_m", "q4_k_m"
+_ROUNDS = 5
 _CORES_PER_MACHINE = 16
 _LINK_BYTES_PER_SECOND = 1.25e9  # 10 Gbit/s
 _KILLED = """
@@ -71,9 +74,16 @@ def _resumed(source: Path, out: Path, target: str) -> Run:
     return _timed(source, out, target, threads=2, resume=True)
 
 
+@contextmanager
+def _workers_running(folder: Path, address: str) -> Iterator[None]:
+    """Ray starts workers for each connection, when its first tasks come."""
+    with ray_cluster.connected(address, packs=False):
+        ggmlq.quantize_file(folder / "small", folder / "small out", "q8_0", ray=address)
+        yield
+
+
 def _cost_per_task(folder: Path, address: str) -> tuple[float, float]:
     """Wall and driver's CPU seconds, for batches that hold next to no work."""
-    write_gguf(folder / "small", *transformer(layers=40))
     with mock.patch.object(ray_batches, "_BATCH_BYTES", 0):
         runs = [_timed(folder / "small", folder / "out", "q8_0", ray=address) for _ in range(2)]
     tasks = len(runs[-1].report.tensors)
@@ -97,13 +107,13 @@ def _print_estimate(runs: dict[str, Run], ceiling: float) -> None:
     print_table(title, [*heads, "cores to reach the limit"], rows)
 
 
-def _best(runs: list[Run]) -> Run:
-    return min(runs, key=lambda run: run.wall)
+def _mean_wall(runs: list[Run]) -> float:
+    return sum(run.wall for run in runs) / len(runs)
 
 
 def _measure(source: Path, target: str, imatrix: Path | None) -> None:
     jobs = {"no imatrix": None} | ({"calibrated": imatrix} if imatrix else {})
-    local, connecting, connected = (defaultdict(list) for _ in range(3))
+    local, connecting, connected, resumed = (defaultdict(list) for _ in range(4))
     with scratch() as folder:
         out = folder / "out"
 
@@ -115,30 +125,29 @@ def _measure(source: Path, target: str, imatrix: Path | None) -> None:
         fast = _timed(source, out, _FAST_TARGET, threads=2)  # which also fills the page cache
         out.unlink()
         for job, path in jobs.items():
-            local[job].append(_timed(source, folder / job, target, imatrix=path, threads=2))
-        resumed = _resumed(source, out, target)
-        _require_same(folder / "no imatrix", out)
+            ggmlq.quantize_file(source, folder / job, target, imatrix=path)
+        write_gguf(folder / "small", *transformer(layers=40))
         with cluster_of(2) as cluster:
-            for _ in range(2):
+            for _ in range(_ROUNDS):  # in turns, since the machine's speed drifts
                 run_jobs(connecting, ray=cluster.address)
-            cluster.connect()
-            task_wall, task_cpu = _cost_per_task(folder, cluster.address)
-            heavy = _timed(source, out, "q8_0", ray=cluster.address)
-            out.unlink()
-            for _ in range(3):  # in turns, since the machine's speed drifts
-                run_jobs(connected, ray=cluster.address)
                 run_jobs(local, threads=2)
-        run_jobs(local, threads=2)
+                with _workers_running(folder, cluster.address):
+                    run_jobs(connected, ray=cluster.address)
+                resumed["no imatrix"].append(_resumed(source, out, target))
+                _require_same(folder / "no imatrix", out)
+            with _workers_running(folder, cluster.address):
+                task_wall, task_cpu = _cost_per_task(folder, cluster.address)
+                heavy = _timed(source, out, "q8_0", ray=cluster.address)
 
     def cells(runs: dict[str, list[Run]]) -> list[str]:
-        walls = ((_best(runs[job]).wall, _best(local[job]).wall) for job in jobs if job in runs)
+        walls = ((_mean_wall(runs[job]), _mean_wall(local[job])) for job in jobs if job in runs)
         return [f"{wall:.1f} ({wall / base:.2f})" for wall, base in walls]
 
     rows = [
         ["two local threads", *cells(local)],
         ["two one-core nodes, their workers running", *cells(connected)],
         ["the same, with connecting and starting workers", *cells(connecting)],
-        ["resumed after SIGKILL at 70%", *cells({"no imatrix": [resumed]}), *[""] * bool(imatrix)],
+        ["resumed after SIGKILL at 70%", *cells(resumed), *[""] * bool(imatrix)],
     ]
     print_table(f"{source.name} to {target}", ["wall s (over local)", *jobs], rows)
     ceiling = heavy.report.nbytes / heavy.cpu
@@ -149,7 +158,7 @@ def _measure(source: Path, target: str, imatrix: Path | None) -> None:
         ["the driver's ceiling, MB of q8_0 a CPU second", f"{ceiling / 1e6:.0f}"],
     ]
     print_table("Ray's costs; the driver's leave out its node's raylet", ["cost", "value"], rows)
-    _print_estimate({target: _best(local["no imatrix"]), _FAST_TARGET: fast}, ceiling)
+    _print_estimate({target: local["no imatrix"][-1], _FAST_TARGET: fast}, ceiling)
 
 
 def on_a_cluster(
