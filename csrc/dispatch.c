@@ -32,11 +32,11 @@ static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == 
 
 static const ggmlq_backend *const backends[] = {&ggmlq_avx512, &ggmlq_avx2, &ggmlq_portable};
 
-/* VBMI2 is not used, but the CPUs before it lower their clock for 512-bit work. */
+/* VBMI also rules out the early CPUs that lower their clock for 512-bit work. */
 static size_t first_that_runs(void) {
     enum { AVX512, AVX2, PORTABLE };
     const unsigned osxsave_avx_f16c = 7u << 27, avx2 = 1u << 5, ymm = 0x06, zmm = 0xE0;
-    const unsigned avx512_f_dq_bw_vl = 3u << 16 | 3u << 30, vbmi2_vnni = 1u << 6 | 1u << 11;
+    const unsigned avx512_f_dq_bw_vl = 3u << 16 | 3u << 30, vbmi_vnni = 1u << 1 | 1u << 11;
     unsigned registers[4];
     cpuid(0, registers);
     if (registers[0] < 7) return PORTABLE;
@@ -44,7 +44,7 @@ static size_t first_that_runs(void) {
     if (!has_all(registers[2], osxsave_avx_f16c)) return PORTABLE;
     cpuid(7, registers);
     if (!has_all(registers[1], avx2) || !has_all(saved_registers(), ymm)) return PORTABLE;
-    const bool wide = has_all(registers[1], avx512_f_dq_bw_vl) && has_all(registers[2], vbmi2_vnni);
+    const bool wide = has_all(registers[1], avx512_f_dq_bw_vl) && has_all(registers[2], vbmi_vnni);
     return wide && has_all(saved_registers(), zmm) ? AVX512 : AVX2;
 }
 #elif defined(GGMLQ_ARM)

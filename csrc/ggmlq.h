@@ -96,7 +96,7 @@ const ggmlq_format *ggmlq_format_at(size_t index);
 const ggmlq_tuning *ggmlq_tuning_of(int type);
 
 /* Re-encodes `source` as `type`: quantizing, decoding and requantizing are all this call.
- * `streaming` says that an F32 output is too large for the cache. When a value is refused,
+ * `streaming` says that the output will not stay in the cache. When a value is refused,
  * `*culprit` is its index. */
 ggmlq_status ggmlq_convert(const ggmlq_backend *backend, ggmlq_blocks source, int type, void *out,
                            size_t out_bytes, ggmlq_importance importance, ggmlq_search search,

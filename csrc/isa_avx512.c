@@ -6,10 +6,10 @@
 /* Pragmas rather than flags, so that one command line builds every file, universal2 included. */
 #if defined(__clang__)
 #pragma clang attribute push(                                                                      \
-    __attribute__((target("avx2,f16c,avx512f,avx512vl,avx512bw,avx512dq,avx512vnni"))),            \
+    __attribute__((target("avx2,f16c,avx512f,avx512vl,avx512bw,avx512dq,avx512vbmi,avx512vnni"))), \
     apply_to = function)
 #elif defined(__GNUC__)
-#pragma GCC target("avx2,f16c,avx512f,avx512vl,avx512bw,avx512dq,avx512vnni")
+#pragma GCC target("avx2,f16c,avx512f,avx512vl,avx512bw,avx512dq,avx512vbmi,avx512vnni")
 #endif
 
 #define BACKEND avx512

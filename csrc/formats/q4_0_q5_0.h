@@ -11,6 +11,7 @@
 #include "search/search.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 static const coding q4_0_coding = {.span = 32, .code_bits = 4, .bias = 8};
 static const coding q5_0_coding = {.span = 32, .code_bits = 5, .bias = 16};
@@ -42,13 +43,13 @@ INLINE bool scan_small_symmetric(float_source x, int code_bits, rounding_rule *r
 
 INLINE code_pair round_small_symmetric(float_source x, int code_bits, const rounding_rule *rule,
                                        int run) {
-    vi q[8];
+    vw q[2 * PER_RUN];
     (void)code_bits;
     UNROLL
-    for (int i = 0; i < 8; i++) {
-        const vf scaled =
-            vf_scale(load_weights(x, run * RUN + i * LANES), rule->factor[run + i / 4]);
-        q[i] = vf_truncate(vf_add(scaled, vf_splat(rule->shift[run + i / 4])));
+    for (int i = 0; i < 2 * PER_RUN; i++) {
+        const vwf weights = load_wide(x, run * RUN + i * WIDE_LANES);
+        const vwf scaled = vwf_mul(weights, vwf_splat(rule->factor[run + i / PER_RUN]));
+        q[i] = vwf_truncate(vwf_add(scaled, vwf_splat(rule->shift[run + i / PER_RUN])));
     }
     return fronts_and_backs(q);
 }
@@ -81,7 +82,7 @@ static const searched_format q4_0_search = {
 
 static bool encode_q4_0(const float *x, const encode_options *options, uint8_t *out) {
     return wants_search(options) ? search_tile(x, options, &q4_0_search, out)
-                                 : formula_q4_0(from_f32(x), 1, out) == 1;
+                                 : formula_q4_0(from_f32(x), 1, out, false) == 1;
 }
 
 static void pack_q5_0(const tile_scales *scales, const tile_codes *codes, uint8_t *out) {
@@ -93,5 +94,5 @@ static const searched_format q5_0_search = {
 
 static bool encode_q5_0(const float *x, const encode_options *options, uint8_t *out) {
     return wants_search(options) ? search_tile(x, options, &q5_0_search, out)
-                                 : formula_q5_0(from_f32(x), 1, out) == 1;
+                                 : formula_q5_0(from_f32(x), 1, out, false) == 1;
 }

@@ -11,6 +11,7 @@
 #include "search/search.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 static const coding q4_1_coding = {.span = 32, .code_bits = 4, .has_offset = true};
 static const coding q5_1_coding = {.span = 32, .code_bits = 5, .has_offset = true};
@@ -44,13 +45,14 @@ INLINE bool scan_small_affine(float_source x, int code_bits, rounding_rule *rule
 
 INLINE code_pair round_small_affine(float_source x, int code_bits, const rounding_rule *rule,
                                     int run) {
-    vi q[8];
+    vw q[2 * PER_RUN];
     (void)code_bits;
     UNROLL
-    for (int i = 0; i < 8; i++) {
-        const vf above =
-            vf_sub(load_weights(x, run * RUN + i * LANES), vf_splat(rule->shift[run + i / 4]));
-        q[i] = vf_truncate(vf_mul_add(above, vf_splat(rule->factor[run + i / 4]), vf_splat(0.5f)));
+    for (int i = 0; i < 2 * PER_RUN; i++) {
+        const vwf weights = load_wide(x, run * RUN + i * WIDE_LANES);
+        const vwf above = vwf_sub(weights, vwf_splat(rule->shift[run + i / PER_RUN]));
+        const vwf scaled = vwf_mul(above, vwf_splat(rule->factor[run + i / PER_RUN]));
+        q[i] = vwf_truncate(vwf_add(scaled, vwf_splat(0.5f)));
     }
     return fronts_and_backs(q);
 }
@@ -85,7 +87,7 @@ static const searched_format q4_1_search = {
 
 static bool encode_q4_1(const float *x, const encode_options *options, uint8_t *out) {
     return wants_search(options) ? search_tile(x, options, &q4_1_search, out)
-                                 : formula_q4_1(from_f32(x), 1, out) == 1;
+                                 : formula_q4_1(from_f32(x), 1, out, false) == 1;
 }
 
 static void pack_q5_1(const tile_scales *scales, const tile_codes *codes, uint8_t *out) {
@@ -97,5 +99,5 @@ static const searched_format q5_1_search = {
 
 static bool encode_q5_1(const float *x, const encode_options *options, uint8_t *out) {
     return wants_search(options) ? search_tile(x, options, &q5_1_search, out)
-                                 : formula_q5_1(from_f32(x), 1, out) == 1;
+                                 : formula_q5_1(from_f32(x), 1, out, false) == 1;
 }

@@ -15,6 +15,7 @@
 #include "formats/formula.h"
 #include "tile.h"
 #include "vec/vec.h"
+#include "vec/wide.h"
 
 static const coding q8_0_coding = {.span = 32, .code_bits = 8};
 static const coding q8_1_coding = {.span = 32, .code_bits = 8};
@@ -60,11 +61,12 @@ INLINE vb round_byte_block(float_source tile, const rounding_rule *rule, int run
     const float_source x = advanced(tile, run * RUN);
     if (load_u32(&rule->shift[run]) == INFINITY_BITS)
         return round_run_away(x, vf_splat(rule->factor[run]));
-    vi doubled[4];
+    vw doubled[PER_RUN];
     UNROLL
-    for (int i = 0; i < 4; i++)
-        doubled[i] = vf_truncate(vf_scale(load_weights(x, i * LANES), rule->shift[run]));
-    return vb_narrow_halved(doubled[0], doubled[1], doubled[2], doubled[3]);
+    for (int i = 0; i < PER_RUN; i++)
+        doubled[i] =
+            vwf_truncate(vwf_mul(load_wide(x, i * WIDE_LANES), vwf_splat(rule->shift[run])));
+    return vb_narrow_wide_halved(doubled, doubled + PER_RUN / 2);
 }
 
 INLINE code_pair round_byte_blocks(float_source x, int code_bits, const rounding_rule *rule,
@@ -84,7 +86,7 @@ DEFINE_FORMULA(q8_0, byte_blocks, 8, 34)
 
 static bool encode_q8_0(const float *x, const encode_options *options, uint8_t *out) {
     (void)options;
-    return formula_q8_0(from_f32(x), 1, out) == 1;
+    return formula_q8_0(from_f32(x), 1, out, false) == 1;
 }
 
 static bool encode_q8_1(const float *x, const encode_options *options, uint8_t *out) {

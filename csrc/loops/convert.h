@@ -23,7 +23,6 @@
 static void decode_all(weight_run source, uint8_t *out, bool streaming) {
     tile_reader reader;
     start_reading(&reader, source);
-    streaming = streaming && (uintptr_t)out % 16 == 0;
     for (size_t tiles = source.count / TILE; tiles > 0; tiles--, out += TILE * sizeof(float))
         reader.codec->decode(next_blocks(&reader), out, streaming);
     if (source.count % TILE)
@@ -59,16 +58,16 @@ INLINE bool uses_formula(int type, const encode_options *options) {
 }
 
 /* How many tiles a classic formula has encoded. The general loop takes over from there. */
-static size_t try_formula(weight_run source, int type, uint8_t *out) {
+static size_t try_formula(weight_run source, int type, uint8_t *out, bool streaming) {
     const float_source x = {source.data, (format_id)source.format->id};
     const size_t tiles = source.count / TILE;
     if (source.format->block_size > 1) return 0;
     switch (type) {
-    case q4_0_id: return formula_q4_0(x, tiles, out);
-    case q4_1_id: return formula_q4_1(x, tiles, out);
-    case q5_0_id: return formula_q5_0(x, tiles, out);
-    case q5_1_id: return formula_q5_1(x, tiles, out);
-    default: return formula_q8_0(x, tiles, out);
+    case q4_0_id: return formula_q4_0(x, tiles, out, streaming);
+    case q4_1_id: return formula_q4_1(x, tiles, out, streaming);
+    case q5_0_id: return formula_q5_0(x, tiles, out, streaming);
+    case q5_1_id: return formula_q5_1(x, tiles, out, streaming);
+    default: return formula_q8_0(x, tiles, out, streaming);
     }
 }
 
@@ -120,15 +119,16 @@ static size_t try_batches(weight_run source, size_t first, const ggmlq_format *t
 
 static ggmlq_status encode_all(weight_run source, size_t first, const ggmlq_format *target,
                                uint8_t *out, row_importance *importance, ggmlq_search search,
-                               size_t *culprit) {
+                               bool streaming, size_t *culprit) {
     const size_t tile_bytes = bytes_for(target, TILE);
     tile_reader reader;
     tile_buffer wrapped_importance, last_blocks;
     start_reading(&reader, source);
     encode_options options = {importance->floats.values, search.effort, search.tuning};
     const size_t done = uses_formula(target->id, &options)
-                            ? try_formula(source, target->id, out)
+                            ? try_formula(source, target->id, out, streaming)
                             : try_batches(source, first, target, importance, &options, out);
+    if (streaming) vec_end_streaming();
     if (done) reader.next += done * reader.tile_bytes;
     for (size_t at = done * TILE, written = done * tile_bytes; at < source.count;
          at += TILE, written += tile_bytes) {
@@ -150,7 +150,9 @@ static ggmlq_status convert(weight_run source, const ggmlq_format *target, uint8
                             size_t *culprit) {
     row_importance rows;
     start_rows(&rows, importance);
-    if (target->id != f32_id) return encode_all(source, 0, target, out, &rows, search, culprit);
+    streaming = streaming && (uintptr_t)out % 16 == 0;
+    if (target->id != f32_id)
+        return encode_all(source, 0, target, out, &rows, search, streaming, culprit);
     decode_all(source, out, streaming);
     return GGMLQ_OK;
 }
@@ -168,7 +170,7 @@ static ggmlq_status convert_and_measure(weight_run source, const ggmlq_format *t
                                     count};
         uint8_t *blocks = out + bytes_for(target, first);
         const ggmlq_status status =
-            encode_all(stretch, first, target, blocks, &rows, search, culprit);
+            encode_all(stretch, first, target, blocks, &rows, search, false, culprit);
         if (status != GGMLQ_OK) return status;
         tally_stretch(stretch, (weight_run){target, blocks, count}, outcome);
     }

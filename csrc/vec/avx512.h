@@ -1,5 +1,5 @@
-/* The vector layer on AVX-512: AVX2's vectors with twice the registers, and wide shorts of two
- * vectors. vec.h and wide.h have the contract. */
+/* The vector layer on AVX-512: AVX2's vectors with twice the registers, and wide ones of
+ * two. vec.h and wide.h have the contract. */
 #pragma once
 
 #include <immintrin.h>
@@ -12,6 +12,7 @@
 #define WIDE 2
 typedef __m512i vw;
 typedef __m512i vwb;
+typedef __m512 vwf;
 
 INLINE vw vw_load(const vi *p) { return _mm512_loadu_si512(p); }
 INLINE void vw_store(vi *p, vw v) { _mm512_storeu_si512(p, v); }
@@ -62,3 +63,33 @@ INLINE vwb vw_lookup_u8(const void *table, vwb v) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16_bytes(table)), v);
 }
 INLINE vw vw_square_nibble_i16(vw v) { return vw_lookup_u8(nibble_squares, v); }
+
+INLINE vwf vwf_load(const void *p) { return _mm512_loadu_ps(p); }
+INLINE vwf vwf_load_f16(const void *p) { return _mm512_cvtph_ps(vi_load(p)); }
+INLINE vwf vwf_load_bf16(const void *p) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(vi_load(p)), 16));
+}
+INLINE vwf vwf_splat(float x) { return _mm512_set1_ps(x); }
+INLINE vwf vwf_add(vwf a, vwf b) { return _mm512_add_ps(a, b); }
+INLINE vwf vwf_sub(vwf a, vwf b) { return _mm512_sub_ps(a, b); }
+INLINE vwf vwf_mul(vwf a, vwf b) { return _mm512_mul_ps(a, b); }
+INLINE vw vwf_truncate(vwf v) { return _mm512_cvttps_epi32(v); }
+
+/* The low bytes of packed shorts, which come in fours from each source in turn. */
+INLINE vb narrow_wide_packed(vw v) {
+    const vb order = vb_from_words(0x1614121006040200, 0x3634323026242220, 0x1E1C1A180E0C0A08,
+                                   0x3E3C3A382E2C2A28);
+    return vw_part(_mm512_permutexvar_epi8(vw_repeat(order), v), 0);
+}
+INLINE vb vb_narrow_wide(const vw *a, const vw *b) {
+    return narrow_wide_packed(_mm512_packs_epi32(*a, *b));
+}
+INLINE vb vb_narrow_wide_halved(const vw *a, const vw *b) {
+    return narrow_wide_packed(vw_scale_i16(_mm512_packs_epi32(*a, *b), _mm512_set1_epi16(0x4001)));
+}
+
+INLINE void stream_bytes(uint8_t *out, const uint8_t *bytes, int count) {
+    UNROLL_FULLY
+    for (int i = 0; i < count; i += 16)
+        _mm_stream_si128((__m128i *)(void *)(out + i), load_16_bytes(bytes + i));
+}

@@ -1,6 +1,6 @@
-/* Shorts, as many at a time as a register holds. A vw is WIDE consecutive vi, a vwb as many vb,
- * and their operations are those of vec.h. Integer sums are exact in any order, so the width
- * changes no result.
+/* Vectors as wide as a register. A vw is WIDE consecutive vi, a vwb as many vb and a vwf as many
+ * vf, and their operations are those of vec.h. The width changes no result: integer sums are exact
+ * in any order, and floats are never summed across a vwf.
  *
  *   vw_load(p), vw_store(p, v)   of WIDE vi
  *   vw_repeat(v)                 a vi in every part
@@ -9,11 +9,14 @@
  *   vw_part(v, k)                the k-th vi; k is a constant
  *   vw_add_dot_i16(sum, a, b)    sum + vi_dot_i16(a, b)
  *   vw_high_nibbles(v)           vb_shr(v, 4)
+ *   vb_narrow_wide(a, b), vb_narrow_wide_halved(a, b)   of 16 lanes at a, and 16 at b
+ *   stream_bytes(out, p, count)  a copy, with stores like vf_stream's; 16 divides the count
  */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "vec/base.h"
 #include "vec/vec.h"
@@ -22,6 +25,7 @@
 #define WIDE 1
 typedef vi vw;
 typedef vb vwb;
+typedef vf vwf;
 
 INLINE vw vw_load(const vi *p) { return *p; }
 INLINE void vw_store(vi *p, vw v) { *p = v; }
@@ -31,6 +35,13 @@ INLINE bool vw_is_zero(vw v) { return vi_all(vi_equal(v, vi_splat(0))); }
 INLINE vi vw_part(vw v, int k) { return (void)k, v; }
 INLINE vw vw_add_dot_i16(vw sum, vw a, vw b) { return vi_add(sum, vi_dot_i16(a, b)); }
 INLINE vwb vw_high_nibbles(vwb v) { return vb_shr(v, 4); }
+INLINE vb vb_narrow_wide(const vw *a, const vw *b) { return vb_narrow(a[0], a[1], b[0], b[1]); }
+INLINE vb vb_narrow_wide_halved(const vw *a, const vw *b) {
+    return vb_narrow_halved(a[0], a[1], b[0], b[1]);
+}
+INLINE void stream_bytes(uint8_t *out, const uint8_t *bytes, int count) {
+    memcpy(out, bytes, (size_t)count);
+}
 
 #define vw_splat vi_splat
 #define vw_settle vi_settle
@@ -56,7 +67,17 @@ INLINE vwb vw_high_nibbles(vwb v) { return vb_shr(v, 4); }
 #define vw_second_i8 vi_second_i8
 #define vw_add_u8 vb_add
 #define vw_lookup_u8 vb_lookup
+#define vwf_load vf_load
+#define vwf_load_f16 vf_load_f16
+#define vwf_load_bf16 vf_load_bf16
+#define vwf_splat vf_splat
+#define vwf_add vf_add
+#define vwf_sub vf_sub
+#define vwf_mul vf_mul
+#define vwf_truncate vf_truncate
 #endif
+
+enum { WIDE_LANES = WIDE * LANES };
 
 INLINE vw vw_splat_i16(int x) { return vw_splat(x * 0x10000 | (x & 0xFFFF)); }
 

@@ -12,16 +12,29 @@ from ..encoding import pieces
 from ..encoding.array_checks import Bytes, Effort
 from ..encoding.backends import backend
 from ..encoding.codec import Conversion
+from ..encoding.cpus import usable_cpus
 from ..encoding.feedback import Feedback
 from ..encoding.pieces import Piece
 from ..encoding.threads import check_threads, run_jobs
 from ..errors import BadTypeError, BadValueError
-from ..qtype import SEARCHED, QType, as_encodable, is_quantized, nbytes
+from ..qtype import (
+    ALWAYS_SEARCHED,
+    CODEBOOKS,
+    COPY_ONLY,
+    SEARCHED,
+    QType,
+    as_encodable,
+    is_quantized,
+    nbytes,
+)
 
-# Outputs this large would only push other data out of the cache, so they are written past it.
+# So many floats push the output out of the cache anyway, so it is written past it.
 STREAMING_BYTES = 32 << 20
-# Formulas and decoders are so quick that small pieces would spend their time in Python.
-_QUICK_PIECE_SCALE = 4
+# A piece empties the caches, after which Python takes as long as a formula does for a million
+# weights. So the quicker the work, the larger the pieces.
+_FORMULA_SCALE, _SEARCH_SCALE, _SLOW_SEARCH_SCALE = 128, 16, 2
+_LEAST_FORMULA_SCALE = 4  # less is not worth a thread
+_PIECES_PER_THREAD = 4
 
 
 def quantize_array(
@@ -47,7 +60,8 @@ def quantize_array(
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
     level = checks.effort_number(effort)
-    conversion = Conversion(array.shape, source, target, weighting, level, feedback=feedback)
+    streaming = _is_worth_streaming(out, array.nbytes)
+    conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
     return _convert(array, conversion, threads, out)
 
 
@@ -62,8 +76,7 @@ def dequantize_array(
     """Decode blocks to float32 or float16: the inverse of `quantize_array`."""
     source, target = as_encodable(qtype), checks.decoded_type(dtype)
     array, shape = checks.as_blocks(blocks, source)
-    # The system zeroes a new array's pages through the cache, so there streaming gains nothing.
-    streaming = out is not None and 4 * math.prod(shape) >= STREAMING_BYTES
+    streaming = _is_worth_streaming(out, 4 * math.prod(shape))
     return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
 
 
@@ -78,6 +91,11 @@ def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
     for piece in pieces.pieces(shape):
         counts += backend().histogram(read(piece), source)
     return counts
+
+
+def _is_worth_streaming(out: object, float_bytes: int) -> bool:
+    """The system zeroes a new array's pages through the cache, so there it gains nothing."""
+    return out is not None and float_bytes >= STREAMING_BYTES
 
 
 def _convert(
@@ -98,14 +116,33 @@ def _convert(
         part = written[nbytes(target, piece.start) : nbytes(target, piece.start + piece.size)]
         conversion.convert(read(piece), piece, part)
 
-    searched = target in SEARCHED and (target.block_size > 32 or conversion.importance is not None)
-    quick = array.flags.c_contiguous and not searched and conversion.source is not QType.F64
-    scale = _QUICK_PIECE_SCALE if quick else 1
     if total <= pieces.PIECE_WEIGHTS and not conversion.by_matrix:
         work(Piece(0, total))
     else:
-        run_jobs(work, conversion.pieces(scale), threads)
+        threads = threads or usable_cpus()
+        run_jobs(work, conversion.pieces(_piece_scale(array, conversion, threads)), threads)
     return out
+
+
+def _piece_scale(array: NDArray[Any], conversion: Conversion, threads: int) -> int:
+    if not _is_read_in_place(array) or conversion.source in COPY_ONLY:
+        return 1
+    target, is_best = conversion.target, conversion.effort == checks.effort_number("best")
+    if target in CODEBOOKS or (is_best and target in SEARCHED):
+        scale = _SLOW_SEARCH_SCALE
+    elif target in ALWAYS_SEARCHED or (target in SEARCHED and conversion.importance is not None):
+        scale = _SEARCH_SCALE
+    else:
+        scale = _FORMULA_SCALE
+    if threads == 1:
+        return scale
+    share = math.prod(conversion.shape) // (threads * _PIECES_PER_THREAD * pieces.PIECE_WEIGHTS)
+    fewest = _LEAST_FORMULA_SCALE if scale == _FORMULA_SCALE else 1
+    return max(min(scale, share), fewest)
+
+
+def _is_read_in_place(array: NDArray[Any]) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
 
 
 def check_out(
@@ -128,7 +165,7 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
 
 def piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
     """Pieces as little-endian bytes: views where the layout allows, else small copies."""
-    if array.flags.c_contiguous and array.dtype.isnative:
+    if _is_read_in_place(array):
         data = flat_bytes(array)
         return lambda p: data[nbytes(qtype, p.start) : nbytes(qtype, p.start + p.size)]
 

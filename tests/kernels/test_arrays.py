@@ -18,6 +18,7 @@ import pytest
 
 import ggmlq
 from ggmlq import GgmlqError, QType, dequantize_array, quantize_array, reference
+from ggmlq.api import arrays
 from ggmlq.encoding import pieces
 from ggmlq.qtype import CODEBOOKS
 from ggmlq.reference import _layouts
@@ -40,6 +41,7 @@ BOTH = pytest.mark.parametrize("module", [ggmlq, reference], ids=["kernels", "re
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_WEIGHTS", 256)
+    monkeypatch.setattr(arrays, "_piece_scale", lambda *arguments: 1)
 
 
 def same(a, b):
@@ -114,6 +116,7 @@ def test_threads_and_pieces_do_not_change_the_bytes(qtype, monkeypatch):
     x, importance = bell(9, columns), skewed_importance(columns)
     expected = quantize_array(x, qtype, importance=importance, threads=1)
     decoded = dequantize_array(expected, qtype, threads=1)
+    monkeypatch.setattr(arrays, "_piece_scale", lambda *arguments: 1)
     for weights, threads in ((256, 1), (256, 3), (1024, 7)):
         monkeypatch.setattr(pieces, "PIECE_WEIGHTS", weights)
         assert same(quantize_array(x, qtype, importance=importance, threads=threads), expected)
@@ -129,6 +132,22 @@ def test_large_outputs_at_any_alignment():
         )
         assert dequantize_array(blocks, "q4_1", out=out) is out
         assert same(out, expected)
+
+
+@pytest.mark.parametrize("qtype", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
+@pytest.mark.parametrize("offset", [0, 1, 16])
+def test_formulas_written_past_the_cache(qtype, offset, monkeypatch):
+    monkeypatch.setattr(arrays, "STREAMING_BYTES", 0)
+    for rows in (1, 3, 23):
+        x = bell(rows, 288)
+        expected = quantize_array(x, qtype)
+        memory = np.full(expected.size + 64, 7, np.uint8)
+        out = memory[offset:][: expected.size].reshape(expected.shape)
+        assert same(quantize_array(x, qtype, out=out), expected)
+        assert (memory[:offset] == 7).all() and (memory[offset + out.size :] == 7).all()
+    x[20, 5] = np.inf
+    with pytest.raises(ValueError, match=r"\(20, 5\)"):
+        quantize_array(x, qtype, out=out)
 
 
 @BOTH
