@@ -14,6 +14,7 @@ from .tasks import Aid, Outcome, Task, TaskEncoder
 
 _BATCH_SECONDS = 0.5
 _BATCH_BYTES = 8 << 20  # of output
+_STRETCH = 2  # of both, to finish a tensor whose feedback another worker would prepare again
 _BATCHES_PER_CPU = 2  # one runs while the other travels
 _MOST_AHEAD = 32  # times those in flight; of batches that wait for a lost one, as outcomes only
 _SECONDS_BETWEEN_COUNTS = 5  # of the CPUs, since nodes come and go
@@ -83,13 +84,20 @@ class BatchRun:
         wanted = min(self._weights_per_second * _BATCH_SECONDS, fair_share)
         tasks: list[Task] = []
         weights = nbytes = 0
-        while self._next and (not tasks or (weights < wanted and nbytes < _BATCH_BYTES)):
+        while self._next:
+            stretch = _STRETCH if tasks and self._shares_feedback(tasks[-1], self._next) else 1
+            if tasks and (weights >= stretch * wanted or nbytes >= stretch * _BATCH_BYTES):
+                break
             tasks.append(self._next)
             weights += self._next.piece.size
             nbytes += self._encoder.output_bytes(self._next)
             self._next = next(self._tasks, None)
         self._weights_left -= weights
         return tasks
+
+    def _shares_feedback(self, first: Task, second: Task) -> bool:
+        same = first.tensor == second.tensor
+        return same and Aid.CORRELATIONS in self._encoder.shared_aids(first.tensor)
 
     def _submit(self, tasks: list[Task]) -> None:
         tensors = list(dict.fromkeys(task.tensor for task in tasks))
