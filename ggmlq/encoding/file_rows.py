@@ -73,10 +73,8 @@ class FileRows:
     ) -> _kernels.RowWriter:
         """From one open file into another, without feedback."""
         target, columns = conversion.target, conversion.shape[-1]
-        reader, importance = (
-            self._reader(source, piece, columns, 1),
-            conversion.importance_of(piece),
-        )
+        reader = self._reader(source, piece, columns, 1)
+        importance = conversion.importance_of(piece)
         where = sink, offset, nbytes(target, columns)
         return _kernels.RowWriter(reader, *where, target, importance, conversion.kernel_effort)
 
