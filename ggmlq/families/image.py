@@ -22,6 +22,7 @@ MAX_RANK = 5  # it folds a fifth axis into the fourth
 # What diffusers and ComfyUI-GGUF decode. stable-diffusion.cpp has all of ggml's types.
 _TYPE_NAMES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
 TYPES = frozenset(QType[name] for name in _TYPE_NAMES.split())
+ANY_TYPE_LOADER = "stable-diffusion.cpp"  # as an architecture, which it does not read
 
 _IN_A_BLOCK = r"\.[0-9]+\."
 # Lookup tables, the embedders' small networks, routers and norms, wherever they lie.

@@ -51,6 +51,7 @@ class LazyModel:
     shards: int = 1
     bare: bool = False  # tensor names follow no convention that is known here
     refusal: GgmlqError | None = None  # why it can be read, but not converted
+    gguf_refusal: GgmlqError | None = None  # why it can be written only as safetensors
     origin: object = None  # of a converted checkpoint: what writing one again needs
 
     def setting(self, key: str, default: Any = None) -> Any:

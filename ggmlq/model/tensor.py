@@ -34,6 +34,7 @@ class TensorInfo:
     former_name: str | None = None  # before layers were renumbered; an imatrix knows this one
     former_columns: ColumnChoice | None = None  # before pruning; an imatrix may know those
     decoded_from: QType | None = None  # the stored type, if it was decoded to be changed
+    least_type: QType | None = None  # a coarser type would round a merged adapter's change away
     checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from
 
     @property

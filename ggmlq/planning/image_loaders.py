@@ -1,11 +1,12 @@
 """Keeping an image or video model's plan within what its loaders take."""
 
 from ..containers.gguf_writer import LoaderLimits
+from ..errors import BadValueError, option, printable
 from ..families import image
 from ..families.registry import family_of
 from ..model.model import LazyModel
 from ..model.tensor import listed
-from ..qtype import INTEGERS, QType
+from ..qtype import INTEGERS, QType, is_quantized
 from ..remarks import object_to
 from .plan import Decision
 
@@ -33,3 +34,28 @@ def object_to_unloadable(decisions: list[Decision]) -> None:
     misread = [d.tensor for d in floats if d.qtype not in plain and not image.is_linear(d.tensor)]
     if misread:
         object_to(f"ComfyUI-GGUF and diffusers need {listed(misread, 2)} as F32 or F16.")
+
+
+def refuse_unloadable(model: LazyModel, decisions: list[Decision]) -> None:
+    """Blocks that the source already had are not this plan's doing, and pass."""
+    chosen = [
+        d
+        for d in decisions
+        if d.qtype not in INTEGERS and (d.converts or not is_quantized(d.qtype))
+    ]
+    unknown = [d for d in chosen if d.qtype not in image.TYPES]
+    if unknown and model.architecture != image.ANY_TYPE_LOADER:
+        raise BadValueError(
+            f"{printable(model.path)}: diffusers cannot load {unknown[0].qtype.name}, and "
+            f"ComfyUI-GGUF has no quick decoder for it: {listed([d.tensor for d in unknown], 2)}. "
+            "A K-quant suits every loader. For a file that only stable-diffusion.cpp takes, pass "
+            f"{option('arch', image.ANY_TYPE_LOADER)}."
+        )
+    plain = (QType.F32, QType.F16)
+    if misread := [
+        d.tensor for d in chosen if d.qtype not in plain and not image.is_linear(d.tensor)
+    ]:
+        raise BadValueError(
+            f"{printable(model.path)}: ComfyUI-GGUF and diffusers need {listed(misread, 2)} as F32 "
+            "or F16. Any target but `copy` sees to that, unless a rule or a flag selects them."
+        )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import BadTypeError, BadValueError, MissingPathError, option, printable, quoted
 from ..parsing.paths import StrPath, as_path
@@ -11,7 +11,7 @@ from ..parsing.settings import is_number
 from .hub_address import HUB, as_location, refuse_mistaken_path
 
 _PathOrPair = StrPath | tuple[StrPath, float]
-Adapters = _PathOrPair | Iterable[_PathOrPair] | None
+Adapters = _PathOrPair | Iterable[_PathOrPair] | Literal[False] | None
 
 
 def parse_adapters(value: Any) -> list[tuple[str, float]]:

@@ -11,6 +11,7 @@ from .dtypes import as_tensors
 from .hub import folder_at
 from .hub_address import is_folder, split_location
 from .leftovers import without_wrappers
+from .model_names import folder_name
 from .weights import read_file
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -45,7 +46,7 @@ def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
     if not folder.find(name) and folder.find(_PICKLED_WEIGHTS):
         name = _PICKLED_WEIGHTS
     file = folder.open(name)
-    adapter = Adapter(folder, file.path, config, strength, {})
+    adapter = Adapter(folder, file.path, folder_name(folder.path), config, strength, {})
     for tensor in without_wrappers(as_tensors(read_file(file).entries, config)):
         key = _KEY.fullmatch(tensor.name.removeprefix(_PREFIX))
         if key is None:

@@ -15,6 +15,7 @@ from ..parsing.settings import Settings
 class Adapter:
     folder: Folder
     path: str  # of the weights
+    name: str  # its folder's, or a lone file's
     config: Settings
     strength: float
     modules: dict[str, dict[str, LazyTensor]]  # by module, then by role, such as lora_A or weight
