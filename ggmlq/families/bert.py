@@ -8,24 +8,29 @@ from ..model.model import LazyModel
 from ..model.tags import Tags
 from ..model.tensor import LazyTensor, listed
 from ..parsing.settings import Settings
-from ..remarks import note, object_to, warn
+from ..remarks import note
 from ..tokenizers.quirks import Framing, TokenizerQuirks
 from .classifiers import (
+    LABEL_METADATA,
+    POSITIVE_FIRST,
     SCORES,
+    as_classifier,
     is_classifier,
-    labels_of,
     model_class,
     tags_with_float_scores,
-    with_rank_pooling,
+    with_labels,
+    without_label_place,
 )
 from .family import MODEL_TYPE_KEY, Checkpoint, Family, Table
-from .sentence_transformers import POOLING_KEY
+from .sentence_transformers import POOLING_KEY, modules_of
 from .tables import FEED_FORWARD, module, same_input
+from .token_types import check_single_texts, gives_token_types
 
 _HEAD = ("cls.weight", "cls.bias", SCORES, "cls.output.bias")
 _PRETRAINING_HEAD = re.compile(r"(cls|lm_head)\.")
 _POOLER = re.compile(r"(bert\.|roberta\.)?pooler\.")
 _TASK_HEAD = re.compile(r"(classifier|qa_outputs)\.")
+_OTHER_TASKS = ("TokenClassification", "QuestionAnswering", "MultipleChoice", "SentencePrediction")
 
 
 def _table(prefix: str, dense: str, scores: str, **position_rows: list[str]) -> Table:
@@ -36,7 +41,7 @@ def _table(prefix: str, dense: str, scores: str, **position_rows: list[str]) -> 
         "optional_prefix": f"{prefix}.",
         "layers": "num_hidden_layers",
         "defaults": {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "pad_token_id": 1,
-                     "usable_positions": "max_position_embeddings"},
+                     "usable_positions": "max_position_embeddings", "positive_label_place": 1},
         "requires": {
             "hidden_act": ["gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
             "position_embedding_type": ["absolute"],
@@ -52,6 +57,7 @@ def _table(prefix: str, dense: str, scores: str, **position_rows: list[str]) -> 
             "attention.layer_norm_epsilon": {"float": "layer_norm_eps"},
             "attention.causal": False,
             "tokenizer.ggml.token_type_count": "type_vocab_size",
+            **LABEL_METADATA,
         },
         "tensors": [
             module(f"{embeddings}.word_embeddings", "token_embd", "vocab_size", width),
@@ -68,22 +74,33 @@ def _table(prefix: str, dense: str, scores: str, **position_rows: list[str]) -> 
             module(f"{layer}.output.dense", "blk.{n}.ffn_down", width, inner, bias=True),
             module(f"{layer}.output.LayerNorm", "blk.{n}.layer_output_norm", width, bias=True),
             module(dense, "cls", width, width, bias=True, optional=True),
-            module(scores, "cls.output", "num_labels", width, bias=True, optional=True),
+            module(scores, "cls.output", "num_labels", width, bias=True, optional=True,
+                   steps=[POSITIVE_FIRST]),
             {"from": f"{embeddings}.position_ids", "drop": True},
             {"from": f"{embeddings}.token_type_ids", "drop": True},
         ],
     }  # fmt: skip
 
 
-def _with_labels(checkpoint: Checkpoint) -> Settings:
-    config = checkpoint.config
-    count = len(config.section("id2label").values) or config.get("num_labels", 2)
-    return config.changed(num_labels=count)
+def _configure(checkpoint: Checkpoint) -> Settings:
+    folder, config = checkpoint.folder, with_labels(checkpoint.config)
+    if model_class(config).endswith(_OTHER_TASKS) and not modules_of(folder, "Pooling"):
+        raise _head_refusal(config)
+    if is_classifier(checkpoint):
+        check_single_texts(Checkpoint(folder, config))
+    return config
+
+
+def _head_refusal(config: Settings) -> BadValueError:
+    return config.error(
+        f"llama.cpp cannot run the head of {printable(model_class(config))}: it only embeds or "
+        "classifies whole texts. For embeddings alone, save the model again from AutoModel"
+    )
 
 
 def _without_padding_positions(checkpoint: Checkpoint) -> Settings:
     """RoBERTa numbers its positions from just after the padding token's number."""
-    config = _with_labels(checkpoint)
+    config = _configure(checkpoint)
     padding = 1 if config.get("pad_token_id") is None else config.count("pad_token_id", least=0)
     usable = config.count("max_position_embeddings", least=padding + 2) - padding - 1
     return config.changed(usable_positions=usable)
@@ -95,45 +112,41 @@ def _in_pytorchs_terms(name: str) -> str:
 
 
 def _without_unused_heads(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
-    config = checkpoint.config
-    has_scores = any(tensor.name.startswith("classifier.") for tensor in stored)
-    classifies = is_classifier(config) or (has_scores and not model_class(config))
+    folder, config = checkpoint
+    embeds = bool(modules_of(folder, "Pooling"))
+    has_head = any(_TASK_HEAD.match(tensor.name) for tensor in stored)
+    classifies = is_classifier(checkpoint) or (has_head and not embeds)
+    if classifies and not is_classifier(checkpoint):
+        if model_class(config):
+            raise _head_refusal(config)
+        check_single_texts(checkpoint)
     uses_pooler = classifies and config.get("model_type") == "bert"
-    kept, for_pretraining, for_a_task = [], [], []
-    for tensor in stored:
-        if _PRETRAINING_HEAD.match(tensor.name) or (_POOLER.match(tensor.name) and not uses_pooler):
-            for_pretraining.append(tensor)
-        elif _TASK_HEAD.match(tensor.name) and not classifies:
-            for_a_task.append(tensor)
-        else:
-            kept.append(tensor)
-    if for_pretraining:
-        note(f"Left out, since only pretraining uses them: {listed(for_pretraining)}.")
-    if for_a_task:
-        object_to(
-            f"llama.cpp cannot run {printable(model_class(config))}, so the file gives only "
-            f"embeddings. Left out: {listed(for_a_task)}."
-        )
-    return kept
+    unused = [
+        tensor
+        for tensor in stored
+        if _PRETRAINING_HEAD.match(tensor.name)
+        or (_POOLER.match(tensor.name) and not uses_pooler)
+        or (_TASK_HEAD.match(tensor.name) and embeds)
+    ]
+    if unused:
+        note(f"Left out, since only training uses them: {listed(unused)}.")
+    return [tensor for tensor in stored if tensor not in unused]
 
 
 def _as_embedder_or_reranker(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     config, names = checkpoint.config, {tensor.name for tensor in model.tensors}
-    if SCORES not in names and not is_classifier(config):
+    if SCORES not in names and not is_classifier(checkpoint):
         if not model.count_setting(POOLING_KEY):
             note("The checkpoint names no pooling; choose one with llama.cpp's --pooling.")
-        return model
+        return without_label_place(model)
     if missing := [name for name in _HEAD if name not in names]:
         raise BadValueError(
             f"{printable(model.path)} is a classifier, but has no tensor to make "
             f"{quoted(missing[0])} from. Is the checkpoint complete, and config.json its own?"
         )
-    if config.get("model_type") == "bert" and config.count("type_vocab_size") > 1:
-        warn(
-            "llama.cpp gives both texts of a pair the first token type, where BERT gives the "
-            "second text its own. So its scores for pairs differ from transformers'."
-        )
-    return with_rank_pooling(model, labels_of(config, config.count("num_labels")))
+    if gives_token_types(checkpoint):
+        note("This classifier is taken to score single texts: llama.cpp has no types for a pair.")
+    return as_classifier(model, config)
 
 
 def _norm_before_attention(tags: Tags) -> str | None:
@@ -154,7 +167,7 @@ BERT = Family(
     architecture="bert",
     tag=tags_with_float_scores,
     model_types=("bert",),
-    configure=_with_labels,
+    configure=_configure,
     rename=_in_pytorchs_terms,
     prepare=_without_unused_heads,
     table=_table("bert", "bert.pooler.dense", "classifier"),

@@ -11,7 +11,7 @@ from ..model.tags import Role, Tags, position_of
 from ..model.tensor import LazyTensor, TensorInfo
 from ..parsing.layer_lists import format_layers
 from ..parsing.settings import Settings
-from ..remarks import note, object_to
+from ..remarks import note
 from . import exact
 from .experts import (
     LAYER,
@@ -151,16 +151,24 @@ def _configure(checkpoint: Checkpoint) -> Settings:
 def _extras(config: Settings) -> Extras:
     method = config.get("topk_method")
     sigmoid = config.get("scoring_func") == "sigmoid"
-    values = routing_values(config, sigmoid=sigmoid, grouped=method != "greedy")
-    if method == "group_limited_greedy" and expert_groups(config) != (1, 1):
-        object_to(
-            'topk_method is "group_limited_greedy", which ranks a group of experts by its best '
-            "one. llama.cpp ranks it by its best two, so some tokens get other experts."
-        )
+    if method == "group_limited_greedy":
+        _check_groups_limit_nothing(config)
+    values = routing_values(config, sigmoid=sigmoid, grouped=method == "noaux_tc")
     rank = config.count("q_lora_rank") if config.get("q_lora_rank") else 0
     if rank and _is_taken_for_lite(config.count("num_hidden_layers"), config.count("vocab_size")):
         raise config.error(_lite_problem(config.count("num_hidden_layers")))
     return Extras(values | _rope(config) | {"attention.q_lora_rank": Value.of(Kind.U32, rank)}, [])
+
+
+def _check_groups_limit_nothing(config: Settings) -> None:
+    """A token's best k experts always lie in the k groups that have the best ones."""
+    groups, used = expert_groups(config)
+    if used < min(groups, config.count("num_experts_per_tok")):
+        raise config.error(
+            'topk_method is "group_limited_greedy", which ranks a group of experts by its best '
+            "one. llama.cpp ranks it by its best two, so many tokens would get other experts. "
+            'To route without groups, which also changes the model, set it to "greedy"'
+        )
 
 
 def _is_taken_for_lite(layers: int, vocabulary: int) -> bool:

@@ -14,14 +14,14 @@ from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings
-from ..remarks import object_to
+from ..remarks import warn
 from .family import Checkpoint, Table
 from .tables import FEED_FORWARD, PRE_NORM, module, same_input, varied
 
 LAYER = "model.layers.{n}"
 MLP = f"{LAYER}.mlp"
 _WIDTH = "hidden_size"
-_MOST_EXPERTS = 512  # in llama.cpp's build 9222
+_MOST_EXPERTS, _MOST_IN_OLDER_BUILDS = 1024, 512
 _SINGLE = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,8})\.((?:gate|up|down)_proj\.weight)", re.S)
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?", re.S)
 _PREDICTOR = re.compile(r"(?:model\.)?layers\.([0-9]{1,9})\.eh_proj\.weight")
@@ -67,15 +67,17 @@ def with_feed_forward(table: Table, rules: list[Table], metadata: Table) -> Tabl
     return varied(table, changes=dense, rules=rules, metadata=metadata)
 
 
-def check_expert_counts(config: Settings, count: str) -> None:
+def check_expert_counts(config: Settings, count: str, used: str = "num_experts_per_tok") -> None:
     """llama.cpp aborts on these."""
     experts = config.count(count)
-    config.count("num_experts_per_tok", most=experts)
+    config.count(used, most=experts)
     if experts > _MOST_EXPERTS:
-        object_to(
-            f"{config.name(count)} is {experts}, and llama.cpp may abort with more than "
-            f"{_MOST_EXPERTS} experts."
+        raise config.error(
+            f"{config.name(count)} is {experts}, and llama.cpp aborts on more than {_MOST_EXPERTS} "
+            "experts. Prune some, or use another runtime"
         )
+    if experts > _MOST_IN_OLDER_BUILDS:
+        warn(f"Older builds of llama.cpp, such as 9222, abort on {experts} experts.")
 
 
 def stacked_experts(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3."""
+"""Gemma 2, Gemma 3 and EmbeddingGemma."""
 
 import math
 from collections.abc import Sequence
@@ -34,6 +34,7 @@ _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_patter
 # llama.cpp takes no scale for attention. Where its own is not the model's, the queries make up the
 # difference, and this key says by how much.
 _QUERY_SCALE = "ggmlq.query_scale"
+_BIDIRECTIONAL = "use_bidirectional_attention"
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 _SCALED_PART = {"gemma2": "attn_q.weight", "gemma3": "attn_q_norm.weight"}
 
@@ -48,7 +49,7 @@ def gemma_table(*, head_norms: bool, **defaults: Any) -> Table:
     requires = {
         "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"],
         "attention_bias": [False],
-        "use_bidirectional_attention": [False, "vision"],
+        _BIDIRECTIONAL: [False, "vision"],
     }
     layer = "model.layers.{n}"
     return varied(
@@ -70,11 +71,11 @@ def final_cap(config: Settings) -> dict[str, Value]:
 
 def _runtime_divisor(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int:
     """llama.cpp divides by the root of this, and knows the 27B model by its number of layers."""
-    return width // heads if layers == _LAYERS_OF_27B[architecture] else head_size
+    return width // heads if layers == _LAYERS_OF_27B.get(architecture) else head_size
 
 
 def _scale_ignores_heads(model: LazyModel) -> bool:
-    return model.layer_count != _LAYERS_OF_27B[model.architecture]
+    return model.layer_count != _LAYERS_OF_27B.get(model.architecture)
 
 
 def _with_query_scale(architecture: str, config: Settings, stored: list[LazyTensor]) -> Settings:
@@ -172,6 +173,17 @@ def _gemma3_extras(config: Settings) -> Extras:
     return Extras(values, [])
 
 
+def _embedder_extras(config: Settings) -> Extras:
+    extras = _gemma3_extras(config)
+    if _WINDOW in extras.values:
+        raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
+    return extras
+
+
+def _embedder_if_bidirectional(checkpoint: Checkpoint) -> Family | None:
+    return EMBEDDING_GEMMA if checkpoint.config.get(_BIDIRECTIONAL) is True else None
+
+
 def _refuse_own_output(model: LazyModel) -> None:
     if any(tensor.name == OUTPUT for tensor in model.tensors):
         raise BadValueError(
@@ -201,19 +213,21 @@ GEMMA2 = Family(
     layer_patterns=(sliding_window(2)._replace(adjustable=True),),
     before_layer_edit=_keep_attention_scale,
 )
+_GEMMA3_TABLE = _table(
+    head_norms=True,
+    vocab_size=262208,
+    max_position_embeddings=131072,
+    rope_theta=1_000_000,
+    rope_local_base_freq=10_000,
+    sliding_window_pattern=6,
+)
 GEMMA3 = Family(
     architecture="gemma3",
     model_types=("gemma3_text",),
+    variant=_embedder_if_bidirectional,
     extras=_gemma3_extras,
     reconfigure=partial(_with_query_scale, "gemma3"),
-    table=_table(
-        head_norms=True,
-        vocab_size=262208,
-        max_position_embeddings=131072,
-        rope_theta=1_000_000,
-        rope_local_base_freq=10_000,
-        sliding_window_pattern=6,
-    ),
+    table=_GEMMA3_TABLE,
     finish=_without_idle_scale,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
@@ -221,4 +235,14 @@ GEMMA3 = Family(
     layer_patterns=(sliding_window(6)._replace(adjustable=True, switch=_WINDOW),),
     before_layer_edit=_keep_attention_scale,
 )
-FAMILIES = [GEMMA2, GEMMA3]
+EMBEDDING_GEMMA: Family = replace(
+    GEMMA3,
+    architecture="gemma-embedding",
+    extras=_embedder_extras,
+    reconfigure=partial(_with_query_scale, "gemma-embedding"),
+    table=_GEMMA3_TABLE | {"requires": _GEMMA3_TABLE["requires"] | {_BIDIRECTIONAL: [True]}},
+    predicts_tokens=False,
+    layer_patterns=(sliding_window(6),),
+    before_layer_edit=None,
+)
+FAMILIES = [GEMMA2, EMBEDDING_GEMMA, GEMMA3]

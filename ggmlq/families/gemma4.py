@@ -13,6 +13,7 @@ from ..model.tensor import LazyTensor
 from ..model.views import constant
 from ..parsing.settings import Settings
 from ..tokenizers.quirks import TokenizerQuirks
+from .experts import check_expert_counts
 from .family import Checkpoint, Extras, Family, Table
 from .gemma import final_cap, gemma_table
 from .layer_kinds import FULL, SLIDING, full_attention, layer_count, object_if_all_sliding
@@ -218,8 +219,9 @@ def _extras(config: Settings) -> Extras:
     values[_PATTERN] = Value.array(Kind.BOOL, [not flag for flag in full])
     counts = {_SHARED_KEY: shared, _INPUT_KEY: config.count(_INPUT_WIDTH, least=0)}
     if config.flag("enable_moe_block"):
-        experts = counts["expert_count"] = config.count("num_experts")
-        counts["expert_used_count"] = config.count("top_k_experts", most=experts)
+        check_expert_counts(config, "num_experts", "top_k_experts")
+        counts["expert_count"] = config.count("num_experts")
+        counts["expert_used_count"] = config.count("top_k_experts")
         counts["expert_feed_forward_length"] = config.count("moe_intermediate_size")
     values |= {key: Value.of(Kind.U32, count) for key, count in counts.items()}
     layers = [_layer(config, number) for number in range(len(full))]

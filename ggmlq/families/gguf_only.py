@@ -9,7 +9,7 @@ from .naming import ggml_tags
 
 # The periods of sliding-window attention that llama.cpp assumes.
 _FULL_ATTENTION_LAST = {
-    "afmoe": 4, "cohere2": 4, "exaone-moe": 4, "exaone4": 4, "gemma-embedding": 6, "gemma3n": 5,
+    "afmoe": 4, "cohere2": 4, "exaone-moe": 4, "exaone4": 4, "gemma3n": 5,
     "llama4": 4, "olmo2": 4, "plamo3": 8,
 }  # fmt: skip
 _FULL_ATTENTION_FIRST = {"cohere2moe": 4, "modern-bert": 3, "smallthinker": 4}

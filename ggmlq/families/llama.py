@@ -4,9 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..errors import option
+from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..parsing.settings import Settings, is_number
-from ..remarks import warn
+from ..parsing.settings import Settings
+from ..remarks import note
 from .family import Checkpoint, Family, Table
 from .layer_kinds import SLIDING
 from .tables import FEED_FORWARD, PRE_NORM, module
@@ -16,6 +18,7 @@ _USUAL_SIZES = {
     "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }  # fmt: skip
+_WINDOWED_UNLESS_NULL = ("mistral", "ministral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
 
 
 def llama_table(
@@ -75,18 +78,30 @@ def llama_table(
     }  # fmt: skip
 
 
-def warn_of_sliding_window(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    config = checkpoint.config
-    window, context = config.get("sliding_window"), config.get("max_position_embeddings")
-    kinds = config.get("layer_types")
-    is_listed = SLIDING in kinds if isinstance(kinds, list) else True
-    used = is_listed and config.get("use_sliding_window", True)
-    if used and is_number(window) and is_number(context) and window < context:
-        warn(
-            f"llama.cpp has no sliding window for this architecture, so its results differ "
-            f"from the model's after {window} tokens."
-        )
-    return model
+def _sliding_window(config: Settings) -> int:
+    """Gives the window that transformers applies in some layer, or 0."""
+    model_type = config.get("model_type")
+    if model_type in _WINDOWED_UNLESS_NULL and "sliding_window" not in config.values:
+        config = config.changed(sliding_window=4096)
+    slides = model_type in ("mistral", "ministral") or config.get("use_sliding_window", True)
+    if config.get("layer_types") is not None:
+        slides = slides and SLIDING in config.strings("layer_types")
+    elif slides and model_type in ("qwen2", "qwen3"):
+        slides = config.number("max_window_layers", 28) < config.count("num_hidden_layers")
+    return config.count("sliding_window") if slides and config.get("sliding_window") else 0
+
+
+def with_context_in_window(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+    """llama.cpp has no sliding window for these architectures, so it is right only within one."""
+    window, context = _sliding_window(checkpoint.config), model.count_setting("context_length")
+    if not 0 < window < context:
+        return model
+    key = f"{model.architecture}.context_length"
+    note(
+        f"The context ends at the sliding window of {window} tokens, which llama.cpp lacks. For "
+        f"more, with results unlike the model's, set {key} with {option('override_kv')}."
+    )
+    return replace(model, metadata=model.metadata | {key: Value.of(Kind.U32, window)})
 
 
 def _with_usual_sizes(checkpoint: Checkpoint, **own: int) -> Settings:
@@ -106,7 +121,6 @@ LLAMA = Family(
         mlp_bias="mlp_bias",
         max_position_embeddings=2048,
     ),
-    finish=warn_of_sliding_window,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
     can_lose_heads=lambda model: True,
@@ -123,5 +137,6 @@ MISTRAL = replace(
         max_position_embeddings=131072,
     ),
     table=llama_table(),
+    finish=with_context_in_window,
 )
 FAMILIES = [LLAMA, MISTRAL]

@@ -3,7 +3,7 @@
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings
 from .family import Extras, Family
-from .llama import llama_table, warn_of_sliding_window
+from .llama import llama_table, with_context_in_window
 from .rope import rope_kind, rope_section, rope_settings
 from .tables import FEED_FORWARD, PRE_NORM
 
@@ -51,7 +51,7 @@ FAMILIES = [
         model_types=("ministral3",),
         extras=_extras,
         table=_TABLE | {"rope": False},
-        finish=warn_of_sliding_window,
+        finish=with_context_in_window,
         norm_before=PRE_NORM,
         matrices_before=FEED_FORWARD,
         can_lose_heads=lambda model: True,

@@ -13,7 +13,7 @@ from .experts import (
     with_feed_forward,
 )
 from .family import Extras
-from .llama import LLAMA, llama_table
+from .llama import LLAMA, llama_table, with_context_in_window
 
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _PROJECTION = re.compile(r"(?<=[0-9]\.)w[123]\b")
@@ -49,6 +49,7 @@ MIXTRAL = replace(
         routed_rules("num_local_experts", "intermediate_size"),
         {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"},
     ),
+    finish=with_context_in_window,
     matrices_before=MATRICES_BEFORE,
 )
 FAMILIES = [MIXTRAL]

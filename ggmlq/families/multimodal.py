@@ -1,8 +1,11 @@
 """The text model inside a multimodal checkpoint, as if it had been saved alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..errors import printable
+from ..model.metadata import Kind, Value
+from ..model.model import LazyModel
 from ..parsing.settings import Settings
 from ..remarks import note
 from .registry import with_model_type
@@ -17,7 +20,8 @@ _TEXT_PREFIXES = {
     "language_model.lm_head.": "lm_head.",
     "language_model.": "model.",
 }
-_HEADS = ("lm_head.", "score.", "mtp.", "model.mtp.")  # these lie beside the text model
+# These lie beside the text model and give its results, so a table must place or refuse them.
+_HEADS = ("lm_head.", "score.", "classifier.", "qa_outputs.", "mtp.", "model.mtp.")
 # What the whole checkpoint says of these holds for its text model.
 _SHARED_KEYS = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id")
 # The text model that transformers assumes where text_config names none.
@@ -48,6 +52,13 @@ def text_config(config: Settings) -> Settings:
         if config.get(key) is not None:
             values[key] = config.get(key)
     return Settings(values, config.origin, path="text_config.")
+
+
+def marked_text_only(model: LazyModel, whole: Settings) -> LazyModel:
+    """Lets a model's card say that it no longer sees or hears."""
+    if not is_multimodal(whole):
+        return model
+    return replace(model, metadata=model.metadata | {"ggmlq.text_only": Value.of(Kind.BOOL, True)})
 
 
 def text_names(names: Iterable[str], owner: str) -> dict[str, str]:

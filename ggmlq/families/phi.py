@@ -10,7 +10,7 @@ from ..model.views import constant
 from ..parsing.settings import Settings, is_number
 from . import exact
 from .family import Extras, Family, Table
-from .llama import llama_table, warn_of_sliding_window
+from .llama import llama_table, with_context_in_window
 from .rope import partial_rope, rope_kind, rope_section, rotated_size
 from .tables import PRE_NORM, module, varied
 
@@ -79,7 +79,7 @@ FAMILIES = [
         model_types=("phi3",),
         extras=_extras,
         table=_table(),
-        finish=warn_of_sliding_window,
+        finish=with_context_in_window,
         norm_before=PRE_NORM,
         matrices_before={"ffn_down.weight": ("ffn_up.weight",)},
     )

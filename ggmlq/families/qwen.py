@@ -2,7 +2,7 @@
 
 from ..tokenizers.quirks import TokenizerQuirks
 from .family import Family
-from .llama import llama_table, warn_of_sliding_window
+from .llama import llama_table, with_context_in_window
 from .qwen_rerankers import with_rerankers
 from .tables import FEED_FORWARD, PRE_NORM
 
@@ -11,7 +11,7 @@ QWEN2 = Family(
     model_types=("qwen2",),
     tokenizer=TokenizerQuirks(own_class=("Qwen2Tokenizer", "qwen2")),
     table=llama_table(reorder=False, qkv_bias=True, use_sliding_window=False),
-    finish=warn_of_sliding_window,
+    finish=with_context_in_window,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
     is_70b=lambda layers, shared_keys: layers == 80,
@@ -27,7 +27,7 @@ QWEN3 = Family(
         head_dim=128,
         use_sliding_window=False,
     ),
-    finish=warn_of_sliding_window,
+    finish=with_context_in_window,
     norm_before=PRE_NORM,
     matrices_before=FEED_FORWARD,
     can_lose_heads=lambda model: True,

@@ -16,7 +16,7 @@ from .experts import (
     with_feed_forward,
 )
 from .family import Checkpoint, Extras, Family, Table
-from .llama import llama_table, warn_of_sliding_window
+from .llama import llama_table, with_context_in_window
 from .qwen import QWEN2
 from .qwen3_5 import QWEN3_5
 from .tables import module, with_own_output
@@ -65,7 +65,7 @@ def _qwen2_extras(config: Settings) -> Extras:
 
 
 def _finish_qwen2(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    return with_own_output(warn_of_sliding_window(model, checkpoint), checkpoint)
+    return with_own_output(with_context_in_window(model, checkpoint), checkpoint)
 
 
 def _qwen3_5_table() -> Table:
@@ -116,7 +116,7 @@ QWEN3_MOE = replace(
         shared=False,
         normalised=True,
     ),
-    finish=warn_of_sliding_window,
+    finish=with_context_in_window,
 )
 QWEN3_5_MOE = replace(
     QWEN3_5,

@@ -3,61 +3,89 @@
 import re
 from dataclasses import replace
 
+from ..containers.folder import Folder
 from ..errors import BadValueError, printable, quoted
 from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
+from ..parsing.settings import Settings
 from ..remarks import note
-from .classifiers import SCORES, is_classifier, labels_of, tags_with_float_scores, with_rank_pooling
+from .classifiers import (
+    LABEL_METADATA,
+    POSITIVE_FIRST,
+    SCORES,
+    as_classifier,
+    card_parts,
+    is_classifier,
+    tags_with_float_scores,
+    with_labels,
+    with_rank_pooling,
+    without_label_place,
+)
 from .family import Checkpoint, Family
 from .naming import EMBEDDINGS, OUTPUT
-from .sentence_transformers import module_settings, without_need_of_output
+from .sentence_transformers import (
+    SETTINGS_FILE,
+    module_settings,
+    modules_of,
+    stated_prompts,
+    without_need_of_output,
+)
+from .tables import varied
 
 _ANSWERS = ["yes", "no"]
-_TITLE = re.compile("qwen3-reranker", re.I)
-_HEADING = re.compile("^# qwen3-reranker", re.I | re.M)
+_HEADING = re.compile(r"^#+ (.*)", re.M)
+_TITLE = re.compile(r"Qwen3-Reranker-[0-9.]+B\s*")
+_QUESTION = "Judge whether the Document meets the requirements"
+_USUAL_TASK = "Given a web search query, retrieve relevant passages that answer the query"
 # The prompt that they were trained with, in which llama-server fills in the two texts.
 _PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
-    "answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    f"<|im_start|>system\n{_QUESTION} based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {task}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 
 
 def with_rerankers(plain: Family) -> Family:
-    table = plain.table or {}
-    head = {"from": "score.weight", "to": SCORES}
-    answering = replace(plain, finish=_scoring_by_answers)
+    head = {"from": "score.weight", "to": SCORES, "steps": [POSITIVE_FIRST]}
+    answering = replace(
+        plain, finish=lambda model, source: _scoring_by_answers(plain.finish(model, source), source)
+    )
     classifying = replace(
         plain,
+        configure=_with_exclusive_labels,
         reconfigure=without_need_of_output,
-        table=table | {"tensors": [*table["tensors"], head]},
-        finish=_scoring_by_head,
+        table=varied(plain.table or {}, changes={}, rules=[head], metadata=LABEL_METADATA),
+        finish=lambda model, source: _scoring_by_head(plain.finish(model, source), source),
     )
 
     def variant(checkpoint: Checkpoint) -> Family | None:
-        if is_classifier(checkpoint.config):
+        if is_classifier(checkpoint):
             return classifying
-        answers = module_settings(checkpoint.folder, "LogitScore") or _is_named_so(checkpoint)
-        return answering if answers else None
+        return answering if _ranks_by_answers(checkpoint.folder) else None
 
     return replace(plain, variant=variant, tag=tags_with_float_scores)
 
 
-def _is_named_so(checkpoint: Checkpoint) -> bool:
-    """Nothing in the official rerankers' weights or settings tells them from a language model."""
-    folder, config = checkpoint
-    parts = re.split(r"[/\\]", folder.path.rstrip("/\\"))
-    name = parts[-3] if parts[-2:-1] == ["snapshots"] else parts[-1]  # in the Hub's cache
-    if _TITLE.search(name) or _TITLE.search(str(config.get("_name_or_path"))):
-        return True
-    if not folder.find("README.md"):
-        return False
-    readme = folder.open("README.md")
-    return bool(_HEADING.search(readme.head(min(readme.size, 1 << 16)).decode(errors="replace")))
+def _ranks_by_answers(folder: Folder) -> bool:
+    """The official rerankers first came without modules, so only their card's title tells."""
+    if modules_of(folder, "LogitScore") or modules_of(folder, "Pooling"):
+        return bool(modules_of(folder, "LogitScore"))
+    title = _HEADING.search(card_parts(folder)[1])
+    return bool(title and _TITLE.fullmatch(title[1]))
+
+
+def _with_exclusive_labels(checkpoint: Checkpoint) -> Settings:
+    config = with_labels(checkpoint.config)
+    are_apart = config.get("problem_type") in ("multi_label_classification", "regression")
+    if are_apart and config.count("num_labels") > 1:
+        raise config.error(
+            f"problem_type is {quoted(config.get('problem_type'))}, but llama.cpp gives only the "
+            "softmax of a Qwen3's scores. To apply the head yourself, save the model from AutoModel"
+        )
+    return config
 
 
 def _scoring_by_answers(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
@@ -67,8 +95,14 @@ def _scoring_by_answers(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     tensors = {tensor.name: tensor for tensor in model.tensors}
     output = tensors.pop(OUTPUT, tensors[EMBEDDINGS[0]])
     rows = [views.sliced(output, n, n + 1) for n in _answer_tokens(model, checkpoint, output)]
+    template = model.setting("tokenizer.chat_template", "")
+    if re.search("[\"']document[\"']", template) and _QUESTION not in template:
+        raise BadValueError(
+            f"{printable(model.path)} ranks with a prompt other than Qwen3-Reranker's, the only "
+            "one that ggmlq writes. Remove modules.json to convert it as a language model."
+        )
     note("This is a reranker, so the file scores pairs of texts and cannot generate text.")
-    return _as_reranker(replace(model, tensors=list(tensors.values())), rows)
+    return _as_reranker(replace(model, tensors=list(tensors.values())), rows, checkpoint.folder)
 
 
 def _answer_tokens(model: LazyModel, checkpoint: Checkpoint, output: LazyTensor) -> list[int]:
@@ -81,7 +115,7 @@ def _answer_tokens(model: LazyModel, checkpoint: Checkpoint, output: LazyTensor)
     for answer in _ANSWERS:
         if answer not in tokens:
             raise BadValueError(
-                f"{printable(model.path)} is named as a Qwen3 reranker, but has no token "
+                f"{printable(model.path)} is a Qwen3 reranker by its README.md, but has no token "
                 f"{quoted(answer)}. Use the model's own tokenizer."
             )
     return [tokens.index(answer) for answer in _ANSWERS]
@@ -89,23 +123,28 @@ def _answer_tokens(model: LazyModel, checkpoint: Checkpoint, output: LazyTensor)
 
 def _scoring_by_head(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     [head] = (tensor for tensor in model.tensors if tensor.name == SCORES)
-    if head.shape[1:] != (checkpoint.config.count("hidden_size"),):
-        raise checkpoint.config.error(f"hidden_size does not fit score.weight of {head.shape}")
+    config = checkpoint.config
+    if head.shape[1:] != (config.count("hidden_size"),):
+        raise config.error(f"hidden_size does not fit score.weight of {head.shape}")
     if head.shape[0] > 1:
-        return with_rank_pooling(model, labels_of(checkpoint.config, head.shape[0]))
+        if head.shape[0] != config.count("num_labels"):
+            raise config.error(f"id2label does not fit score.weight of {head.shape}")
+        return as_classifier(model, config)
     rest = [tensor for tensor in model.tensors if tensor is not head]
-    return _as_reranker(replace(model, tensors=rest), [head])
+    return _as_reranker(replace(model, tensors=rest), [head], checkpoint.folder)
 
 
-def _as_reranker(model: LazyModel, rows: list[LazyTensor]) -> LazyModel:
+def _as_reranker(model: LazyModel, rows: list[LazyTensor], folder: Folder) -> LazyModel:
     """llama.cpp takes the softmax of the scores. Beside a zero, that is one score's sigmoid."""
     if len(rows) == 1:
         rows = [*rows, views.zeros(SCORES, rows[0].shape)]
     scores = replace(views.stacked(list(map(views.as_float32, rows))), name=SCORES)
     names = dict.fromkeys([*model.setting("tokenizer.chat_templates", []), "rerank"])
+    tasks, default = stated_prompts(folder.settings(SETTINGS_FILE))
+    template = _PROMPT.replace("{task}", tasks.get(default, _USUAL_TASK))
     prompt = {
         "tokenizer.chat_templates": Value.array(Kind.STRING, list(names)),
-        "tokenizer.chat_template.rerank": Value.of(Kind.STRING, _PROMPT),
+        "tokenizer.chat_template.rerank": Value.of(Kind.STRING, template),
     }
     model = replace(model, tensors=[*model.tensors, scores], metadata=model.metadata | prompt)
-    return with_rank_pooling(model, _ANSWERS)
+    return with_rank_pooling(without_label_place(model), _ANSWERS)

@@ -1,32 +1,38 @@
-"""What sentence-transformers does around a model of any family, as far as GGUF can say it."""
+"""What sentence-transformers does around a model. What GGUF cannot say is refused."""
+
+from typing import NamedTuple
 
 from ..containers.folder import Folder
-from ..errors import MissingPathError, printable, quoted
+from ..errors import BadValueError, printable, quoted
 from ..model.metadata import Kind, Value
 from ..model.tensor import LazyTensor
 from ..parsing.settings import Settings, shown
 from ..parsing.text_files import parse_json
-from ..remarks import object_to, warn
+from ..remarks import note
 from .family import Checkpoint
 
 POOLING_KEY = "pooling_type"
+SETTINGS_FILE = "config_sentence_transformers.json"
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 # Before version 6, each mode had a flag of its own.
 _FLAGS = {"cls_token": "cls", "mean_tokens": "mean"}
-# llama.cpp normalises embeddings by default, and LogitScore is left to the families that rerank.
-_NEED_NO_KEY = ("Transformer", "Pooling", "Normalize", "Dropout", "LogitScore")
+# The modules that llama.cpp can stand in for, in the order in which it applies them.
+_USUAL_MODULES = ("Pooling", "Normalize")
+_MODULES = {
+    "qwen3": ("Pooling", "Dense", "Normalize", "LogitScore"),
+    "gemma3_text": ("Pooling", "Dense", "Dense", "Normalize"),
+}
 
 
-def module_settings(folder: Folder, kind: str) -> Settings | None:
-    """Those of the first module of this class."""
-    for found, path in _modules(folder):
-        if found == kind:
-            return folder.settings(f"{path}/config.json", required=True)
-    return None
+class Module(NamedTuple):
+    kind: str  # its class
+    path: str  # its folder
+
+    def settings(self, folder: Folder) -> Settings:
+        return folder.settings(f"{self.path}/config.json", required=True)
 
 
-def _modules(folder: Folder) -> list[tuple[str, str]]:
-    """Each one's class and folder."""
+def modules_of(folder: Folder, kind: str | None = None) -> list[Module]:
     origin = folder.find("modules.json")
     if origin is None:
         return []
@@ -37,34 +43,24 @@ def _modules(folder: Folder) -> list[tuple[str, str]]:
         path = "" if path == "." else path
         if not path.isprintable() or path.startswith((".", "/")) or set(path) & set("/\\:"):
             raise module.wrong("path", "the name of a folder beside it")
-        modules.append((module.typed("type", str).rpartition(".")[2], path))
-    return modules
+        modules.append(Module(module.typed("type", str).rpartition(".")[2], path))
+    return [module for module in modules if kind in (None, module.kind)]
+
+
+def module_settings(folder: Folder, kind: str) -> Settings | None:
+    """Reads the settings of the first module of this class, if there is one."""
+    return next((module.settings(folder) for module in modules_of(folder, kind)), None)
 
 
 def embedding_keys(checkpoint: Checkpoint) -> dict[str, Value]:
-    """Warns of all that the caller of llama.cpp would have to do."""
-    folder, keys = checkpoint.folder, {}
-    if checkpoint.config.get("is_causal") is False:
+    """Gives the metadata for the pooling, the Dense modules and the prompts."""
+    (folder, config), keys = checkpoint, {}
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
         keys["attention.causal"] = Value.of(Kind.BOOL, False)
-    modules = _modules(folder)
-    if not modules:
-        return keys
-    try:
-        pooling = module_settings(folder, "Pooling")
-    except MissingPathError as error:
-        object_to(f"The file gets no pooling: {error}")
-        pooling = None
-    if pooling and (number := _pooling_type(pooling)):
-        keys[POOLING_KEY] = Value.of(Kind.U32, number)
-    for kind, path in modules:
-        if kind not in _NEED_NO_KEY:
-            object_to(
-                f"GGUF cannot hold sentence-transformers' {printable(kind)} module in "
-                f"{quoted(path)}, so llama.cpp gives the vectors from before it."
-            )
-    _warn_of_prompts(folder.settings("config_sentence_transformers.json"), pooling)
-    if folder.settings("sentence_bert_config.json").flag("do_lower_case"):
-        warn("sentence-transformers lowercases this model's texts first, and llama.cpp does not.")
+    _check_modules(checkpoint)
+    if pooling := module_settings(folder, "Pooling"):
+        keys[POOLING_KEY] = Value.of(Kind.U32, _pooling_type(pooling))
+        keys |= _dense_keys(checkpoint) | _prompt_keys(folder.settings(SETTINGS_FILE))
     return keys
 
 
@@ -74,26 +70,95 @@ def without_need_of_output(config: Settings, stored: list[LazyTensor]) -> Settin
     return config if has_output else config.changed(tie_word_embeddings=True)
 
 
-def _pooling_type(pooling: Settings) -> int | None:
+def _check_modules(checkpoint: Checkpoint) -> None:
+    folder, config = checkpoint
+    model_type, is_pooled = str(config.get("model_type")), False
+    to_come = iter(_MODULES.get(model_type, _USUAL_MODULES))
+    for kind, path in modules_of(folder):
+        if kind in ("Transformer", "Dropout"):
+            continue
+        if kind not in to_come or (kind == "Dense" and not is_pooled):
+            raise BadValueError(
+                f"{printable(folder.find('modules.json'))}: llama.cpp has no place in a "
+                f"{printable(model_type)} model for the {printable(kind)} module in {quoted(path)}"
+                ", so its results would be others. To apply that yourself, remove it and the "
+                "modules after it from this list."
+            )
+        is_pooled |= kind == "Pooling"
+
+
+def _pooling_type(pooling: Settings) -> int:
     if pooling.get("pooling_mode") is not None:
         modes = pooling.strings("pooling_mode")
     else:
         flags = (key for key in pooling.values if key.startswith("pooling_mode_"))
         names = [key.removeprefix("pooling_mode_") for key in flags if pooling.flag(key)]
         modes = [_FLAGS.get(name, name) for name in names] or ["mean"]
-    if len(modes) == 1 and modes[0] in _POOLING_TYPES:
+    if len(modes) != 1 or modes[0] not in _POOLING_TYPES:
+        problem = f"llama.cpp cannot pool by {shown(modes)}"
+    elif modes != ["lasttoken"] and not pooling.flag("include_prompt", True):
+        problem = "include_prompt is false, but llama.cpp pools a prompt with its text"
+    else:
         return _POOLING_TYPES[modes[0]]
-    object_to(
-        f"{printable(pooling.origin)}: llama.cpp cannot pool by {shown(modes)}, so it gives a "
-        "vector for each token. Pool those yourself."
+    raise pooling.error(
+        f"{problem}. For a vector of each token, to pool yourself, remove this module and those "
+        "after it from modules.json"
     )
-    return None
 
 
-def _warn_of_prompts(settings: Settings, pooling: Settings | None) -> None:
-    prompts = {name: text for name, text in settings.typed("prompts", dict, {}).items() if text}
+def dense_shape(dense: Settings) -> tuple[int, int]:
+    return dense.count("out_features"), dense.count("in_features")
+
+
+def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
+    """Qwen3 takes one matrix and its bias. Gemma 3 takes two matrices that restore the width."""
+    folder, config = checkpoint
+    settings = [module.settings(folder) for module in modules_of(folder, "Dense")]
+    if not settings:
+        return {}
+    is_gemma = config.get("model_type") == "gemma3_text"
+    width, counts = config.count("hidden_size"), {}
+    inputs = width
+    for number, dense in enumerate(settings, 2):
+        shape = dense_shape(dense)
+        if shape[1] != inputs:
+            raise dense.wrong("in_features", f"{inputs}, the width of the vectors that it gets")
+        activation = dense.typed("activation_function", str, "Tanh").rpartition(".")[2]
+        lacks = {
+            f"the activation {printable(activation)}": activation != "Identity",
+            "a bias in Gemma 3": is_gemma and dense.flag("bias", True),
+            "use_residual": dense.flag("use_residual"),
+            "token embeddings": dense.get("module_input_name") == "token_embeddings",
+            f"a last width other than {width}": number == 3 and shape[0] != width,
+        }
+        if lack := next((what for what, applies in lacks.items() if applies), None):
+            raise dense.error(
+                f"llama.cpp has no Dense module with {lack}. To apply it yourself, remove it and "
+                "the modules after it from modules.json"
+            )
+        if is_gemma:
+            counts |= {f"dense_{number}_feat_in": inputs, f"dense_{number}_feat_out": shape[0]}
+        inputs = shape[0]
+    if inputs != width:
+        counts["embedding_length_out"] = inputs
+    return {key: Value.of(Kind.U32, count) for key, count in counts.items()}
+
+
+def stated_prompts(settings: Settings) -> tuple[dict[str, str], str]:
+    """Gives the prompts that are not empty, and the name of the default among them or nothing."""
+    section = settings.section("prompts")
+    prompts = {name: text for name in section.values if (text := section.typed(name, str, ""))}
+    default = settings.typed("default_prompt_name", str, "")
+    return prompts, default if default in prompts else ""
+
+
+def _prompt_keys(settings: Settings) -> dict[str, Value]:
+    prompts, default = stated_prompts(settings)
     if not prompts:
-        return
-    warn(f"GGUF cannot hold this model's prompts; start each text with its own: {shown(prompts)}.")
-    if pooling and not pooling.flag("include_prompt", True):
-        warn("The model leaves its prompt out of the pooling, and llama.cpp cannot.")
+        return {}
+    note(f"Start each text with its prompt, which the file lists too: {shown(prompts)}.")
+    keys = {
+        "ggmlq.prompts.names": Value.array(Kind.STRING, list(prompts)),
+        "ggmlq.prompts.texts": Value.array(Kind.STRING, list(prompts.values())),
+    }
+    return keys | ({"ggmlq.prompts.default": Value.of(Kind.STRING, default)} if default else {})

@@ -3,7 +3,7 @@
 from ..parsing.settings import Settings
 from .family import Extras, Family, LayerPattern
 from .layer_kinds import layer_count, with_period
-from .llama import llama_table, warn_of_sliding_window
+from .llama import llama_table, with_context_in_window
 from .rope import rope_settings
 from .tables import FEED_FORWARD, PRE_NORM
 
@@ -42,7 +42,7 @@ FAMILIES = [
         model_types=("smollm3",),
         extras=_extras,
         table=_TABLE | {"rope": False},
-        finish=warn_of_sliding_window,
+        finish=with_context_in_window,
         norm_before=PRE_NORM,
         matrices_before=FEED_FORWARD,
         can_lose_heads=lambda model: True,
