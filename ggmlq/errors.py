@@ -44,6 +44,14 @@ class MissingExtraError(GgmlqError, ImportError):
     pass
 
 
+class UnknownArchitectureError(BadValueError):
+    """The installed llama.cpp lacks the model's architecture, so the file may well be right."""
+
+
+class RuntimeFailedError(BadValueError):
+    """llama.cpp was killed, aborted, could not load a file, or computed NaN from it."""
+
+
 def _as_keyword(keyword: str, value: str | bool) -> str:
     return f"{keyword}={value}"
 

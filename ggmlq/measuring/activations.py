@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..containers.calibration import MeasuredInput
-from ..errors import BadValueError, printable, quoted
+from ..errors import RuntimeFailedError, printable, quoted
 from ..model.tags import Role
 from ..model.tensor import TensorInfo
 from .correlations import Sketch
@@ -155,7 +155,7 @@ class Activations(Watcher):
             list(pool.map(_Input.add_to_sketch, ready))
         for name, known in self._inputs.items():
             if not np.isfinite(known.sums).all():
-                raise BadValueError(
+                raise RuntimeFailedError(
                     f"{printable(self._file.name)}: NaN or infinity reaches tensor {quoted(name)} "
                     "when the model runs. Its weights are damaged, or need BF16 rather than F16."
                 )

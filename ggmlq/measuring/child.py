@@ -14,7 +14,7 @@ from typing import IO, TypeVar, cast
 
 import numpy as np
 
-from ..errors import BadValueError, GgmlqError, MissingExtraError, printable
+from ..errors import GgmlqError, MissingExtraError, RuntimeFailedError, printable
 
 Result = TypeVar("Result")
 Progress = Callable[[int, int], object]  # tokens run, and their total
@@ -96,7 +96,7 @@ def _crash(model_name: str, status: int, log: IO[bytes]) -> GgmlqError:
         reason = complaints[-1].strip()[-300:]
     else:
         reason = f"it ended with status {status}"
-    return BadValueError(f"llama.cpp stopped on {printable(model_name)}: {printable(reason)}.")
+    return RuntimeFailedError(f"llama.cpp stopped on {printable(model_name)}: {printable(reason)}.")
 
 
 def serve() -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import BadValueError, printable
+from ..errors import RuntimeFailedError, printable
 from .child import Tally
 from .divergence import compress, cosine, expand, kl_divergence, log_probabilities
 from .generation import chunk_shape, write_chunks
@@ -18,7 +18,7 @@ Numbers = NDArray[np.float64]
 _PASSAGE = 128  # tokens in a text that is embedded
 
 
-class NotFiniteError(BadValueError):
+class NotFiniteError(RuntimeFailedError):
     pass
 
 

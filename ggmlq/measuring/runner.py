@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,7 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import BadValueError, GgmlqError, MissingExtraError, printable
+from ..errors import (
+    BadValueError,
+    GgmlqError,
+    MissingExtraError,
+    RuntimeFailedError,
+    UnknownArchitectureError,
+    printable,
+)
 from .graph import Node, Watcher
 from .products import Products, quicker_types
 
@@ -19,6 +27,7 @@ Tokens = NDArray[np.int32]
 
 CHUNK = 512  # tokens, as in llama-imatrix and llama-perplexity
 _LOG_ERROR = 4
+_LACKS_ARCHITECTURE = re.compile("(unknown|unsupported) model architecture")
 
 
 @dataclass(frozen=True)
@@ -95,9 +104,10 @@ class Runner:
 
     def _error(self, action: str) -> GgmlqError:
         reason = self._complaints[0][:300] if self._complaints else "it gave no reason"
-        return BadValueError(
-            f"llama.cpp cannot {action} {printable(self.file.name)}: {printable(reason)}."
-        )
+        message = f"llama.cpp cannot {action} {printable(self.file.name)}: {printable(reason)}."
+        if _LACKS_ARCHITECTURE.search(reason):
+            return UnknownArchitectureError(f"{message} A newer llama-cpp-python may have it.")
+        return RuntimeFailedError(message)
 
     def _setting(self, key: str) -> str:
         def value(name: bytes) -> bytes:
