@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..encoding import array_checks as checks
-from ..encoding import pieces
+from ..encoding import lazy_results, pieces
 from ..encoding.array_checks import Bytes, Effort
+from ..encoding.array_likes import check_class, lazy_module
 from ..encoding.backends import backend
 from ..encoding.codec import Conversion
 from ..encoding.cpus import usable_cpus
@@ -53,13 +55,16 @@ def quantize_array(
     dtype and `x`'s shape. `importance` has one value per column, or per expert and column for a
     3-D `x`. `correlations` is F of shape (columns, rank), where F Fᵀ approximates the inputs'
     correlation matrix; it turns on error feedback. `threads=None` means every CPU that this
-    process may use.
+    process may use. A lazy tensor of gguf's gives a lazy result, unless `out` is given.
     """
-    target = as_encodable(qtype)
+    target, level = as_encodable(qtype), checks.effort_number(effort)
+    check_threads(threads)
+    if out is None and lazy_module(x):
+        quantize = partial(quantize_array, effort=effort, threads=threads)
+        return lazy_results.quantized(quantize, x, target, importance, correlations)
     array, source = checks.as_weights(x, target)
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
-    level = checks.effort_number(effort)
     streaming = _is_worth_streaming(out, array.nbytes)
     conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
     return _convert(array, conversion, threads, out)
@@ -75,6 +80,10 @@ def dequantize_array(
 ) -> NDArray[Any]:
     """Decode blocks to float32 or float16: the inverse of `quantize_array`."""
     source, target = as_encodable(qtype), checks.decoded_type(dtype)
+    check_threads(threads)
+    if out is None and lazy_module(blocks):
+        dequantize = partial(dequantize_array, threads=threads)
+        return lazy_results.dequantized(dequantize, blocks, source, target)
     array, shape = checks.as_blocks(blocks, source)
     streaming = _is_worth_streaming(out, 4 * math.prod(shape))
     return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
@@ -101,7 +110,6 @@ def _is_worth_streaming(out: object, float_bytes: int) -> bool:
 def _convert(
     array: NDArray[Any], conversion: Conversion, threads: int | None, out: NDArray[Any] | None
 ) -> NDArray[Any]:
-    check_threads(threads)
     target, total = conversion.target, math.prod(conversion.shape)
     shape, dtype = checks.stored_form(target, conversion.shape)
     if out is None:
@@ -149,8 +157,9 @@ def check_out(
     out: object, shape: tuple[int, ...], dtype: np.dtype[Any], array: NDArray[Any]
 ) -> None:
     if not isinstance(out, np.ndarray) or out.dtype != dtype:
-        found = getattr(out, "dtype", type(out).__name__)
+        found = out.dtype if isinstance(out, np.ndarray) else f"a {type(out).__name__}"
         raise BadTypeError(f"out must be a NumPy array of {dtype}, not {found}.")
+    check_class(out, "out")
     if out.shape != shape:
         raise BadValueError(f"out must have shape {shape}, not {out.shape}.")
     if not (out.flags.c_contiguous and out.flags.writeable):

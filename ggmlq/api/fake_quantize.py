@@ -1,11 +1,14 @@
 """`fake_quantize_array`: floats in, and floats on a grid out."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..encoding import array_checks as checks
+from ..encoding import lazy_results
+from ..encoding.array_likes import as_array, evaluated, is_tensor, lazy_module
 from ..encoding.codec import Conversion, decode
 from ..encoding.pieces import Piece
 from ..encoding.threads import check_threads, run_jobs
@@ -31,11 +34,15 @@ def fake_quantize_array(
     decoded. `seed` fixes stochastic rounding, whatever the thread count. A torch tensor on the CPU
     gives a torch tensor, without gradients; `ggmlq.training` has those.
     """
+    check_threads(threads)
+    if out is None and lazy_module(x):
+        fake_quantize = partial(fake_quantize_array, threads=threads)
+        return lazy_results.fake_quantized(fake_quantize, x, scheme, importance, seed)
+    x = evaluated(x)
     chosen = scheme if isinstance(scheme, Uniform) else as_encodable(scheme)
     array, source = checks.as_weights(x, QType.F32 if isinstance(chosen, Uniform) else chosen)
     seed = checked_seed(seed, chosen, importance)
     weighting = None if importance is None else checks.as_importance(importance, array.shape)
-    check_threads(threads)
     result, its_array = _output(x, array, source, out)
     if array.size == 0:
         return result
@@ -62,13 +69,15 @@ def fake_quantize_array(
 
 def _output(x: Any, array: NDArray[Any], source: QType, out: Any) -> tuple[Any, NDArray[Any]]:
     """What is returned, and the same memory as an array."""
-    if checks.is_tensor(x) and (out is None or checks.is_tensor(out)):
+    if is_tensor(x) and (out is None or is_tensor(out)):
         out = x.new_empty(x.shape) if out is None else out
         if out.dtype != x.dtype:
             raise BadTypeError(f"out must be a tensor of {x.dtype}, not {out.dtype}.")
-        its_array, dtype = checks.as_array(out, "out")[0], array.dtype
+        if out.is_neg():  # its array would be a copy
+            raise BadTypeError("out is a negated view; pass a plain tensor.")
+        its_array, dtype = as_array(out, "out")[0], array.dtype
     else:
-        is_ml_dtypes = source is QType.BF16 and not checks.is_tensor(x)
+        is_ml_dtypes = source is QType.BF16 and not is_tensor(x)
         dtype = np.asarray(x).dtype if is_ml_dtypes else array.dtype.newbyteorder("=")
         its_array = out = np.empty(array.shape, dtype) if out is None else out
     check_out(its_array, array.shape, dtype, array)

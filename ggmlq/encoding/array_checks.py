@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import cache
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import BadTypeError, BadValueError
 from ..qtype import QType, nbytes, types_that_fit
+from .array_likes import as_array
 
 Effort = Literal["fast", "normal", "best"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -43,39 +45,6 @@ def stored_form(qtype: QType, shape: tuple[int, ...]) -> tuple[tuple[int, ...], 
     return (*shape[:-1], nbytes(qtype, shape[-1] if shape else 1)), np.dtype(np.uint8)
 
 
-def is_tensor(value: Any) -> bool:
-    """Of torch, which is not imported here."""
-    return not isinstance(value, np.ndarray) and hasattr(value, "detach")
-
-
-def as_array(value: Any, role: str) -> tuple[NDArray[Any], bool]:
-    """Without copying. The flag says that the array holds bfloat16 bits, as 16-bit integers."""
-    if type(value).__name__ == "MaskedArray":  # by name, since numpy.ma is slow to import
-        raise BadTypeError(f"{role} is a masked array; call .filled() on it first.")
-    if is_tensor(value):
-        return _from_torch(value, role)
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise BadTypeError(f"{role} is not an array: {error}") from None
-    if array.dtype.kind not in "fui" and array.dtype.name == "bfloat16":
-        return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder)), True
-    return array, False
-
-
-def _from_torch(tensor: Any, role: str) -> tuple[NDArray[Any], bool]:
-    if tensor.device.type != "cpu":
-        raise BadTypeError(f"{role} is on {tensor.device}; call .cpu() on it first.")
-    bfloat16 = str(tensor.dtype) == "torch.bfloat16"
-    try:
-        tensor = tensor.detach().resolve_neg()
-        if bfloat16:
-            return tensor.view(sys.modules["torch"].int16).numpy().view(np.uint16), True
-        return tensor.numpy(), False
-    except (TypeError, RuntimeError) as error:
-        raise BadTypeError(f"{role} cannot be read as an array: {error}") from None
-
-
 def widen_bfloat16(bits: NDArray[Any]) -> Floats:
     return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
 
@@ -91,11 +60,23 @@ def as_weights(x: Any, qtype: QType) -> tuple[NDArray[Any], QType]:
         )
     columns = array.shape[-1] if array.ndim else 1
     if columns % qtype.block_size:
-        raise BadValueError(
+        raise _unfit_rows(
             f"Shape {array.shape} has rows of {columns}, and {qtype.name} needs a multiple of "
             f"{qtype.block_size}. Types that fit: {types_that_fit(columns)}."
         )
     return array, source
+
+
+def _unfit_rows(message: str) -> Exception:
+    """Where gguf is loaded, the error is its QuantError too, on which converters fall back."""
+    theirs = getattr(sys.modules.get("gguf.quants"), "QuantError", None)
+    return BadValueError(message) if theirs is None else _error_that_is_also(theirs)(message)
+
+
+@cache
+def _error_that_is_also(theirs: type[Exception]) -> type[Exception]:
+    picklable = {"__reduce__": lambda error: (_unfit_rows, error.args)}
+    return type("UnfitRowsError", (BadValueError, theirs), picklable)
 
 
 def as_blocks(blocks: Any, qtype: QType) -> tuple[NDArray[Any], tuple[int, ...]]:

@@ -4,15 +4,18 @@ Decoders and formulas give the kernels' exact bits. A search is the kernels' met
 near ties may fall differently; the tests hold its error to within 1% of theirs.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..encoding import array_checks as checks
+from ..encoding import lazy_results
 from ..encoding.array_checks import Bytes, Effort, Floats
+from ..encoding.array_likes import evaluated, is_tensor, lazy_module
 from ..encoding.uniform import Uniform, checked_seed
-from ..errors import BadValueError
+from ..errors import BadTypeError, BadValueError
 from ..qtype import ALWAYS_SEARCHED, FLOATS, SEARCHED_ON_REQUEST, QType, as_encodable
 from . import _decoding, _feedback, _floats, _formulas, _layouts, _searches, _uniform
 
@@ -31,6 +34,9 @@ def quantize_array(
 ) -> NDArray[Any]:
     """As `ggmlq.quantize_array`."""
     target, level = as_encodable(qtype), checks.effort_number(effort)
+    if lazy_module(x):
+        quantize = partial(quantize_array, effort=effort)
+        return lazy_results.quantized(quantize, x, target, importance, correlations)
     array, source = checks.as_weights(x, target)
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     with np.errstate(all="ignore"):
@@ -60,6 +66,8 @@ def dequantize_array(
 ) -> NDArray[Any]:
     """As `ggmlq.dequantize_array`."""
     source, target = as_encodable(qtype), checks.decoded_type(dtype)
+    if lazy_module(blocks):
+        return lazy_results.dequantized(dequantize_array, blocks, source, target)
     array, shape = checks.as_blocks(blocks, source)
     native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
     data = native.reshape(-1).view(np.uint8).reshape(-1, source.block_bytes)
@@ -79,15 +87,20 @@ def fake_quantize_array(
     seed: int | None = None,
 ) -> NDArray[Any]:
     """As `ggmlq.fake_quantize_array`, for NumPy's arrays."""
-    x, seed = np.asarray(x), checked_seed(seed, scheme, importance)
+    if lazy_module(x) and isinstance(x.dtype, np.dtype):
+        return lazy_results.fake_quantized(fake_quantize_array, x, scheme, importance, seed)
+    x, seed = evaluated(x), checked_seed(seed, scheme, importance)
     array, source = checks.as_weights(x, QType.F32)
+    if source is QType.BF16 and is_tensor(x):
+        raise BadTypeError("NumPy has no bfloat16 of its own; call .float() on x first.")
+    dtype = np.asarray(x).dtype if source is QType.BF16 else array.dtype
     if isinstance(scheme, Uniform):
         with np.errstate(all="ignore"):
             values = _uniform.on_levels(_floats.widen(array, source), scheme, seed)
         values = np.clip(values, -65504, 65504) if source is QType.F16 else values
     else:
         values = dequantize_array(quantize_array(x, scheme, importance=importance), scheme)
-    return np.asarray(values).reshape(x.shape).astype(x.dtype.newbyteorder("="))
+    return np.asarray(values).reshape(array.shape).astype(dtype.newbyteorder("="))
 
 
 def _is_searched(qtype: QType, requested: bool) -> bool:

@@ -1,0 +1,58 @@
+"""Lazy results for gguf's lazy tensors, so that a converter holds one tensor at a time.
+
+The arguments are checked at once, since a converter falls back to another type on an error. The
+function that is given runs when the result is written or evaluated.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..qtype import QType, as_encodable
+from . import array_checks as checks
+from .array_likes import is_tensor, lazy_module
+from .uniform import Uniform, checked_seed, group_length
+
+
+def quantized(
+    quantize: Callable[..., Any], x: Any, target: QType, importance: Any, correlations: Any
+) -> Any:
+    shape = checks.as_weights(_placeholder(x), target)[0].shape
+    weighting, factors = checks.as_calibration(importance, correlations, shape)
+    factors = None if factors is None else factors.copy()  # the caller may reuse its buffer
+    work = partial(quantize, qtype=target, importance=weighting, correlations=factors)
+    return _later(work, x, *checks.stored_form(target, shape))
+
+
+def dequantized(dequantize: Callable[..., Any], blocks: Any, source: QType, target: QType) -> Any:
+    shape, dtype = checks.stored_form(target, checks.as_blocks(_placeholder(blocks), source)[1])
+    return _later(partial(dequantize, qtype=source, dtype=dtype), blocks, shape, dtype)
+
+
+def fake_quantized(
+    fake_quantize: Callable[..., Any], x: Any, scheme: Any, importance: Any, seed: int | None
+) -> Any:
+    """A lazy torch tensor gives another."""
+    seed, placeholder = checked_seed(seed, scheme, importance), _placeholder(x)
+    qtype = QType.F32 if isinstance(scheme, Uniform) else as_encodable(scheme)
+    shape = checks.as_weights(placeholder, qtype)[0].shape
+    if isinstance(scheme, Uniform) and 0 not in shape:
+        group_length(scheme, shape)
+    weighting = checks.as_calibration(importance, None, shape)[0]
+    work = partial(fake_quantize, scheme=scheme, importance=weighting, seed=seed)
+    if is_tensor(placeholder):
+        return _later(work, x, shape, x.dtype, type(x))
+    return _later(work, x, shape, x.dtype.newbyteorder("="))
+
+
+def _placeholder(lazy: Any) -> Any:
+    """Return zeros of the tensor's shape and dtype, which take no memory."""
+    meta = lazy.meta_with_dtype_and_shape(lazy.dtype, lazy.shape)
+    return meta.new_zeros((), device="cpu").expand(meta.shape) if is_tensor(meta) else meta
+
+
+def _later(
+    work: Callable[[Any], Any], x: Any, shape: tuple[int, ...], dtype: Any, kind: Any = None
+) -> Any:
+    kind = kind or lazy_module(x).LazyNumpyTensor
+    return kind(meta=kind.meta_with_dtype_and_shape(dtype, shape), args=(x,), func=work)
