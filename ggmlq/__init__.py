@@ -15,7 +15,7 @@ except ModuleNotFoundError as _error:
         "or leave the checkout's folder to use an installed ggmlq."
     ) from _error
 
-__version__ = "0.1.0"
+__version__: str
 __all__ = [
     "GgmlqError",
     "Model",
@@ -73,6 +73,9 @@ else:
     def __getattr__(name: str) -> object:
         if name == "reference":
             return _import_module(".reference", __name__)
+        if name == "__version__":
+            globals()[name] = _import_module(".version", __name__).installed_version()
+            return globals()[name]
         for module, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(_import_module(f".{module}", __name__), name)

@@ -17,6 +17,8 @@ jobs:
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the version comes from the tags
       - uses: pypa/cibuildwheel@v3.2.1
       - uses: actions/upload-artifact@v4
         with:
@@ -27,6 +29,8 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the version comes from the tags
       - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4
         with:
