@@ -42,16 +42,16 @@ def _require_isolation() -> None:
         raise RuntimeError("Ray is only started in a namespace; run this through `isolated`.")
 
 
-def _node_options(number: int) -> dict[str, Any]:
+def node_options(number: int, cpus: int = 1) -> dict[str, Any]:
     """A node waits only 15 s for agents that choose their own ports. Here, every port is free."""
     ports = {f"{name}_port": 7000 + 10 * number + n for n, name in enumerate(_AGENT_PORTS)}
     without = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
-    return {"num_cpus": 1, **ports, **without}
+    return {"num_cpus": cpus, **ports, **without}
 
 
 @contextmanager
-def cluster_of(nodes: int) -> Iterator[Any]:
-    """Each node has one CPU. The first is the head."""
+def cluster_of(nodes: int, cpus: int = 1) -> Iterator[Any]:
+    """The first node is the head. Ray makes the cluster's token, in a temporary home folder."""
     _require_isolation()
     with (
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder,
@@ -65,7 +65,7 @@ def cluster_of(nodes: int) -> Iterator[Any]:
             # Even with no dashboard, its process starts, and asks which cloud it is in.
             with mock.patch("ray._private.node.Node.start_api_server"):
                 for number in range(nodes):
-                    cluster.add_node(wait=False, **_node_options(number))
+                    cluster.add_node(wait=False, **node_options(number, cpus))
             cluster.wait_for_nodes(timeout=300)
             yield cluster
         finally:

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,10 +30,12 @@ from ..model.model import LazyModel
 from ..planning.plan import Plan
 from ..sources.spec import SourceSpec
 from ..sources.stamps import source_stamps
+from ..stages import advance
 from .ray_worker import Job
 
 _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})")
 _CONNECTING_SECONDS = 20
+_FIRST_WORKER_MINUTES = 30  # a cloud may take long to supply a machine
 _POLL_SECONDS = 0.2  # so that Ctrl-C lands
 _RETRIES = 8  # of a task whose worker or node was lost
 
@@ -47,7 +50,8 @@ def _entry_point() -> Callable[..., Any]:
             package = import_module("ggmlq")
         except ImportError as error:
             return f"{refusal} ggmlq cannot be imported there ({error}); install {version}."
-        if (found := package.__version__) != version:
+        # Only the commits are compared, since a shallow clone miscounts those before its own.
+        if (found := package.__version__).split("+")[-1] != version.split("+")[-1]:
             return f"{refusal} it has ggmlq {found}, and the driver {version}; install that."
         try:
             return getattr(import_module("ggmlq.run.ray_worker"), name)(*arguments)
@@ -94,10 +98,10 @@ class Cluster:
 
     def check_nodes(self, spec: SourceSpec, source: LazyModel) -> None:
         """A node that joins later makes the same checks with its first task."""
+        job = self.share(spec, source)
         nodes = [n for n in self.ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
         if not nodes:
-            raise ClusterError("The Ray cluster has no node with a CPU; start one.")
-        job = self.share(spec, source)
+            self._check_first_worker(job)
         on_node = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         waiting = []
         for node in nodes:
@@ -109,6 +113,22 @@ class Cluster:
             for reference in self.ready(waiting):
                 waiting.remove(reference)
                 self.result(reference)
+
+    def _check_first_worker(self, job: tuple[str, Any]) -> None:
+        """An autoscaler starts a worker only once a task waits for a CPU."""
+        reference = self.submit("check", *job)
+        deadline = time.monotonic() + 60 * _FIRST_WORKER_MINUTES
+        try:
+            while not self.ready([reference]):
+                advance("waiting for a Ray node with a CPU", 0, 1)
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"No node with a CPU joined the Ray cluster in {_FIRST_WORKER_MINUTES} "
+                        "minutes; start one, or see what `ray status` says of the autoscaler."
+                    )
+        finally:
+            self.ray.cancel(reference)
+        self.result(reference)
 
 
 @contextmanager
@@ -151,7 +171,14 @@ def _connect(ray: Any, address: str, host_and_port: tuple[str, int] | None) -> N
     try:
         if host_and_port:  # Ray would go on trying for minutes
             socket.create_connection(host_and_port, _CONNECTING_SECONDS).close()
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        with _without_uploading():
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except getattr(ray.exceptions, "AuthenticationError", ()):  # which an older Ray lacks
+        raise ClusterError(
+            f"The Ray cluster at {printable(address)} needs a token that this machine lacks. Run "
+            "`ray get-auth-token` on its head, and save that here as ~/.ray/auth_token. If it was "
+            "started with RAY_AUTH_MODE=disabled, set that here too."
+        ) from None
     except (OSError, RuntimeError, ValueError) as error:
         raise ClusterError(
             f"The Ray cluster at {printable(address)} cannot be joined ({_in_one_line(error)}). "
@@ -160,6 +187,21 @@ def _connect(ray: Any, address: str, host_and_port: tuple[str, int] | None) -> N
     finally:
         if on_termination is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination)  # Ray sets its own
+
+
+@contextmanager
+def _without_uploading() -> Iterator[None]:
+    """Under `uv run`, Ray would send the current folder to the cluster, with its models and keys.
+
+    Ray reads the variable that turns this off only when it is imported, which may have happened.
+    """
+    settings, name = import_module("ray._private.ray_constants"), "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    before = getattr(settings, name, False)
+    setattr(settings, name, before and name in os.environ)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)
 
 
 def _in_one_line(error: object) -> str:

@@ -1,4 +1,4 @@
-"""`--ray`. The cases that need a cluster are in on_ray.py, and run in a network namespace."""
+"""`--ray`. The cases that need a cluster are in on_ray*.py, and run in a namespace."""
 
 import subprocess
 import sys
@@ -25,8 +25,9 @@ def test_slips_are_explained(model, monkeypatch):
 
 
 @pytest.mark.peer
-def test_on_a_cluster(tmp_path):
-    cases = Path(__file__).with_name("on_ray.py")
+@pytest.mark.parametrize("name", ["on_ray.py", "on_ray_head.py"])
+def test_on_a_cluster(name, tmp_path):
+    cases = Path(__file__).with_name(name)
     flags = ["-x", "-p", "no:cacheprovider", "-o", "addopts=", "--basetemp", tmp_path / "cases"]
     try:
         command = isolated("env", "PYTEST_ADDOPTS=", sys.executable, "-m", "pytest", cases, *flags)
