@@ -31,7 +31,8 @@ def refused(*words, error=ggmlq.GgmlqError):
 
 
 def plan(source, target, **options):
-    return ggmlq.quantize_file(source, "out.gguf", target, dry_run=True, **options)
+    name = "out.bin" if str(source).endswith(".bin") else "out.gguf"
+    return ggmlq.quantize_file(source, name, target, dry_run=True, **options)
 
 
 def types_in(report_or_model):

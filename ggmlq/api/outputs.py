@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from glob import escape, glob
 
 from ..containers.destinations import (
     check_destinations,
@@ -15,11 +16,18 @@ from ..containers.destinations import (
 from ..containers.layout import FileLayout
 from ..containers.output_file import OutputFile, writing
 from ..containers.temporary_files import remove_leftovers
-from ..errors import UnwritableError, option, printable
+from ..errors import BadValueError, UnwritableError, option, printable
 from ..model.model import Container, LazyModel
 from ..remarks import note, warn
 
 Opener = Callable[[Sequence[FileLayout]], AbstractContextManager[list[OutputFile]]]
+
+
+def may_replace(force: bool, no_clobber: bool | None) -> bool:
+    """The two keywords are the two sides of one setting."""
+    if force and no_clobber:
+        raise BadValueError(f"Give {option('force', True)} or {option('no_clobber', True)}.")
+    return bool(force) or no_clobber is False
 
 
 @dataclass
@@ -27,34 +35,37 @@ class Outputs:
     model: str | None  # None for the default name
     recipe: str | None
     dry_run: bool
-    no_clobber: bool
-    replaced: list[str] = field(default_factory=list)
+    force: bool
+    splits: bool  # so the model's own name may never be written
 
     @property
     def _recipe_descriptor(self) -> int | None:
         """A recipe for /dev/stdout is added to the stream, whatever file that leads to."""
         return None if self.recipe is None else own_descriptor(self.recipe)
 
-    def check_early(self, *, downloads: bool) -> None:
-        if self.recipe is not None and self._recipe_descriptor is None:
-            check_folder(self.recipe)
-        if self.model is not None:
-            check_folder(self.model)
-            if downloads and not self.dry_run:
-                check_destinations([FileLayout(self.model)], [])
+    def check_early(self, model: str | None, inputs: Iterable[str]) -> None:
+        """Opening and planning may take long, so the names are checked before each."""
+        paths = [] if self.recipe is None or self._recipe_descriptor is not None else [self.recipe]
+        if model is not None:
+            check_folder(model)
+            shards = glob(f"{escape(model.removesuffix('.gguf'))}-00001-of-?????.gguf")
+            paths += [] if self.dry_run else shards if self.splits else [model]
+        check_destinations([FileLayout(path) for path in paths], inputs, force=self.force)
 
     def model_path(self, default: str, source: LazyModel) -> str:
         path = self.model or default
         if source.container is Container.LEGACY and path.lower().endswith(".gguf"):
-            warn(
-                f"{printable(path)} is named as a GGUF file, but will be a legacy GGML file, which "
-                "is all that this model's runtime reads; such files end in .bin."
+            raise BadValueError(
+                f"{printable(path)} is named as a GGUF file, but this model's runtime reads only "
+                "legacy GGML files; give a name that ends in .bin."
             )
         if self.dry_run:
             self._try_folder(path)
+            if os.path.exists(path) and not self.force:
+                note(f"{printable(path)} exists, so a real run needs {option('force', True)}.")
         else:
-            check_folder(path)
             remove_leftovers(path)  # before the free space is judged
+        self.check_early(None if self.dry_run else path, source.files.paths)
         return path
 
     def _try_folder(self, path: str) -> None:
@@ -74,22 +85,14 @@ class Outputs:
         opener: Opener = writing,
     ) -> Iterator[list[OutputFile]]:
         layouts, descriptor = [] if self.dry_run else list(model), self._recipe_descriptor
-        self.replaced = [layout.path for layout in layouts if os.path.exists(layout.path)]
         if self.recipe is not None and descriptor is None:
             layouts.insert(0, FileLayout(self.recipe))
             layouts[0].add_bytes(recipe().encode())
-        check_destinations(layouts, read)
-        if self.no_clobber:
-            refuse_existing([*model, *layouts])
+        check_destinations(layouts, read, force=self.force)
         with opener(layouts) as files:
             yield files
-            if self.no_clobber:  # another run may have finished meanwhile
-                refuse_existing(layouts)
+            if not self.force:  # another run may have finished meanwhile
+                refuse_existing(layout.path for layout in layouts)
         if descriptor is not None:
             with open(descriptor, "wb", closefd=False) as stream:
                 stream.write(recipe().encode())
-
-    def note_replaced(self) -> None:
-        if self.replaced:
-            first = printable(self.replaced[0])
-            note(f"{first} was replaced; {option('no_clobber', True)} prevents that.")

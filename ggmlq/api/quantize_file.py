@@ -37,7 +37,7 @@ from ..sources.hub_address import HUB
 from ..sources.spec import SourceSpec
 from ..stages import watching
 from .make_report import make_report
-from .outputs import Outputs
+from .outputs import Outputs, may_replace
 from .report import Report
 
 Strings = str | Iterable[str] | None
@@ -77,7 +77,8 @@ def quantize_file(
     arch: str | None = None,
     pre_tokenizer: str | None = None,
     mapping: Mapping[str, Any] | StrPath | None = None,
-    no_clobber: bool = False,
+    force: bool = False,
+    no_clobber: bool | None = None,
     metadata: Metadata = None,
     resume: bool = False,
     stream: bool = False,
@@ -95,6 +96,7 @@ def quantize_file(
 
     imatrix      a calibration file, for much lower error at few bits
     effort       "fast", "normal" or "best"
+    force        replace files that exist; without it they are refused
     dry_run      plan and report, but write no model
     lora         adapters to merge first: a path, (path, scale), or a list of those
     tensor_type  types by pattern, such as {"attn_v": "q6_k"}
@@ -149,7 +151,8 @@ def quantize_file(
         model=_optional_path(destination, "destination"),
         recipe=_optional_path(save_recipe, "save_recipe"),
         dry_run=dry_run,
-        no_clobber=no_clobber,
+        force=may_replace(force, no_clobber),
+        splits=keep_split or split_max_size is not None,
     )
     is_preset = find_preset(target_text) is not None or target_text.isdigit()
 
@@ -157,7 +160,8 @@ def quantize_file(
         # These come first, since opening may read weights, or download them.
         if outputs.model is not None:
             targets.check_order(outputs.model, target)
-        outputs.check_early(downloads=spec.path.startswith(HUB))
+        settings = [type_file, options.metadata.path, targets.recipe_path(target)]
+        outputs.check_early(outputs.model, filter(None, [spec.path, options.imatrix, *settings]))
         if spec.path.startswith(HUB):
             targets.check_spelling(target)
         if type_items == []:
@@ -166,7 +170,9 @@ def quantize_file(
         if (resume or ray is not None) and str(outputs.model).lower().endswith(".safetensors"):
             flag = option("resume", True) if resume else option("ray")
             raise BadValueError(f"{flag} is for GGUF and legacy files, not for safetensors.")
-        runner = Runner(stack, resume=resume, ray=ray, placement=placement, dry_run=dry_run)
+        runner = Runner(
+            stack, resume=resume, ray=ray, placement=placement, dry_run=dry_run, force=outputs.force
+        )
 
         model = stack.enter_context(closing(spec.open(headers_only=dry_run and is_preset)))
         recipe = targets.as_recipe(target, model)
@@ -175,7 +181,7 @@ def quantize_file(
             from .export import Export, export_options  # late, since it loads the checkpoint code
 
             options = export_options(options, recipe)
-        runner.prepare(path, spec, model)
+        runner.prepare(path, spec, model, options, recipe)
         inputs = stack.enter_context(inputs_for(spec, model, recipe, options).open(model))
         with watching(lambda *stage: progress and progress(0, inputs.model.size)):
             plan = make_plan(inputs, path, recipe, options)
@@ -184,7 +190,6 @@ def quantize_file(
             saved = plan_as_recipe(plan, [*options.include, *recipe.include])
             return recipe_as_toml(replace(saved, prune=recipe.prune))
 
-        settings = [type_file, options.metadata.path, targets.recipe_path(target)]
         read = filter(None, [*inputs.paths, *settings])
         if is_safetensors:
             export = Export(plan, inputs, path, dry_run=dry_run)
@@ -197,7 +202,6 @@ def quantize_file(
                 outcomes = (
                     None if dry_run else runner.run([plan], inputs, files, threads, progress)[0]
                 )
-    outputs.note_replaced()  # to the command line, since a second run should give the same report
     report = make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)
     return replace(report, format="safetensors") if is_safetensors else report
 

@@ -60,7 +60,7 @@ class FileWriter:
     def _write_pass(self, inputs: Inputs, rungs: Sequence[Rung]) -> None:
         plans, remarks = zip(*(self._plan(inputs, rung) for rung in rungs), strict=True)
         layouts = [layout for plan in plans for layout in plan.layouts]
-        check_destinations(layouts, inputs.paths)
+        check_destinations(layouts, inputs.paths, force=True)
         self.record.claim([os.path.basename(layout.path) for layout in layouts])
         with self.runner.writing(layouts, plans, inputs) as files:
             progress = partial(advance, QUANTIZING)

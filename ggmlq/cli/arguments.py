@@ -43,12 +43,11 @@ examples:
 _QUANTIZE_FLAGS = {
     "output": [
         ("--dry-run", "", "show the plan, and write no model"),
-        ("--no-clobber", "", "refuse to replace a file that exists"),
         ("--verbose", "", "show each tensor too"),
         ("--json", "", "print the report as JSON"),
         ("--quiet", "", "print no report and no progress, only warnings and errors"),
         ("--save-recipe", "FILE", "write a recipe that reproduces this plan"),
-        ("--strict", "", "refuse type fallbacks, and results that would not load"),
+        ("--strict", "", "refuse type fallbacks"),
     ],
     "importance": [
         ("--imatrix", "FILE", "a file from `ggmlq calibrate` or llama-imatrix"),
@@ -91,6 +90,17 @@ def _add_threads(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", "-f", action="store_true", help="replace files that exist")
+    parser.add_argument(
+        "--no-clobber",
+        action="store_false",
+        dest="force",
+        default=False,
+        help="refuse to replace them (the default)",
+    )
+
+
 def _add_effort(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--effort",
@@ -122,6 +132,7 @@ def _define_quantize(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.description = _QUANTIZE_USAGE, _QUANTIZE_DESCRIPTION
     parser.epilog, parser.formatter_class = _QUANTIZE_EXAMPLES, argparse.RawDescriptionHelpFormatter
     parser.add_argument("positionals", nargs="*", help=argparse.SUPPRESS)
+    _add_force(parser)
     _add_effort(parser)
     _add_threads(parser)
     parser.add_argument(
@@ -136,6 +147,12 @@ def _add_flags(
     parser: argparse.ArgumentParser, title: str, flags: Sequence[tuple[str, str, str]]
 ) -> None:
     group = parser.add_argument_group(title)
+    if title == "checkpoints":
+        group.add_argument(
+            "--no-lora",
+            action="store_true",
+            help="leave out an adapter that lies beside the weights",
+        )
     for flag, value, text in flags:
         if value.endswith("..."):
             group.add_argument(
@@ -151,6 +168,7 @@ def _add_running_flags(parser: argparse.ArgumentParser, default_tokens: int) -> 
     parser.add_argument(
         "--tokens", type=int, metavar="N", help=f"how many to run (default: {default_tokens})"
     )
+    _add_force(parser)
     _add_threads(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--quiet", action="store_true", help="print no progress and no notes")
@@ -219,6 +237,7 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", metavar="FILE", help="draw error by layer and role (PNG, SVG or PDF)"
     )
+    _add_force(parser)
     _add_threads(parser)
 
 
@@ -255,6 +274,10 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     command = commands.choices[argv[0]]
     arguments = command.parse_intermixed_args(argv[1:])  # flags may stand between positionals
     arguments.usage_error = command.error
+    if vars(arguments).pop("no_lora", False):
+        if arguments.lora:
+            command.error("give --lora or --no-lora, not both")
+        arguments.lora = False
     return argv[0], arguments
 
 

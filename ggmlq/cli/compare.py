@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
         closing(SourceSpec(arguments.quantized).open()) as b,
     ):
         if arguments.plot:
-            plot.check_plot(arguments.plot, a.files.paths + b.files.paths)
+            plot.check_plot(arguments.plot, a.files.paths + b.files.paths, arguments.force)
         comparison = compare_models(a, b, thread_count(arguments.threads))
     if arguments.json:
         print_json(comparison)

@@ -22,12 +22,12 @@ def _format_of(path: str) -> str:
     return os.path.splitext(path)[1][1:].lower()
 
 
-def check_plot(path: str, inputs: list[str]) -> None:
+def check_plot(path: str, inputs: list[str], force: bool = False) -> None:
     if _format_of(path) not in _FORMATS:
         raise BadValueError(f"--plot {printable(path)}: the name must end in .png, .svg or .pdf.")
     if find_spec("matplotlib") is None:
         raise MissingExtraError("--plot needs ggmlq's `plot` extra: pip install matplotlib")
-    check_destinations([FileLayout(path)], inputs)
+    check_destinations([FileLayout(path)], inputs, force=force)
 
 
 def write_plot(comparison: Comparison, path: str) -> None:

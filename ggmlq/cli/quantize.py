@@ -6,7 +6,6 @@ import sys
 
 from ..api.quantize_file import quantize_file
 from ..planning.targets import is_named_target
-from ..remarks import collecting
 from .arguments import thread_count
 from .progress import progress_bars
 from .report_text import print_report
@@ -23,10 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     keywords["feedback"] = not keywords.pop("no_feedback")
     keywords["estimate_importance"] = not keywords.pop("no_estimate_importance")
     keywords["prune_layers"] = arguments.prune_layers and ",".join(arguments.prune_layers)
-    with (
-        progress_bars(sys.stderr.isatty() and not arguments.quiet) as progress,
-        collecting() as asides,
-    ):
+    with progress_bars(sys.stderr.isatty() and not arguments.quiet) as progress:
         report = quantize_file(source, destination, target, progress=progress, **keywords)
     try:
         if arguments.json:
@@ -34,9 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         elif not arguments.quiet:
             print_report(report, verbose=arguments.verbose)
     finally:  # they matter even if nobody reads the report
-        print_remarks(
-            () if arguments.quiet else [*report.notices, *asides.notices], report.warnings
-        )
+        print_remarks(() if arguments.quiet else report.notices, report.warnings)
 
 
 def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, int | None]:

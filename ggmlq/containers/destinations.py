@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 from collections import Counter
@@ -21,6 +22,11 @@ from .kept_folder import space_held
 from .layout import FileLayout
 
 _MOST_LINKS = 40
+_CONFIGS = ("config.json", "adapter_config.json", "model_index.json", "params.json")
+_CHECKPOINT_FILE = re.compile(
+    r"(?!ggml).*\.(safetensors|bin|pt|pth|ckpt|json|jinja|model|txt|md|py)$|licen[cs]e|notice",
+    re.I | re.S,
+)
 
 
 def check_folder(path: str) -> str:
@@ -50,8 +56,13 @@ def _unwritable(path: str) -> UnwritableError:
     return UnwritableError(f"The folder of {printable(path)} is read-only; choose another.")
 
 
-def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> None:
+def check_destinations(
+    layouts: Sequence[FileLayout], inputs: Iterable[str], *, force: bool = False
+) -> None:
+    """Only `force` replaces a file, and nothing replaces an input or a part of its checkpoint."""
+    inputs = [path for path in inputs if os.path.exists(path)]
     sources = [os.stat(path) for path in inputs]
+    checkpoints = {_folder_of(path) for path in inputs if os.path.basename(path) in _CONFIGS}
     if len({os.path.realpath(layout.path) for layout in layouts}) < len(layouts):
         raise BadValueError("Two of the files to write have the same name; choose another.")
     for layout in layouts:
@@ -65,7 +76,20 @@ def check_destinations(layouts: Sequence[FileLayout], inputs: Iterable[str]) -> 
                 raise BadValueError(f"{shown} is a folder or a device; name a file to write.")
             if older.st_size and own_descriptor(layout.path) is not None:
                 raise BadValueError(f"{shown} is an open file that holds data; name a new one.")
+        for path in (layout.path, os.path.realpath(layout.path)):
+            if _folder_of(path) in checkpoints and _CHECKPOINT_FILE.match(os.path.basename(path)):
+                raise BadValueError(
+                    f"{shown} would be taken for a file of the source's own checkpoint; write it "
+                    "in another folder."
+                )
+    if not force:
+        refuse_existing(layout.path for layout in layouts)
     check_space(layouts)
+
+
+def _folder_of(path: str) -> str:
+    """Of the name itself, since the Hub's cache holds links to files that lie elsewhere."""
+    return os.path.normcase(os.path.realpath(os.path.dirname(path)))
 
 
 def check_space(layouts: Sequence[FileLayout]) -> None:
@@ -96,10 +120,10 @@ def own_descriptor(path: str) -> int | None:
     return None
 
 
-def refuse_existing(layouts: Sequence[FileLayout]) -> None:
-    for layout in layouts:
-        if os.path.exists(layout.path):
+def refuse_existing(paths: Iterable[str]) -> None:
+    for path in paths:
+        if os.path.exists(path) and own_descriptor(path) is None:
             raise ExistsError(
-                f"{printable(layout.path)} exists, and {option('no_clobber', True)} keeps it; "
-                "choose another name."
+                f"{printable(path)} exists; choose another name, or pass {option('force', True)} "
+                "to replace it."
             )

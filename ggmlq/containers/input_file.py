@@ -5,6 +5,7 @@ import stat
 import struct
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -38,14 +39,17 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns
 
 
-def _reopen(path: str, identity: tuple[int, ...]) -> int:
-    number = _open_for_reading(path)
-    if _identity(os.fstat(number)) != identity:
-        os.close(number)
+def _check_identity(path: str, status: os.stat_result, identity: tuple[int, ...]) -> None:
+    if _identity(status) != identity:
         raise BadValueError(
             f"{printable(path)} changed while it was being read; run again when it is complete."
         )
-    return number
+
+
+def _reopen(path: str, identity: tuple[int, ...]) -> int:
+    with open(path, "rb", buffering=0) as file:
+        _check_identity(path, os.fstat(file.fileno()), identity)
+        return os.dup(file.fileno())
 
 
 class InputFile:
@@ -60,13 +64,20 @@ class InputFile:
             raise self.error("is not a regular file; a model cannot be read from a pipe or folder")
         number = _open_for_reading(self.path)
         status = os.fstat(number)
-        reopen = partial(_reopen, os.path.realpath(path), _identity(status))
+        self._real_path = os.path.realpath(path)
+        reopen = partial(_reopen, self._real_path, _identity(status))
         self._descriptor = Descriptor(number, reopen, budget or DescriptorBudget())
         self._lock = threading.Lock()
         self.size, self.modified = status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
         self._descriptor.close()
+
+    def check_unchanged(self) -> None:
+        """A file that was deleted while open was still read whole."""
+        if self.is_local and not self._descriptor.closed:
+            with suppress(FileNotFoundError):
+                _check_identity(self.path, os.stat(self._real_path), (self.size, self.modified))
 
     def error(self, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self.path)} {problem}.")
@@ -143,6 +154,10 @@ class InputFiles:
     def nbytes(self) -> int:
         sizes = {file.path: file.size for file in self._files}  # some are opened twice
         return sum(sizes.values())
+
+    def check_unchanged(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
 
     def close(self) -> None:
         for file in self._files:

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from ..errors import BadValueError, option, printable
 from .temporary_files import KEPT_CHARACTERS
 
-_LOCK = "lock"
+STATE, _LOCK = "state.json", "lock"
 _held = ContextVar["KeptFolder | None"]("held", default=None)
 
 
@@ -28,6 +28,10 @@ class KeptFolder:
 
     def _files(self) -> list[str]:
         return [self.file(name) for name in os.listdir(self.path) if name != _LOCK]
+
+    @property
+    def has_work(self) -> bool:
+        return os.path.exists(self.file(STATE))
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,6 @@ from ..model.model import Container, LazyModel
 from ..parsing.paths import StrPath
 from ..parsing.text_files import parse_json, read_text
 from ..qtype import QType
-from ..remarks import warn
 from ..sources.hub_address import HUB
 from .presets.table import as_preset, find_preset, usual_name
 from .recipes.recipe import Recipe, read_recipe, recipe_from_mapping
@@ -70,9 +69,9 @@ def check_order(destination: str, target: Target) -> None:
             "The order is swapped: the destination comes before the target. Write "
             f"{printable(text)} and then {printable(destination)}."
         )
-    warn(
-        f"{quoted(destination)} was taken as the destination's file name. For several targets at "
-        "once, use `ggmlq release`."
+    raise BadValueError(
+        f"{quoted(destination)} and {quoted(text)} are both targets. For several at once, use "
+        f"`ggmlq release`; for a file of that name, write {os.path.join(os.curdir, destination)}."
     )
 
 

@@ -5,38 +5,55 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from .. import __version__
-from ..containers.kept_folder import KeptFolder
+from ..containers.kept_folder import STATE, KeptFolder
 from ..containers.layout import FileLayout
 from ..containers.output_file import OutputFile, sync_folder, writing
-from ..errors import BadValueError, option, printable
+from ..errors import BadValueError, ExistsError, option, printable
+from ..model.model import LazyModel
 from ..planning.inputs import Inputs
+from ..planning.options import Options
 from ..planning.plan import Plan
+from ..planning.presets.table import usual_name
+from ..planning.recipes.recipe import Recipe
+from ..planning.targets import target_text
 from ..remarks import note, warn
 from ..sources.stamps import file_stamp, source_stamps
-from .resume_state import State, UnusableStateError, parse_state, state_bytes
+from .resume_state import OtherRunError, State, UnusableStateError, parse_state, state_bytes
 from .tally import Tally
 
-_STATE, _NEXT_STATE = "state.json", "state.next"
+_NEXT_STATE = "state.next"
 _SECONDS_BETWEEN_SAVES = 1.0
 _CHANGES = {
     "ggmlq": "ggmlq's version has changed",
     "source": "the source has changed",
     "imatrix": "the imatrix has changed",
-    "options": "the target or the options have changed",
+    "target": "the target differs",
+    "options": "the target or the options differ",
 }
+_NO_EFFECT_ON_BYTES = ("threads", "strict", "allow_requantize", "allow_estimated_importance")
 
 
 class Journal:
     """Serves one pass after another."""
 
-    def __init__(self, folder: KeptFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: KeptFolder, force: bool) -> None:
+        self.folder, self._force = folder, force
         self.tally = Tally()
         self._made_from: dict[str, str] = {}
+        self._inputs: Inputs | None = None
+        self._gave_up = False
         self._files: Sequence[OutputFile] = ()
         self._saved_at, self._may_save = 0.0, False
+
+    def check_arguments(
+        self, source: LazyModel, options: Options | None, recipe: Recipe | None
+    ) -> None:
+        """Refuses another run's work before planning, which may take long."""
+        self._made_from = _arguments(source, options, recipe)
+        self._earlier_state()
 
     @contextmanager
     def writing(
@@ -46,7 +63,8 @@ class Journal:
         own = [layout for plan in plans for layout in plan.layouts]
         self._check_disks(own)
         kept = {layout.path: self.folder.file(f"{n}.tmp") for n, layout in enumerate(own)}
-        self._made_from = _made_from(plans, inputs)
+        self._made_from |= _made_from(plans, inputs)
+        self._inputs = inputs
         self.tally = self._earlier_work(plans, inputs, {kept[x.path]: x.size for x in own})
         with writing(layouts, kept) as files:
             self._files = [file for file in files if file.layout.path in kept]
@@ -54,7 +72,7 @@ class Journal:
             try:
                 yield files
             except BaseException:
-                with suppress(OSError):  # the first failure is the one to report
+                with suppress(OSError, BadValueError):  # the first failure is the one to report
                     self._save()
                     if not self.tally.tensors:
                         self.folder.empty()
@@ -67,8 +85,9 @@ class Journal:
             self._save()
 
     def _save(self) -> None:
-        if not (self._may_save and self.tally.tensors):
+        if not (self._inputs and self._may_save and self.tally.tensors):
             return
+        self._inputs.source.files.check_unchanged()
         try:
             for file in self._files:
                 file.sync()
@@ -79,7 +98,7 @@ class Journal:
             state.write(state_bytes(State(self._made_from, self.tally.tensors)))
             state.flush()
             os.fsync(state.fileno())
-        os.replace(self.folder.file(_NEXT_STATE), self.folder.file(_STATE))
+        os.replace(self.folder.file(_NEXT_STATE), self.folder.file(STATE))
         sync_folder(self.folder.path)
         self._saved_at = time.monotonic()
 
@@ -93,15 +112,10 @@ class Journal:
                 )
 
     def _earlier_work(self, plans: Sequence[Plan], inputs: Inputs, sizes: dict[str, int]) -> Tally:
-        try:
-            with open(self.folder.file(_STATE), "rb") as file:
-                state = parse_state(file.read())
-            self._check(state, len(plans), inputs, sizes)
-        except FileNotFoundError:
-            pass
-        except UnusableStateError as reason:
-            warn(f"The earlier run was not resumed, and this one started afresh: {reason}.")
-        else:
+        state = self._earlier_state()
+        if state and (damage := _damage(state, len(plans), inputs, sizes)):
+            self._start_afresh(damage)
+        elif state:
             tally = Tally(state.tensors)
             percent = 100 * tally.weights // max(inputs.model.size, 1)
             note(f"Resumed an earlier run, which had finished {percent}%.")
@@ -111,28 +125,64 @@ class Journal:
             sync_folder(folder)  # or a power cut could bring the old state back, beside new files
         return Tally()
 
-    def _check(self, state: State, plans: int, inputs: Inputs, sizes: dict[str, int]) -> None:
-        for part, change in _CHANGES.items():
-            if state.made_from.get(part) != self._made_from[part]:
-                raise UnusableStateError(change)
-        tensors = inputs.model.tensors
-        for index, (weights, outcomes) in state.tensors.items():
-            if index >= len(tensors) or weights > tensors[index].size or len(outcomes) != plans:
-                raise UnusableStateError("its state is damaged")
-        for path, size in sizes.items():
-            if not os.path.isfile(path) or os.path.getsize(path) != size:
-                raise UnusableStateError("one of its unfinished files is missing or cut off")
+    def _earlier_state(self) -> State | None:
+        """Returns it if it agrees with all that is known of this run so far."""
+        if self._gave_up or not self.folder.has_work:
+            return None
+        try:
+            with open(self.folder.file(STATE), "rb") as file:
+                state = parse_state(file.read())
+            for part, digest in self._made_from.items():
+                if state.made_from.get(part, digest) != digest:
+                    raise OtherRunError(_CHANGES.get(part) or f"{option(part)} differs")
+            return state
+        except UnusableStateError as reason:
+            if isinstance(reason, OtherRunError) and not self._force:
+                raise ExistsError(
+                    f"The unfinished work on {printable(self.folder.destination)} cannot be "
+                    f"resumed, since {reason}. Repeat the earlier run as it was, or pass "
+                    f"{option('force', True)} to start afresh."
+                ) from None
+            self._start_afresh(str(reason))
+            return None
+
+    def _start_afresh(self, reason: str) -> None:
+        self._gave_up = True
+        warn(f"The earlier run was not resumed, and this one started afresh: {reason}.")
+
+
+def _damage(state: State, plans: int, inputs: Inputs, sizes: dict[str, int]) -> str | None:
+    tensors = inputs.model.tensors
+    for index, (weights, outcomes) in state.tensors.items():
+        if index >= len(tensors) or weights > tensors[index].size or len(outcomes) != plans:
+            return "its state is damaged"
+    if any(not os.path.isfile(path) or os.path.getsize(path) != n for path, n in sizes.items()):
+        return "one of its unfinished files is missing or cut off"
+    return None
 
 
 @contextmanager
-def journal_for(destination: str) -> Iterator[Journal]:
+def journal_for(destination: str, force: bool) -> Iterator[Journal]:
     folder = KeptFolder(destination)
     with writing([]), folder.held():  # the first makes SIGTERM unwind
-        yield Journal(folder)
+        yield Journal(folder, force)
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+def _arguments(source: LazyModel, options: Options | None, recipe: Recipe | None) -> dict[str, str]:
+    """Each option has a digest of its own, so that a refusal can name the one that differs."""
+    known = {"ggmlq": __version__, "source": _digest(source_stamps(source))}
+    if options is not None:
+        values = vars(options) | {"metadata": options.metadata.items}
+        known |= {k: _digest(v) for k, v in values.items() if k not in _NO_EFFECT_ON_BYTES}
+        known["imatrix"] = _digest(options.imatrix and file_stamp(options.imatrix))
+    if recipe is not None:
+        base = target_text(recipe.base)
+        known["target"] = _digest(replace(recipe, base=usual_name(base) or base.lower()))
+    return known
 
 
 def _made_from(plans: Sequence[Plan], inputs: Inputs) -> dict[str, str]:
@@ -142,8 +192,6 @@ def _made_from(plans: Sequence[Plan], inputs: Inputs) -> dict[str, str]:
     table = mapping if isinstance(mapping, dict) else None  # its file is among the source's
     planned = [_plan_digest(plan) for plan in plans]
     return {
-        "ggmlq": __version__,
-        "source": _digest(source_stamps(inputs.source)),
         "imatrix": _digest(imatrix and file_stamp(imatrix.path)),
         "options": _digest(strengths, table, spec.edits, spec.source.stream, planned),
     }

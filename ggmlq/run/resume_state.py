@@ -16,6 +16,10 @@ class UnusableStateError(Exception):
     """Its message is a clause that says why."""
 
 
+class OtherRunError(UnusableStateError):
+    """The work is sound, but this run cannot go on with it."""
+
+
 class State(NamedTuple):
     made_from: dict[str, str]  # digests of all that decides the bytes
     tensors: dict[int, Finished]
@@ -38,7 +42,7 @@ def parse_state(data: bytes) -> State:
     try:
         content = json.loads(data)
         if content.pop("version") != VERSION:
-            raise UnusableStateError("its state has a format that this ggmlq does not read")
+            raise OtherRunError("its state has a format that this ggmlq does not read")
         _require(content.pop("crc32") == _checksum(content))
         tensors = {
             _count(index): Finished(_count(weights), [_outcome(*row) for row in rows])

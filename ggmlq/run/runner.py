@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from ..containers.kept_folder import remove_kept_work
+from ..containers.kept_folder import KeptFolder, remove_kept_work
 from ..containers.layout import FileLayout
 from ..containers.output_file import OutputFile, writing
-from ..errors import BadValueError, option, quoted
+from ..errors import BadValueError, ExistsError, option, printable, quoted
 from ..model.model import LazyModel
 from ..planning.inputs import Inputs
+from ..planning.options import Options
 from ..planning.plan import Plan
+from ..planning.recipes.recipe import Recipe
 from ..remarks import note, warn
 from ..sources.spec import SourceSpec
 from .passes import Progress, run_plans
@@ -34,11 +36,12 @@ class Runner:
         ray: str | None,
         placement: Placement | None,
         dry_run: bool = False,
+        force: bool = False,
     ) -> None:
         if placement not in (None, "pack", "spread"):
             raise BadValueError(f"placement must be 'pack' or 'spread', not {quoted(placement)}.")
         self._stack, self._resume, self._dry_run = stack, resume, dry_run
-        self._destination = ""
+        self._force, self._destination = force, ""
         self._journal: Journal | None = None
         self._cluster: Cluster | None = None
         if ray is not None and not dry_run:
@@ -48,7 +51,14 @@ class Runner:
         elif ray is None and placement is not None:
             warn(f"{option('placement')} does nothing without {option('ray')}.")
 
-    def prepare(self, destination: str, spec: SourceSpec, source: LazyModel) -> None:
+    def prepare(
+        self,
+        destination: str,
+        spec: SourceSpec,
+        source: LazyModel,
+        options: Options | None = None,
+        recipe: Recipe | None = None,
+    ) -> None:
         """Before any long work. Unfinished files are kept beside `destination`, and by its name."""
         if self._dry_run:
             return
@@ -56,7 +66,14 @@ class Runner:
         if self._resume:
             from .resume import journal_for
 
-            self._journal = self._stack.enter_context(journal_for(destination))
+            self._journal = self._stack.enter_context(journal_for(destination, self._force))
+            self._journal.check_arguments(source, options, recipe)
+        elif KeptFolder(destination).has_work and not self._force:
+            raise ExistsError(
+                f"An earlier run left {printable(destination)} unfinished. Pass "
+                f"{option('resume', True)} to go on with it, or {option('force', True)} to start "
+                "afresh."
+            )
         if self._cluster:
             self._cluster.check_nodes(spec, source)
 
@@ -67,7 +84,6 @@ class Runner:
         journal = self._journal
         with journal.writing(layouts, plans, inputs) if journal else writing(layouts) as files:
             yield files
-        # Only now, so that forgetting the option does not cost days of work at once.
         if self._destination and not journal and remove_kept_work(self._destination):
             note(
                 f"The unfinished work of an earlier run with {option('resume', True)} was removed."

@@ -26,7 +26,7 @@ def convert(out):
     """Gives the tensors of the file that a conversion wrote."""
 
     def run(source, target="f32", **options):
-        ggmlq.quantize_file(source, out, target, threads=1, **options)
+        ggmlq.quantize_file(source, out, target, threads=1, **options, force=True)
         return float_tensors(out)
 
     return run

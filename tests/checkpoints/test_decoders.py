@@ -85,7 +85,9 @@ def test_keeping_layers_equals_converting_a_model_of_those(case, changes, layers
     recipe = ggmlq.Recipe("f32", keep_layers=layers)
     ggmlq.quantize_file(save(folder, config, tensors), out, recipe, threads=1)
     actual = settings_of(out), float_tensors(out)
-    ggmlq.quantize_file(save(folder, *with_layers(config, tensors, layers)), out, "f32", threads=1)
+    ggmlq.quantize_file(
+        save(folder, *with_layers(config, tensors, layers)), out, "f32", threads=1, force=True
+    )
     assert actual[0] == settings_of(out)
     assert_close(actual[1], float_tensors(out), 1e-6)
 
@@ -269,7 +271,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(wrapper, case, layout, folder
     for name, values in tensors.items():
         nested[re.sub(r"^model\.", body, name.replace("lm_head.", head))] = values
     save(folder, {"model_type": wrapper, "text_config": config, "vision_config": {}}, nested)
-    report = ggmlq.quantize_file(folder, out, "f32", lora=[lora], threads=1)
+    report = ggmlq.quantize_file(folder, out, "f32", lora=[lora], threads=1, force=True)
     assert_close(float_tensors(out), expected, 2e-6)
     assert settings_of(out) == settings
     assert [notice for notice in report.notices if "Left out: vision_tower." in notice]
@@ -282,7 +284,7 @@ def test_an_adapters_vision_part_is_left_out_and_its_patterns_still_apply(folder
     shapes |= {f"model.visual.qkv.lora_{factor}.weight": (4, 4) for factor in "AB"}
     a, b, *_ = adapter(lora, shapes, alpha_pattern={module: 20}).values()
     base = convert(save(folder, *build("qwen3_5")))["blk.0.ffn_up.weight"]
-    report = ggmlq.quantize_file(folder, out, "f32", lora=[lora])
+    report = ggmlq.quantize_file(folder, out, "f32", lora=[lora], force=True)
     np.testing.assert_allclose(
         float_tensors(out)["blk.0.ffn_up.weight"], base + 5 * b @ a, atol=1e-6
     )

@@ -79,7 +79,7 @@ def test_the_bytes_do_not_depend_on_where_it_lies(published, tmp_path, out, monk
     shutil.copytree(published, cached)
     monkeypatch.chdir(published)
     for source in (cached, ".", f"{published}/"):
-        ggmlq.quantize_file(source, out, "f16")
+        ggmlq.quantize_file(source, out, "f16", force=True)
         assert out.read_bytes() == expected
     assert tmp_path.name.encode() not in expected and b"anne" not in expected
 

@@ -30,7 +30,7 @@ def follow(tmp_path, monkeypatch):
             Path(name).write_text(content)
         commands = [line.split()[1:] for line in re.findall("^ggmlq (?:q|c)\\w+ .*", text, re.M)]
         chosen = [command for command in commands if words in " ".join(command)]
-        assert chosen and [main(command) for command in chosen] == [0] * len(chosen)
+        assert chosen and [main([*command, "--force"]) for command in chosen] == [0] * len(chosen)
 
     return run
 

@@ -181,7 +181,7 @@ def test_usual_targets_copy_mxfp4(target, gpt_oss, folder, out, tmp_path):
     copy = tmp_path / "copy.gguf"
     ggmlq.quantize_file(folder, copy, "copy")
     for source in (folder, copy):
-        report = ggmlq.quantize_file(source, out, target)
+        report = ggmlq.quantize_file(source, out, target, force=True)
         assert raw_tensors(out)[DOWN] == raw_tensors(copy)[DOWN]
         assert types_in(report)["blk.1.attn_q.weight"] != "F32"
         assert types_in(report)["blk.1.ffn_down_exps.bias"] == "F32"
@@ -210,7 +210,7 @@ def test_deepseeks_predictor_is_left_out_with_a_notice(folder, out):
 
 def test_glms_predictor_is_kept_if_it_is_there(folder, out, refused):
     def counts(**options):
-        ggmlq.quantize_file(folder, out, "q8_0", **options)
+        ggmlq.quantize_file(folder, out, "q8_0", **options, force=True)
         return [
             metadata_of(out).get(f"glm4moe.{x}") for x in ("block_count", "nextn_predict_layers")
         ]
@@ -296,7 +296,7 @@ def test_estimates_sizes_and_layer_edits(model_type, folder, out, convert):
         {"ffn_down_exps"} if model_type == "gpt_oss" else set()
     )
 
-    report = ggmlq.quantize_file(folder, out, "350000B")
+    report = ggmlq.quantize_file(folder, out, "350000B", force=True)
     assert 0.95 * 350000 < out.stat().st_size <= 350000
 
     whole, shorter = convert(folder), convert(folder, prune_layers=[0, 1])
@@ -438,7 +438,7 @@ def peak_memory(form, folder, out, experts):
             dtypes |= dict.fromkeys(packed, "U8") | {name: "BF16"}
     sparse_safetensors(folder / "model.safetensors", {n: (dtypes[n], x) for n, x in shapes.items()})
     tracemalloc.start()
-    ggmlq.quantize_file(folder, out, "q8_0", threads=1)
+    ggmlq.quantize_file(folder, out, "q8_0", threads=1, force=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak

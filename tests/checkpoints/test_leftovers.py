@@ -38,7 +38,9 @@ def save(folder, tensors):
 def test_float_weights_overrule_quantization_config(llama, convert, out, method):
     expected = convert(llama)
     edit_json(llama / "config.json", quantization_config={"quant_method": method, "bits": 4})
-    assert warned(ggmlq.quantize_file(llama, out, "f32", strict=True), "quantization_config")
+    assert warned(
+        ggmlq.quantize_file(llama, out, "f32", strict=True, force=True), "quantization_config"
+    )
     assert_close(float_tensors(out), expected)
 
 
@@ -76,7 +78,7 @@ def test_a_value_head_is_left_out(folder, convert, out, prefix):
     expected = convert(folder)
     head = random_tensors({"v_head.summary.weight": (1, 64), "v_head.summary.bias": (1,)})
     save(folder, {prefix + name: values for name, values in tensors.items()} | head)
-    assert "v_head" in ggmlq.quantize_file(folder, out, "f32").notices[0]
+    assert "v_head" in ggmlq.quantize_file(folder, out, "f32", force=True).notices[0]
     assert_close(float_tensors(out), expected)
 
 
@@ -135,9 +137,11 @@ def test_unmerged_factors(folder, refused, base):
 def test_an_adapter_beside_the_weights(llama, convert, out):
     plain = convert(llama)
     adapter(llama, FACTORS)
-    assert warned(ggmlq.quantize_file(llama, out, "f32"), "adapter, which was left out", "lora=")
+    assert warned(
+        ggmlq.quantize_file(llama, out, "f32", force=True), "adapter, which was left out", "lora="
+    )
     assert_close(float_tensors(out), plain)
-    assert not warned(ggmlq.quantize_file(llama, out, "f32", lora=llama), "left out")
+    assert not warned(ggmlq.quantize_file(llama, out, "f32", lora=llama, force=True), "left out")
     assert (float_tensors(out)["blk.0.attn_q.weight"] != plain["blk.0.attn_q.weight"]).any()
 
 
@@ -156,7 +160,9 @@ def test_raw_names_under_an_architecture_that_will_not_load(llama, out, refused,
     path = llama / "model.safetensors"
     refused(words, path, arch=arch, strict=True)
     assert warned(ggmlq.quantize_file(path, out, "q8_0", arch=arch), words)
-    assert not ggmlq.quantize_file(path, out, "q8_0", arch="my-runtime", strict=True).warnings
+    assert not ggmlq.quantize_file(
+        path, out, "q8_0", arch="my-runtime", strict=True, force=True
+    ).warnings
 
 
 def test_a_mapping_with_a_misspelled_architecture(llama, out, refused):
@@ -164,9 +170,11 @@ def test_a_mapping_with_a_misspelled_architecture(llama, out, refused):
     for name in ("llama.", "Llama", "lama"):
         options = {"mapping": mapping | {"architecture": name}}
         refused("'llama' may be meant", llama, strict=True, **options)
-        assert warned(ggmlq.quantize_file(llama, out, "q8_0", **options), f"'{name}'")
+        assert warned(ggmlq.quantize_file(llama, out, "q8_0", **options, force=True), f"'{name}'")
     newer = mapping | {"architecture": "llama9"}
-    assert not ggmlq.quantize_file(llama, out, "q8_0", mapping=newer, strict=True).warnings
+    assert not ggmlq.quantize_file(
+        llama, out, "q8_0", mapping=newer, strict=True, force=True
+    ).warnings
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_bare_file_keeps_its_names_and_quantizes_what_fits(path, out):
     types = {name: tensor.tensor_type.name for name, tensor in written.items()}
     assert types == {"to_q": "Q4_K", "narrow": "Q5_0", "conv.weight": "F32", "bias": "F32"}
     assert np.array_equal(written["to_q"].data, ggmlq.quantize_array(tensors["to_q"], "q4_k"))
-    assert "arch=" in ggmlq.quantize_file(path, out, "q8_0").warnings[0]
+    assert "arch=" in ggmlq.quantize_file(path, out, "q8_0", force=True).warnings[0]
 
 
 @pytest.mark.parametrize("dtype", FP8)

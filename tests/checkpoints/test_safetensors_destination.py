@@ -52,7 +52,7 @@ def test_every_family_comes_back_as_it_was(case, folder, dest, out):
     assert config_beside(dest) == config_beside(folder / "model.safetensors")
 
     ggmlq.quantize_file(folder, out, "f32")
-    ggmlq.quantize_file(out, folder / "model.safetensors", "f32")
+    ggmlq.quantize_file(out, folder / "model.safetensors", "f32", force=True)
     assert_close(float_tensors(folder), float_tensors(out), 1e-6)
     if case not in ("gpt2", "bert", "roberta"):  # stored without a prefix, and with a pooler
         assert load_file(folder / "model.safetensors").keys() == source.keys()
@@ -71,7 +71,7 @@ def test_a_quantized_target_gives_the_weights_of_its_gguf(case, folder, dest, ou
     assert (tmp_path / "again.safetensors").read_bytes() == dest.read_bytes()
     dest.replace(folder / dest.name)
     assert_close(float_tensors(folder), float_tensors(out))
-    ggmlq.quantize_file(out, folder / dest.name, "copy")  # decoding needs no permission
+    ggmlq.quantize_file(out, folder / dest.name, "copy", force=True)  # decoding needs no permission
     assert_close(float_tensors(folder), float_tensors(out))
     with pytest.raises(ggmlq.GgmlqError, match="already quantized"):
         ggmlq.quantize_file(out, dest, "q4_0")
@@ -103,7 +103,9 @@ def test_a_smaller_model_gets_its_config(llama, dest, out, tmp_path):
     assert all(f"{key} = {size}" in from_gguf.notices[-1] for key, size in sizes.items())
     assert_close(load_file(tmp_path / "other.safetensors"), load_file(dest))
     assert warned(
-        ggmlq.quantize_file(llama, dest, "f32"), "left as it is", "intermediate_size = 96"
+        ggmlq.quantize_file(llama, dest, "f32", force=True),
+        "left as it is",
+        "intermediate_size = 96",
     )
 
 
@@ -140,7 +142,7 @@ def test_refusals_and_dry_runs_write_nothing(llama, dest, tmp_path):
     with pytest.raises(ggmlq.GgmlqError, match="for GGUF only"):
         ggmlq.quantize_file(llama, dest, "f32", split_max_size="1M")
     with pytest.raises(ggmlq.GgmlqError, match="same file as a source"):
-        ggmlq.quantize_file(llama, llama / dest.name, "f32")
+        ggmlq.quantize_file(llama, llama / dest.name, "f32", force=True)
     planned = ggmlq.quantize_file(llama, dest, "q8_0", dry_run=True)
     assert not list(dest.parent.iterdir())
     assert planned.nbytes == ggmlq.quantize_file(llama, dest, "q8_0").nbytes

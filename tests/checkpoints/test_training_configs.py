@@ -23,7 +23,7 @@ def deepspeed(*groups, shared=None, **sections):
 @pytest.fixture
 def run(out):
     def quantized_types_and_notices(source, config, **options):
-        report = ggmlq.quantize_file(source, out, config, **options)
+        report = ggmlq.quantize_file(source, out, config, **options, force=True)
         types = {t.name.removesuffix(".weight"): t.qtype.name for t in report.tensors}
         return {name: t for name, t in types.items() if t != "F32"}, "\n".join(report.notices)
 

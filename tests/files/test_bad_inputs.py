@@ -125,7 +125,7 @@ def test_rows_of_288_fall_back_and_the_report_says_so():
 def test_rows_that_fit_no_block_stay_float(columns, options):
     x = weights(32, columns)
     for target in ("q4_0", "q4_k_m", "iq2_xs", "mxfp4_moe", "q1_0"):
-        quantize_file(write_one(x), "out.gguf", target, **options)
+        quantize_file(write_one(x), "out.gguf", target, **options, force=True)
         assert raw_tensors("out.gguf") == {NAME: x.tobytes()}
 
 
@@ -184,7 +184,7 @@ def test_links_modes_and_special_files(model):
         quantize_file(model, "to-source.gguf", "q4_0")
     Path("real.gguf").touch(0o600)
     os.symlink("real.gguf", "link.gguf")
-    report = quantize_file(model, "link.gguf", "q4_0")
+    report = quantize_file(model, "link.gguf", "q4_0", force=True)
     status = os.stat("real.gguf")
     assert os.path.islink("link.gguf")
     assert (status.st_size, status.st_mode & 0o777) == (report.nbytes, 0o600)
@@ -221,7 +221,7 @@ def test_space_is_checked_before_any_work(model, monkeypatch):
         quantize_file(model, "out.gguf", "q4_0", progress=no_work)
     for usage in (real._replace(free=needed), real._replace(total=0, free=0)):
         monkeypatch.setattr(shutil, "disk_usage", lambda folder, usage=usage: usage)
-        assert quantize_file(model, "out.gguf", "q4_0").nbytes == needed
+        assert quantize_file(model, "out.gguf", "q4_0", force=True).nbytes == needed
 
 
 def test_quantized_source(model):
@@ -232,7 +232,7 @@ def test_quantized_source(model):
     quantize_file("q8.gguf", "out.gguf", "q8_0")
     assert contents(".")["out.gguf"] == contents(".")["q8.gguf"]
     for target in ("f32", "f16", "bf16", "q4_1"):
-        quantize_file("q8.gguf", "out.gguf", target, allow_requantize=True)
+        quantize_file("q8.gguf", "out.gguf", target, allow_requantize=True, force=True)
         assert raw_tensors("out.gguf")[NAME] == encoded(float_tensors("q8.gguf")[NAME], target)
 
 

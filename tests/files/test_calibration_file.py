@@ -20,7 +20,9 @@ def prepared(tensors, metadata, **options):
 
 
 def quantized(target, **options):
-    quantize_file("in.gguf", "out.gguf", target, imatrix="in.imatrix", pure=True, **options)
+    quantize_file(
+        "in.gguf", "out.gguf", target, imatrix="in.imatrix", pure=True, **options, force=True
+    )
     return raw_tensors("out.gguf")
 
 

@@ -76,6 +76,7 @@ def test_every_flag_is_a_keyword_and_the_reverse(cli):
         "quiet",
         "verbose",
         "max-buffer-size",
+        "no-lora",
     }
     parameters = inspect.signature(quantize_file).parameters.values()
     keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"progress"}
@@ -117,9 +118,9 @@ def test_version_and_help_do_not_load_numpy(cli):
 def test_quiet_prints_only_warnings_and_the_library_prints_nothing(cli, capsys):
     write_gguf("in.gguf", {"a.weight": weights(2, 32)})
     assert cli("quantize in.gguf out.gguf q4_0 --quiet") == (0, "", "")
-    status, out, err = cli("quantize in.gguf out.gguf q4_k --quiet")
+    status, out, err = cli("quantize in.gguf out.gguf q4_k --quiet", "--force")
     assert (status, out) == (0, "") and err.startswith("ggmlq: warning: Fallback")
-    assert quantize_file("in.gguf", "out.gguf", "q4_k").warnings
+    assert quantize_file("in.gguf", "out.gguf", "q4_k", force=True).warnings
     assert capsys.readouterr() == ("", "")
 
 
@@ -127,7 +128,7 @@ def test_report_starts_with_a_summary_and_shows_each_tensor_on_request(cli, mode
     out = cli("quantize in.gguf out.gguf q4_0").out
     assert out.startswith("Wrote out.gguf (Q4_0) in ") and "blk." not in out
     assert all(word in out for word in ("bits per weight", "relative RMSE", "base type"))
-    out = cli("quantize in.gguf out.gguf q4_0 --verbose").out
+    out = cli("quantize in.gguf out.gguf q4_0 --verbose", "--force").out
     assert re.search(r"^blk.3.attn_q.weight +8x256 +Q4_0 +\d\.\d\d% +[▁-█]{16}$", out, re.M)
 
 
@@ -207,7 +208,7 @@ def test_json_fields_of_quantize(cli, model):
         "qtype": "Q4_0", "source_nbytes": 8192, "nbytes": 2304, "reason": "base type",
         "fallback_from": None, "importance": None,
     }  # fmt: skip
-    same = quantize_file(model, "out.gguf", "q4_0").to_dict()
+    same = quantize_file(model, "out.gguf", "q4_0", force=True).to_dict()
     assert same | {"seconds": 0, "tensors": 0} == report | {"seconds": 0, "tensors": 0}
 
 

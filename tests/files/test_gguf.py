@@ -176,7 +176,7 @@ def test_wrong_shards_are_named(shards):
     with refused("same file as a source"):
         quantize_file(shards[0], "in.gguf", "q8_0", keep_split=True)
     with refused(shards[2], "same file as a source"):
-        quantize_file(shards[0], shards[2], "q8_0")
+        quantize_file(shards[0], shards[2], "q8_0", force=True)
     Path("renamed.gguf").write_bytes(shards[0].read_bytes())
     with refused("renamed.gguf", "must end in -00001-of-00003.gguf"):
         open_model("renamed.gguf")

@@ -64,7 +64,7 @@ def test_bark_matches_its_own_quantizer(case):
 def test_only_the_selected_tensors_and_the_ftype_change(dialect, qtype, ftype):
     expected = expected_bytes(dialect, *write(dialect), qtype, 2000 + ftype)
     for target in (qtype, ftype, QType(qtype)):
-        assert quantize_file(SOURCE, RESULT, target).format == dialect
+        assert quantize_file(SOURCE, RESULT, target, force=True).format == dialect
         assert RESULT.read_bytes() == expected
     with open_model(RESULT) as model:
         assert model.format == dialect
@@ -104,7 +104,7 @@ def test_float32_whisper_gets_f16_convolutions():
     report = quantize_file(SOURCE, RESULT, "q5_0")
     assert [types_in(report)[f"encoder.conv{n}.weight"] for n in (1, 2)] == ["F16", "F16"]
     assert report.warnings == ()
-    report = quantize_file(SOURCE, RESULT, "q5_0", exclude="conv1")
+    report = quantize_file(SOURCE, RESULT, "q5_0", exclude="conv1", force=True)
     assert [types_in(report)[f"encoder.conv{n}.weight"] for n in (1, 2)] == ["F32", "F16"]
     assert warned(report, "will refuse", "encoder.conv1.weight")
 
@@ -165,7 +165,10 @@ def test_quantized_source():
     quantize_file("q8.bin", RESULT, "q8_0")
     assert RESULT.read_bytes() == Path("q8.bin").read_bytes()
     assert (
-        "Q4_0" in types_in(quantize_file("q8.bin", RESULT, "q4_0", allow_requantize=True)).values()
+        "Q4_0"
+        in types_in(
+            quantize_file("q8.bin", RESULT, "q4_0", allow_requantize=True, force=True)
+        ).values()
     )
 
 

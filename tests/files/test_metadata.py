@@ -63,7 +63,9 @@ def test_plain_overrides_suit_their_keys():
     stored = metadata_of("out.gguf")
     assert [type(stored[key]) for key in given] == [float, float, int]
     with refused("general.tags", "metadata="):
-        ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", override_kv={"general.tags": ["a"]})
+        ggmlq.quantize_file(
+            "in.gguf", "out.gguf", "q8_0", override_kv={"general.tags": ["a"]}, force=True
+        )
 
 
 def test_null_removes_and_override_kv_wins():
@@ -114,7 +116,7 @@ def test_no_folder_is_recorded(tmp_path):
     sums = {"blk.0.ffn_up.weight.in_sum2": weights(256, dtype="f4") ** 2}
     sums["blk.0.ffn_up.weight.counts"] = weights(1, dtype="f4") ** 2
     write_gguf(tmp_path / "own.imatrix", sums, {"imatrix.datasets": ["/home/anne/wiki.txt"]})
-    ggmlq.quantize_file("in.gguf", "out.gguf", "q4_k", imatrix=tmp_path / "own.imatrix")
+    ggmlq.quantize_file("in.gguf", "out.gguf", "q4_k", imatrix=tmp_path / "own.imatrix", force=True)
     keys = metadata_of("out.gguf")
     assert keys["quantize.imatrix.file"] == "own.imatrix"
     assert keys["quantize.imatrix.dataset"] == "wiki.txt"

@@ -199,7 +199,7 @@ def test_every_tensor_that_lacks_an_entry_is_listed(model, imatrix, preset):
 
 def test_the_estimate_is_the_default_for_searched_types_only(tensors, model):
     def run(target, **options):
-        report = quantize_file(model, "out.gguf", target, **options)
+        report = quantize_file(model, "out.gguf", target, **options, force=True)
         is_plain = raw_tensors("out.gguf")[QUERY] == encoded(
             tensors[QUERY], target, effort=report.effort
         )

@@ -78,5 +78,5 @@ def test_several_plans_in_one_pass_have_the_bytes_of_single_runs(model, imatrix)
         with writing([layout for plan in plans for layout in plan.layouts]) as files:
             run_plans(plans, inputs, files, threads=3)
     for target in targets:
-        quantize_file(model, "single.gguf", target, imatrix=imatrix)
+        quantize_file(model, "single.gguf", target, imatrix=imatrix, force=True)
         assert Path(target).read_bytes() == Path("single.gguf").read_bytes()

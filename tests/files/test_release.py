@@ -60,7 +60,7 @@ def test_each_file_has_quantizes_bytes_and_a_conventional_name(named, imatrix):
     report = release_model(named, "out", [*targets, "Q4_K_M", "5.5bpw"], **options)
     paths = {file.target: Path(file.paths[0]) for file in report.files}
     for target, label in targets.items():
-        quantize_file(named, "alone.gguf", target, **options)
+        quantize_file(named, "alone.gguf", target, **options, force=True)
         assert paths[label].read_bytes() == Path("alone.gguf").read_bytes()
     sized = paths["5.5bpw"].name
     assert sized.removeprefix("Tiny-1M-5.5bpw-").startswith(("Q", "IQ")) and models() == [

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ggmlq import quantize_file, release_model
+from ggmlq.containers.kept_folder import KeptFolder
 from ggmlq.containers.output_file import OutputFile
 from ggmlq.measuring import child
 from ggmlq.run import resume, resume_state
@@ -23,7 +24,8 @@ def kill(done, total):
     if done > total * 0.7:
         os.kill(os.getpid(), 9)
 resume._SECONDS_BETWEEN_SAVES = 0
-ggmlq.quantize_file("in.gguf", "out.gguf", "q4_k_m", resume=True, progress=kill, threads=1)
+ggmlq.quantize_file("in.gguf", "out.gguf", "q4_k_m", resume=True, progress=kill, force=True,
+                    threads=1)
 """
 
 
@@ -50,7 +52,7 @@ def assert_finishes(*, resumed, **options):
     assert (counts[0] > 0.4, counts[-1]) == (resumed, 1)
     assert not list(Path().glob(".*"))
     written = contents(".")
-    plain = run(**options | {"resume": False})
+    plain = run(**options | {"resume": False, "force": True})
     assert contents(".") == written and report.to_dict()["tensors"] == plain.to_dict()["tensors"]
     return report
 
@@ -75,7 +77,7 @@ def test_after_sigkill_only_what_was_synced_counts(model):
     partial[end - 512 : end] = b"\xff" * 512  # as a power cut may leave it
     (folder / "0.tmp").write_bytes(partial)
     assert claimed
-    assert_finishes(resumed=True)
+    assert_finishes(resumed=True, force=True)
 
 
 def test_work_whose_sync_failed_is_never_claimed(model, monkeypatch):
@@ -92,11 +94,17 @@ def test_work_whose_sync_failed_is_never_claimed(model, monkeypatch):
     assert_finishes(resumed=False)
 
 
-def test_a_change_starts_afresh_and_says_why(model, tensors, imatrix, monkeypatch):
+def test_a_change_is_refused_by_name_unless_forced(model, tensors, imatrix, monkeypatch):
     def check(reason, change=lambda: None, **options):
-        stopped(imatrix=imatrix)
+        folder = stopped(imatrix=imatrix, force=True)
+        work = contents(folder)
         change()
-        assert warned(assert_finishes(resumed=False, imatrix=imatrix, **options), reason)
+        with refused(reason, "force=True"):
+            run(imatrix=imatrix, **options)
+        assert contents(folder) == work
+        report = assert_finishes(resumed=False, imatrix=imatrix, force=True, **options)
+        assert warned(report, reason)
+        os.unlink("out.gguf")
 
     def other_weights_with_the_same_time():
         older = os.stat(model)
@@ -104,9 +112,9 @@ def test_a_change_starts_afresh_and_says_why(model, tensors, imatrix, monkeypatc
         builders.write_gguf(model, changed, builders.transformer(layers=4)[1])
         os.utime(model, ns=(older.st_atime_ns, older.st_mtime_ns))
 
-    check("options", effort="fast")
-    check("options", target="q5_k_m")
-    check("options", override_kv={"general.name": "Other"})
+    check("effort", effort="fast")
+    check("target", target="q5_k_m")
+    check("override_kv", override_kv={"general.name": "Other"})
     check("source", lambda: os.utime(model, (1, 1)))
     check("source", other_weights_with_the_same_time)
     check("imatrix", lambda: os.utime(imatrix, (1, 1)))
@@ -121,7 +129,6 @@ def with_tensors(state, tensors):
 @pytest.mark.parametrize(
     ("reason", "damage"),
     [
-        ("format", lambda state: state | {"version": 2}),
         ("damaged", lambda state: []),
         ("damaged", lambda state: state | {"tensors": state["tensors"][1:]}),
         ("damaged", lambda state: with_tensors(state, [[999, 1, state["tensors"][0][2]]])),
@@ -134,6 +141,19 @@ def test_a_bad_state_starts_afresh(model, reason, damage):
     assert warned(assert_finishes(resumed=False), "afresh", reason)
 
 
+def test_a_later_format_is_kept(model):
+    path = stopped() / "state.json"
+    path.write_text('{"version": 2}')
+    with refused("format", "force=True"):
+        run()
+    assert path.read_text() == '{"version": 2}'
+
+
+def test_another_spelling_of_the_target_resumes(model):
+    stopped()
+    assert_finishes(resumed=True, target="Q4KM")
+
+
 def test_a_cut_off_file_starts_afresh(model):
     os.truncate(stopped() / "0.tmp", 100)
     assert warned(assert_finishes(resumed=False), "cut off")
@@ -144,20 +164,22 @@ def test_two_runs_never_share(model):
         if done == total:
             with refused("Another run"):
                 run()
-            run("q8_0", resume=False)
+            run("q8_0", resume=False, force=True)
 
-    run(progress=second_run)
+    run(progress=second_run, force=True)
     written = contents(".")
-    run(resume=False)
+    run(resume=False, force=True)
     assert contents(".") == written
 
 
-def test_a_plain_run_removes_the_work_only_when_it_has_finished(model, cli):
+def test_a_plain_run_needs_force_and_removes_the_work_only_when_it_has_finished(model, cli):
     folder = stopped()
-    stopped(resume=False)
+    with refused("resume=True", "force=True"):
+        run(resume=False)
+    stopped(resume=False, force=True)
     assert cli("quantize in.gguf out.gguf q4_k_m --dry-run --resume").status == 0
     assert (folder / "state.json").exists()
-    assert "--resume was removed" in cli("quantize in.gguf out.gguf q4_k_m").err
+    assert "--resume was removed" in cli("quantize in.gguf out.gguf q4_k_m --force").err
     assert not folder.exists()
 
 
@@ -167,7 +189,7 @@ def test_the_space_that_is_held_counts_as_free(model, monkeypatch):
     usage = namedtuple("Usage", "total free")(10**9, size * 3 // 4)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     with refused("space"):
-        run(resume=False)
+        run(resume=False, force=True)
     assert run().nbytes == size
 
 
@@ -186,3 +208,14 @@ def test_a_release(model, imatrix, cli, monkeypatch):
 def test_a_safetensors_destination_is_refused(model):
     with refused("resume", "safetensors"):
         quantize_file(model, "out.safetensors", "q8_0", resume=True)
+
+
+def test_the_state_of_release_0_1_0_opens(monkeypatch):
+    builders.write_gguf("in.gguf", *builders.transformer(layers=3, width=32, rows=2))
+    os.utime("in.gguf", (1, 1))
+    shutil.copytree(Path(__file__).parent / "released/resume", KeptFolder("out.gguf").path)
+    monkeypatch.setattr(resume, "__version__", "0.2.0")
+    with refused("version has changed"):
+        run("q8_0")
+    monkeypatch.setattr(resume, "__version__", "0.1.0")
+    assert_finishes(resumed=True, target="q8_0")

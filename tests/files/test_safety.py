@@ -34,7 +34,7 @@ def experts():
 
 
 def output_of(run, name="out.gguf", **options):
-    quantize_file(destination=name, **run | options)
+    quantize_file(destination=name, **run | options, force=True)
     return Path(name).read_bytes()
 
 
@@ -148,7 +148,7 @@ def test_a_failure_at_any_call_leaves_the_old_files_or_the_new(
         with monkeypatch.context() as patch:
             failed = fail_call(patch, call, number, error)
             try:
-                quantize_file("in.gguf", "out.gguf", "q8_0", threads=1, **options)
+                quantize_file("in.gguf", "out.gguf", "q8_0", threads=1, **options, force=True)
             except OSError as raised:
                 assert raised.filename in outputs and contents(".") == old
             except KeyboardInterrupt:
@@ -167,7 +167,7 @@ def test_shards_come_back_where_there_are_no_hard_links(model, monkeypatch):
     fail_call(monkeypatch, "link", 0, OSError(errno.EPERM, "no links"))
     fail_call(monkeypatch, "replace", 2, OSError(errno.EIO, "injected"))
     with refused("injected", error=OSError):
-        quantize_file(model, "out.gguf", "iq4_nl", split_max_size="20K", pure=True)
+        quantize_file(model, "out.gguf", "iq4_nl", split_max_size="20K", pure=True, force=True)
 
 
 def test_an_error_in_the_progress_function_stops_the_run(model):
@@ -186,7 +186,7 @@ def signalling(*arguments):
         os.kill(os.getpid(), int(sys.argv[1]))
     return write(*arguments)
 os.pwrite = signalling
-sys.exit(main(["quantize", "in.gguf", "out.gguf", "q4_0", "2"]))
+sys.exit(main(["quantize", "in.gguf", "out.gguf", "q4_0", "2", "--force"]))
 """
 
 
@@ -200,7 +200,7 @@ def test_signals_part_way(model, name):
     assert (done.returncode, done.stderr) == expected
     assert before.items() <= contents(".").items()
     assert len(contents(".")) == len(before) + (name == "SIGKILL")
-    quantize_file(model, "out.gguf", "q8_0")
+    quantize_file(model, "out.gguf", "q8_0", force=True)
     assert contents(".").keys() == before.keys()
 
 
@@ -208,7 +208,7 @@ def test_signals_part_way(model, name):
 def test_signal_handlers_are_left_as_they_were(model):
     for handler in (signal.SIG_DFL, lambda *arguments: None):
         original = signal.signal(signal.SIGTERM, handler)
-        quantize_file(model, "out.gguf", "q4_0")
+        quantize_file(model, "out.gguf", "q4_0", force=True)
         assert signal.signal(signal.SIGTERM, original) == handler
 
 
@@ -239,7 +239,8 @@ def test_a_tensor_of_over_2_to_the_31_weights_in_flat_memory():
         file.seek(-32 - edge[1].nbytes, os.SEEK_END)
         file.write(edge[1].tobytes())
     write_gguf("small.gguf", {"a.weight": Stored((4096, 4096), QType.F16)})
-    code = "ggmlq.quantize_file(sys.argv[1], 'out.gguf', 'q1_0', threads=2); print(kib('VmHWM'))"
+    code = "ggmlq.quantize_file(sys.argv[1], 'out.gguf', 'q1_0', threads=2, force=True)\n"
+    code += "print(kib('VmHWM'))"
     try:
         small, huge = (int(run_python(code, name).stdout) for name in ("small.gguf", "huge.gguf"))
         assert huge < min(small + 16 * 1024, 128 * 1024)

@@ -41,7 +41,8 @@ def test_a_target_in_the_destinations_place(cli, model):
         assert status == 1 and "order is swapped" in err
     assert "order is swapped" in cli("quantize in.gguf recipe.toml old.gguf").err
     status, _, err = cli("quantize in.gguf q4_k_m q8_0")
-    assert status == 0 and "'q4_k_m' was taken as the destination" in err and "release" in err
+    assert status == 1 and "both targets" in err and "release" in err
+    assert not os.path.exists("q4_k_m") and cli("quantize in.gguf ./q4_k_m q8_0").status == 0
     status, _, err = cli("quantize in.gguf q4_k_m q5_k_m q8_0")
     assert status == 2 and "release" in err
 
@@ -82,26 +83,9 @@ def test_a_size_for_a_legacy_file_gives_the_best_type_that_fits(whisper):
         plan(whisper, f"{sizes['Q2_K'] - 1}B")
 
 
-@pytest.mark.parametrize("flags", ["", "--split-max-size 30K"])
-def test_a_destination_that_exists(cli, model, flags):
-    assert cli("quantize in.gguf out.gguf q4_0 --no-clobber", flags).err == ""
-    before = contents(".")
-    status, _, err = cli("quantize in.gguf out.gguf iq4_nl --pure --no-clobber", flags)
-    assert status == 1 and "exists" in err and contents(".") == before
-    status, _, err = cli("quantize in.gguf out.gguf q4_0", flags)
-    assert status == 0 and "was replaced; --no-clobber" in err
-
-
-def test_a_file_that_appears_during_the_run_is_kept_too(model):
-    with pytest.raises(FileExistsError):
-        quantize_file(
-            model, "out.gguf", "q4_0", no_clobber=True, progress=lambda *_: Path("out.gguf").touch()
-        )
-    assert contents(".")["out.gguf"] == b"" and len(contents(".")) == 2
-
-
 def test_a_legacy_file_that_is_named_as_a_gguf(whisper):
-    assert warned(quantize_file(whisper, "out.gguf", "q8_0"), "out.gguf", "legacy")
+    with refused("out.gguf", "legacy", ".bin"):
+        quantize_file(whisper, "out.gguf", "q8_0")
     assert not warned(quantize_file(whisper, "out.bin", "q8_0"), "legacy")
 
 
@@ -155,11 +139,11 @@ def test_leftovers_go_but_a_live_runs_files_stay(model):
 def test_a_file_that_is_not_sized_first_has_the_same_bytes(model, whisper, monkeypatch):
     write_gguf("padded.gguf", {"a.weight": np.ones((3, 32), np.float16)})
     for source in (model, whisper, "padded.gguf"):
-        quantize_file(source, "sized", "q4_0")
+        quantize_file(source, "sized", "q4_0", force=True)
         with monkeypatch.context() as patch:
             patch.setattr(output_file, "_SIZED_FIRST", False)
             patch.delattr(os, "ftruncate")
-            quantize_file(source, "grown", "q4_0", threads=3)
+            quantize_file(source, "grown", "q4_0", threads=3, force=True)
         assert contents(".")["grown"] == contents(".")["sized"]
 
 
