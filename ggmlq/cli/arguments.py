@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from .. import __version__
+import ggmlq
 
 _QUANTIZE_USAGE = "ggmlq quantize SOURCE [DESTINATION] TARGET [THREADS] [options]"
 _QUANTIZE_DESCRIPTION = """\
@@ -189,7 +189,7 @@ def _define_calibrate(parser: argparse.ArgumentParser) -> None:
         "--text",
         metavar="FILE",
         action="append",
-        help="read this text (repeatable); by default the model writes its own",
+        help="a text, or chats as .json or .jsonl (repeatable); by default the model writes its own",
     )
     _add_running_flags(parser, 32768)
 
@@ -198,7 +198,7 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("original", metavar="ORIGINAL", help="a text model, as for quantize")
     parser.add_argument("quantized", metavar="QUANTIZED", nargs="+", help="files made from it")
     parser.add_argument(
-        "--text", metavar="FILE", help="read this text; by default the original writes one"
+        "--text", metavar="FILE", help="a text, or chats as .json or .jsonl; by default ggmlq's own"
     )
     parser.add_argument("--plot", metavar="FILE", help="draw KLD against size (PNG, SVG or PDF)")
     _add_running_flags(parser, 8192)
@@ -252,6 +252,11 @@ _COMMANDS = {
 }
 
 
+def _version(argv: Sequence[str]) -> str:
+    """In a clone it comes from git, which no other command should wait for."""
+    return f"ggmlq {ggmlq.__version__}" if "--version" in argv else ""
+
+
 def parse_arguments(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     parser = argparse.ArgumentParser(
         prog="ggmlq",
@@ -259,7 +264,7 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
         epilog="For example: ggmlq quantize model-f16.gguf model.gguf q4_k_m",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"ggmlq {__version__}")
+    parser.add_argument("--version", action="version", version=_version(argv))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (summary, define) in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
