@@ -1,4 +1,4 @@
-"""Small image and video models: Flux under its authors' names, and five built by diffusers."""
+"""Small image and video models: Flux under its authors' names, and six built by diffusers."""
 
 import numpy as np
 
@@ -113,6 +113,18 @@ def _qwen_image(diffusers, torch):
     }
 
 
+def _z_image(diffusers, torch):
+    model = diffusers.ZImageTransformer2DModel(
+        dim=256, n_layers=2, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=256
+    )
+    return model, {
+        "x": [torch.randn(16, 1, 8, 8)],
+        "t": torch.tensor([0.5]),
+        "cap_feats": [torch.randn(8, 256)],
+    }
+
+
 _DIFFUSERS_BUILDERS = {
-    "flux": _flux, "sd3": _sd3, "sdxl": _sdxl, "wan": _wan, "qwen_image": _qwen_image
+    "flux": _flux, "sd3": _sd3, "sdxl": _sdxl, "wan": _wan, "qwen_image": _qwen_image,
+    "lumina2": _z_image,
 }  # fmt: skip

@@ -12,7 +12,7 @@ from . import torch_zip
 from .entry import BITS, Entry
 from .input_file import Cursor, InputFile
 from .torch_pickle import read_pickle
-from .torch_tensors import ALLOWED_NAMES, Storage, View, find_views, read_storage
+from .torch_tensors import Storage, View, find_views, read_storage
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -36,7 +36,7 @@ def _open_zip(file: InputFile) -> tuple[object, Locate]:
             raise file.error("is big-endian; load and save it with torch on a little-endian CPU")
     offset, size = archive.span("data.pkl")
     cursor = Cursor(file, offset)
-    root = read_pickle(cursor, ALLOWED_NAMES).value
+    root = read_pickle(cursor).value
     if cursor.position > offset + size:
         raise file.error("is corrupt: its pickle has no end. Download or copy it again")
     return root, lambda key: archive.span(f"data/{key}")
@@ -44,17 +44,17 @@ def _open_zip(file: InputFile) -> tuple[object, Locate]:
 
 def _open_old_form(file: InputFile) -> tuple[object, Locate]:
     cursor = Cursor(file)
-    magic = read_pickle(cursor, ALLOWED_NAMES).value
+    magic = read_pickle(cursor).value
     if type(magic) is not int or magic != _OLD_MAGIC:
         raise file.error("is a pickle that torch.save did not write; save the weights with it")
-    read_pickle(cursor, ())  # the version
-    read_pickle(cursor, ())  # the machine's byte order; the data is little-endian regardless
-    root, references = read_pickle(cursor, ALLOWED_NAMES)
+    read_pickle(cursor)  # the version
+    read_pickle(cursor)  # the machine's byte order; the data is little-endian regardless
+    root, references = read_pickle(cursor)
     storages: dict[str, Storage] = {}
     for reference in references:
         storage = read_storage(file, reference)[0]
         storages.setdefault(storage.key, storage)
-    keys = read_pickle(cursor, ()).value
+    keys = read_pickle(cursor).value
     is_texts = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     if not is_texts or len(keys) != len(storages) or set(keys) != storages.keys():
         raise file.error("is corrupt: its list of storages is not that of its tensors")

@@ -5,8 +5,7 @@ nested objects and allocates whatever a length asks for.
 """
 
 import struct
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import BadValueError, quoted
@@ -28,6 +27,7 @@ class Call:
 
     name: str
     arguments: tuple[Any, ...]
+    state: list[Any] = field(default_factory=list)  # what the result would then be given
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,14 +54,14 @@ _SHORT_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
 _MAX_NAME_BYTES = 256
 
 
-def read_pickle(cursor: Cursor, allowed: Collection[str]) -> Pickle:
-    """Sets come back as lists, and every dictionary's keys as strings."""
-    return _Reader(cursor, {_ORDERED_DICT, *allowed}).run()
+def read_pickle(cursor: Cursor) -> Pickle:
+    """Sets come back as lists, objects as calls, and every dictionary's keys as strings."""
+    return _Reader(cursor).run()
 
 
 class _Reader:
-    def __init__(self, cursor: Cursor, allowed: set[str]) -> None:
-        self._cursor, self._allowed = cursor, allowed
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
         self._stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -130,13 +130,18 @@ class _Reader:
             self._stack = []
         elif opcode in (b"a", b"e", b"\x90"):  # APPEND, APPENDS, ADDITEMS
             items = self._pop(1) if opcode == b"a" else self._pop_to_mark()
-            self._top(list).extend(items)
+            self._filled(list).extend(items)
         elif opcode in (b"s", b"u"):  # SETITEM, SETITEMS
             items = self._pop(2) if opcode == b"s" else self._pop_to_mark()
-            self._set_items(self._top(dict), items)
-        elif opcode == b"b":  # BUILD: a state_dict's attributes, which hold no weights
+            self._set_items(self._filled(dict), items)
+        elif opcode == b"b":  # BUILD; a state_dict's own attributes hold no weights
+            state = self._pop(1)
+            if not isinstance(self._top(object), dict):
+                self._top(Call).state.extend(state)
+        elif opcode == b"0":  # POP
             self._pop(1)
-            self._top(dict)
+        elif opcode == b"1":  # POP_MARK
+            self._pop_to_mark()
         elif opcode == b"\x80":  # PROTO
             self._cursor.bounded(self._integer("B"), 5, "the pickle's protocol")
         elif opcode == b"\x95":  # FRAME
@@ -158,16 +163,20 @@ class _Reader:
         if opcode == b"\x91":  # FROZENSET
             return self._pop_to_mark()
         if opcode == b"Q":  # BINPERSID
-            self._references.append(Reference(self._pop(1)[0]))
+            match fields := self._pop(1)[0]:
+                case ("module", Name() as kind, *_):  # a model's class, with its source code
+                    return kind
+            self._references.append(Reference(fields))
             return self._references[-1]
-        if opcode == b"R":  # REDUCE
+        if opcode in (b"R", b"\x81"):  # REDUCE, NEWOBJ
             return self._call(*self._pop(2))
+        if opcode == b"\x92":  # NEWOBJ_EX
+            kind, *arguments = self._pop(3)
+            return self._call(kind, tuple(arguments))
         if opcode == b"\x93":  # STACK_GLOBAL
             return self._name(*self._pop(2))
-        if opcode in (b"c", b"i"):  # GLOBAL; and INST, for the sake of saying what it names
-            name = self._name(self._line(), self._line())
-            if opcode == b"c":
-                return name
+        if opcode == b"c":  # GLOBAL
+            return self._name(self._line(), self._line())
         raise self._corrupt(f"has the opcode 0x{opcode.hex()}, which torch.save does not write")
 
     def _pop(self, count: int) -> list[Any]:
@@ -188,6 +197,13 @@ class _Reader:
             raise self._corrupt(f"changes what is no {kind.__name__}")
         return self._stack[-1]
 
+    def _filled(self, kind: type) -> Any:
+        """The list or dictionary that is being filled; an object may be a kind of either."""
+        if isinstance(top := self._top(object), Call):
+            top.state.append(kind())
+            return top.state[-1]
+        return self._top(kind)
+
     def _set_items(self, dictionary: dict[str, Any], items: list[Any]) -> None:
         if len(items) % 2:
             raise self._corrupt("has a key without a value")
@@ -201,16 +217,11 @@ class _Reader:
     def _name(self, module: Any, attribute: Any) -> Name:
         if not (isinstance(module, str) and isinstance(attribute, str)):
             raise self._corrupt("has a name that is no text")
-        text = f"{module}.{attribute}"
-        if text not in self._allowed:
-            raise self._cursor.file.error(
-                f"is a pickle that names {quoted(text)}, which is neither a plain tensor nor a "
-                "container, so it is not read and nothing in it was run. If you trust the file, "
-                "load it with torch and save its state_dict alone, or as safetensors"
-            )
-        return Name(text)
+        return Name(f"{module[:_MAX_NAME_BYTES]}.{attribute[:_MAX_NAME_BYTES]}")
 
     def _call(self, function: Any, arguments: Any) -> Any:
+        if isinstance(function, Call):  # such as a method that getattr would find
+            return Call("a method", (function, arguments))
         if not (isinstance(function, Name) and isinstance(arguments, tuple)):
             raise self._corrupt("calls what is no function")
         if function.text != _ORDERED_DICT:

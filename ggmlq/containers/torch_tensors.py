@@ -1,7 +1,8 @@
 """From the calls in torch.save's pickle to named views of storages."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +41,14 @@ _PLAIN_VALUES = (
     "__builtin__.set", "__builtin__.frozenset", "__builtin__.bytes", "builtins.set",
     "builtins.frozenset", "_codecs.encode",  # the last is how protocol 2 spells bytes
 )  # fmt: skip
-ALLOWED_NAMES = frozenset((*_STORAGES, *_DTYPES, *_TENSORS, *_PLAIN_VALUES))
+_KNOWN_NAMES = frozenset((*_STORAGES, *_DTYPES, *_TENSORS, *_PLAIN_VALUES))
 
 # Where training scripts put the weights, beside the optimizer and the step.
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net")
+# What may have weights of its own there, and yet serves only in training.
+_TRAINING_KEY = re.compile(r"optim|(?<![a-z])ema|callback|loss|criterion|disc|teacher", re.I)
+
+_Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -66,21 +71,71 @@ class View:
 def find_views(file: InputFile, root: Any) -> tuple[list[View], list[str]]:
     """The model's tensors; and the keys beside a wrapper that hold others, which are left out."""
     if not isinstance(root, dict):
+        _refuse_objects(file, [root])
         raise file.error("holds no dictionary of tensors; save the model's state_dict")
-    tensors = dict(_Walk(file).tensors(root, ()))
-    left_out: list[str] = []
-    while wrapper := _wrapper_key(list(tensors)):
-        left_out += dict.fromkeys(path[0] for path in tensors if path[0] != wrapper)
-        tensors = {path[1:]: call for path, call in tensors.items() if path[0] == wrapper}
+    found = dict(_Walk(file).calls(root, ()))
+    beside: list[_Path] = []
+    while wrapper := _wrapper_key([path for path, call in found.items() if call.name in _TENSORS]):
+        beside += [p for p, call in found.items() if p[0] != wrapper and call.name in _TENSORS]
+        found = {path[1:]: call for path, call in found.items() if path[0] == wrapper}
+    tensors = {path: call for path, call in found.items() if call.name in _TENSORS}
+    _refuse_objects(file, _among_weights(found, list(tensors)))
     views = [_view(file, ".".join(path), call) for path, call in tensors.items()]
     if not views:
         raise file.error("holds no tensors; give the file that has the model's weights")
     if len({view.name for view in views}) != len(views):
         raise file.error("has two tensors whose nested keys spell one name; save a flat state_dict")
-    return views, left_out
+    names = {view.name for view in views}
+    for key, *rest in beside:
+        is_copy = ".".join(rest).removeprefix("module.") in names
+        if (key, *rest)[-1].endswith("weight") and not (is_copy or _TRAINING_KEY.search(key)):
+            raise file.error(
+                f"has more weights under {quoted(key)}, beside the model's; save those that are "
+                "meant as one state_dict"
+            )
+    return views, list(dict.fromkeys(path[0] for path in beside))
 
 
-def _wrapper_key(paths: list[tuple[str, ...]]) -> str | None:
+def _among_weights(calls: dict[_Path, Call], tensors: list[_Path]) -> list[Call]:
+    """Where each model has a key of its own, the others are passed over unless they hold arrays."""
+    models, is_flat = {path[0] for path in tensors}, any(len(path) == 1 for path in tensors)
+    others = (call for path, call in calls.items() if path[0] not in models)
+    arrays = (name.endswith(("Storage", ".ndarray", "._frombuffer")) for name in _names_in(others))
+    if is_flat or not tensors or any(arrays):
+        return list(calls.values())
+    return [call for path, call in calls.items() if path[0] in models]
+
+
+def _names_in(values: Iterable[Any]) -> Iterator[str]:
+    """Every name that they hold, however deep, with the outer ones first."""
+    pending, seen = list(values)[::-1], set[int]()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, (int, str)) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Name):
+            yield value.text
+        elif isinstance(value, Call):
+            yield value.name
+            pending += (value.arguments, value.state)
+        elif isinstance(value, Reference):
+            pending.append(value.fields)
+        elif isinstance(value, (dict, list, tuple)):
+            pending += value.values() if isinstance(value, dict) else value
+
+
+def _refuse_objects(file: InputFile, values: Iterable[Any]) -> None:
+    for name in _names_in(values):
+        if name not in _KNOWN_NAMES:
+            raise file.error(
+                f"is a pickle that names {quoted(name)} where weights belong. That is no plain "
+                "tensor, and nothing in the file was run. If you trust it, load it with torch and "
+                "save its state_dict alone, or as safetensors"
+            )
+
+
+def _wrapper_key(paths: list[_Path]) -> str | None:
     nested = {path[0] for path in paths if len(path) > 1}
     return next((key for key in _WRAPPER_KEYS if key in nested), None)
 
@@ -94,10 +149,10 @@ class _Walk:
         self._most_values = min(MAX_INSTRUCTIONS, 16 * file.size)
         self._values = self._tensors = self._name_bytes = 0
 
-    def tensors(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Call]]:
+    def calls(self, value: Any, path: _Path) -> Iterator[tuple[_Path, Call]]:
         self._values = self._bounded(self._values + 1, self._most_values, "the number of values")
         self._bounded(len(path), MAX_DEPTH, "the depth of its containers")
-        if isinstance(value, Call) and value.name in _TENSORS:
+        if isinstance(value, Call):
             self._tensors = self._bounded(self._tensors + 1, MAX_TENSORS, "the tensor count")
             length = self._bounded(sum(map(len, path)), MAX_NAME_BYTES // 8, "a name's length")
             self._name_bytes += length
@@ -105,7 +160,7 @@ class _Walk:
             yield path, value
         elif isinstance(value, (dict, list, tuple)):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from self.tensors(item, (*path, str(key)))
+                yield from self.calls(item, (*path, str(key)))
 
 
 def _is_natural(value: Any) -> bool:
@@ -149,6 +204,8 @@ def _view(file: InputFile, name: str, wrapped: Call) -> View:
     label, call = f"tensor {quoted(name)}", _unwrapped(wrapped)
     if not (isinstance(call, Call) and call.name in _REBUILDS and 4 <= len(call.arguments) <= 8):
         raise file.error(f"is corrupt: {label} is not built as torch builds tensors")
+    if wrapped.state or call.state:
+        raise file.error(f"is corrupt: {label} is changed after it is built")
     reference, first, shape, strides = call.arguments[:4]
     extras = list(call.arguments[6:])  # after requires_grad and the hooks
     storage, dtype, offset = read_storage(file, reference)

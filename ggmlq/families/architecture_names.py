@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ..errors import quoted
-from ..remarks import object_to
+from ..errors import BadValueError, quoted
 
 LLAMA_CPP_ARCHITECTURES = frozenset(
     """
@@ -29,7 +28,7 @@ LLAMA_CPP_ARCHITECTURES = frozenset(
 )
 
 
-def object_to_misspelling(name: str, known: Collection[str]) -> None:
+def refuse_misspelling(name: str, known: Collection[str]) -> None:
     """A name that is like none of these may be another runtime's, or a newer one."""
     if name in known:
         return
@@ -45,7 +44,9 @@ def object_to_misspelling(name: str, known: Collection[str]) -> None:
     }
     plain = re.sub(r"[^a-z0-9]", "", name.lower())
     for near in get_close_matches(plain, same_version, n=1, cutoff=0.85):
-        object_to(
-            f"The runtimes know no architecture {quoted(name)} and will not load this file; "
-            f"{quoted(same_version[near])} may be meant."
-        )
+        if abs(len(near) - len(plain)) < 2:  # a longer ending marks a variant
+            raise BadValueError(
+                f"The runtimes know no architecture {quoted(name)} and would not load this file; "
+                f"{quoted(same_version[near])} may be meant. For a runtime of your own, choose a "
+                "name that is less like it."
+            )

@@ -11,17 +11,18 @@ from ..families.multimodal import text_config
 from ..model import general_keys as keys
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..model.naming import REPOSITORY, counted_size_label
+from ..model.naming import REPOSITORY, counted_size_label, last_name
 from ..parsing.settings import shown
 from ..transforms.adapter import Adapter
 from ..transforms.lora_factors import FactorPlacer
 from .description import Card, card_keys, name_keys
 from .hub import folder_at
 from .hub_address import HUB
-from .model_names import folder_name, reference_to
+from .model_names import reference_to
 from .weights import has_weights
 
 _BASE = "base_model_name_or_path"
+_TAGS = "general.tags"
 _REMEDY = (
     "Copy the base model's config.json into the adapter's folder; nothing else of it is needed"
 )
@@ -44,7 +45,10 @@ def base_of(adapter: Adapter) -> Checkpoint:
     # An adapter from the Hub has no say over what is read on this machine.
     nearby = (named, os.path.join(folder.path, named), os.path.join(folder.path, os.pardir, named))
     places = [] if folder.path.startswith(HUB) else list(filter(os.path.isdir, nearby))
-    if not places and (REPOSITORY.fullmatch(named) or REPOSITORY.fullmatch(f"x/{named}")):
+    is_local = "/" in named and os.path.exists(named.partition("/")[0])
+    if not (places or is_local) and (
+        REPOSITORY.fullmatch(named) or REPOSITORY.fullmatch(f"x/{named}")
+    ):
         places = [HUB + (f"{named}@{revision}" if revision else named)]
     try:
         if not places:
@@ -80,14 +84,23 @@ def adapter_model(path: str, adapter: Adapter, base: Checkpoint, family: Family)
     )
     metadata["adapter.lora.alpha"] = Value.of(Kind.F32, alpha)
     model = LazyModel(path, "adapter", tensors, adapter.folder.files, metadata, bare=True)
-    metadata |= _description(adapter, model)
+    metadata |= _description(adapter, base, model)
     return model
 
 
-def _description(adapter: Adapter, model: LazyModel) -> dict[str, Value]:
-    found = name_keys(folder_name(adapter.folder.path), model.size, counted_size_label(model))
-    found |= card_keys(Card(adapter.folder))
-    named = adapter.config.typed(_BASE, str, "")
-    if named and f"{keys.BASE_MODEL}.count" not in found:
-        found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(named)])
+def _description(adapter: Adapter, base: Checkpoint, model: LazyModel) -> dict[str, Value]:
+    card, named = Card(adapter.folder), adapter.config.typed(_BASE, str, "")
+    found = name_keys(adapter.name, model.size, counted_size_label(model)) | card_keys(card)
+    if not named:
+        return found
+    # Only reading it from the Hub shows that `owner/name` is no folder of the trainer's.
+    is_private = bool(REPOSITORY.fullmatch(named)) and not base.folder.path.startswith(HUB)
+    bases = card.texts("base_model", "base_models")  # PEFT copies the name there, and to a tag
+    if not bases or (is_private and named in bases):
+        found = {key: value for key, value in found.items() if not key.startswith(keys.BASE_MODEL)}
+        mention = last_name(named) if is_private else named
+        found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(mention)])
+    tags = found.pop(_TAGS).decode() if _TAGS in found else []
+    if tags := [tag for tag in tags if not (is_private and named in tag)]:
+        found[_TAGS] = Value.array(Kind.STRING, tags)
     return found

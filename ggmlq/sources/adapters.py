@@ -3,9 +3,8 @@
 import re
 
 from ..containers.input_file import InputFiles
-from ..errors import printable, quoted
+from ..errors import printable
 from ..parsing.settings import Settings, shown
-from ..remarks import warn
 from ..transforms.adapter import Adapter
 from .dtypes import as_tensors
 from .hub import folder_at
@@ -32,9 +31,9 @@ _PLAIN_KEYS = frozenset(
     megatron_config megatron_core merge_weights modules_to_save modules_to_tie peft_type
     peft_version qalora_group_size r rank_pattern revision runtime_config target_modules
     target_modules_to_tie target_parameters task_type trainable_token_indices use_dora
-    use_rslora""".split()
+    use_rslora loraplus_lr_ratio loraplus_lr_embedding lorap_lr_ratio lorap_emb_lr lora_dtype
+    transformers_version unsloth_version _commit_hash""".split()
 )
-_VARIANT_KEY = re.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication|enable_lora")
 
 
 def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
@@ -42,7 +41,7 @@ def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
     name = _WEIGHTS if name == "adapter_config.json" else name
     folder = folder_at(place, files)
     config = folder.settings("adapter_config.json", required=True)
-    _refuse_variants(config)
+    refuse_variants(config)
     if not folder.find(name) and folder.find(_PICKLED_WEIGHTS):
         name = _PICKLED_WEIGHTS
     file = folder.open(name)
@@ -59,7 +58,7 @@ def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
     return adapter
 
 
-def _refuse_variants(config: Settings) -> None:
+def refuse_variants(config: Settings) -> None:
     remedy = "merge it with PEFT's merge_and_unload, and quantize the result"
     if config.get("peft_type", "LORA") != "LORA":
         raise config.error(f"peft_type is {shown(config.get('peft_type'))}, not LORA; {remedy}")
@@ -70,8 +69,8 @@ def _refuse_variants(config: Settings) -> None:
             f"convert the adapter to plain LoRA, or {remedy}"
         )
     for key, value in config.values.items():
-        if key in _PLAIN_KEYS or not value:
-            continue
-        if _VARIANT_KEY.fullmatch(key):
-            raise config.error(f"{printable(key)} is set, which is no plain merge; {remedy}")
-        warn(f"{printable(config.origin)}: the unknown key {quoted(key)} is ignored.")
+        if value and key not in _PLAIN_KEYS:
+            raise config.error(
+                f"{printable(key)} is set, and is not known to leave a plain merge; {remedy}, or "
+                "remove the key if it served only in training"
+            )

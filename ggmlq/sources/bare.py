@@ -1,74 +1,122 @@
 """Models whose tensors keep their names: image and video models, and those of no known family."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..containers.entry import Entry
 from ..containers.folder import Folder
-from ..errors import GgmlqError, option, printable, quoted
-from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES, object_to_misspelling
+from ..errors import BadValueError, GgmlqError, option, printable, quoted
+from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
 from ..families.family import Checkpoint
-from ..families.image import PREFIX, ImageFamily, has_all
+from ..families.image import ANY_TYPE_LOADER, PREFIX, ImageFamily, has_all
 from ..families.mapping import checked_name
 from ..families.registry import all_families
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
-from ..parsing.settings import Settings
-from ..remarks import note, object_to, warn
+from ..parsing.settings import Settings, shown
+from ..remarks import note, warn
 from ..transforms.lora import BaseLayout, merge
+from .adapters import read_adapter
 from .description import described
-from .leftovers import (
-    renamed,
-    unmerged_lora,
-)
+from .leftovers import LORA_FACTOR, renamed, unmerged_lora
+from .lone_adapter import is_lone_file, read_lone_adapter
 from .opened_source import OpenedSource
 from .weights import weights_name, weights_name_in
 
 UNKNOWN_ARCHITECTURE = "unknown"
 _PIPELINE_PARTS = ("transformer", "unet")
 _PREFIXES = ("", PREFIX, "diffusion_model.", "transformer.", "unet.", "model.", "net.")
+# Other keys of a header hold trainers' folders and captions, and ComfyUI's prompts.
+_PUBLIC_NOTE = re.compile(
+    r"format|modelspec\.(sai_model_spec|architecture|implementation|title|description|author|date"
+    r"|license|usage_hint|tags|trigger_phrase|resolution|prediction_type|timestep_range"
+    r"|encoder_layer)"
+)
+_OPENAI_WHISPER = {"encoder.conv1.weight", "decoder.blocks.0.cross_attn.key.weight"}
 
 
 def bare_model(source: OpenedSource, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
     source.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
-    arch = source.options.arch
+    arch, images = source.options.arch, {family.architecture for family in _image_families()}
     if arch is not None:
-        _object_to_architecture(checked_name(arch, option("arch")))
-    adapters = source.adapters()
+        _check_architecture(checked_name(arch, option("arch")), images)
     weights, stored = source.stored(checkpoint, name)
-    if unmerged := unmerged_lora(stored):
-        object_to(unmerged)
+    unmerged = unmerged_lora(source.path, stored)
+    refusal = source.deferred(unmerged) if unmerged else None
     if found := recognise_image_model(stored):
         stored = _as_loaders_name_them(stored, *found, arch)
         arch = arch or found[0].architecture
-    tensors = {tensor.name: tensor for tensor in stored}
-    for adapter in adapters:
-        tensors |= merge(tensors, adapter, BaseLayout())
-    texts = {"general.architecture": arch or UNKNOWN_ARCHITECTURE}
-    texts |= {f"safetensors.{key}": text for key, text in sorted(weights.notes.items())}
+    tensors, adapters = {tensor.name: tensor for tensor in stored}, []
+    for path, strength in source.options.lora or ():
+        if arch in images and is_lone_file(path):
+            adapters.append(read_lone_adapter(path, strength, source.files, tensors))
+            layout = BaseLayout(stored_transposed=lambda _: False)
+        else:
+            adapters.append(read_adapter(path, strength, source.files))
+            layout = BaseLayout()
+        tensors |= merge(tensors, adapters[-1], layout)
+    texts = {"general.architecture": arch or UNKNOWN_ARCHITECTURE} | _public(weights.notes)
     metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
     model = LazyModel(
-        source.path, weights.format, list(tensors.values()), source.files, metadata, bare=True
-    )
+        source.path, weights.format, list(tensors.values()), source.files, metadata, bare=True,
+        refusal=refusal,
+    )  # fmt: skip
+    if arch in (None, "whisper"):
+        model = replace(model, gguf_refusal=_no_runtime(model, checkpoint.config, images))
     return described(model, checkpoint, adapters)
 
 
 def for_reading_only(
-    source: OpenedSource, refusal: GgmlqError, checkpoint: Checkpoint
+    source: OpenedSource, refusal: GgmlqError, checkpoint: Checkpoint, name: str | None = None
 ) -> LazyModel:
     source.deferred(refusal)
-    return replace(bare_model(source, checkpoint), refusal=refusal)
+    return replace(bare_model(source, checkpoint, name), refusal=refusal)
+
+
+def _public(notes: dict[str, str]) -> dict[str, str]:
+    """The header's known keys, but for any whose value has a slash outside a web address."""
+    return {
+        f"safetensors.{key}": text
+        for key, text in sorted(notes.items())
+        if _PUBLIC_NOTE.fullmatch(key)
+        and not re.search(r"[/\\]", re.sub(r"https?://\S+", "", text))
+    }
+
+
+def _no_runtime(model: LazyModel, config: Settings, images: set[str]) -> GgmlqError:
+    """Says what weights of no known family are, where their names tell."""
+    names = {tensor.name for tensor in model.tensors}
+    if names >= _OPENAI_WHISPER:
+        problem = (
+            "is Whisper in OpenAI's own format, which lacks the vocabulary that whisper.cpp needs. "
+            "Give its Hugging Face checkpoint, such as hf://openai/whisper-small, or a ggml file "
+            "of whisper.cpp's"
+        )
+    elif any(map(LORA_FACTOR.fullmatch, names)):
+        problem = f"is a LoRA, not a model. Give its base model, and this as {option('lora')}"
+    else:
+        advice = "A model for llama.cpp needs its config.json and tokenizer beside it"
+        if model_type := config.get("model_type"):
+            advice = f"For llama.cpp, the model_type {shown(model_type)} needs {option('mapping')}"
+        problem = (
+            "holds weights of no family that ggmlq knows, so no runtime would load the file. "
+            f"{advice}. To keep the tensors' names, pass {option('arch', 'NAME')}: one of your "
+            f"own, or for an image model one of {', '.join(sorted(images))}"
+        )
+    return BadValueError(f"{printable(model.path)} {problem}.")
 
 
 def _image_families() -> list[ImageFamily]:
     return [family for family in all_families() if isinstance(family, ImageFamily)]
 
 
-def _names_under(prefix: str, tensors: Sequence[LazyTensor]) -> set[str]:
+def _names_under(prefix: str, tensors: Sequence[LazyTensor | Entry]) -> set[str]:
     return {t.name.removeprefix(prefix) for t in tensors if t.name.startswith(prefix)}
 
 
-def recognise_image_model(tensors: Sequence[LazyTensor]) -> tuple[ImageFamily, str] | None:
+def recognise_image_model(tensors: Sequence[LazyTensor | Entry]) -> tuple[ImageFamily, str] | None:
     """Its family, and the prefix of its tensors' names."""
     for prefix in _PREFIXES:
         names = _names_under(prefix, tensors)
@@ -90,9 +138,13 @@ def image_weights_name(folder: Folder, config: Settings) -> str | None:
     for part in _PIPELINE_PARTS:
         if folder.settings(f"{part}/config.json").get("_class_name") in classes:
             where = printable(folder.path)
+            second = folder.settings("model_index.json").get("transformer_2")
+            if second and second != [None, None]:  # which is how a pipeline says it has none
+                raise BadValueError(
+                    f"The pipeline {where} needs two models, and a file holds one. Convert "
+                    f"{part}/ and transformer_2/ in it, each to a file of its own."
+                )
             note(f"Of the pipeline {where}, only {part}/ is converted.")
-            if "transformer_2" in folder.settings("model_index.json").values:
-                warn(f"If {where} has a second model in transformer_2/, convert that folder too.")
             return weights_name_in(folder, part)
     return None
 
@@ -102,8 +154,8 @@ def _as_loaders_name_them(
 ) -> list[LazyTensor]:
     """An image model's tensors lose their prefix, unless a loader needs it."""
     names = _names_under(prefix, tensors)
-    if arch not in (None, family.architecture):
-        object_to(
+    if arch not in (None, family.architecture, ANY_TYPE_LOADER):
+        raise BadValueError(
             f"The tensors are those of {family.title}, whose architecture is "
             f"{quoted(family.architecture)}, not {quoted(arch)}; leave out {option('arch')}."
         )
@@ -123,13 +175,12 @@ def _as_loaders_name_them(
     return renamed(tensors, (tensor.name.removeprefix(prefix) for tensor in tensors))
 
 
-def _object_to_architecture(arch: str) -> None:
+def _check_architecture(arch: str, images: set[str]) -> None:
     if arch in LLAMA_CPP_ARCHITECTURES:
-        object_to(
-            f"llama.cpp will not load this file: {option('arch', arch)} only sets the "
+        raise BadValueError(
+            f"llama.cpp would not load this file: {option('arch', arch)} only sets the "
             "architecture's name, and adds none of its settings, vocabulary or tensor names. Give "
-            f"the model's folder without it, or with a {option('mapping')}."
+            f"the model's folder without it, or with {option('mapping', 'FILE')}. For another "
+            "runtime, choose a name of your own."
         )
-    else:
-        images = {family.architecture for family in _image_families()}
-        object_to_misspelling(arch, LLAMA_CPP_ARCHITECTURES | images)
+    refuse_misspelling(arch, LLAMA_CPP_ARCHITECTURES | images)

@@ -1,19 +1,20 @@
 """Choosing how a source becomes a model: by a family's table, by a mapping, or as it is."""
 
-from ..errors import option, printable
-from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES, object_to_misspelling
+import os
+from dataclasses import replace
+
+from ..errors import option
+from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
 from ..families.family import Checkpoint, Family
 from ..families.mapping import mapping_of, parse_mapping, read_mapping
 from ..families.multimodal import text_config
 from ..families.registry import by_model_type, family_of, with_model_type
 from ..model.model import LazyModel
 from ..parsing.settings import Settings, shown
-from ..remarks import warn
 from ..transforms.lora_on_gguf import merged_into_gguf
 from .adapter_file import adapter_model, base_of, is_lone_adapter
 from .adapters import read_adapter
 from .bare import (
-    UNKNOWN_ARCHITECTURE,
     bare_model,
     for_reading_only,
     image_weights_name,
@@ -26,7 +27,7 @@ from .hub_address import HUB, split_location
 from .mapped import mapped_model
 from .mapped_tensors import adapter_for_family
 from .opened_source import OpenedSource
-from .weights import SHARD_NAME, has_weights
+from .weights import has_weights, index_of, is_usual_name, part_of_a_model, read_weights
 
 # Any other folder keeps its names under `arch`, even once ggmlq learns to convert it.
 _NEVER_BARE = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "whisper")
@@ -43,19 +44,42 @@ class Converter(OpenedSource):
         return with_merged_adapters(model, adapters)
 
     def of_weights_file(self) -> LazyModel:
-        """A file of weights or an index of shards, which is bare unless a mapping is given."""
-        place, name = split_location(self.path)
-        folder = folder_at(place, self.files)
-        if self.options.mapping is not None:
-            return self._by_own_mapping(Checkpoint(folder, folder.settings("config.json")), name)
-        if SHARD_NAME.fullmatch(name):
-            warn(f"{printable(name)} is one shard; for all, give its folder.")
-        model = bare_model(self, Checkpoint(folder, Settings({}, self.path)), name)
-        if self.options.arch is None and model.architecture == UNKNOWN_ARCHITECTURE:
-            warn(no_architecture_warning())
-        return model
+        return self._with_flaw(self._of_weights_file())
 
     def of_folder(self) -> LazyModel:
+        return self._with_flaw(self._of_folder())
+
+    def _with_flaw(self, model: LazyModel) -> LazyModel:
+        return replace(model, refusal=self.flaw or model.refusal)
+
+    def _of_weights_file(self) -> LazyModel:
+        """A shard stands for its index, and weights for the model that config.json describes."""
+        place, name = split_location(self.path)
+        folder = folder_at(place, self.files)
+        if name.startswith("adapter_model.") and "adapter_config.json" in folder.names():
+            return self._of_adapter()
+        name = index_of(folder, name) or name
+        alone = Checkpoint(folder, Settings({}, self.path))
+        if refusal := part_of_a_model(folder, name):
+            return for_reading_only(self, refusal, alone, name)
+        is_usual = is_usual_name(name)
+        if self.options.arch is not None and self.options.mapping is None and not is_usual:
+            return bare_model(self, alone, name)
+        checkpoint = Checkpoint(folder, folder.settings("config.json"))
+        if is_usual and checkpoint.config.values:
+            self.path = place or os.curdir
+        if self.options.mapping is not None:
+            return self._by_own_mapping(checkpoint, name)
+        family = _family_for(checkpoint)
+        mapping = mapping_of(family) if self.options.arch is None else None
+        if mapping and (is_usual or not recognise_image_model(read_weights(folder, name).entries)):
+            model = mapped_model(self, checkpoint, family, mapping, name)
+            if is_usual or not model.bare:
+                return model
+            return replace(bare_model(self, alone, name), gguf_refusal=model.refusal)
+        return bare_model(self, checkpoint if is_usual else alone, name)
+
+    def _of_folder(self) -> LazyModel:
         folder = folder_at(self.path, self.files)
         config = folder.settings("config.json")
         checkpoint = Checkpoint(folder, config)
@@ -79,7 +103,7 @@ class Converter(OpenedSource):
         refusal = config.error(
             f"{problem}, and ggmlq converts {', '.join(sorted(by_model_type()))}. For another "
             f"architecture pass {option('mapping', 'FILE')}, or {option('arch', 'NAME')} to keep "
-            "the tensors' names"
+            "the tensors' names for a runtime other than llama.cpp"
         )
         return for_reading_only(self, refusal, checkpoint)
 
@@ -96,7 +120,7 @@ class Converter(OpenedSource):
             mapping = parse_mapping(given, "the mapping")
         else:
             mapping = read_mapping(self.files.open(str(given)).path)
-        object_to_misspelling(mapping.architecture, LLAMA_CPP_ARCHITECTURES)
+        refuse_misspelling(mapping.architecture, LLAMA_CPP_ARCHITECTURES)
         without_hooks = Family(tokenizer=_family_named_in(checkpoint.config).tokenizer)
         return mapped_model(self, checkpoint, without_hooks, mapping, name)
 

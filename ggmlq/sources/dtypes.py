@@ -14,7 +14,15 @@ from ..encoding.array_checks import Bytes, Floats
 from ..encoding.pieces import Piece
 from ..errors import quoted
 from ..model.tensor import LazyTensor
-from ..model.views import float_rows, from_rows, matrix_of, stack_of, stored_rows, transposed
+from ..model.views import (
+    as_float32,
+    float_rows,
+    from_rows,
+    matrix_of,
+    stack_of,
+    stored_rows,
+    transposed,
+)
 from ..parsing.settings import Settings
 from ..qtype import COPY_ONLY, FLOATS, INTEGERS, QType
 from ..remarks import warn
@@ -34,8 +42,10 @@ _FP8 = {
 _USUAL_BLOCK = 128
 _LOOKUPS_AT_ONCE = 1 << 15
 _ACTIVATION_SCALE = re.compile(
-    r".*\.((input|output|activation|k|v|kv|q|prob)_scale|input_scale_ub|scale_input)|scaled_fp8"
+    r".*\.((input|output|activation|k|v|kv|q|prob)_scale|input_scale_ub|scale_input)"
 )
+# ComfyUI announces scales with these: for all that shares the first's prefix, or for one layer.
+_SCALED_MODEL, _SCALED_LAYER = "scaled_fp8", "comfy_quant"
 
 
 @cache
@@ -108,21 +118,33 @@ def _scale_names(name: str) -> list[str]:
 
 def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
     refuse_packed(entries, config)
+    _refuse_placeholders(entries)
     by_name = {entry.name: entry for entry in entries}
+    markers = {n for n in by_name if n.rpartition(".")[2] in (_SCALED_MODEL, _SCALED_LAYER)}
+    marked = tuple(name.removesuffix(name.rpartition(".")[2]) for name in markers)
+    entries = [entry for entry in entries if entry.name not in markers]
     scale_of, unscaled = {}, []
     for entry in entries:
         found = [name for name in _scale_names(entry.name) if name in by_name]
         if entry.dtype in _FP8 and len(found) > 1:
             raise entry.error(f"has two scales, {quoted(found[0])} and {quoted(found[1])}")
-        if entry.dtype in _FP8 and found:
+        # Under a marker, ComfyUI scales a float weight too.
+        is_marked = (
+            found and entry.dtype in ("F32", "F16", "BF16") and entry.name.startswith(marked)
+        )
+        if found and (entry.dtype in _FP8 or (is_marked and found[0].endswith("scale_weight"))):
             scale_of[entry.name] = by_name[found[0]]
         elif entry.dtype in _FP8:
             unscaled.append(entry)
         elif found and _is_scaled(_plain_tensor(entry), found):
             raise entry.error(ALREADY_QUANTIZED)
     scales = {scale.name for scale in scale_of.values()}
+    for name, scale in scale_of.items():
+        if name.removesuffix("weight") + _SCALED_LAYER in markers and math.prod(scale.shape) > 1:
+            raise scale.error(f"holds ComfyUI's block scales, in an order of its own; {USE_FLOATS}")
     if unscaled:
-        _check_plain_cast(unscaled, entries, bool(scales or config.get("quantization_config")))
+        everywhere = ("",) if scales or config.get("quantization_config") else ()
+        _check_plain_cast(unscaled, entries, marked or everywhere)
         warn(
             f"{len(unscaled)} FP8 tensors, such as {quoted(unscaled[0].name)}, come without scales "
             "and are taken at face value."
@@ -146,11 +168,23 @@ def _is_scaled(tensor: LazyTensor, scale_names: list[str]) -> bool:
     return certain or (bool(scale_names) and tensor.qtype in INTEGERS)
 
 
-def _check_plain_cast(unscaled: list[Entry], entries: Sequence[Entry], expected: bool) -> None:
+def _refuse_placeholders(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        if (entry.shape == (0,) and entry.name.endswith("weight")) or "_flat_param" in entry.name:
+            raise entry.error(
+                "is a placeholder, as DeepSpeed ZeRO-3 and FSDP save for weights that are spread "
+                "over GPUs; gather them first, for ZeRO with zero_to_fp32.py"
+            )
+
+
+def _check_plain_cast(
+    unscaled: list[Entry], entries: Sequence[Entry], scaled: tuple[str, ...]
+) -> None:
+    """`scaled` has the prefixes under which FP8 must come with scales."""
     parts = (entry.name.rpartition(".") for entry in entries if entry.dtype not in _FP8)
     modules_with_scales = {module for module, _, last in parts if "scale" in last}
     for entry in unscaled:
-        if expected or entry.name.rpartition(".")[0] in modules_with_scales:
+        if entry.name.startswith(scaled) or entry.name.rpartition(".")[0] in modules_with_scales:
             raise entry.error(
                 f"is FP8, and its scale, such as {quoted(entry.name + '_scale')}, is missing; "
                 "use a complete checkpoint"
@@ -159,13 +193,13 @@ def _check_plain_cast(unscaled: list[Entry], entries: Sequence[Entry], expected:
 
 def _with_scales(entry: Entry, scale: Entry, block: Block) -> LazyTensor:
     if entry.strides:  # its view keeps bands between reads
-        return _scaled(_plain_tensor(entry), _plain_tensor(scale), block)
+        return _scaled(as_float32(_plain_tensor(entry)), _plain_tensor(scale), block)
     return _lazy(entry, QType.F32, partial(_read_scaled, entry, scale, block))
 
 
 def _read_scaled(entry: Entry, scale: Entry, block: Block, piece: Piece) -> Bytes:
     """The views are made here, since making them all would be most of the time of opening."""
-    return _scaled(_plain_tensor(entry), _plain_tensor(scale), block).read(piece)
+    return _scaled(as_float32(_plain_tensor(entry)), _plain_tensor(scale), block).read(piece)
 
 
 def _scaled(codes: LazyTensor, scale: LazyTensor, block: Block) -> LazyTensor:

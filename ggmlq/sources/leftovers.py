@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..containers.folder import Folder
-from ..errors import GgmlqError, option, printable, quoted
+from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..model.tensor import LazyTensor
-from ..remarks import collecting, current_remarks, note, warn
+from ..remarks import collecting, current_remarks, note
+from .hub_address import is_folder, split_location
 
 Result = TypeVar("Result")
 
@@ -18,8 +19,8 @@ _OUTER_WRAPPERS = ("module.", "_forward_module.", "base_model.model.")
 # Of torch.compile, FSDP and activation checkpointing, which may also wrap single layers.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _MOST_PREFIXES = 4
-_ADAPTER_FILES = {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}
-_LORA_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(?:[ABab]|up|down)(?:\..+)?", re.S)
+_ADAPTER_FILES = {"adapter_model.safetensors", "adapter_model.bin"}
+LORA_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(?:[ABab]|up|down)(?:\..+)?", re.S)
 
 
 def renamed(tensors: Sequence[LazyTensor], names: Iterable[str]) -> list[LazyTensor]:
@@ -42,6 +43,14 @@ def without_value_head(tensors: list[LazyTensor]) -> list[LazyTensor]:
     if len(kept) < len(tensors):
         note("The value head, v_head, served only in training and is left out.")
     return kept
+
+
+def without_averages(tensors: list[LazyTensor]) -> list[LazyTensor]:
+    """Stable Diffusion's training keeps a moving average of each weight, which no loader reads."""
+    kept = [tensor for tensor in tensors if not tensor.name.startswith("model_ema.")]
+    if 0 < len(kept) < len(tensors):
+        note("The copies under model_ema served only in training and are left out.")
+    return kept or tensors
 
 
 def _attempt(place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTensor]) -> Result:
@@ -78,28 +87,32 @@ def under_any_prefix(
         raise
 
 
-def unmerged_lora(tensors: Sequence[LazyTensor]) -> str | None:
-    """What to say, if a weight has LoRA factors beside it."""
+def unmerged_lora(path: str, tensors: Sequence[LazyTensor]) -> GgmlqError | None:
+    """The refusal, if a weight has LoRA factors beside it."""
     names = {tensor.name for tensor in tensors}
     for tensor in tensors:
-        factor = _LORA_FACTOR.fullmatch(tensor.name)
+        factor = LORA_FACTOR.fullmatch(tensor.name)
         if factor and names & {f"{factor[1]}.weight", f"{factor[1]}.base_layer.weight"}:
-            return (
-                f"The weights hold LoRA factors, such as {quoted(tensor.name)}, that must be "
-                "merged first: use PEFT's merge_and_unload, or save the adapter alone and give it "
-                f"to the base model as {option('lora')}."
+            return BadValueError(
+                f"{printable(path)} holds LoRA factors, such as {quoted(tensor.name)}, that must "
+                "be merged first: use PEFT's merge_and_unload, or save the adapter alone and give "
+                f"it to the base model as {option('lora')}."
             )
     return None
 
 
-def warn_of_adapter_beside(folder: Folder, merged: Sequence[str]) -> None:
-    """`merged` has the paths of the adapters that were asked for."""
-    if _ADAPTER_FILES.isdisjoint(folder.names()):
-        return
-    given = [os.path.dirname(path) if os.path.isfile(path) else path for path in merged]
-    if os.path.realpath(folder.path) not in map(os.path.realpath, given):
-        where = printable(folder.path or os.curdir)
-        warn(
-            f"{where} also holds an adapter, which was left out. Unless the weights have it "
-            f"already, merge it with {option('lora', where)}."
-        )
+def adapter_beside(folder: Folder, merged: Sequence[str]) -> GgmlqError | None:
+    """The refusal, if the folder has an adapter that is not among the paths in `merged`.
+
+    Merging it unasked, as transformers does, would apply it twice to weights that have it already.
+    """
+    given = [path if is_folder(path) else split_location(path)[0] for path in merged]
+    is_given = os.path.realpath(folder.path) in map(os.path.realpath, given)
+    if is_given or _ADAPTER_FILES.isdisjoint(folder.names()):
+        return None
+    where = printable(folder.path or os.curdir)
+    otherwise = "move it elsewhere" if merged else f"pass {option('lora', False)}"
+    return BadValueError(
+        f"{where} holds an adapter beside the weights. Merge it with {option('lora', where)}; or, "
+        f"if the weights have it already or it is not wanted, {otherwise}."
+    )

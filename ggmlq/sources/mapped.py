@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from ..containers.legacy import first_section
-from ..errors import BadValueError, GgmlqError, option, printable
+from ..errors import GgmlqError, option, printable
 from ..families.family import Checkpoint, Extras, Family
 from ..families.mapping import TensorMapping, checked_name
 from ..families.multimodal import text_config
@@ -48,7 +48,7 @@ def mapped_model(
         extras = family.extras(config)
         embedding = {} if family.loader else embedding_keys(Checkpoint(folder, config))
     except GgmlqError as refusal:
-        return for_reading_only(source, refusal, original)
+        return for_reading_only(source, refusal, original, name)
     header, tokenizer, flaw = b"", None, None
     if family.loader:
         title = family.loader.title
@@ -78,10 +78,8 @@ def mapped_model(
     try:
         tensors, origin = under_any_prefix(place, stored)
     except GgmlqError as refusal:
-        if unmerged := unmerged_lora(stored):
-            cause = BadValueError(f"{printable(source.path)}: {unmerged}")
-            return for_reading_only(source, cause, original)
-        return for_reading_only(source, refusal, original)
+        cause = unmerged_lora(source.path, stored) or refusal
+        return for_reading_only(source, cause, original, name)
     config = origin.config
     values = embedding | rope.values | mapping.values(config) | extras.values
     if family.loader:

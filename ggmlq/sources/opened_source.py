@@ -12,7 +12,7 @@ from .adapters import read_adapter
 from .conversion_options import ConversionOptions
 from .dtypes import as_tensors
 from .hub_address import HUB
-from .leftovers import warn_of_adapter_beside, without_wrappers
+from .leftovers import adapter_beside, without_averages, without_wrappers
 from .weights import Weights, read_weights, weights_name
 
 
@@ -24,6 +24,7 @@ class OpenedSource:
     files: InputFiles
     options: ConversionOptions
     _weights: tuple[Weights, list[LazyTensor]] | None = None
+    flaw: GgmlqError | None = None  # of its folder, which leaves the tensors readable
 
     def refuse(self, keywords: Sequence[str], because: str) -> None:
         for keyword in self.options.given():
@@ -38,14 +39,17 @@ class OpenedSource:
         """What the files say, and the tensors under their own names."""
         if self._weights is None:
             folder = checkpoint.folder
+            if self.options.lora is not False:
+                merged = [path for path, _ in self.options.lora or ()]
+                if refusal := adapter_beside(folder, merged):
+                    self.flaw = self.deferred(refusal)
             weights = read_weights(folder, name or weights_name(folder))
             tensors = as_tensors(weights.entries, checkpoint.config)
             is_local = all(entry.file.is_local for entry in weights.entries)
             if self.files.headers_only and not is_local:
                 tensors = [replace(tensor, remote=True) for tensor in tensors]
             if self.options.mapping is None:  # whose rules may spell the wrappers out
-                tensors = without_wrappers(tensors)
-            warn_of_adapter_beside(folder, [path for path, _ in self.options.lora or ()])
+                tensors = without_wrappers(without_averages(tensors))
             self._weights = weights, tensors
         return self._weights
 

@@ -13,7 +13,9 @@ ALREADY_QUANTIZED = (
     f"belongs to weights that are already quantized (GPTQ, AWQ or the like); {USE_FLOATS}"
 )
 
-_PACKED = re.compile(r"(.*\.)?(qweight|qzeros|weight_packed|weight_zero_point|SCB|weight\.absmax)")
+_PACKED = re.compile(
+    r"(.*\.)?(qweight|qzeros|weight_packed|weight_zero_point|SCB|weight\.absmax|pre_quant_scale)"
+)
 _INTEGER_BUFFERS = ("_ids", "bias", "mask", "_index")
 # These keep float weights, and the model works only if they are quantized in its own way.
 _QUANTIZED_ON_LOADING = ("bitnet",)

@@ -15,7 +15,9 @@ from ..errors import BadValueError, GgmlqError, MissingPathError, option, printa
 from ..remarks import warn
 from .packed import refuse_packed_names
 
-SHARD_NAME = re.compile(r".*-[0-9]{5}-of-[0-9]{5,6}\.(safetensors|bin)", re.S)
+_SHARD_NAME = re.compile(r".*-[0-9]+-of-(?!0*1\.)[0-9]+(\.\w+)*\.(safetensors|bin)", re.S)
+# Meta's and DeepSpeed's files for each GPU, of which each has a slice of every tensor.
+_SLICE_NAME = re.compile(r"(consolidated\.|mp_rank_)[0-9]{2}(\.pth|_model_states\.pt)")
 
 _USUAL_SAFETENSORS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 _USUAL_PICKLES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
@@ -59,7 +61,7 @@ def _only_name(folder: Folder, names: list[str], endings: tuple[str, ...]) -> st
     found = [name for name in names if name.endswith(indices)]
     found = found or [name for name in names if name.endswith(endings)]
     where = printable(folder.path)
-    if found and SHARD_NAME.fullmatch(found[0]):
+    if found and _SHARD_NAME.fullmatch(found[0]):
         index = re.sub(r"-[0-9]+-of-[0-9]+(?=\.\w+$)", "", found[0]) + INDEX_ENDING
         raise MissingPathError(f"{where} has shards but no {printable(index)}; download it too.")
     if len(found) > 1:
@@ -89,10 +91,44 @@ def weights_name(folder: Folder) -> str:
         )
     if last_resort := _only_name(folder, folder.names(), (".safetensors",)):
         return last_resort
+    if "zero_to_fp32.py" in names:
+        raise BadValueError(
+            f"{where} has DeepSpeed ZeRO's partitions, and no whole weights; gather them with its "
+            "zero_to_fp32.py."
+        )
     raise MissingPathError(
         f"{where} has no model.safetensors, no pytorch_model.bin and no index of their shards; "
         "download the weights too."
     )
+
+
+def is_usual_name(name: str) -> bool:
+    return name.removesuffix(INDEX_ENDING) in (*_USUAL_SAFETENSORS, *_USUAL_PICKLES)
+
+
+def index_of(folder: Folder, name: str) -> str | None:
+    """The index that lists this file as one of its shards."""
+    ending = os.path.splitext(name)[1] + INDEX_ENDING
+    for index in (x for x in folder.names() if x.endswith(ending) and "/" not in x):
+        if name in folder.settings(index).section("weight_map").values.values():
+            return index
+    return None
+
+
+def part_of_a_model(folder: Folder, name: str) -> GgmlqError | None:
+    """The refusal, if a file that no index lists is only a part by its name."""
+    where = printable(os.path.join(folder.path, name))
+    if _SHARD_NAME.fullmatch(name):
+        return MissingPathError(
+            f"{where} is one shard of a model, and no *{INDEX_ENDING} beside it lists it; "
+            "download the index and the other shards too."
+        )
+    if _SLICE_NAME.fullmatch(name) and len(list(filter(_SLICE_NAME.fullmatch, folder.names()))) > 1:
+        return BadValueError(
+            f"{where} is one GPU's slice of a model; join the slices, or start from the model's "
+            "Hugging Face checkpoint."
+        )
+    return None
 
 
 def has_weights(folder: Folder) -> bool:

@@ -19,9 +19,10 @@ class Adapter:
     config: Settings
     strength: float
     modules: dict[str, dict[str, LazyTensor]]  # by module, then by role, such as lora_A or weight
-    _saved_names: Mapping[str, str] = field(
-        default_factory=dict
-    )  # which the config's patterns mean
+    # A lone file's rank and alpha for each module, which win over the config.
+    stated: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # The modules' names as they were saved, which the config's patterns mean.
+    _saved_names: Mapping[str, str] = field(default_factory=dict)
 
     def renamed(self, new_names: Mapping[str, str]) -> "Adapter":
         """Modules that get no name are left out."""
@@ -49,10 +50,15 @@ class Adapter:
         return self.config, key
 
     def rank(self, module: str, parameter: str = "weight") -> float:
+        if module in self.stated:
+            return self.stated[module][0]
         holder, key = self._setting(self._target_name(module, parameter), "rank_pattern", "r")
         return holder.positive(key, 8)
 
     def scale(self, module: str, parameter: str = "weight") -> float:
+        if module in self.stated:
+            rank, alpha = self.stated[module]
+            return self.strength * alpha / rank
         holder, key = self._setting(
             self._target_name(module, parameter), "alpha_pattern", "lora_alpha"
         )

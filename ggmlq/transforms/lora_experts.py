@@ -15,11 +15,10 @@ from ..encoding.array_checks import Floats
 from ..encoding.backends import backend
 from ..encoding.pieces import PIECE_WEIGHTS
 from ..encoding.sharing import shared_recent
-from ..errors import printable, quoted
+from ..errors import quoted
 from ..model import views
 from ..model.tensor import LazyTensor, Tensors
-from ..qtype import INTEGERS, is_quantized
-from ..remarks import warn
+from ..qtype import INTEGERS, QType
 from .adapter import Adapter
 from .lora import BaseLayout, computed, merge
 
@@ -56,11 +55,9 @@ def merge_with_experts(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -
             others[module] = parts
     for stack, modules in singles.items():
         changed[stack.name] = _merge_singles(changed.get(stack.name, stack), adapter, modules)
-    if native := {tensors[name].qtype for name in changed if is_quantized(tensors[name].qtype)}:
-        warn(
-            f"{printable(adapter.path)} changes experts that are stored as {min(native).name}. "
-            "They are decoded for it, and a target of so few bits would round most of it away."
-        )
+    for name, stack in changed.items():
+        if tensors[name].qtype is QType.MXFP4:  # on that grid again, little of the change is left
+            changed[name] = replace(stack, least_type=QType.Q8_0)
     return changed | merge(tensors, replace(adapter, modules=others), layout)
 
 

@@ -61,8 +61,9 @@ def merged_into_gguf(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel
     for name, placement in placements.items():
         if not changed.keys().isdisjoint(placement.sources):
             merged = mapper.build(placement, sources)
+            rounded = None if merged.least_type else stored[name].qtype  # MXFP4 was trained so
             stored[name] = replace(
-                merged, name=name, shard=stored[name].shard, decoded_from=stored[name].qtype
+                merged, name=name, shard=stored[name].shard, decoded_from=rounded
             )
     if tied:
         output = placements["output.weight"]

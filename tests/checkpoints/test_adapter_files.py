@@ -90,6 +90,16 @@ def test_it_says_what_it_is_and_takes_a_type(llama, peft, out, tmp_path):
     assert tmp_path.name.encode() not in out.read_bytes()
 
 
+@pytest.mark.parametrize("card", ["", "base_model: {0}\ntags:\n- base_model:adapter:{0}\n"])
+def test_a_base_that_was_not_read_from_the_hub_gets_no_address(llama, peft, out, card):
+    adapter(peft, QUERY, base_model_name_or_path="hospitals/acme")
+    shutil.copy(llama / "config.json", peft)
+    (peft / "README.md").write_text(f"---\n{card.format('hospitals/acme')}license: mit\n---\n")
+    ggmlq.quantize_file(peft, out, "f16")
+    assert b"hospitals" not in out.read_bytes().lower()
+    assert metadata_of(out)["general.base_model.0.name"] == "Acme"
+
+
 def test_finding_the_base(llama, peft, refused, convert):
     adapter(peft, QUERY, base_model_name_or_path="./model")  # from where it was trained
     assert len(convert(peft)) == 2

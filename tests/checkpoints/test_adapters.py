@@ -31,7 +31,8 @@ def test_a_bare_file_and_a_convolution(tmp_path, lora, convert):
     shapes = {"conv.lora_A.weight": (4, 4, 3, 3), "conv.lora_B.weight": (8, 4, 1, 1)}
     a, b = adapter(lora, shapes).values()
     expected = base["conv.weight"] + 2 * np.einsum("or,rihw->oihw", b[:, :, 0, 0], a)
-    assert_close(convert(tmp_path / "unet.safetensors", lora=lora), {"conv.weight": expected}, 1e-6)
+    merged = convert(tmp_path / "unet.safetensors", lora=lora, arch="mine")
+    assert_close(merged, {"conv.weight": expected}, 1e-6)
 
 
 def test_a_checkpoint_without_the_prefix_of_its_adapter(folder, lora, convert):
@@ -65,6 +66,7 @@ def test_a_quantized_base_needs_allow_requantize(llama, lora, tmp_path, out):
         (FACTORS, {"layer_replication": [[0, 1]]}, "layer_replication"),
         (FACTORS, {"use_qalora": True}, "use_qalora"),
         (FACTORS, {"arrow_config": {"top_k": 1}}, "arrow_config"),
+        (FACTORS, {"new_gate": 0.5}, "new_gate is set"),
         (FACTORS, {"r": 8}, "says r = 8"),
         (FACTORS, {"lora_alpha": "high"}, "lora_alpha must be a number"),
         (FACTORS, {"rank_pattern": {"(": 2}}, "not a regular expression"),

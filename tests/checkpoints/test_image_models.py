@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from testkit.checkpoints import random_tensors, write_json
+from testkit.checkpoints import assert_close, random_tensors, raw_safetensors, write_json
 from testkit.image_models import diffusers_model, flux_tensors
 from testkit.support import float_tensors, metadata_of, raw_tensors, types_in, warned
 
@@ -41,6 +41,12 @@ MODELS = {
         "head.modulation": ((1, 2, 256), "F32"),
         "patch_embedding.weight": ((8, 16, 1, 2, 2), "F32"),
         "text_embedding.2.weight": (MATRIX, "F32"),
+    },
+    "lumina2": {
+        "cap_embedder.1.weight": (MATRIX, "F32"),
+        "context_refiner.0.attention.qkv.weight": (MATRIX, "Q4_K"),
+        "x_pad_token": ((1, 256), "F32"),
+        "final_layer.linear.weight": (MATRIX, "F32"),
     },
     "qwen_image": {
         "transformer_blocks.0.img_mod.1.weight": (MATRIX, "Q4_K"),
@@ -114,11 +120,52 @@ def test_folders_and_pipelines(folder, out, convert):
     assert convert(folder, arch="flux").keys() == MODELS["flux"].keys()
 
 
-def test_what_a_loader_would_not_take_is_said(path, refused):
+def test_a_pipeline_of_two_models_is_refused(folder, convert, refused):
+    part = folder / "transformer"
+    part.mkdir(parents=True)
+    save(part / "diffusion_pytorch_model.safetensors", "wan")
+    write_json(part / "config.json", {"_class_name": "WanTransformer3DModel"})
+    write_json(folder / "model_index.json", {"transformer_2": [None, None]})
+    assert convert(folder).keys() == MODELS["wan"].keys()
+    write_json(folder / "model_index.json", {"transformer_2": ["diffusers", "Wan"]})
+    refused("transformer/ and transformer_2/", folder)
+    assert convert(part).keys() == MODELS["wan"].keys()
+
+
+def test_moving_averages_are_left_out(path, convert):
+    averages = random_tensors({"model_ema.diffusion_modeltxt_inweight": MATRIX})
+    assert convert(save(path, "flux", PREFIX, **averages)).keys() == MODELS["flux"].keys()
+
+
+@pytest.mark.parametrize("marker", ["scaled_fp8", "txt_in.comfy_quant"])
+def test_comfyuis_scales_are_applied_and_its_markers_dropped(path, convert, refused, marker):
+    codes = np.arange(64).reshape(2, 32).astype(ml_dtypes.float8_e4m3fn)
+    half = ("F32", (), np.float32(0.5).tobytes())
+    block, scale = "double_blocks.0.img_attn.proj.weight", f"{PREFIX}txt_in.scale_weight"
+    tensors = {
+        PREFIX + marker: ("F8_E4M3", (0,), b"") if "fp8" in marker else ("U8", (2,), b"{}"),
+        f"{PREFIX}txt_in.weight": ("F8_E4M3", codes.shape, codes.tobytes()),
+        f"{PREFIX}txt_in.scale_input": half,
+        PREFIX + block: ("F16", codes.shape, codes.astype("f2").tobytes()),
+        "text_encoders.t5.weight": ("F8_E4M3", codes.shape, codes.tobytes()),
+    }
+    plain = dict.fromkeys([PREFIX + block, "text_encoders.t5.weight"], codes.astype("f4"))
+    scaled = {f"{PREFIX}txt_in.weight": codes.astype("f4") / 2}
+    assert_close(convert(raw_safetensors(path, tensors | {scale: half})), plain | scaled)
+    refused("its scale.* is missing", raw_safetensors(path, tensors))
+
+
+def test_stable_diffusion_cpp_by_name_takes_any_type(path, out):
+    report = ggmlq.quantize_file(save(path, "flux"), out, "iq3_s", arch="stable-diffusion.cpp")
+    expected = {name: kind.replace("Q4_K", "IQ3_S") for name, (_, kind) in MODELS["flux"].items()}
+    assert types_in(report) == expected
+
+
+def test_what_a_loader_would_not_take_is_refused(path, refused):
     save(path, "wan")
-    refused("those of Wan", path, arch="flux", strict=True)
-    refused("diffusers cannot load IQ3_S", path, "iq3_s", strict=True)
-    refused("need blocks.0.modulation as F32 or F16", path, include="0.modulation", strict=True)
+    refused("those of Wan", path, arch="flux")
+    refused("diffusers cannot load IQ3_S.*arch=stable-diffusion.cpp", path, "iq3_s")
+    refused("need blocks.0.modulation as F32 or F16", path, include="0.modulation")
     save(path, "wan", **random_tensors({"x" * 128: (1,)}))
     refused("more than 127 bytes", path, strict=True)
 
@@ -139,9 +186,9 @@ def test_diffusers_loads_it_and_comes_close(folder, out, family):
     model, inputs = diffusers_model(family)
     model.bfloat16().save_pretrained(folder)
     with torch.no_grad():
-        expected = model.float()(**inputs)[0]
+        expected = model.float()(**inputs)[0][0]
     for target, ceiling in (("q8_0", 0.02), ("q4_k", 0.15)):
-        report = ggmlq.quantize_file(folder, out, target, threads=1)
+        report = ggmlq.quantize_file(folder, out, target, threads=1, force=True)
         assert target.upper() in types_in(report).values()
         assert metadata_of(out)["general.architecture"] == family
         config = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
@@ -149,6 +196,6 @@ def test_diffusers_loads_it_and_comes_close(folder, out, family):
             str(out), config=str(folder), quantization_config=config, torch_dtype=torch.float32
         )
         with torch.no_grad():
-            error = float((loaded(**inputs)[0] - expected).norm() / expected.norm())
+            error = float((loaded(**inputs)[0][0] - expected).norm() / expected.norm())
         print(f"{family} at {target}: relative error {error:.4f}")
         assert error < ceiling

@@ -42,7 +42,7 @@ def test_shards(folder, pickled, convert, refused):
     refused("has shards but no pytorch_model.bin.index.json", folder)
     index = write_json(folder / "pytorch_model.bin.index.json", {"weight_map": weight_map})
     assert_close(convert(folder), expected)
-    assert_close(float_tensors(index), tensors)
+    assert_close(float_tensors(index), expected)
     (folder / names[1]).unlink()
     refused(f"{names[1]} is missing", folder)
 
@@ -68,7 +68,7 @@ def test_a_bad_file_is_named(folder, pickled, refused):
 def test_a_bare_file_says_what_it_left_out(tmp_path, out):
     weight = np.ones((4, 32), np.float32)
     path = torch_save({"model": {"w": weight}, "ema": {"w": weight}}, tmp_path / "model.pt")
-    assert warned(ggmlq.quantize_file(path, out, "q8_0"), "left out", "'ema'")
+    assert warned(ggmlq.quantize_file(path, out, "q8_0", arch="mine"), "left out", "'ema'")
     with ggmlq.open_model(path) as model:
         assert (model.format, [tensor.name for tensor in model.tensors]) == ("pytorch", ["w"])
 
@@ -89,7 +89,7 @@ def test_a_strided_tensor_is_not_held_whole(tmp_path, out):
     path = torch_save({"w": view}, tmp_path / "model.pt")
     tracemalloc.start()
     try:
-        ggmlq.quantize_file(path, out, "q8_0", threads=1)
+        ggmlq.quantize_file(path, out, "q8_0", threads=1, arch="mine")
         assert tracemalloc.get_traced_memory()[1] < view.nbytes
     finally:
         tracemalloc.stop()

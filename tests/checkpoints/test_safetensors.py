@@ -53,7 +53,6 @@ def test_a_bare_file_keeps_its_names_and_quantizes_what_fits(path, out):
     types = {name: tensor.tensor_type.name for name, tensor in written.items()}
     assert types == {"to_q": "Q4_K", "narrow": "Q5_0", "conv.weight": "F32", "bias": "F32"}
     assert np.array_equal(written["to_q"].data, ggmlq.quantize_array(tensors["to_q"], "q4_k"))
-    assert "arch=" in ggmlq.quantize_file(path, out, "q8_0", force=True).warnings[0]
 
 
 @pytest.mark.parametrize("dtype", FP8)
@@ -93,7 +92,7 @@ def test_fp8_scales_are_applied_and_dropped(name, scale_shape, block, path, conv
     codes, scales = fp8_file(path, (2000, 320), name, scale_shape)
     grid = scales.reshape(-(-2000 // block[0]), -1)
     factors = np.kron(grid, np.ones(block, np.float32))[:2000, :320]
-    assert_close(convert(path), {"a.weight": codes * factors})
+    assert_close(convert(path, arch="mine"), {"a.weight": codes * factors})
 
 
 def test_the_block_size_of_config_json_wins(folder, convert):

@@ -1,5 +1,7 @@
 """Reading what torch.save writes."""
 
+import argparse
+import collections
 import math
 import pickle
 import struct
@@ -86,9 +88,30 @@ def test_other_names_are_refused_and_never_called(path, old_form, name):
 
 
 @pytest.mark.parametrize("protocol", range(2, 6))
+@pytest.mark.parametrize("key", ["model", "generator"])
+def test_a_trainers_objects_beside_the_weights_are_passed_over(path, key, protocol):
+    objects = [argparse.Namespace(lr=0.1), np.float64(1), collections.deque([1]), path, {int: 1}]
+    objects += [collections.defaultdict(list, a=[1]), zipfile.ZipInfo(), "".join]
+    beside = {"args": Raw(pickle.dumps(objects, protocol)[2:-1])}
+    beside["hook"] = Called("os.mkdir", (str(path.with_name("called")),))
+    name = "w" if key == "model" else "generator.w"
+    assert read(torch_save({key: {"w": MATRIX}} | beside, path)) == as_read({name: MATRIX})
+    assert not path.with_name("called").exists()
+
+
+def test_weights_beside_the_models_are_not_lost(path):
+    saver = Saver()
+    module = Called("nets.Head", (saver.tensor(MATRIX),))
+    assert_refused(path, saver.bytes({"encoder": {"w": MATRIX}, "head": module}), "'nets.Head'")
+    assert_refused(path, saver.bytes({"model": module, "optimizer": {0: MATRIX}}), "'nets.Head'")
+    state = {"model": {"w": MATRIX}, "head": {"weight": MATRIX}}
+    assert_refused(path, Saver().bytes(state), "more weights under 'head'")
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
 def test_plain_pickles(path, protocol):
     assert_refused(path, pickle.dumps({"w": [1.5]}, protocol), "torch.save did not write")
-    assert_refused(path, pickle.dumps(math.floor, protocol), "names 'math.floor'")
+    assert_refused(path, pickle.dumps(math.floor, protocol), "torch.save did not write")
 
 
 @both_forms

@@ -1,0 +1,134 @@
+"""A file of weights as the source: for its folder's model, as a part of one, or of no family."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import ggmlq
+from testkit.checkpoints import (
+    adapter,
+    assert_close,
+    checkpoint,
+    edit_json,
+    random_tensors,
+    shard,
+)
+from testkit.support import float_tensors, metadata_of
+from testkit.torch_files import torch_save
+
+SHARD = "model-00002-of-00003.safetensors"
+UP = "model.layers.0.mlp.up_proj"
+FACTORS = {f"{UP}.lora_A.weight": (4, 64), f"{UP}.lora_B.weight": (96, 4)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    save_file(random_tensors({"fc.weight": (8, 64)}), tmp_path / "net.safetensors")
+    return tmp_path / "net.safetensors"
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", SHARD, "model.safetensors.index.json"])
+def test_the_weights_stand_for_their_folder(folder, tmp_path, out, monkeypatch, name):
+    tensors = checkpoint(folder)
+    if name != "model.safetensors":
+        shard(folder, tensors)
+    ggmlq.quantize_file(folder, tmp_path / "whole.gguf", "q8_0")
+    monkeypatch.chdir(folder)
+    ggmlq.quantize_file(name, out, "q8_0")
+    assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+
+
+def test_of_several_files_the_one_that_is_named_counts(llama, convert):
+    expected, tensors = convert(llama), load_file(llama / "model.safetensors")
+    tensors["model.norm.weight"] = expected["output_norm.weight"] = np.ones(64, np.float32)
+    save_file(tensors, llama / "tuned.safetensors")
+    assert_close(convert(llama / "tuned.safetensors"), expected)
+
+
+def test_a_shard_needs_the_others(folder, convert, refused):
+    tensors = checkpoint(folder)
+    index = shard(folder, tensors)
+    assert_close(convert(folder / SHARD, arch="mine"), tensors)
+    index.unlink()
+    refused("one shard of a model", folder / SHARD)
+    refused("one shard of a model", folder / SHARD, arch="mine")
+    assert set(float_tensors(folder / SHARD)) < set(tensors)
+
+
+def test_one_gpus_slice_is_refused(tmp_path, convert, refused):
+    tensors = random_tensors({"fc.weight": (8, 64)})
+    first = torch_save(tensors, tmp_path / "consolidated.00.pth")
+    assert_close(convert(first, arch="mine"), tensors)
+    torch_save(tensors, tmp_path / "consolidated.01.pth")
+    refused("one GPU's slice", first, arch="mine")
+
+
+def test_only_gguf_needs_an_architecture(path, tmp_path, refused):
+    refused("no family that ggmlq knows.*arch=NAME", path)
+    assert not ggmlq.quantize_file(path, tmp_path / "same.safetensors", "f32").warnings
+    assert_close(load_file(tmp_path / "same.safetensors"), load_file(path))
+
+
+def test_the_weights_of_an_unsupported_model_name_its_type(llama, refused):
+    edit_json(llama / "config.json", model_type="mamba")
+    refused('"mamba" needs mapping=', llama / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("arch", "words"),
+    [("llama", "would not load"), ("qwen-image", "'qwen_image' may"), ("Flux", "'flux' may")],
+)
+def test_an_architecture_that_would_not_load(path, refused, arch, words):
+    refused(words, path, arch=arch)
+
+
+@pytest.mark.parametrize("arch", [None, "whisper"])
+def test_openais_whisper_is_named(tmp_path, refused, arch):
+    shapes = {"encoder.conv1.weight": (8, 80, 3), "decoder.blocks.0.cross_attn.key.weight": (8, 8)}
+    saved = {"dims": {"n_mels": 80}, "model_state_dict": random_tensors(shapes)}
+    refused("Whisper in OpenAI's own format", torch_save(saved, tmp_path / "small.pt"), arch=arch)
+
+
+def test_zeros_placeholders_are_refused(folder, refused):
+    checkpoint(folder, change=lambda tensors: tensors.update({f"{UP}.weight": np.zeros(0, "f4")}))
+    refused("ZeRO-3.*zero_to_fp32.py", folder)
+    refused("ZeRO-3", folder / "model.safetensors", arch="mine")
+    (folder / "model.safetensors").rename(folder / "zero_to_fp32.py")
+    refused("ZeRO's partitions", folder)
+
+
+def test_loras_are_no_models(path, refused):
+    save_file(random_tensors(FACTORS), path)
+    refused("is a LoRA, not a model", path)
+    save_file(random_tensors(FACTORS | {f"{UP}.weight": (96, 64)}), path)
+    refused("must be merged", path, arch="mine")
+
+
+def test_an_adapter_beside_the_weights_is_merged_or_left_out_by_choice(llama, convert, refused):
+    plain = convert(llama)
+    a, b = adapter(llama, FACTORS).values()
+    for source in (llama, llama / "model.safetensors"):
+        refused("adapter beside the weights.*lora=.*lora=False", source)
+    assert_close(float_tensors(llama), plain)
+    assert_close(convert(llama, lora=False), plain)
+    merged = plain | {"blk.0.ffn_up.weight": plain["blk.0.ffn_up.weight"] + 2 * b @ a}
+    assert_close(convert(llama, lora=llama), merged, 1e-6)
+    assert len(convert(llama / "adapter_model.safetensors")) == 2
+    (llama / "adapter_model.safetensors").unlink()  # its settings alone change nothing
+    assert_close(convert(llama), plain)
+
+
+def test_a_header_gives_away_no_path_or_prompt(path, out):
+    public = {"format": "pt", "modelspec.title": "Net", "modelspec.license": "https://a.org/b"}
+    private = {
+        "ss_dataset_dirs": '{"secret": 40}',
+        "prompt": "a secret",
+        "modelspec.merged_from": "secret.safetensors",
+        "modelspec.description": "From /home/secret, see https://a.org",
+        "modelspec.author": r"C:\Users\secret",
+        "modelspec.tags": "clients/secret",
+    }
+    save_file(load_file(path), path, public | private)
+    ggmlq.quantize_file(path, out, "q8_0", arch="mine")
+    assert b"secret" not in out.read_bytes()
+    assert {f"safetensors.{k}": v for k, v in public.items()}.items() <= metadata_of(out).items()
