@@ -1,8 +1,22 @@
-"""Tiny BERT and T5 checkpoints and sentence-transformers' files, written without torch."""
+"""Tiny BERT, T5 and Qwen3 checkpoints and sentence-transformers' files, written without torch."""
 
+import json
+from itertools import pairwise
+
+import numpy as np
 from safetensors.numpy import save_file
 
-from .checkpoints import HEADS, INNER, LAYERS, TOKENS, WIDTH, checkpoint, random_tensors, write_json
+from .checkpoints import (
+    HEADS,
+    INNER,
+    LAYERS,
+    TOKENS,
+    WIDTH,
+    checkpoint,
+    edit_json,
+    random_tensors,
+    write_json,
+)
 
 
 def _save(folder, config, shapes):
@@ -19,7 +33,7 @@ def bert_checkpoint(folder, model_type="bert", classifier=False, **settings):
         "num_attention_heads": HEADS, "num_hidden_layers": LAYERS, "vocab_size": TOKENS,
         "max_position_embeddings": 8,
     }  # fmt: skip
-    square = (WIDTH, WIDTH)
+    square, labels = (WIDTH, WIDTH), len(settings.get("id2label", ())) or 2
     layer = {f"attention.self.{name}": square for name in ("query", "key", "value")}
     layer |= {"attention.output.dense": square, "attention.output.LayerNorm": (WIDTH,)}
     layer |= {"intermediate.dense": (INNER, WIDTH), "output.dense": (WIDTH, INNER)}
@@ -28,12 +42,16 @@ def bert_checkpoint(folder, model_type="bert", classifier=False, **settings):
     inner |= {"embeddings.LayerNorm": (WIDTH,), "pooler.dense": square}
     modules = {f"{model_type}.{name}": shape for name, shape in inner.items()}
     if classifier and model_type == "bert":
-        modules["classifier"] = (2, WIDTH)
+        modules["classifier"] = (labels, WIDTH)
     elif classifier:
-        modules |= {"classifier.dense": square, "classifier.out_proj": (2, WIDTH)}
+        modules |= {"classifier.dense": square, "classifier.out_proj": (labels, WIDTH)}
     shapes = {f"{name}.weight": shape for name, shape in modules.items()}
     shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
-    for name, rows in (("word", TOKENS), ("position", 8), ("token_type", 2)):
+    for name, rows in (
+        ("word", TOKENS),
+        ("position", 8),
+        ("token_type", settings.get("type_vocab_size", 2)),
+    ):
         shapes[f"{model_type}.embeddings.{name}_embeddings.weight"] = (rows, WIDTH)
     return _save(folder, config | settings, shapes)
 
@@ -58,6 +76,37 @@ def t5_checkpoint(folder, **settings):
                 for name, shape in (part | {"layer_norm": (WIDTH,)}).items():
                     modules[f"{side}coder.block.{n}.layer.{place}.{name}"] = shape
     return _save(folder, config | settings, {f"{name}.weight": s for name, s in modules.items()})
+
+
+def qwen3_checkpoint(folder, labels=0, **settings):
+    def change(tensors):
+        for name in [name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight"))]:
+            tensors[name.replace("_proj", "_norm")] = np.ones(16, np.float32)
+        if labels:
+            tensors |= random_tensors({"score.weight": (labels, WIDTH)})
+
+    tensors = checkpoint(folder, change=change, head_dim=16, **settings)
+    edit_json(folder / "config.json", model_type="qwen3")
+    return tensors
+
+
+def add_dense_modules(folder, *widths, pooling="mean", **settings):
+    """Adds the pooling, and a Dense module from each width to the next. Returns their tensors."""
+    add_modules(folder, Pooling={"pooling_mode": pooling})
+    modules, written = json.loads((folder / "modules.json").read_text()), []
+    for inputs, outputs in pairwise(widths):
+        path = folder / f"{len(modules)}_Dense"
+        path.mkdir(exist_ok=True)
+        config = {"in_features": inputs, "out_features": outputs, "bias": False}
+        config |= {"activation_function": "torch.nn.modules.linear.Identity"} | settings
+        write_json(path / "config.json", config)
+        shapes = {"linear.weight": (outputs, inputs)}
+        shapes |= {"linear.bias": (outputs,)} if config["bias"] else {}
+        written.append(random_tensors(shapes, seed=len(modules)))
+        save_file(written[-1], path / "model.safetensors")
+        modules.append({"path": path.name, "type": "sentence_transformers.models.Dense"})
+    write_json(folder / "modules.json", modules)
+    return written
 
 
 def add_modules(folder, **settings):

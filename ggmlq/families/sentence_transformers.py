@@ -20,7 +20,7 @@ _FLAGS = {"cls_token": "cls", "mean_tokens": "mean"}
 _USUAL_MODULES = ("Pooling", "Normalize")
 _MODULES = {
     "qwen3": ("Pooling", "Dense", "Normalize", "LogitScore"),
-    "gemma3_text": ("Pooling", "Dense", "Dense", "Normalize"),
+    "EmbeddingGemma": ("Pooling", "Dense", "Dense", "Normalize"),
 }
 
 
@@ -70,19 +70,25 @@ def without_need_of_output(config: Settings, stored: list[LazyTensor]) -> Settin
     return config if has_output else config.changed(tie_word_embeddings=True)
 
 
+def _kind_of_model(config: Settings) -> str:
+    """llama.cpp reads the sizes of Dense modules for EmbeddingGemma, but for no other Gemma 3."""
+    model_type = str(config.get("model_type"))
+    is_bidirectional = config.get("use_bidirectional_attention") is True
+    return "EmbeddingGemma" if model_type == "gemma3_text" and is_bidirectional else model_type
+
+
 def _check_modules(checkpoint: Checkpoint) -> None:
     folder, config = checkpoint
-    model_type, is_pooled = str(config.get("model_type")), False
-    to_come = iter(_MODULES.get(model_type, _USUAL_MODULES))
+    model, is_pooled = _kind_of_model(config), False
+    to_come = iter(_MODULES.get(model, _USUAL_MODULES))
     for kind, path in modules_of(folder):
         if kind in ("Transformer", "Dropout"):
             continue
         if kind not in to_come or (kind == "Dense" and not is_pooled):
             raise BadValueError(
-                f"{printable(folder.find('modules.json'))}: llama.cpp has no place in a "
-                f"{printable(model_type)} model for the {printable(kind)} module in {quoted(path)}"
-                ", so its results would be others. To apply that yourself, remove it and the "
-                "modules after it from this list."
+                f"{printable(folder.find('modules.json'))}: for {printable(model)}, llama.cpp has "
+                f"no place for the {printable(kind)} module in {quoted(path)}, so the results "
+                "would differ. To apply it yourself, remove it and those after it from this list."
             )
         is_pooled |= kind == "Pooling"
 
@@ -111,12 +117,12 @@ def dense_shape(dense: Settings) -> tuple[int, int]:
 
 
 def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
-    """Qwen3 takes one matrix and its bias. Gemma 3 takes two matrices that restore the width."""
+    """Qwen3 takes a matrix and its bias. EmbeddingGemma takes one, or two that keep the width."""
     folder, config = checkpoint
     settings = [module.settings(folder) for module in modules_of(folder, "Dense")]
     if not settings:
         return {}
-    is_gemma = config.get("model_type") == "gemma3_text"
+    is_gemma = _kind_of_model(config) == "EmbeddingGemma"
     width, counts = config.count("hidden_size"), {}
     inputs = width
     for number, dense in enumerate(settings, 2):
@@ -126,7 +132,7 @@ def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
         activation = dense.typed("activation_function", str, "Tanh").rpartition(".")[2]
         lacks = {
             f"the activation {printable(activation)}": activation != "Identity",
-            "a bias in Gemma 3": is_gemma and dense.flag("bias", True),
+            "a bias in EmbeddingGemma": is_gemma and dense.flag("bias", True),
             "use_residual": dense.flag("use_residual"),
             "token embeddings": dense.get("module_input_name") == "token_embeddings",
             f"a last width other than {width}": number == 3 and shape[0] != width,
@@ -139,6 +145,8 @@ def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
         if is_gemma:
             counts |= {f"dense_{number}_feat_in": inputs, f"dense_{number}_feat_out": shape[0]}
         inputs = shape[0]
+    if not is_gemma:
+        note("Older builds of llama.cpp, such as 9222, do not load a Qwen3 with a Dense module.")
     if inputs != width:
         counts["embedding_length_out"] = inputs
     return {key: Value.of(Kind.U32, count) for key, count in counts.items()}

@@ -183,7 +183,7 @@ def test_a_size_target_is_met_and_steering_tensors_stay_floats(case, folder, out
         ("gemma3", {"layer_types": [FULL] + [SLIDING] * 5}, "layer_types is irregular"),
         ("gemma3", {"layer_types": [FULL]}, "each of 6 layers"),
         ("gemma3", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma3", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, '"yarn"'),
         ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
         ("gemma4", {"per_layer_config": {"5": {"head_dim": 32}}}, "per_layer_config"),
@@ -217,12 +217,6 @@ def test_an_adapter_may_not_untie_gemma_2(folder, tmp_path, out, convert, refuse
     convert(save(folder, *build("gemma2")))
     for base in (folder, out):
         refused("always ties", base, lora=[tmp_path / "lora"])
-
-
-def test_a_window_that_llama_cpp_ignores_gets_a_warning(folder, out):
-    for kinds, expected in (([FULL, SLIDING] * 2, True), ([FULL] * 4, False)):
-        save(folder, *build("ministral", layer_types=kinds))
-        assert warned(ggmlq.quantize_file(folder, out, "f32"), "1024 tokens") == expected
 
 
 def test_rearranging_reads_only_what_a_piece_needs():
@@ -273,7 +267,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(wrapper, case, layout, folder
     save(folder, {"model_type": wrapper, "text_config": config, "vision_config": {}}, nested)
     report = ggmlq.quantize_file(folder, out, "f32", lora=[lora], threads=1, force=True)
     assert_close(float_tensors(out), expected, 2e-6)
-    assert settings_of(out) == settings
+    assert settings_of(out) == settings | {"ggmlq.text_only": True}
     assert [notice for notice in report.notices if "Left out: vision_tower." in notice]
     assert not warned(report, "tied")
 

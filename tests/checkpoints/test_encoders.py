@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from testkit.checkpoints import adapter, assert_close, checkpoint, edit_json, write_json
-from testkit.encoders import add_modules, bert_checkpoint, t5_checkpoint
-from testkit.support import entry, float_tensors, metadata_of, warned
+from testkit.checkpoints import adapter, assert_close, edit_json
+from testkit.encoders import bert_checkpoint, t5_checkpoint
+from testkit.support import float_tensors, metadata_of
 
 BUILDERS = {
     "bert": bert_checkpoint,
@@ -15,69 +15,6 @@ BUILDERS = {
     "t5": t5_checkpoint,
     "t5-encoder": lambda folder: t5_checkpoint(folder, architectures=["T5EncoderModel"]),
 }
-
-
-def qwen3(folder, change=None, **settings):
-    def with_head_norms(tensors):
-        for name in [name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight"))]:
-            tensors[name.replace("_proj", "_norm")] = np.ones(16, np.float32)
-        if change:
-            change(tensors)
-
-    tensors = checkpoint(folder, change=with_head_norms, head_dim=16, **settings)
-    edit_json(folder / "config.json", model_type="qwen3")
-    return tensors
-
-
-@pytest.mark.parametrize(
-    ("pooling", "number"),
-    [
-        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, 1),
-        ({"pooling_mode_cls_token": True}, 2),
-        ({"pooling_mode_lasttoken": True}, 3),
-        ({"pooling_mode": "lasttoken"}, 3),
-        ({"pooling_mode": ["cls"]}, 2),
-    ],
-)
-def test_pooling_of_any_family_which_then_needs_no_output(pooling, number, folder, out):
-    checkpoint(folder, tie_word_embeddings=False)
-    add_modules(folder, Pooling=pooling, Normalize=None)
-    assert not ggmlq.quantize_file(folder, out, "q8_0").warnings
-    assert metadata_of(out)["llama.pooling_type"] == number
-
-
-@pytest.mark.parametrize(
-    ("modules", "words"),
-    [
-        ({"Pooling": {"pooling_mode_max_tokens": True}}, 'cannot pool by ."max_tokens".'),
-        ({"Pooling": {"pooling_mode": ["cls", "mean"]}}, "cannot pool by"),
-        ({"Pooling": {}, "Dense": {}}, "Dense module in '2_Dense'"),
-    ],
-)
-def test_modules_that_gguf_cannot_hold(modules, words, folder, out, refused):
-    bert_checkpoint(folder)
-    add_modules(folder, **modules)
-    assert len(ggmlq.quantize_file(folder, out, "q8_0").warnings) == 1
-    assert ("bert.pooling_type" in metadata_of(out)) == ("Dense" in modules)
-    refused(words, folder, strict=True)
-
-
-def test_prompts_are_shown_and_bad_modules_refused(folder, out, refused):
-    bert_checkpoint(folder)
-    add_modules(folder, Pooling={"include_prompt": False})
-    prompts = {"prompts": {"query": "query: ", "document": ""}}
-    write_json(folder / "config_sentence_transformers.json", prompts)
-    report = ggmlq.quantize_file(folder, out, "q8_0")
-    assert warned(report, '{"query": "query: "}') and warned(report, "out of the pooling")
-    write_json(folder / "modules.json", [{"type": "Pooling", "path": "../other"}])
-    refused("a folder beside it", folder)
-    write_json(folder / "modules.json", [{"type": "Pooling", "path": "absent"}])
-    assert warned(ggmlq.quantize_file(folder, out, "q8_0"), "no pooling")
-    refused("config.json is missing", folder, strict=True)
-    modules = [{"type": "Transformer", "path": "."}, {"type": "Pooling", "path": "./1_Pooling/"}]
-    write_json(folder / "modules.json", modules)
-    ggmlq.quantize_file(folder, out, "q8_0")
-    assert metadata_of(out)["bert.pooling_type"] == 1
 
 
 def test_the_first_berts_names_and_heads(folder, convert, out):
@@ -92,18 +29,6 @@ def test_the_first_berts_names_and_heads(folder, convert, out):
     older["bert.embeddings.position_ids"] = np.arange(32)[None]
     save_file(older, folder / "model.safetensors")
     assert_close(convert(folder), expected)
-
-
-def test_a_berts_classifier_keeps_its_pooler_and_its_floats(folder, out, refused):
-    tensors = bert_checkpoint(folder, classifier=True)
-    report = ggmlq.quantize_file(folder, out, "q4_0")
-    assert warned(report, "token type") and entry(report, "cls.weight").qtype.name == "Q4_0"
-    assert np.array_equal(float_tensors(out)["cls.output.weight"], tensors["classifier.weight"])
-    assert metadata_of(out)["bert.classifier.output_labels"] == ["LABEL_0", "LABEL_1"]
-    edit_json(folder / "config.json", architectures=["BertForTokenClassification"])
-    refused("cannot run BertForTokenClassification", folder, strict=True)
-    bert_checkpoint(folder, architectures=["BertForSequenceClassification"])
-    refused("no tensor to make 'cls.output.weight'", folder)
 
 
 @pytest.mark.parametrize(
@@ -202,22 +127,3 @@ def test_lora_on_the_checkpoint_and_on_its_gguf(name, module, target, folder, tm
     expected[f"{target}.weight"] += 2 * b @ a
     for base in (folder, tmp_path / "base.gguf"):
         assert_close(convert(base, lora=tmp_path / "adapter"), expected, 1e-6)
-
-
-def test_how_a_qwen3_reranker_is_known(tmp_path, convert, out, refused):
-    folder = tmp_path / "model"
-    embedding = qwen3(folder)["model.embed_tokens.weight"]
-    (folder / "README.md").write_bytes(b"See also Qwen3-Reranker \xff")
-    assert "cls.output.weight" not in convert(folder)
-    (folder / "README.md").write_text("---\nlicense: other\n---\n# Qwen3-Reranker-0.6B\n")
-    refused("has no token 'yes'", folder)
-    edit_json(folder / "tokenizer.json", model={"vocab": {"no": 1, "yes": 3}, "merges": []})
-    assert np.array_equal(convert(folder)["cls.output.weight"], embedding[[3, 1]])
-    (folder / "README.md").unlink()
-    folder = folder.rename(tmp_path / "Qwen3-Reranker-4B")
-    assert np.array_equal(convert(folder)["cls.output.weight"], embedding[[3, 1]])
-    keys = metadata_of(out)
-    assert keys["qwen3.pooling_type"] == 4 and "{query}" in keys["tokenizer.chat_template.rerank"]
-    folder = folder.rename(tmp_path / "other")
-    add_modules(folder, LogitScore={"true_token_id": 7, "false_token_id": 9})
-    assert np.array_equal(convert(folder)["cls.output.weight"], embedding[[7, 9]])

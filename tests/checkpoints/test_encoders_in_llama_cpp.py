@@ -6,7 +6,7 @@ import pytest
 import ggmlq
 from testkit import converter
 from testkit.cache import download
-from testkit.encoders import add_modules
+from testkit.encoders import add_dense_modules, add_modules
 from testkit.libllama import Request, relative_error, run_all, token_ids
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer
 from testkit.peers import complete
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.peer
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER, FLAN_T5 = "cross-encoder/ms-marco-MiniLM-L6-v2", "google/flan-t5-small"
+NAMES = "dslim/bert-base-NER"
 TOKENS = np.random.default_rng(0).integers(4, 700, 150).tolist()  # past T5's last bucket
 DECODER_TOKENS = [0, *TOKENS[:40]]
 
@@ -25,6 +26,8 @@ BERT = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 BERT |= {"num_hidden_layers": 2, "max_position_embeddings": 160}
 ROBERTA = BERT | {"type_vocab_size": 1}
 QWEN3 = BERT | {"num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
+EMBEDDING_GEMMA = QWEN3 | {"num_hidden_layers": 6, "query_pre_attn_scalar": 20}
+EMBEDDING_GEMMA |= {"use_bidirectional_attention": True, "sliding_window": 12}
 T5 = {"d_model": 64, "d_ff": 96, "d_kv": 8, "num_heads": 4, "num_layers": 3}
 T5 |= {"num_decoder_layers": 2, "decoder_start_token_id": 0}
 FLAN = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
@@ -40,9 +43,19 @@ CASES = {
     "qwen3-embedder": ("Qwen3Model", QWEN3, "lasttoken"),
     "qwen3-reranker": ("Qwen3ForCausalLM", QWEN3, None),
     "qwen3-classifier": ("Qwen3ForSequenceClassification", QWEN3 | {"num_labels": 1}, None),
+    "qwen3-two-labels": ("Qwen3ForSequenceClassification", QWEN3, None),
+    "qwen3-dense": ("Qwen3Model", QWEN3, "lasttoken"),
+    "narrowed-gemma": ("Gemma3TextModel", EMBEDDING_GEMMA, "lasttoken"),
+    "embedding-gemma": ("Gemma3TextModel", EMBEDDING_GEMMA, "mean"),
     "t5": ("T5ForConditionalGeneration", T5, None),
     "flan-t5": ("T5ForConditionalGeneration", FLAN, None),
     "t5-encoder": ("T5EncoderModel", FLAN, "mean"),
+}
+# The widths that their Dense modules go through, and whether those have a bias.
+DENSE = {
+    "qwen3-dense": ([64, 32], True),
+    "narrowed-gemma": ([64, 32], False),
+    "embedding-gemma": ([64, 128, 64], False),
 }
 
 
@@ -65,6 +78,8 @@ def random_model(folder, class_name, settings, pooling):
     tokenizer = bpe_tokenizer()
     tokenizer.add_tokens(["yes", "no", "|"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    if class_name == "Qwen3ForCausalLM":
+        (folder / "README.md").write_text("# Qwen3-Reranker-0.6B\n")
     if pooling:
         add_modules(folder, Pooling={"pooling_mode": pooling})
     return model
@@ -86,7 +101,9 @@ def expected_of(case, model):
             answers = [tokenizer.token_to_id(answer) for answer in ("yes", "no")]
             return model(tokens).logits[0, -1, answers].softmax(0)
         if "Classification" in class_name:
-            return model(tokens).logits[0]
+            scores = model(tokens).logits[0]
+            scores = scores.flip(0) if len(scores) == 2 else scores  # the positive label first
+            return scores.softmax(0) if case.startswith("qwen3") else scores
         states = model.base_model(tokens).last_hidden_state[0]
     return {"mean": states.mean(0), "cls": states[0], "lasttoken": states[-1], None: states}[
         pooling
@@ -99,8 +116,13 @@ def converted(tmp_path_factory):
     root, made = tmp_path_factory.mktemp("encoders"), {}
     for case, arguments in CASES.items():
         model = random_model(root / case, *arguments)
+        expected = expected_of(case, model).numpy()
+        if case in DENSE:
+            widths, bias = DENSE[case]
+            for dense in add_dense_modules(root / case, *widths, pooling=arguments[2], bias=bias):
+                expected = dense["linear.weight"] @ expected + dense.get("linear.bias", 0)
         ggmlq.quantize_file(root / case, root / f"{case}.gguf", "f32", threads=1)
-        made[case] = root / case, root / f"{case}.gguf", expected_of(case, model).numpy()
+        made[case] = root / case, root / f"{case}.gguf", expected
     return made
 
 
@@ -147,11 +169,13 @@ def test_files_with_a_size_and_fewer_layers_run(converted, tmp_path):
 BEYOND_THE_CONVERTER = {
     "bert-reranker": {"bert.pooling_type", "cls.weight", "cls.bias"},
     "roberta-reranker": {"bert.pooling_type"},
-    "xlm-roberta-reranker": {"bert.pooling_type", "bert.classifier.output_labels"},
+    "xlm-roberta-reranker": {  # whose two labels change places
+        "bert.pooling_type", "bert.classifier.output_labels", "cls.output.weight", "cls.output.bias"
+    },
     "qwen3-reranker": {"qwen3.rope.dimension_count", "qwen3.vocab_size"},  # or are just implied
     "t5": {"dec.output_norm.weight"},  # which holds the output's scale
     "t5-encoder": {"t5encoder.pooling_type"},
-}
+}  # fmt: skip
 PREFIXES = ("general.", "tokenizer.", "ggmlq.")
 
 
@@ -160,7 +184,8 @@ def real(repository):
 
 
 def test_files_agree_with_the_converters(converted, tmp_path):
-    cases = [case for case in CASES if case not in ("qwen3-embedder", "qwen3-classifier")]
+    others = ("qwen3-embedder", "qwen3-classifier", "qwen3-two-labels", *DENSE)
+    cases = [case for case in CASES if case not in others]
     jobs = [converter.job(converted[c][0], tmp_path / c, vocabulary=False) for c in cases]
     jobs.append(converter.job(real(MINILM), tmp_path / "theirs.gguf"))
     converter.convert_all(jobs)
@@ -212,31 +237,11 @@ def test_real_embedders_at_q8_0(repository, out):
     out.unlink()
 
 
-def test_the_real_reranker_keeps_its_order(out):
-    import torch
-    import transformers
-
-    query = "How many people live in Berlin?"
-    documents = [
-        "Berlin is well known for its museums.",
-        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square "
-        "kilometers.",
-        "A panda eats bamboo.",
-        "In 2014, the city state Berlin had 37,368 live births.",
-    ]
-    folder = real(RERANKER)
-    ggmlq.quantize_file(folder, out, "q8_0", threads=1)
-    scores = embeddings(out, [f"{query}[SEP]{document}" for document in documents])[:, 0]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    pairs = tokenizer([query] * len(documents), documents, padding=True, return_tensors="pt")
-    with torch.no_grad():
-        expected = model(**pairs).logits[:, 0].numpy()
-        del pairs["token_type_ids"]  # as llama.cpp runs it
-        with_one_type = model(**pairs).logits[:, 0].numpy()
-    print("scores:", scores, "with one token type:", with_one_type, "with two:", expected)
-    assert scores.argsort().tolist() == expected.argsort().tolist()
-    np.testing.assert_allclose(scores, with_one_type, atol=0.2)
+@pytest.mark.parametrize(
+    ("repository", "words"), [(RERANKER, "pairs of texts"), (NAMES, "BertForTokenClassification")]
+)
+def test_real_berts_that_llama_cpp_would_run_wrongly(repository, words, refused):
+    refused(words, f"hf://{repository}")
 
 
 def test_the_real_flan_t5_translates(out):

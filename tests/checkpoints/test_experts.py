@@ -251,10 +251,18 @@ def test_what_llama_cpp_cannot_follow_is_refused_by_name(model_type, key, value,
     refused(key, folder)
 
 
-def test_llama_cpp_ranks_deepseek_v2s_groups_differently(folder, refused):
-    mixture(folder, "deepseek_v2", topk_method="group_limited_greedy", n_group=2, topk_group=1)
-    assert warned(planned(folder, "q8_0"), "group_limited_greedy")
-    refused("group_limited_greedy", folder, strict=True)
+def test_deepseek_v2s_groups_are_refused_unless_they_limit_nothing(folder, refused):
+    settings = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
+    mixture(folder, "deepseek_v2", **settings)
+    refused("group_limited_greedy", folder)
+    edit_json(folder / "config.json", num_experts_per_tok=1)
+    assert metadata_of(folder)["deepseek2.expert_group_count"] == 1
+
+
+def test_more_experts_than_llama_cpp_takes(folder, refused):
+    mixture(folder, "qwen3_moe")
+    edit_json(folder / "config.json", num_experts=1025)
+    refused("more than 1024 experts", folder)
 
 
 def test_damaged_experts(folder, refused):

@@ -61,6 +61,10 @@ VARIANTS = {
     "plain-yarn": ("deepseek_v3", DEEPSEEK | {"n_group": 2, "topk_group": 2} | yarn()),
     "unequal-yarn": ("deepseek_v3", DEEPSEEK | GROUPS | yarn(mscale=1.3, mscale_all_dim=0.6)),
     "one-sided-yarn": ("deepseek_v2", DEEPSEEK | yarn(mscale_all_dim=1.0)),
+    "idle-groups": (
+        "deepseek_v2",
+        DEEPSEEK | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 3},
+    ),
     "glm-with-norms": (
         "glm4_moe", GLM | GROUPS | {"use_qk_norm": True, "routed_scaling_factor": 2.5}
     ),

@@ -186,12 +186,6 @@ def test_both_spellings_of_rope_settings(folder, convert, out):
     assert out.read_bytes() == older
 
 
-def test_a_sliding_window_is_warned_of(folder, out):
-    checkpoint(folder, sliding_window=16)
-    edit_json(folder / "config.json", model_type="mistral")
-    assert "after 16 tokens" in ggmlq.quantize_file(folder, out, "q8_0").warnings[0]
-
-
 def test_special_tokens_padding_and_templates(llama):
     templates = [{"name": "default", "template": "A"}, {"name": "tool use", "template": "B"}]
     options = {"eos_token": {"content": "<end>"}, "chat_template": templates}
