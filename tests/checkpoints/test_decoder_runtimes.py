@@ -123,7 +123,8 @@ def test_logits_agree_with_transformers(name, files, newer_logits, tmp_path):
 def test_files_agree_with_those_of_llama_cpps_converter(name, files, theirs):
     stated = metadata_of(files[name])
     assert stated["general.architecture"] == metadata_of(theirs[name])["general.architecture"]
-    for key, value in metadata_of(theirs[name]).items():
+    beyond = {"llama.context_length": 1024} if name == "ministral" else {}  # its sliding window
+    for key, value in (metadata_of(theirs[name]) | beyond).items():
         if not key.startswith(("general.", "tokenizer.", *IDLE_KEYS)):
             assert np.all(np.asarray(stated[key]) == value), key
 
