@@ -51,7 +51,7 @@ def _write_adapter(folder: Path, checkpoint: Path) -> None:
 
 def _measure(sample_every: Callable[[int], int], *job: Any, **options: Any) -> list[str]:
     """From the first piece to the last. What comes before is serial, and is given apart."""
-    ggmlq.quantize_file(*job, **options)  # a cold cache would add time without the GIL
+    ggmlq.quantize_file(*job, force=True, **options)  # a cold cache would add time without the GIL
     marks = [(time.process_time(), 0)]
 
     def progress(done: int, total: int) -> None:
@@ -59,7 +59,7 @@ def _measure(sample_every: Callable[[int], int], *job: Any, **options: Any) -> l
             held = sample_every(0 if done else _INTERVAL_MICROSECONDS)
             marks.append((time.process_time(), held))
 
-    ggmlq.quantize_file(*job, threads=1, progress=progress, **options)
+    ggmlq.quantize_file(*job, threads=1, progress=progress, force=True, **options)
     (opened, _), (started, before), (ended, after) = marks
     share = (after - before) * _INTERVAL_MICROSECONDS / 1e6 / (ended - started)
     return [f"{started - opened:.2f}", f"{ended - started:.1f}", f"{share:.1%}"]

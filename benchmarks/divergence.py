@@ -3,18 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from functools import cached_property
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from ggmlq.api.evaluation_run import EvaluationRun, Source
-from ggmlq.api.runnable import read_text, scratch_folder
-from ggmlq.measuring.evaluation import Recording
-from ggmlq.measuring.runner import CHUNK
-from ggmlq.sources.spec import SourceSpec
+from ggmlq.api.runnable import scratch_folder
+from ggmlq.encoding.cpus import usable_cpus
+from ggmlq.measuring.child import run_model
+from ggmlq.measuring.evaluation import Recording, record, score
+from ggmlq.measuring.runner import CHUNK, ModelFile
+from ggmlq.measuring.texts import read_text_file
 from testkit.cache import cached
 
 from .subjects import Subject, mixed_text
@@ -26,36 +25,32 @@ class Result(NamedTuple):
     median: float
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Source]:
-    spec = SourceSpec(str(path))
-    with closing(spec.open()) as model:
-        yield Source(spec, model)
-
-
 class Judge:
     """Runs the original at most once, and a file only if no result is kept under its digest."""
 
     def __init__(self, subject: Subject, scratch: str, threads: int | None) -> None:
         self.subject, self.scratch, self.threads = subject, Path(scratch), threads
-        self._steps = EvaluationRun(scratch, threads, progress=None, passes=0)
+
+    def _file(self, path: Path) -> ModelFile:
+        return ModelFile(str(path), path.name, self.threads or usable_cpus())
 
     @cached_property
     def _recording(self) -> Recording:
-        text, tokens = read_text(str(mixed_text())), CHUNK * self.subject.chunks
-        with _opened(self.subject.path()) as original:
-            return self._steps.record(original, text, tokens)[1]
+        tokens = CHUNK * self.subject.chunks
+        text = read_text_file(str(mixed_text()), tokens)
+        job = partial(record, text, tokens, str(self.scratch / "outputs"))
+        return run_model(job, self._file(self.subject.path()), lambda *counts: None)
 
     def result_of(self, quantized: Path) -> Result:
         def measure(path: Path) -> None:
-            with _opened(quantized) as source:
-                divergences = self._steps.score(source, self._recording).divergences
+            job = partial(score, self._recording)
+            figures = run_model(job, self._file(quantized), lambda *counts: None)
             size = quantized.stat().st_size
-            path.write_text(json.dumps([size, divergences.mean(), np.median(divergences)]))
+            path.write_text(json.dumps([size, figures["mean_kld"], figures["median_kld"]]))
 
         with quantized.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-        saved = cached(f"{digest}.{self.subject.chunks}.kld.json", measure)
+        saved = cached(f"{digest}.{self.subject.chunks}.stored-kld.json", measure)
         return Result(*json.loads(saved.read_text()))
 
 

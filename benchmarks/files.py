@@ -57,7 +57,7 @@ def usages(*commands: Command, rounds: int = 3) -> list[Usage]:
 
 
 def ours(*arguments: object, threads: int = 1) -> Command:
-    return [sys.executable, "-m", "ggmlq", "quantize", *arguments, "--threads", threads]
+    return [sys.executable, "-m", "ggmlq", "quantize", *arguments, "--force", "--threads", threads]
 
 
 @contextmanager
@@ -170,11 +170,9 @@ def planning() -> None:
         for imatrix in imatrices:
             with scratch() as folder:
                 job = (real_file(name), folder / "out", "5.5bpw")
+                options = {"imatrix": imatrix, "threads": 1, "force": True}
                 plan, whole = (
-                    min(
-                        ggmlq.quantize_file(*job, imatrix=imatrix, threads=1, dry_run=dry).seconds
-                        for _ in range(3)
-                    )
+                    min(ggmlq.quantize_file(*job, dry_run=dry, **options).seconds for _ in range(3))
                     for dry in (True, False)
                 )
             rows.append(

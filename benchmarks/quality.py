@@ -54,11 +54,12 @@ def theirs(judge: Judge, preset: str, with_imatrix: bool) -> Result:
         path.write_text(json.dumps(judge.result_of(quantized)))
         quantized.unlink()
 
-    return Result(*json.loads(cached(f"{name}.{subject.chunks}.json", measure).read_text()))
+    return Result(*json.loads(cached(f"{name}.{subject.chunks}.stored.json", measure).read_text()))
 
 
 def ours(judge: Judge, target: str, imatrix: Path | None) -> Result:
     path = judge.scratch / "ours.gguf"
+    path.unlink(missing_ok=True)
     ggmlq.quantize_file(judge.subject.path(), path, target, imatrix=imatrix, threads=judge.threads)
     return judge.result_of(path)
 
@@ -105,7 +106,7 @@ def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
 def print_cost(title: str, judge: Judge) -> None:
     subject, out, short = judge.subject, judge.scratch / "out.gguf", 8192
     source, text = subject.path(), real_file("calibration.txt")
-    calibrate = [sys.executable, "-m", "ggmlq", "calibrate", source, out, "--threads", 1]
+    calibrate = [sys.executable, "-m", "ggmlq", "calibrate", source, out, "--force", "--threads", 1]
     imatrix = [program("llama-imatrix"), "-m", source, "-f", text, "-o", out, "--no-ppl"]
     imatrix += ["-c", 512, "-b", 512, "--chunks", short // 512, "-t", 1]
     commands = {

@@ -55,6 +55,7 @@ def _timed(*job: Any, **options: Any) -> Run:
         if not marks:
             marks.append((time.perf_counter(), time.process_time()))
 
+    Path(job[1]).unlink(missing_ok=True)  # `force` would also discard the work to resume
     started = time.perf_counter()
     report = ggmlq.quantize_file(*job, progress=progress, **options)
     ended, cpu = time.perf_counter(), time.process_time()
@@ -68,6 +69,7 @@ def _require_same(first: Path, second: Path) -> None:
 
 
 def _resumed(source: Path, out: Path, target: str) -> Run:
+    out.unlink(missing_ok=True)
     killed = subprocess.run([sys.executable, "-c", _KILLED, source, out, target])
     if killed.returncode != -9:
         raise SystemExit("The run that was to be killed ended by itself.")
@@ -78,7 +80,7 @@ def _resumed(source: Path, out: Path, target: str) -> Run:
 def _workers_running(folder: Path, address: str) -> Iterator[None]:
     """Ray starts workers for each connection, when its first tasks come."""
     with ray_cluster.connected(address, packs=False):
-        ggmlq.quantize_file(folder / "small", folder / "small out", "q8_0", ray=address)
+        ggmlq.quantize_file(folder / "small", folder / "small out", "q8_0", ray=address, force=True)
         yield
 
 

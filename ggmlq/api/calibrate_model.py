@@ -1,7 +1,7 @@
 """`calibrate_model`: run a model, and write what `quantize_file` takes as its imatrix."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from ..containers.calibration import Calibration, lay_out_calibration
-from ..containers.destinations import check_destinations, check_folder
+from ..containers.destinations import check_destinations, check_folder, refuse_existing
 from ..containers.layout import FileLayout
 from ..containers.output_file import writing
 from ..errors import printable, quoted
 from ..measuring.calibration import OWN_TEXT, calibrate, matrices_of
-from ..measuring.child import Progress, require_llama, run_in_child
+from ..measuring.child import Progress, require_llama, run_model
 from ..measuring.correlations import RANK
+from ..measuring.texts import Text
 from ..model.model import LazyModel
 from ..parsing.layer_lists import format_layers
 from ..parsing.paths import StrPath, as_path
@@ -28,15 +29,12 @@ from ..sources.spec import SourceSpec
 from ..stages import advance
 from .report import JSON_VERSION, plain_data
 from .runnable import (
-    Paths,
-    as_paths,
+    as_list,
+    as_text,
     check_runnable,
     check_running,
-    converted_file,
-    is_runnable_as_stored,
-    read_text,
-    scratch_file,
-    stored_file,
+    runnable_file,
+    scratch_folder,
     usual_type,
 )
 
@@ -70,7 +68,7 @@ def calibrate_model(
     source: StrPath,
     destination: StrPath,
     *,
-    text: Paths | None = None,
+    text: StrPath | Text | Iterable[StrPath | Text] | None = None,
     tokens: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -78,11 +76,12 @@ def calibrate_model(
     arch: str | None = None,
     pre_tokenizer: str | None = None,
     mapping: Mapping[str, Any] | StrPath | None = None,
+    force: bool = False,
 ) -> CalibrationReport:
     """Run a model in llama.cpp, and write an imatrix with correlations and sensitivities.
 
     `text` is a file or several; without one the model writes its own. `progress` is called in this
-    thread with the tokens run and their total. The last four keywords are `quantize_file`'s.
+    thread with the tokens run and their total. The last five keywords are `quantize_file`'s.
     Nothing is printed: warnings are in the report. It needs the `llama` extra.
     """
     started = time.perf_counter()
@@ -90,8 +89,10 @@ def calibrate_model(
     conversion = conversion_options(lora, arch, pre_tokenizer, mapping)
     spec = SourceSpec(as_path(source, "source"), conversion)
     path = as_path(destination, "destination")
-    text_paths = [] if text is None else as_paths(text, "text")
-    check_folder(path)
+    wanted = int(tokens or DEFAULT_TOKENS)
+    texts = [as_text(given, wanted) for given in as_list([] if text is None else text)]
+    text_paths = [given.name for given in texts]
+    check_destinations([FileLayout(path)], [spec.path, *text_paths], force=force)
 
     def report_progress(done: int, total: int) -> None:
         advance("calibrating", done, total)
@@ -99,24 +100,21 @@ def calibrate_model(
             progress(done, total)
 
     with collecting() as remarks:
-        texts = [read_text(text_path) for text_path in text_paths]
         require_llama()
-        with closing(spec.open()) as model, scratch_file(path) as scratch:
+        with closing(spec.open()) as model, scratch_folder(check_folder(path)) as scratch:
             check_runnable(model)
             inputs = [*model.files.paths, *text_paths]
-            check_destinations([FileLayout(path, _largest_size(model))], inputs)
+            check_destinations([FileLayout(path, _largest_size(model))], inputs, force=force)
             if is_quantized(usual_type(model)):
                 note(f"{printable(spec.path)} is quantized; its float weights would serve better.")
-            if is_runnable_as_stored(spec, model):
-                file = stored_file(spec, model, threads)
-            else:
-                qtype = QType.F16 if usual_type(model) is QType.F16 else QType.BF16
-                file = converted_file(spec, qtype, scratch, threads)
-            job = partial(calibrate, file, texts, int(tokens or DEFAULT_TOKENS))
-            calibration = run_in_child(job, file.name, report_progress)
+            qtype = QType.F16 if usual_type(model) is QType.F16 else QType.BF16
+            file = runnable_file(spec, model, qtype, scratch, threads)
+            calibration = run_model(partial(calibrate, texts, wanted), file, report_progress)
+            model.files.check_unchanged()
         layout = lay_out_calibration(path, calibration)
         with writing([layout]):
-            pass
+            if not force:  # another run may have finished meanwhile
+                refuse_existing([path])
         _remark_on_text(calibration, text_paths, tokens)
         unreached = _unreached_experts(calibration)
 
@@ -137,7 +135,7 @@ def calibrate_model(
 
 
 def _largest_size(model: LazyModel) -> int:
-    """Of the file, were no input shared."""
+    """Return the size that the file would have if no matrices shared an input."""
     return sum(t.columns * (4 * t.experts + 4 + 2 * RANK) for t in matrices_of(model))
 
 

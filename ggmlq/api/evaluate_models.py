@@ -4,36 +4,35 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from ..containers.destinations import check_space
 from ..containers.layout import FileLayout
 from ..errors import BadValueError, printable
-from ..measuring.child import Progress, require_llama
-from ..measuring.evaluation import (
-    Numbers,
-    Scores,
-)
-from ..measuring.texts import Text
+from ..measuring.child import Progress, require_llama, run_model
+from ..measuring.evaluation import Figures, Unit, check_loads, record, score
+from ..measuring.runner import ModelFile
+from ..measuring.texts import Text, evaluation_text
 from ..model.metadata import Kind
 from ..model.model import LazyModel
 from ..parsing.paths import StrPath, as_path
-from ..qtype import is_quantized
+from ..qtype import QType, is_quantized
 from ..remarks import collecting, note, warn
 from ..sources.adapter_list import Adapters
 from ..sources.conversion_options import conversion_options
 from ..sources.spec import SourceSpec
-from .evaluation_run import EvaluationRun, Source
+from ..stages import advance
 from .report import JSON_VERSION, plain_data
 from .runnable import (
     Paths,
     as_paths,
+    as_text,
     check_runnable,
     check_running,
-    read_text,
+    is_runnable_as_stored,
+    runnable_file,
     scratch_folder,
     usual_type,
 )
@@ -43,7 +42,7 @@ DEFAULT_TOKENS = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEvaluation:
-    """An embedding model has only the cosines, and any other model all but those."""
+    """A language model has divergences, an embedding model cosines, and a classifier scores."""
 
     path: str
     nbytes: int
@@ -56,6 +55,9 @@ class ModelEvaluation:
     perplexity: float | None = None
     mean_cosine: float | None = None
     min_cosine: float | None = None
+    mean_score_change: float | None = None
+    max_score_change: float | None = None
+    same_order: float | None = None  # from 0 to 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +65,10 @@ class EvaluationReport:
     original: str
     original_nbytes: int
     original_perplexity: float | None
-    text: str | None  # None if the original wrote it
+    text: str | None  # None for the text that ggmlq comes with
     tokens: int  # that each model ran
-    scored: int  # tokens; or for an embedding model, passages
+    scored: int
+    scored_unit: Unit
     models: tuple[ModelEvaluation, ...]
     seconds: float
     warnings: tuple[str, ...]
@@ -80,7 +83,7 @@ def evaluate_models(
     original: StrPath,
     quantized: Paths,
     *,
-    text: StrPath | None = None,
+    text: StrPath | Text | None = None,
     tokens: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -91,8 +94,9 @@ def evaluate_models(
 ) -> EvaluationReport:
     """Run a model and one or more quantized files in llama.cpp, and compare what they predict.
 
-    Without `text` the original writes one. `progress` is called in this thread with the tokens
-    run and their total. The last four keywords are `quantize_file`'s, and apply to the original.
+    Files run as they are stored, on `text` or else on a fixed text that calibration never reads.
+    `progress` is called in this thread with the tokens run and their total. The last four keywords
+    are `quantize_file`'s, and apply to the original.
     Nothing is printed: warnings are in the report. It needs the `llama` extra.
     """
     started = time.perf_counter()
@@ -104,36 +108,53 @@ def evaluate_models(
         raise BadValueError("Give at least one quantized file to evaluate.")
     wanted = int(tokens or DEFAULT_TOKENS)
 
+    def show_pass(number: int, done: int, total: int) -> None:
+        counts = number * total + done, len(specs) * total
+        advance("evaluating", *counts)
+        if progress:
+            progress(*counts)
+
+    def file_of(number: int) -> ModelFile:
+        model = models[number]
+        return runnable_file(specs[number], model, _float_type(model), scratch, threads)
+
     with collecting() as remarks, ExitStack() as stack:
-        given = None if text is None else read_text(as_path(text, "text"))
+        read = evaluation_text() if text is None else as_text(text, wanted)
         require_llama()
         models = [stack.enter_context(closing(spec.open())) for spec in specs]
         for model in models:
             check_runnable(model)
             _check_same_vocabulary(models[0], model)
+        if is_quantized(usual_type(models[0])):
+            note(f"{printable(specs[0].path)} is quantized, so what it has lost is not counted.")
         scratch = stack.enter_context(scratch_folder())
-        check_space([FileLayout(os.path.join(scratch, "outputs"), _room(models[0], wanted, given))])
-        first, *others = map(Source, specs, models)
-        steps = EvaluationRun(scratch, threads, progress, len(models))
-        for source in others:
-            steps.check_loads(source)
-        text_name, recording = steps.record(first, given, wanted)
-        results = [_evaluation(source.model, steps.score(source, recording)) for source in others]
-        chunks = recording.chunks
-        run = sum(map(len, chunks))
-        if text_name and not given:
-            note(f"This model cannot write text, so it read {text_name}.")
-        if given and tokens and run + len(chunks[0]) <= tokens:
-            warn(f"{printable(given.name)} is too short for {tokens} tokens: {run} were run.")
+        saved = os.path.join(scratch, "outputs")
+        check_space([FileLayout(saved, _room(specs, models, min(wanted, read.length)))])
+        for number in range(1, len(specs)):
+            if is_runnable_as_stored(specs[number], models[number]):
+                run_model(check_loads, file_of(number), partial(show_pass, 0))
+        job = partial(record, read, wanted, saved)
+        recording = run_model(job, file_of(0), partial(show_pass, 0))
+        figures = [
+            run_model(partial(score, recording), file_of(number), partial(show_pass, number))
+            for number in range(1, len(specs))
+        ]
+        for model in models:
+            model.files.check_unchanged()
+        run = sum(map(len, recording.chunks))
+        if tokens and run + len(recording.chunks[0]) <= tokens:
+            remark = note if text is None else warn
+            remark(f"{printable(read.name)} is too short for {tokens} tokens: {run} were run.")
 
     return EvaluationReport(
         original=specs[0].path,
         original_nbytes=models[0].files.nbytes,
-        original_perplexity=None if recording.embeds else _perplexity(recording.surprises),
-        text=text_name,
+        original_perplexity=recording.perplexity,
+        text=None if text is None else read.name,
         tokens=run,
-        scored=len(chunks) if recording.embeds else len(recording.surprises),
-        models=tuple(results),
+        scored=recording.scored,
+        scored_unit=recording.unit,
+        models=tuple(map(_evaluation, models[1:], figures)),
         seconds=time.perf_counter() - started,
         warnings=tuple(remarks.warnings),
         notices=tuple(remarks.notices),
@@ -157,32 +178,23 @@ def _check_same_vocabulary(original: LazyModel, model: LazyModel) -> None:
         )
 
 
-def _room(original: LazyModel, tokens: int, text: Text | None) -> int:
-    """For one model's decoded weights, and two bytes a logit for half of the tokens."""
-    if text:
-        tokens = min(tokens, len(text.content))
-    decoded = 0 if is_quantized(usual_type(original)) else 2 * original.size
-    return decoded + _vocabulary_size(original) * tokens
+def _float_type(model: LazyModel) -> QType:
+    """A checkpoint runs in its own type, since any other would round its weights."""
+    return usual_type(model) if usual_type(model) in (QType.F32, QType.F16) else QType.BF16
 
 
-def _perplexity(surprises: Numbers) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.exp(surprises.mean()))
+def _room(specs: list[SourceSpec], models: list[LazyModel], tokens: int) -> int:
+    """Return the bytes of one converted model, and of two a logit for half of the tokens."""
+    converted = (
+        model.size * (4 if _float_type(model) is QType.F32 else 2)
+        for spec, model in zip(specs, models, strict=True)
+        if not is_runnable_as_stored(spec, model)
+    )
+    return max(converted, default=0) + _vocabulary_size(models[0]) * tokens
 
 
-def _evaluation(model: LazyModel, scores: Scores) -> ModelEvaluation:
+def _evaluation(model: LazyModel, figures: Figures) -> ModelEvaluation:
     bits = 8 * sum(tensor.nbytes for tensor in model.tensors) / max(model.size, 1)
-    sized = ModelEvaluation(path=model.path, nbytes=model.files.nbytes, bits_per_weight=bits)
-    if scores.cosines.size:
-        cosines = scores.cosines
-        return replace(sized, mean_cosine=float(cosines.mean()), min_cosine=float(cosines.min()))
-    divergences = scores.divergences
-    return replace(
-        sized,
-        mean_kld=float(divergences.mean()),
-        mean_kld_error=float(divergences.std(ddof=1) / len(divergences) ** 0.5),
-        median_kld=float(np.median(divergences)),
-        p99_kld=float(np.quantile(divergences, 0.99)),
-        same_top=float(scores.same_top.mean()),
-        perplexity=_perplexity(scores.surprises),
+    return ModelEvaluation(
+        path=model.path, nbytes=model.files.nbytes, bits_per_weight=bits, **figures
     )

@@ -1,37 +1,48 @@
 """What `calibrate_model` and `evaluate_models` share: checks, and files that llama.cpp can run."""
 
+import errno
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
+from typing import TypeVar, cast
+
+from filelock import FileLock
 
 from ..containers.output_file import writing
-from ..containers.temporary_files import marked_as_live, remove_leftovers, temporary_names
 from ..encoding.cpus import usable_cpus
 from ..encoding.threads import check_threads
-from ..errors import BadTypeError, BadValueError, printable, quoted
+from ..errors import BadTypeError, BadValueError, NoSpaceError, printable, quoted
 from ..measuring.runner import ModelFile
 from ..measuring.texts import Text, read_text_file
 from ..model.model import Container, LazyModel
 from ..parsing.paths import StrPath, as_path
 from ..qtype import QType
-from ..remarks import note
 from ..sources.spec import SourceSpec
 from .quantize_file import quantize_file
 
 Paths = StrPath | Iterable[StrPath]
+Item = TypeVar("Item")
 
+_SCRATCH = ".ggmlq-scratch-"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_RANK_POOLING = 4
 FEWEST_TOKENS, MOST_TOKENS = 32, 1 << 24  # an imatrix counts them in float32
 
 
-def as_paths(value: Paths, what: str) -> list[str]:
-    """One path stands for a list of one."""
+def as_list(value: Item | Iterable[Item]) -> list[Item]:
+    """One path or text stands for a list of one."""
     if isinstance(value, Iterable) and not isinstance(value, (str, bytes)):
-        return [as_path(item, what) for item in value]
-    return [as_path(value, what)]
+        return list(value)
+    return [cast(Item, value)]
+
+
+def as_paths(value: Paths, what: str) -> list[str]:
+    return [as_path(item, what) for item in as_list(value)]
 
 
 def check_running(tokens: object, threads: object, progress: object) -> None:
@@ -48,11 +59,8 @@ def check_running(tokens: object, threads: object, progress: object) -> None:
         )
 
 
-def read_text(path: str) -> Text:
-    text = read_text_file(path)
-    if text.guessed_encoding:
-        note(f"{printable(path)} is not Unicode, and was read as {text.guessed_encoding}.")
-    return text
+def as_text(text: StrPath | Text, tokens: int) -> Text:
+    return text if isinstance(text, Text) else read_text_file(as_path(text, "text"), tokens)
 
 
 def check_runnable(model: LazyModel) -> None:
@@ -66,23 +74,34 @@ def check_runnable(model: LazyModel) -> None:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[str]:
-    """`writing` is there to make SIGTERM unwind, so that the folder is removed then too."""
-    with writing([]), TemporaryDirectory(prefix="ggmlq-") as folder:
-        yield folder
+def scratch_folder(parent: str | None = None) -> Iterator[str]:
+    """Make a hidden folder, by default in TMPDIR, and remove those that killed runs left there."""
+    place = Path(parent or gettempdir())
+    for leftover in place.glob(_SCRATCH + "[0-9a-f]" * 12):
+        with suppress(OSError, NotImplementedError), FileLock(f"{leftover}.lock", timeout=0):
+            _remove_scratch(leftover)
+    folder = place / f"{_SCRATCH}{os.urandom(6).hex()}"
+    try:
+        with writing([]), ExitStack() as stack:  # `writing` makes SIGTERM unwind
+            stack.callback(_remove_scratch, folder)
+            # The lock comes first, so a folder without one is never a live run's.
+            with suppress(OSError, NotImplementedError):  # some file systems have no locks
+                stack.enter_context(FileLock(f"{folder}.lock", timeout=0))
+            folder.mkdir(0o700)
+            yield str(folder)
+    except OSError as error:
+        if parent or not (isinstance(error, NoSpaceError) or error.errno in _NO_ROOM):
+            raise
+        raise NoSpaceError(
+            f"The temporary folder {printable(place)} lacks the space; make room, or name another "
+            f"in TMPDIR. {printable(error.strerror or error)}"
+        ) from None
 
 
-@contextmanager
-def scratch_file(destination: str) -> Iterator[str]:
-    """Named like the destination's temporary file, so the next run removes a killed one's."""
-    remove_leftovers(destination)
-    marker, path = temporary_names([os.path.realpath(destination)] * 2)
-    with writing([]), ExitStack() as stack:
-        for name in (marker, path):
-            stack.callback(Path(name).unlink, missing_ok=True)
-        Path(marker).touch()
-        stack.enter_context(marked_as_live(marker))
-        yield path
+def _remove_scratch(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(f"{folder}.lock")
 
 
 def is_runnable_as_stored(spec: SourceSpec, model: LazyModel) -> bool:
@@ -90,20 +109,27 @@ def is_runnable_as_stored(spec: SourceSpec, model: LazyModel) -> bool:
 
 
 def usual_type(model: LazyModel) -> QType:
-    """That of most of its weights."""
+    """Return the type that most of the weights have."""
     weights = Counter[QType]()
     for tensor in model.tensors:
         weights[tensor.qtype] += tensor.size
     return max(weights, key=weights.__getitem__, default=QType.F32)
 
 
-def stored_file(spec: SourceSpec, model: LazyModel, threads: int | None) -> ModelFile:
-    return ModelFile(model.files.paths[0], spec.path, int(threads or usable_cpus()))
-
-
-def converted_file(spec: SourceSpec, qtype: QType, path: str, threads: int | None) -> ModelFile:
-    Path(path).unlink(missing_ok=True)  # first, so that one model's room is enough
-    quantize_file(
-        spec.path, path, qtype, threads=threads, allow_requantize=True, **spec.conversion._asdict()
+def runnable_file(
+    spec: SourceSpec, model: LazyModel, float_type: QType, scratch: str, threads: int | None
+) -> ModelFile:
+    """A GGUF file runs as it is stored. Any other source is first converted to `float_type`."""
+    if is_runnable_as_stored(spec, model):
+        path = model.files.paths[0]
+    else:
+        path = os.path.join(scratch, "converted.gguf")
+        Path(path).unlink(missing_ok=True)  # first, so that one model's room is enough
+        conversion = spec.conversion._asdict()
+        quantize_file(
+            spec.path, path, float_type, threads=threads, allow_requantize=True, **conversion
+        )
+    has_scores = model.count_setting("pooling_type") == _RANK_POOLING or any(
+        tensor.name == "cls.output.weight" for tensor in model.tensors
     )
-    return ModelFile(path, spec.path, int(threads or usable_cpus()))
+    return ModelFile(path, spec.path, int(threads or usable_cpus()), has_scores)

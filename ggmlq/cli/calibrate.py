@@ -15,7 +15,10 @@ from .tables import counted, print_fields, print_json
 def run(arguments: argparse.Namespace) -> None:
     with progress_bars(sys.stderr.isatty() and not arguments.quiet):
         report = calibrate_model(
-            arguments.source, arguments.destination, **running_keywords(arguments)
+            arguments.source,
+            arguments.destination,
+            force=arguments.force,
+            **running_keywords(arguments),
         )
     if arguments.json:
         print_json(report)

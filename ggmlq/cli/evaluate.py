@@ -4,8 +4,9 @@ import argparse
 import os
 import sys
 
-from ..api.evaluate_models import EvaluationReport, ModelEvaluation, evaluate_models
+from ..api.evaluate_models import EvaluationReport, evaluate_models
 from ..errors import printable
+from ..measuring.texts import EVALUATION_TEXT
 from ..parsing.byte_sizes import size_text
 from . import plot
 from .arguments import running_keywords
@@ -13,14 +14,25 @@ from .progress import progress_bars
 from .streams import print_remarks
 from .tables import counted, print_fields, print_json, print_table
 
-_LANGUAGE_HEADS = ["mean KLD", "+-", "median", "99%", "same top", "PPL"]
-_EMBEDDING_HEADS = ["mean cosine", "least"]
+_COLUMNS = {  # each figure's head and format
+    "mean_kld": ("mean KLD", ".3g"),
+    "mean_kld_error": ("+-", ".2g"),
+    "median_kld": ("median", ".3g"),
+    "p99_kld": ("99%", ".3g"),
+    "mean_cosine": ("mean cosine", ".6f"),
+    "min_cosine": ("least", ".6f"),
+    "mean_score_change": ("mean score change", ".3g"),
+    "max_score_change": ("most", ".3g"),
+    "same_order": ("same order", ".1%"),
+    "same_top": ("same top", ".1%"),
+    "perplexity": ("PPL", ".4g"),
+}
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         named = filter(None, [arguments.original, *arguments.quantized, arguments.text])
-        plot.check_plot(arguments.plot, [path for path in named if os.path.exists(path)])
+        plot.check_plot(arguments.plot, list(named), arguments.force)
     with progress_bars(sys.stderr.isatty() and not arguments.quiet):
         report = evaluate_models(
             arguments.original, arguments.quantized, **running_keywords(arguments)
@@ -34,39 +46,26 @@ def run(arguments: argparse.Namespace) -> None:
     print_remarks(() if arguments.quiet else report.notices, report.warnings)
 
 
-def _figures(model: ModelEvaluation) -> list[str]:
-    if model.mean_cosine is not None:
-        return [f"{model.mean_cosine:.6f}", f"{model.min_cosine:.6f}"]
-    return [
-        f"{model.mean_kld:.3g}",
-        f"{model.mean_kld_error:.2g}",
-        f"{model.median_kld:.3g}",
-        f"{model.p99_kld:.3g}",
-        f"{model.same_top:.1%}",
-        f"{model.perplexity:.4g}",
-    ]
-
-
 def _short_names(paths: list[str]) -> list[str]:
     names = [os.path.basename(os.path.normpath(path)).removesuffix(".gguf") for path in paths]
     return names if len(set(names)) == len(names) else paths
 
 
 def _print_report(report: EvaluationReport) -> None:
-    embeds = report.original_perplexity is None
-    heads = ["file", "size", *(_EMBEDDING_HEADS if embeds else _LANGUAGE_HEADS)]
+    shown = [field for field in _COLUMNS if getattr(report.models[0], field) is not None]
+    heads = ["file", "size", *(_COLUMNS[field][0] for field in shown)]
     names = _short_names([model.path for model in report.models])
     rows = [
-        [name, size_text(model.nbytes), *_figures(model)]
+        [name, size_text(model.nbytes), *(format(getattr(model, f), _COLUMNS[f][1]) for f in shown)]
         for name, model in zip(names, report.models, strict=True)
     ]
     print_table(heads, rows, right=",".join(heads[1:]))
     print()
     original = size_text(report.original_nbytes)
-    if not embeds:
+    if report.original_perplexity is not None:
         original += f", perplexity {report.original_perplexity:.4g}"
-    scored = counted(report.scored, "passage" if embeds else "token")
-    text = printable(report.text or "the original's own text")
+    scored = counted(report.scored, report.scored_unit)
+    text = printable(report.text or EVALUATION_TEXT)
     print_fields(
         f"Against {printable(report.original)}",
         {"original": original, "scored": f"{scored} of {text}"},

@@ -10,12 +10,12 @@ from ..model.tensor import LazyTensor
 from ..sources.spec import SourceSpec
 from .activations import Activations
 from .child import Tally
+from .chunks import cut_into_chunks
 from .generation import chunk_shape, write_chunks
 from .noise import can_disturb
-from .prompts import FOR_CALIBRATION
 from .runner import ModelFile, Runner
 from .sensitivities import measure_sensitivities, plan_probes
-from .texts import Text, cut_into_chunks, python_manual
+from .texts import Text, python_manual
 
 OWN_TEXT = "the model's own text"
 
@@ -25,10 +25,10 @@ def matrices_of(model: LazyModel) -> list[LazyTensor]:
     return [t for t in model.tensors if t.size > t.columns and not t.tags.locked]
 
 
-def calibrate(file: ModelFile, texts: Sequence[Text], tokens: int, tally: Tally) -> Calibration:
+def calibrate(texts: Sequence[Text], tokens: int, file: ModelFile, tally: Tally) -> Calibration:
     runner = Runner(file, own_products=True)
     if not texts and not runner.can_write:
-        texts = [python_manual(0)]
+        texts = [python_manual()]
     chunks = cut_into_chunks(runner, texts, tokens, runner.chunk_size) if texts else []
     shape = chunk_shape(tokens, runner.chunk_size)
     tokens = sum(map(len, chunks)) or shape.tokens
@@ -51,7 +51,7 @@ def calibrate(file: ModelFile, texts: Sequence[Text], tokens: int, tally: Tally)
                 after_run(len(chunk))
         else:
             runner.prepare(sequences=shape.sequences, watched=True)
-            chunks = write_chunks(runner, FOR_CALIBRATION, shape, after_run)
+            chunks = write_chunks(runner, shape, after_run)
         inputs = activations.finish()
         if not inputs:
             raise BadValueError(f"{printable(file.name)} ran without using any matrix.")

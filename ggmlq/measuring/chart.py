@@ -22,6 +22,17 @@ class Measured(Protocol):
     @property
     def mean_cosine(self) -> float | None: ...
 
+    @property
+    def mean_score_change(self) -> float | None: ...
+
+
+def _loss(file: Measured) -> tuple[str, float]:
+    if file.mean_score_change is not None:
+        return "mean change of a score", file.mean_score_change
+    if file.mean_cosine is not None:
+        return "1 - mean cosine", 1 - file.mean_cosine
+    return "mean KL divergence", file.mean_kld or 0
+
 
 def divergence_chart(files: Sequence[tuple[str, Measured]], original: str, form: str) -> bytes:
     """Each file comes with its label. `form` is png, svg or pdf."""
@@ -34,15 +45,13 @@ def divergence_chart(files: Sequence[tuple[str, Measured]], original: str, form:
         figure = Figure(figsize=(8, 5), layout="constrained")
         axes = figure.subplots()
         for label, file in files:
-            loss = file.mean_kld if file.mean_cosine is None else 1 - file.mean_cosine
-            point = (file.nbytes / 1e6, max(loss or 0, _LEAST_LOSS))
+            point = (file.nbytes / 1e6, max(_loss(file)[1], _LEAST_LOSS))
             axes.errorbar(*point, yerr=file.mean_kld_error, marker="o", color="C0", capsize=3)
             name = printable(label)
             axes.annotate(name, point, (6, 4), textcoords="offset points", fontsize="small")
-        embeds = files[0][1].mean_cosine is not None
         axes.set(
             xlabel="file size, MB",
-            ylabel=f"{'1 - mean cosine' if embeds else 'mean KL divergence'} (lower is better)",
+            ylabel=f"{_loss(files[0][1])[0]} (lower is better)",
             yscale="log",
             title=f"against {printable(original)}",
         )

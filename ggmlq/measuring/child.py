@@ -9,12 +9,17 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import IO, TypeVar, cast
 
 import numpy as np
 
 from ..errors import GgmlqError, MissingExtraError, RuntimeFailedError, printable
+from ..remarks import collecting, current_remarks, warn
+from .runner import ModelFile, has_gpu
 
 Result = TypeVar("Result")
 Progress = Callable[[int, int], object]  # tokens run, and their total
@@ -45,32 +50,45 @@ def require_llama() -> None:
         )
 
 
+def run_model(
+    job: Callable[[ModelFile, Tally], Result], file: ModelFile, progress: Progress
+) -> Result:
+    """Run a job on the GPU if there is one, and again on the CPU if it fails there."""
+    try:
+        return run_in_child(partial(job, file), file.name, progress)
+    except RuntimeFailedError as error:
+        if not run_in_child(has_gpu, file.name, progress):
+            raise
+        warn(f"The model ran on the CPU, since it failed on the GPU. {error}")
+    return run_in_child(partial(job, replace(file, on_gpu=False)), file.name, progress)
+
+
 def run_in_child(job: Callable[[Tally], Result], model_name: str, progress: Progress) -> Result:
     """`job` and its result must pickle. The child never outlives this call."""
-    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as request:
-        pickle.dump(job, request)
-        request.seek(0)
-        with subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path],
-            stdin=request,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=_environment(),
-        ) as child:
-            assert child.stdout is not None
-            try:
-                while True:
-                    try:
-                        kind, content = pickle.load(child.stdout)
-                    except (EOFError, pickle.UnpicklingError):
-                        raise _crash(model_name, child.wait(), log) from None
-                    if kind == "error":
-                        raise content
-                    if kind == "result":
-                        return cast(Result, content)
-                    progress(*content)
-            finally:
-                child.kill()
+    command, pipe = [sys.executable, "-c", _START, *sys.path], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=_environment()) as child,
+    ):
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            with suppress(OSError), child.stdin:  # a child that died is reported below
+                pickle.dump(job, child.stdin)
+            while True:
+                try:
+                    kind, content = pickle.load(child.stdout)
+                except (EOFError, pickle.UnpicklingError):
+                    raise _crash(model_name, child.wait(), log) from None
+                if kind == "error":
+                    raise content
+                if kind == "result":
+                    result, remarks = content
+                    current_remarks().warnings += remarks.warnings
+                    current_remarks().notices += remarks.notices
+                    return cast(Result, result)
+                progress(*content)
+        finally:
+            child.kill()
 
 
 def _environment() -> dict[str, str]:
@@ -111,7 +129,8 @@ def serve() -> None:
 
     try:
         job = pickle.load(sys.stdin.buffer)
-        send("result", job(Tally(lambda *counts: send("progress", counts))))
+        with collecting() as remarks:
+            send("result", (job(Tally(lambda *counts: send("progress", counts))), remarks))
     except (GgmlqError, OSError, MemoryError) as error:
         send("error", error)
     except Exception:

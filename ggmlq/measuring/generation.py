@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .prompts import Prompts
+from ..errors import BadValueError
+from ..remarks import warn
+from .chats import Chat
+from .prompts import BEGINNINGS, REQUESTS
 from .runner import Floats, Runner, Tokens
 
 _MOST_SEQUENCES = 32  # each needs a cache; more would run little faster
@@ -33,16 +36,11 @@ def chunk_shape(tokens: int, chunk_size: int) -> Shape:
     return Shape(rounds, sequences, tokens // (rounds * sequences))
 
 
-def write_chunks(
-    runner: Runner,
-    prompts: Prompts,
-    shape: Shape,
-    after_step: Callable[[int], None],
-) -> list[Tokens]:
+def write_chunks(runner: Runner, shape: Shape, after_step: Callable[[int], None]) -> list[Tokens]:
     """The runner must be prepared for the shape's sequences."""
     rounds, sequences, length = shape
     random = np.random.default_rng(0)
-    openings = _openings(runner, prompts, random)
+    openings = _openings(runner, random)
     chunks: list[Tokens] = []
     for _ in range(rounds):
         runner.forget()
@@ -58,22 +56,31 @@ def write_chunks(
                 queue.append(token := _sample(logits[index], random))
                 answered[index] += 1
                 if runner.ends_text(token) or answered[index] == _LONGEST_ANSWER:
-                    queue.extend(runner.tokenize("\n\n", ends=False).tolist())
+                    queue.extend(runner.tokenize("\n\n").tolist())
                     queue.extend(t for t in next(openings) if t != runner.first_token)
                     answered[index] = 0
             after_step(sequences)
+            runner.finite(logits)
         chunks.extend(written)
     return chunks
 
 
-def _openings(runner: Runner, prompts: Prompts, random: np.random.Generator) -> Iterator[list[int]]:
-    texts = list(prompts.beginnings)
-    texts += [runner.as_chat(text) or f"Question: {text}\nAnswer:" for text in prompts.requests]
-    start = [] if runner.first_token is None else [runner.first_token]
+def _openings(runner: Runner, random: np.random.Generator) -> Iterator[list[int]]:
+    texts = [*BEGINNINGS, *_requests(runner)]
     return itertools.cycle(
-        start + runner.tokenize(texts[index], markup=True, ends=False).tolist()
+        runner.opened(runner.tokenize(texts[index])).tolist()
         for index in random.permutation(len(texts))
     )
+
+
+def _requests(runner: Runner) -> list[str]:
+    if runner.template():
+        chats = (Chat([{"role": "user", "content": request}]) for request in REQUESTS)
+        try:
+            return [runner.render(chat, add_generation_prompt=True) for chat in chats]
+        except BadValueError as error:
+            warn(f"The model answered plain questions, since its chat template failed: {error}.")
+    return [f"Question: {request}\nAnswer:" for request in REQUESTS]
 
 
 def _sample(logits: Floats, random: np.random.Generator) -> int:

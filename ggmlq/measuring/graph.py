@@ -1,6 +1,8 @@
 """The nodes of a ggml graph, as llama.cpp's evaluation callback shows them."""
 
 import ctypes
+import ctypes.util
+import os
 from abc import ABC, abstractmethod
 from functools import cache
 from importlib import import_module
@@ -15,6 +17,7 @@ from ..qtype import QType
 
 _COMPUTE_FLAG = 16
 _WEIGHTS_USAGE = 1
+_LIBRARY_SUFFIXES = ([".so"], [".dylib"], [".dll"])
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
 
 
@@ -37,12 +40,22 @@ class _Tensor(ctypes.Structure):
     )
 
 
+def _unknown_build(fault: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"This llama-cpp-python {fault}; upgrade ggmlq, or: pip install llama-cpp-python==0.3.38"
+    )
+
+
 @cache
 def _ggml() -> Any:
-    llama_cpp: Any = import_module("llama_cpp.llama_cpp")
-
-    folder = Path(llama_cpp._base_path)
-    library = llama_cpp.load_shared_library("ggml-base", folder)
+    """Open the library that the bindings loaded: theirs, or else the system's."""
+    bundled = Path(str(import_module("llama_cpp").__file__)).parent / "lib"
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH", bundled))
+    paths = (path for path in folder.glob("*ggml-base.*") if path.suffixes in _LIBRARY_SUFFIXES)
+    found = next(map(str, paths), None) or ctypes.util.find_library("ggml-base")
+    if found is None:
+        raise _unknown_build("keeps ggml's library where ggmlq does not find it")
+    library = ctypes.CDLL(found)
     address, size = ctypes.c_void_p, ctypes.c_size_t
     for name, result, arguments in (
         ("ggml_op_name", ctypes.c_char_p, [ctypes.c_int]),
@@ -76,10 +89,7 @@ class Node:
         """The name is the last field and the shape one of the first, so they vouch for the rest."""
         name_agrees = _ggml().ggml_get_name(self.address) == self.address + _Tensor.name.offset
         if not name_agrees or _ggml().ggml_nelements(self.address) != np.prod(self.shape):
-            raise MissingExtraError(
-                "This llama-cpp-python lays out its tensors in a way that ggmlq does not know; "
-                "upgrade ggmlq, or: pip install llama-cpp-python==0.3.38"
-            )
+            raise _unknown_build("lays out its tensors in a way that ggmlq does not know")
 
     @property
     def is_computed(self) -> bool:

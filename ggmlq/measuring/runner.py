@@ -19,6 +19,7 @@ from ..errors import (
     UnknownArchitectureError,
     printable,
 )
+from .chats import Chat, render
 from .graph import Node, Watcher
 from .products import Products, quicker_types
 
@@ -35,6 +36,8 @@ class ModelFile:
     path: str
     name: str  # what the user called it: the file may be a temporary conversion
     threads: int
+    has_scores: bool = False  # from a classifier's head, as a reranker's are
+    on_gpu: bool = True  # if llama.cpp was built for one
 
 
 def _bindings() -> Any:
@@ -44,6 +47,12 @@ def _bindings() -> Any:
         raise MissingExtraError(
             f"llama-cpp-python does not load ({printable(error)}); reinstall it."
         ) from None
+
+
+def has_gpu(_: object) -> bool:
+    llama = _bindings()
+    llama.llama_backend_init()
+    return bool(llama.llama_supports_gpu_offload())
 
 
 def _repacks_safely(features: bytes) -> bool:
@@ -71,15 +80,16 @@ class Runner:
         llama.llama_backend_init()
         features = llama.llama_print_system_info()
         self._products: Products | None = None
-        if own_products and not llama.llama_supports_gpu_offload():
+        self._on_gpu = file.on_gpu and llama.llama_supports_gpu_offload()
+        if own_products and not self._on_gpu:
             self._products = Products(quicker_types(features), file.threads)
         parameters = llama.llama_model_default_params()
         parameters.use_extra_bufts = repack and _repacks_safely(features)
-        parameters.n_gpu_layers = -1  # all
+        parameters.n_gpu_layers = -1 if self._on_gpu else 0  # all, or none
+        self._no_devices = (ctypes.c_void_p * 1)()
+        if not file.on_gpu:  # or large batches would still go there
+            parameters.devices = ctypes.addressof(self._no_devices)
         self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
-        if not self._model and llama.llama_supports_gpu_offload():  # it may not fit there
-            parameters.n_gpu_layers = 0
-            self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
         if not self._model:
             raise self._error("load")
         self._vocabulary = llama.llama_model_get_vocab(self._model)
@@ -89,7 +99,8 @@ class Runner:
         self.chunk_size: int = min(CHUNK, llama.llama_model_n_ctx_train(self._model) or CHUNK)
         self._has_encoder: bool = llama.llama_model_has_encoder(self._model)
         self.embeds = (
-            not llama.llama_model_has_decoder(self._model)
+            file.has_scores
+            or not llama.llama_model_has_decoder(self._model)
             or self._setting("attention.causal") == "false"
             or self._setting("pooling_type") not in ("", "0")
         )
@@ -117,44 +128,76 @@ class Runner:
 
         return value(value(b"general.architecture") + b"." + key.encode()).decode()
 
-    def tokenize(self, text: str, *, markup: bool = False, ends: bool = True) -> Tokens:
-        """`markup` reads control tokens' names; `ends` adds what the model wants around a text."""
+    def tokenize(self, text: str, *, ends: bool = False) -> Tokens:
+        """Control tokens are read by name. `ends` adds what the model wants around a text."""
         data = text.encode(errors="replace")
         room = len(data) + 8
         while True:
             tokens = np.empty(room, np.int32)
             address = tokens.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
             count = self._llama.llama_tokenize(
-                self._vocabulary, data, len(data), address, room, ends, markup
+                self._vocabulary, data, len(data), address, room, ends, True
             )
             if count >= 0:
                 return tokens[:count].copy()
             room = -count
 
+    def added_token(self, role: str) -> Tokens:
+        """Return the model's "bos", "eos" or "sep" token if it adds that to a text, or none."""
+        adds = getattr(self._llama, f"llama_vocab_get_add_{role}")(self._vocabulary)
+        token = self._special_token(role)
+        return np.array([token] if adds and token >= 0 else [], np.int32)
+
+    def _special_token(self, role: str) -> int:
+        return int(getattr(self._llama, f"llama_vocab_{role}")(self._vocabulary))
+
     @property
     def first_token(self) -> int | None:
         """The token that every text starts with, if the model has one."""
-        if not self._llama.llama_vocab_get_add_bos(self._vocabulary):
-            return None
-        return int(self._llama.llama_vocab_bos(self._vocabulary))
+        return next(map(int, self.added_token("bos")), None)
+
+    def opened(self, tokens: Tokens) -> Tokens:
+        """Put the first token before a text, unless its chat template did."""
+        first = self.added_token("bos")
+        return tokens if np.array_equal(tokens[:1], first) else np.concatenate([first, tokens])
 
     def ends_text(self, token: int) -> bool:
         return bool(self._llama.llama_vocab_is_eog(self._vocabulary, token))
 
-    def as_chat(self, request: str) -> str | None:
-        """The request in the model's chat template, if it has one that llama.cpp knows."""
-        template = self._llama.llama_model_chat_template(self._model, None)
-        if not template:
-            return None
-        message = self._llama.llama_chat_message(b"user", request.encode())
-        text = ctypes.create_string_buffer(1 << 14)
-        size = self._llama.llama_chat_apply_template(
-            template, ctypes.pointer(message), 1, True, text, len(text)
-        )
-        return text.raw[:size].decode(errors="replace") if 0 < size <= len(text) else None
+    def template(self, name: str = "") -> str:
+        """Return the model's chat template, or one of its named ones; empty if it has none."""
+        template = self._llama.llama_model_chat_template(self._model, name.encode() or None)
+        return str((template or b"").decode(errors="replace"))
+
+    def render(self, chat: Chat, *, add_generation_prompt: bool = False) -> str:
+        names = {
+            f"{role}_token": self._llama.llama_vocab_get_text(self._vocabulary, token)
+            for role in ("bos", "eos")
+            if (token := self._special_token(role)) >= 0
+        }
+        variables = {key: name.decode(errors="replace") for key, name in names.items()}
+        template = (chat.tools and self.template("tool_use")) or self.template()
+        return render(template, chat, add_generation_prompt=add_generation_prompt, **variables)
+
+    @property
+    def width(self) -> int:
+        """The number of logits, of values in an embedding, or of a classifier's labels."""
+        if self.file.has_scores:
+            return int(self._llama.llama_model_n_cls_out(self._model))
+        embedding: int = self._llama.llama_model_n_embd_out(self._model)
+        return embedding if self.embeds else self.vocabulary_size
+
+    def finite(self, outputs: Floats) -> Floats:
+        """Refuse NaN and infinity, but for a logit of minus infinity, which rules a token out."""
+        if not np.isfinite(outputs if self.embeds else outputs.max(axis=1)).all():
+            raise RuntimeFailedError(
+                f"{printable(self.file.name)} gives NaN or infinity when it runs. Its weights are "
+                "damaged, or need BF16 rather than F16."
+            )
+        return outputs
 
     def prepare(self, *, sequences: int = 1, watched: bool = False, pooled: bool = False) -> None:
-        """Make room for so many chunks at once. `pooled` gives one embedding for a whole text."""
+        """Make room for so many chunks at once. `pooled` gives one output for a whole text."""
         llama = self._llama
         if self._context:
             llama.llama_free(self._context)
@@ -165,9 +208,11 @@ class Runner:
         parameters.embeddings = self.embeds
         if self.embeds and not pooled:
             parameters.pooling_type = llama.LLAMA_POOLING_TYPE_NONE
+        elif self.file.has_scores:
+            parameters.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
         elif self.embeds and self._setting("pooling_type") not in ("2", "3"):  # first or last token
             parameters.pooling_type = llama.LLAMA_POOLING_TYPE_MEAN
-        if sequences > 1 and not llama.llama_supports_gpu_offload():
+        if sequences > 1 and not self._on_gpu:
             # On a CPU, it takes nearly twice as long for one token of each of many sequences.
             parameters.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if watched or self._products:
@@ -260,11 +305,10 @@ class Runner:
         if not self.embeds:
             logits = self._llama.llama_get_logits(self._context)
             return np.ctypeslib.as_array(logits, (count, self.vocabulary_size))
-        width = self._llama.llama_model_n_embd_out(self._model)
         if self._pooled:
-            return np.ctypeslib.as_array(
-                self._llama.llama_get_embeddings_seq(self._context, 0), (1, width)
-            )
+            pooled = self._llama.llama_get_embeddings_seq(self._context, 0)
+            return np.ctypeslib.as_array(pooled, (1, self.width))
+        width = self._llama.llama_model_n_embd_out(self._model)
         return np.ctypeslib.as_array(
             self._llama.llama_get_embeddings(self._context), (count, width)
         )

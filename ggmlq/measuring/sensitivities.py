@@ -74,7 +74,7 @@ class _Text:
         # With little before them, the first tokens respond unlike the rest, and far more.
         self._first_scored = 0 if runner.embeds else len(tokens) // 4
         runner.watcher = None
-        self._original = runner.run(tokens, self._first_scored).copy()
+        self._original = runner.finite(runner.run(tokens, self._first_scored)).copy()
         self._floor = 0.0
 
     def find_floor(self, noises: Mapping[str, Noise]) -> None:

@@ -1,135 +1,104 @@
-"""The texts that a model is run on: reading them, and cutting them into chunks of tokens."""
+"""The texts that a model is run on."""
 
 import codecs
-import os
+import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from importlib.resources import files
 
 from ..errors import BadValueError, printable
-from .runner import Runner, Tokens
+from .chats import Chat, parse_records
 
-MOST_BYTES = 1 << 30
-_CHARACTERS_PER_TOKEN = 16  # more than any usual text takes
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+EVALUATION_TEXT = "ggmlq's evaluation text"
+
+_LEAST_READ, _BYTES_PER_TOKEN = 4 << 20, 16  # far more than any usual text takes
+_LEAST_TO_SPLIT = 20_000  # characters, so that the part held out fills a chunk
+_MOST_HELD_OUT = 200_000
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_OTHER_FORMATS = {
+    rb"PAR1.*\0": "a Parquet file; save its rows as .jsonl",
+    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file; save its rows as .jsonl",
+    rb"SQLite format 3\0": "a database; save its rows as .jsonl",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed; unpack it first",
+    rb"PK\x03\x04": "a zip archive or an office document; unpack it, or save it as plain text",
+    rb"%PDF-": "a PDF file; save it as plain text",
+    rb"\{\\rtf1": "an RTF file; save it as plain text",
+    rb"GGUF.?\0": "a GGUF file; give plain text",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
+}
 
 
 @dataclass(frozen=True)
 class Text:
     name: str
-    content: str
-    guessed_encoding: str | None = None
+    parts: tuple[str | Chat, ...]
+
+    @property
+    def length(self) -> int:
+        return sum(map(_length, self.parts))
+
+    def hold_out(self) -> tuple["Text", "Text | None"]:
+        """Split off the last fifth, to evaluate on. A short text is left whole."""
+        missing = min(self.length // 5, _MOST_HELD_OUT) if self.length >= _LEAST_TO_SPLIT else 0
+        start, end = list(self.parts), list[str | Chat]()
+        while missing > 0:
+            last = start.pop()
+            if isinstance(last, str) and len(last) > missing:
+                start.append(last[:-missing])
+                end.append(last[-missing:])
+                break
+            end.append(last)
+            missing -= _length(last)
+        if not (start and end):
+            return self, None
+        return Text(self.name, tuple(start)), Text(self.name, tuple(reversed(end)))
 
 
-def read_text_file(path: str) -> Text:
-    """Unicode in any form, or an older encoding; with any line endings."""
+def _length(part: str | Chat) -> int:
+    return len(part if isinstance(part, str) else part.as_plain_text())
+
+
+def read_text_file(path: str, tokens: int) -> Text:
+    """Read plain text, or chats and texts in JSON, as far as so many tokens may need."""
     with open(path, "rb") as file:
-        data = file.read(min(os.fstat(file.fileno()).st_size or MOST_BYTES, MOST_BYTES) + 1)
-    if len(data) > MOST_BYTES:
-        raise BadValueError(f"{printable(path)} is over 1 GiB; give a part of it.")
-    content, guess = _decode(data)
-    start = content[: 1 << 16] if content else ""
-    if content is None or len(_CONTROLS.findall(start)) > len(start) // 100:
-        raise BadValueError(f"{printable(path)} is not text; give plain text, best in UTF-8.")
-    if not content.strip("\ufeff \t\r\n"):
+        data = file.read(_LEAST_READ + _BYTES_PER_TOKEN * tokens)
+        is_whole = not file.read(1)
+    content = _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+    if not content.strip():
         raise BadValueError(f"{printable(path)} is too short: it has no text.")
-    return Text(path, content.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), guess)
+    if path.lower().endswith((".json", ".jsonl", ".ndjson")):
+        return Text(path, tuple(parse_records(content, path, is_whole=is_whole)))
+    return Text(path, (content,))
 
 
-def _decode(data: bytes) -> tuple[str | None, str | None]:
-    """The text, and the encoding if that had to be guessed."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace"), None
-    if wide := _wide_encoding(data[: 1 << 16]):
-        return data.decode(wide, "replace"), None
-    content = data.decode("utf-8", "replace")
-    # A few broken characters, as where a file was cut, do not make it another encoding.
-    broken = content.count("\ufffd") - data.count("\ufffd".encode())
-    beyond_ascii = len(content) - len(content.encode("ascii", "ignore"))
-    if broken <= beyond_ascii // 20:
-        return content, None
-    guess = _older_encoding(data[: 1 << 20], mostly_ascii=beyond_ascii < len(content) // 10)
-    return (data.decode(guess, "replace"), guess) if guess else (None, None)
+def _decode(data: bytes, path: str) -> str:
+    for signature, kind in _OTHER_FORMATS.items():
+        if re.match(signature, data, re.S):
+            raise BadValueError(f"{printable(path)} is not text but {kind}.")
+    try:  # An incremental decoder leaves out a last character that was cut.
+        content = codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
+    except UnicodeDecodeError as error:
+        place = len(data) - len(error.object) + error.start
+        raise BadValueError(
+            f"{printable(path)} is not text in Unicode: the byte at offset {place}, "
+            f"0x{data[place]:02X}, is not valid {error.encoding.upper()}. Save it as UTF-8."
+        ) from None
+    start = content[: 1 << 16]
+    if len(_CONTROLS.findall(start)) > len(start) // 100:
+        raise BadValueError(f"{printable(path)} is not text; give plain text in UTF-8.")
+    return content.replace("\ufeff", "")  # files that were joined have several marks
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    """Without a mark, UTF-16 and UTF-32 show in how their spaces and newlines are stored."""
-    if b"\0" not in start:
-        return None
-    for encoding, dtype in (
-        ("utf-32-le", "<u4"),
-        ("utf-32-be", ">u4"),
-        ("utf-16-le", "<u2"),
-        ("utf-16-be", ">u2"),
-    ):
-        units = np.frombuffer(start, dtype, len(start) // np.dtype(dtype).itemsize)
-        blanks = np.count_nonzero((units == 32) | (units == 10))
-        # In a narrow text with stray NULs, most spaces lie outside such units.
-        enough = blanks > max(len(units) // 200, start.count(b" ") // 4)
-        if enough and units.all() and units.max(initial=0) < 0x110000:
-            return encoding
-    return None
+def evaluation_text() -> Text:
+    """Return the fixed, model-written text that no calibration reads."""
+    resource = files(__package__) / "evaluation_text.txt"
+    return Text(EVALUATION_TEXT, (resource.read_text("utf-8"),))
 
 
-def _older_encoding(start: bytes, mostly_ascii: bool) -> str | None:
-    """Detectors often mistake Western text with a few accents, so that is not left to one."""
-    if mostly_ascii:
-        return "cp1252"
-    try:
-        from charset_normalizer import from_bytes
-    except ImportError:
-        return None
-    best = from_bytes(start).best()
-    return best.encoding if best else None
-
-
-def python_manual(half: int) -> Text:
-    """For models that cannot write: one of two halves of the manual that Python comes with."""
+def python_manual() -> Text:
+    """Return the manual that Python comes with, to calibrate models that cannot write."""
     from pydoc_data.topics import topics
 
     blocks = (block for topic in topics.values() for block in re.split(r"\n\s*\n", topic))
     paragraphs = dict.fromkeys(" ".join(block.split()) for block in blocks if len(block) > 150)
-    return Text("the Python manual", "\n\n".join(list(paragraphs)[half::2]))
-
-
-def cut_into_chunks(runner: Runner, texts: Sequence[Text], tokens: int, size: int) -> list[Tokens]:
-    """At most so many tokens, from the texts' starts. The texts take turns while they last."""
-    size = min(size, tokens)
-    by_text = [_chunks_of(runner, text, size, tokens // size) for text in texts]
-    longest = max(map(len, by_text))
-    in_turns = [chunks[k] for k in range(longest) for chunks in by_text if k < len(chunks)]
-    return in_turns[: tokens // size]
-
-
-def _chunks_of(runner: Runner, text: Text, size: int, most: int) -> list[Tokens]:
-    start = text.content[: (most + 1) * size * _CHARACTERS_PER_TOKEN]
-    tokens = runner.tokenize(start, ends=not runner.embeds)
-    if len(tokens) <= most * size and len(start) < len(text.content):
-        tokens = runner.tokenize(text.content, ends=not runner.embeds)
-    # An embedding model reads each chunk as a whole text, between its opening and closing tokens.
-    ends = runner.tokenize("") if runner.embeds else tokens[:0]
-    opening = 1 if len(ends) > 1 or runner.first_token in ends.tolist() else 0
-    inner = size - len(ends)
-    if len(tokens) < inner:
-        raise BadValueError(
-            f"{printable(text.name)} is too short: it has {len(tokens)} tokens, and one chunk "
-            f"takes {inner}. Give a longer text, or none."
-        )
-    count = min(len(tokens) // inner, most)
-    chunks = [
-        np.concatenate([ends[:opening], part, ends[opening:]])
-        for part in tokens[: count * inner].reshape(count, inner)
-    ]
-    if runner.first_token is not None:
-        for chunk in chunks:
-            chunk[0] = runner.first_token
-    return chunks
+    return Text("the Python manual", ("\n\n".join(list(paragraphs)[::2]),))

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +15,21 @@ import numpy as np
 import pytest
 
 from ggmlq import QType, Recipe, Rule, calibrate_model, evaluate_models, quantize_file
+from ggmlq.containers.imatrix import read_imatrix
+from ggmlq.containers.input_file import InputFile
 from ggmlq.encoding.array_checks import normalised_importance
 from ggmlq.encoding.feedback import Feedback
+from ggmlq.errors import ExistsError, RuntimeFailedError
 from ggmlq.measuring import products
 from ggmlq.measuring.child import run_in_child
+from ggmlq.measuring.chunks import cut_into_chunks
 from ggmlq.measuring.graph import Watcher
 from ggmlq.measuring.runner import ModelFile, Runner, _repacks_safely
-from ggmlq.measuring.texts import cut_into_chunks, read_text_file
+from ggmlq.measuring.texts import read_text_file
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
 from testkit.peers import run
-from testkit.support import needs_linux, refused, warned
+from testkit.support import needs_linux, raw_tensors, refused, warned
 
 peer = pytest.mark.peer
 
@@ -38,7 +43,9 @@ def text():
 
 def calibrated(model, **options):
     write_gguf("in.gguf", *model)
-    return calibrate_model("in.gguf", "out.gguf", **{"tokens": 1024, "threads": 1} | options)
+    return calibrate_model(
+        "in.gguf", "out.gguf", **{"tokens": 1024, "threads": 1, "force": True} | options
+    )
 
 
 def arrays_in(path):
@@ -49,6 +56,26 @@ def table_in(path, name):
     fields = gguf.GGUFReader(path).fields
     names, values = (fields[f"ggmlq.{name}.{key}"].contents() for key in ("matrices", "values"))
     return dict(zip(names, values, strict=True))
+
+
+def test_a_file_of_the_first_release_opens_whole():
+    path = str(Path(__file__).parent / "released" / "calibration.gguf")
+    arrays, numbers = arrays_in(path), table_in(path, "correlations")
+    with closing(InputFile(path)) as file:
+        imatrix = read_imatrix(file)
+        assert imatrix.entries.keys() == imatrix.correlations.keys() == numbers.keys()
+        for name, number in numbers.items():
+            means = arrays.get(f"importance.{number}", arrays[f"{name}.in_sum2"] / 256)
+            assert np.array_equal(imatrix.entries[name]().ravel(), means.ravel())
+            factor = imatrix.correlations[name].read_floats()
+            assert np.array_equal(factor.ravel(), arrays[f"correlations.{number}"].ravel())
+    assert imatrix.sensitivities == table_in(path, "sensitivities")
+    assert (len(numbers), len(imatrix.sensitivities), imatrix.chunks) == (8, 9, 2)
+    tensors, metadata = runnable.decoder(block_count=1)
+    write_gguf("in.gguf", {k: v for k, v in tensors.items() if "blk.1" not in k}, metadata)
+    for name, feedback in (("with.gguf", True), ("without.gguf", False)):
+        quantize_file("in.gguf", name, "q4_0", imatrix=path, feedback=feedback, threads=1)
+    assert raw_tensors("with.gguf") != raw_tensors("without.gguf")
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
@@ -65,6 +92,66 @@ def test_an_unusable_number_of_tokens(tokens):
         calibrate_model("in.gguf", "out.gguf", tokens=tokens)
 
 
+def test_a_destination_that_exists_is_refused_before_the_source_is_opened(text):
+    with refused(text, "force=True", error=ExistsError):
+        calibrate_model("absent.gguf", text)
+
+
+@peer
+def test_force_replaces(cli, text):
+    runnable.write_decoder("in.gguf")
+    assert cli("calibrate in.gguf", text, "--tokens 32 --threads 1 --force").status == 0
+    assert "output.weight.in_sum2" in arrays_in(text)
+
+
+@peer
+def test_a_file_that_appears_meanwhile_is_kept():
+    def appear(*counts):
+        Path("out.gguf").write_text("mine")
+
+    with pytest.raises(ExistsError):
+        calibrated(runnable.decoder(), tokens=32, force=False, progress=appear)
+    assert Path("out.gguf").read_text() == "mine"
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] + m.content + eos_token }}"
+    "{{ raise_exception('No system role') if m.role == 'system' }}{% endfor %}"
+)
+
+
+def chunk_of(name, tally):
+    runner = Runner(ModelFile("in.gguf", "in.gguf", 1, on_gpu=False))
+    return cut_into_chunks(runner, [read_text_file(name, 32)], 8, 8)[0].tolist()
+
+
+@peer
+def test_chats_reach_the_model_in_its_template_and_markers_as_control_tokens():
+    tensors, metadata = runnable.decoder()
+    write_gguf("in.gguf", tensors, metadata | {"tokenizer.chat_template": TEMPLATE})
+    Path("a.jsonl").write_text(9 * '{"messages": [{"role": "user", "content": "?"}]}\n')
+    Path("a.txt").write_text(9 * "<s>u?</s>")
+    for name in ("a.jsonl", "a.txt"):
+        chunk = run_in_child(partial(chunk_of, name), "in.gguf", lambda *counts: None)
+        assert chunk == [1, 3 + ord("u"), 3 + ord("?"), 2] * 2
+    Path("b.jsonl").write_text('"a"\n[{"role": "system", "content": "?"}]')
+    with refused("b.jsonl", "record 2", "No system role"):
+        calibrate_model("in.gguf", "out.gguf", text="b.jsonl", threads=1)
+    report = calibrated((tensors, metadata), text="a.jsonl", tokens=32)
+    assert "no chat template" in report.notices[0]
+
+
+@peer
+def test_a_models_own_prompts_go_through_its_template():
+    tensors, metadata = runnable.decoder()
+    sums = []
+    for template in (TEMPLATE, "{{ raise_exception('Broken') }}"):
+        report = calibrated((tensors, metadata | {"tokenizer.chat_template": template}))
+        assert bool(warned(report, "template", "Broken")) == (template != TEMPLATE)
+        sums.append(arrays_in("out.gguf")["blk.0.attn_q.weight.in_sum2"])
+    assert not np.array_equal(*sums)
+
+
 @peer
 def test_refusals_before_any_work(model, text):
     runnable.write_decoder("runs.gguf")
@@ -75,7 +162,7 @@ def test_refusals_before_any_work(model, text):
             calibrate_model(source, "out.gguf")
     for destination in ("runs.gguf", text):
         with refused(destination, "same file"):
-            calibrate_model("runs.gguf", destination, text=text)
+            calibrate_model("runs.gguf", destination, text=text, force=True)
     with refused("missing", "does not exist"):
         calibrate_model("runs.gguf", "missing/out.gguf")
     with refused("short.txt", "too short", "512"):
@@ -138,7 +225,7 @@ def test_attentions_inputs_favour_first_tokens_and_the_mean(text):
 
 def first_chunk(tally):
     runner = Runner(ModelFile("in.gguf", "in.gguf", 1))
-    return cut_into_chunks(runner, [read_text_file("text.txt")], 512, 512)[0]
+    return cut_into_chunks(runner, [read_text_file("text.txt", 512)], 512, 512)[0]
 
 
 @peer
@@ -193,6 +280,12 @@ def test_damaged_weights(text):
     write_gguf("in.gguf", tensors, metadata)
     with refused("in.gguf", "NaN", "blk.0.ffn_down.weight"):
         calibrate_model("in.gguf", "out.gguf", text=text, threads=1)
+    tensors, metadata = runnable.decoder()
+    tensors["output.weight"][3, 3] = np.nan
+    write_gguf("in.gguf", tensors, metadata)
+    for given in (text, None):
+        with refused("in.gguf", "NaN", error=RuntimeFailedError):
+            calibrate_model("in.gguf", "out.gguf", text=given, tokens=64, threads=1)
 
 
 @peer

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ggmlq import evaluate_models, quantize_file
+from ggmlq.errors import RuntimeFailedError, UnknownArchitectureError
 from testkit import runnable
 from testkit.builders import U32, Typed, write_gguf
 from testkit.cache import download
@@ -68,14 +69,14 @@ def test_progress_counts_every_pass_once():
     steps = []
     files = with_quants(runnable.decoder(), "q8_0", "q4_0")
     evaluate_models("in.gguf", files, tokens=64, threads=1, progress=lambda *s: steps.append(s))
-    assert steps == sorted(steps) and (steps[0], steps[-1]) == ((0, 4 * 64), (4 * 64, 4 * 64))
+    assert steps == sorted(steps) and (steps[0], steps[-1]) == ((0, 3 * 64), (3 * 64, 3 * 64))
 
 
 def test_an_encoder_with_a_decoder(cli):
     files = with_quants(runnable.encoder_and_decoder(), "q8_0", "q4_0")
     out = cli("evaluate in.gguf", *files, "--tokens 512 --threads 1").out
     fine, coarse = (float(line.split()[3]) for line in out.splitlines()[1:3])
-    assert fine < coarse and "255 tokens of the Python manual" in out
+    assert fine < coarse and "255 tokens of ggmlq's evaluation text" in out
 
 
 def test_embedding_models_are_compared_by_cosine():
@@ -84,6 +85,38 @@ def test_embedding_models_are_compared_by_cosine():
     fine, coarse = report.models
     assert 0.8 < coarse.min_cosine < coarse.mean_cosine < fine.mean_cosine < 1
     assert (report.scored, fine.mean_kld, fine.perplexity) == (4, None, None)
+
+
+def reranker(**keys):
+    tensors, metadata = runnable.decoder(pooling_type=4)
+    tensors["cls.output.weight"] = tensors.pop("output.weight")[:2]
+    for layer in range(runnable.LAYERS):
+        for part in "qk":
+            tensors[f"blk.{layer}.attn_{part}_norm.weight"] = np.ones(32, np.float32)
+    metadata = {key.replace("llama.", "qwen3."): value for key, value in metadata.items()}
+    keys |= {"general.architecture": "qwen3", "qwen3.classifier.output_labels": ["yes", "no"]}
+    return tensors, metadata | keys
+
+
+@pytest.mark.parametrize("keys", [{}, {"tokenizer.chat_template.rerank": "{query}</s>{document}"}])
+def test_a_rerankers_scores_are_compared(cli, keys):
+    tensors, metadata = reranker(**keys)
+    files = ["in.gguf", *with_quants((tensors, metadata), "q4_0"), "reversed.gguf"]
+    write_gguf(files[2], tensors | {"cls.output.weight": -tensors["cls.output.weight"]}, metadata)
+    report = evaluate_models("in.gguf", files, tokens=1100, threads=1)
+    same, coarse, reverse = report.models
+    assert (report.scored, report.scored_unit, same.mean_cosine) == (8, "pair", None)
+    assert (same.max_score_change, same.same_order, same.same_top) == (0, 1, 1)
+    assert 0 < coarse.mean_score_change < coarse.max_score_change < reverse.max_score_change
+    assert (reverse.same_order, reverse.same_top) == (0, 0) and coarse.same_order > 0.5
+    out = cli("evaluate in.gguf reversed.gguf --tokens 32 --threads 1 --plot a.svg").out
+    assert "same order" in out and "2 pairs" in out and "of a score" in Path("a.svg").read_text()
+
+
+def test_a_chart_that_exists_is_kept(cli):
+    Path("a.svg").write_text("mine")
+    status, _, err = cli("evaluate in.gguf q.gguf --plot a.svg")
+    assert status == 1 and "--force" in err and Path("a.svg").read_text() == "mine"
 
 
 def test_files_that_do_not_run():
@@ -97,8 +130,31 @@ def test_files_that_do_not_run():
     for name, words in {
         "lacking.gguf": ("cannot load", "blk.1.ffn_up.weight"),
         "aborts.gguf": ("llama.cpp", "n_expert_used"),
-        "other.gguf": ("not made from", "2 tokens", "259 tokens"),
         "damaged.gguf": ("NaN",),
     }.items():
-        with refused(name, *words):
+        with refused(name, *words, error=RuntimeFailedError):
             evaluate_models("in.gguf", name, tokens=32, threads=1)
+    with refused("other.gguf", "not made from", "2 tokens", "259 tokens"):
+        evaluate_models("in.gguf", "other.gguf")
+    runnable.write_decoder("embeds.gguf", pooling_type=1)
+    with refused("embeds.gguf", "an embedding model", "a language model"):
+        evaluate_models("in.gguf", "embeds.gguf", tokens=32, threads=1)
+
+
+def test_an_architecture_that_llama_cpp_lacks():
+    tensors, metadata = runnable.decoder()
+    write_gguf("in.gguf", tensors, metadata | {"general.architecture": "unheard"})
+    with refused("in.gguf", "unheard", error=UnknownArchitectureError):
+        evaluate_models("in.gguf", "in.gguf", tokens=32, threads=1)
+
+
+def test_a_file_that_changes_meanwhile_is_refused():
+    files = with_quants(runnable.decoder(), "q8_0")
+
+    def change(done, total):
+        if done == total:
+            with open(files[0], "ab") as file:
+                file.write(b"more")
+
+    with pytest.raises(ValueError, match="changed"):
+        evaluate_models("in.gguf", files, tokens=32, threads=1, progress=change)

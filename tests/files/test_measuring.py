@@ -1,26 +1,28 @@
 """The parts of calibrating and evaluating that need no llama.cpp."""
 
+import errno
 import os
-from pathlib import Path
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import pytest
 
 from ggmlq import QType
-from ggmlq.measuring.child import run_in_child
+from ggmlq.api.runnable import scratch_folder
+from ggmlq.errors import NoSpaceError, RuntimeFailedError
+from ggmlq.measuring import child
+from ggmlq.measuring.child import run_in_child, run_model
 from ggmlq.measuring.correlations import RANK, Sketch
 from ggmlq.measuring.divergence import compress, expand, kl_divergence
 from ggmlq.measuring.generation import chunk_shape
-from ggmlq.measuring.prompts import FOR_CALIBRATION, FOR_EVALUATION
+from ggmlq.measuring.runner import ModelFile
 from ggmlq.measuring.sensitivities import plan_probes
-from ggmlq.measuring.texts import python_manual, read_text_file
 from ggmlq.model.tags import position_of
 from ggmlq.model.tensor import TensorInfo
+from ggmlq.remarks import collecting
 from testkit.support import refused
-
-PROSE = "Café au lait, s'il vous plaît, said the waiter to nobody in particular.\nAnd so on.\n" * 9
-RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая несчастлива по-своему.\n"
-JAPANESE = "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n"
 
 
 def sketched(inputs):
@@ -64,57 +66,6 @@ def test_divergence_from_stored_logits():
     assert kl_divergence(expand(compress(original)), original) < 1e-6
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding",
-    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"],
-)
-def test_usual_encodings(encoding, newline):
-    Path("a.txt").write_bytes(PROSE.replace("\n", newline).encode(encoding))
-    text = read_text_file("a.txt")
-    assert (text.content, text.guessed_encoding) == (PROSE, "cp1252" if "cp" in encoding else None)
-
-
-@pytest.mark.parametrize(
-    ("content", "encoding"),
-    [
-        (JAPANESE, "utf-16-le"),
-        pytest.param(RUSSIAN, "cp1251", marks=pytest.mark.peer),
-        pytest.param(JAPANESE, "shift_jis", marks=pytest.mark.peer),
-    ],
-)
-def test_other_scripts(content, encoding):
-    Path("a.txt").write_bytes((20 * content).encode(encoding))
-    assert read_text_file("a.txt").content == 20 * content
-
-
-def test_lines_that_end_in_a_nul_are_not_taken_for_utf_16():
-    content = 20 * ("Some words. " * 10 + "\0\n.")
-    Path("a.txt").write_bytes(content.encode())
-    assert read_text_file("a.txt").content == content
-
-
-def test_a_text_that_was_cut_within_a_character_is_still_unicode():
-    Path("a.txt").write_bytes(RUSSIAN.encode()[:-3])
-    assert read_text_file("a.txt").content == RUSSIAN[:-3] + "\ufffd"
-
-
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [(b"", "too short"), (b"\xef\xbb\xbf \n", "too short"), (bytes(range(256)) * 9, "not text")],
-)
-def test_what_is_no_text(data, words):
-    Path("a.txt").write_bytes(data)
-    with refused("a.txt", words):
-        read_text_file("a.txt")
-
-
-def test_evaluation_never_sees_the_text_of_calibration():
-    assert not set(sum(FOR_CALIBRATION, ())) & set(sum(FOR_EVALUATION, ()))
-    first, second = (set(python_manual(half).content.split("\n\n")) for half in (0, 1))
-    assert min(len(first), len(second)) > 200 and not first & second
-
-
 @pytest.mark.parametrize("tokens", [32, 129, 1000, 16385, 100_000])
 @pytest.mark.parametrize("chunk_size", [64, 512])
 def test_a_model_writes_nearly_the_tokens_asked_for(tokens, chunk_size):
@@ -141,6 +92,59 @@ def dies(tally):
 
 def test_a_child_that_dies_gives_an_error_with_its_reason():
     steps = []
-    with refused("llama.cpp stopped on a.gguf: ggml.c:12: GGML_ASSERT(rows > 0) failed."):
+    with refused(
+        "llama.cpp stopped on a.gguf: ggml.c:12: GGML_ASSERT(rows > 0) failed.",
+        error=RuntimeFailedError,
+    ):
         run_in_child(dies, "a.gguf", lambda *counts: steps.append(counts))
     assert steps == [(0, 7)]
+
+
+def says_yes(tally):
+    return True
+
+
+def says_no(tally):
+    return False
+
+
+def dies_on_a_gpu(file, tally):
+    return dies(tally) if file.on_gpu else "ran"
+
+
+def test_what_fails_on_a_gpu_runs_on_the_cpu(monkeypatch):
+    file = ModelFile("a.gguf", "a.gguf", 1)
+    monkeypatch.setattr(child, "has_gpu", says_yes)
+    with collecting() as remarks:
+        assert run_model(dies_on_a_gpu, file, lambda *counts: None) == "ran"
+    assert "on the CPU" in remarks.warnings[0] and "GGML_ASSERT" in remarks.warnings[0]
+    monkeypatch.setattr(child, "has_gpu", says_no)
+    with refused("GGML_ASSERT", error=RuntimeFailedError):
+        run_model(dies_on_a_gpu, file, lambda *counts: None)
+
+
+KILLED = """
+import os
+from ggmlq.api.runnable import scratch_folder
+with scratch_folder("tmp") as folder:
+    open(os.path.join(folder, "outputs"), "w").close()
+    os._exit(9)
+"""
+
+
+def test_a_killed_runs_scratch_is_removed_and_a_live_ones_is_not():
+    os.makedirs("tmp/other")
+    with scratch_folder("tmp") as live:
+        before = set(os.listdir("tmp"))
+        assert subprocess.run([sys.executable, "-c", KILLED]).returncode == 9
+        assert set(os.listdir("tmp")) > before
+        with scratch_folder("tmp"):
+            pass
+        assert set(os.listdir("tmp")) == before and os.path.isdir(live)
+    assert os.listdir("tmp") == ["other"]
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    with refused(os.getcwd(), "TMPDIR", error=NoSpaceError), scratch_folder():
+        raise OSError(errno.ENOSPC, "No space left on device")
