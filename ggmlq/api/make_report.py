@@ -1,7 +1,6 @@
 """The report of a plan, and of its run."""
 
 from ..model.model import Container, LazyModel
-from ..model.tensor import listed
 from ..planning.plan import Decision, Plan
 from ..planning.presets.table import find_preset
 from ..remarks import Remarks
@@ -19,7 +18,7 @@ def make_report(
     seconds: float,
 ) -> Report:
     """Without `outcomes` it is a dry run's."""
-    overall, damaged, tensors = Outcome(), [], []
+    overall, tensors = Outcome(), []
     for decision in plan.decisions:
         outcome = None if outcomes is None else outcomes[decision.index]
         tensors.append(_tensor_report(decision, outcome))
@@ -27,13 +26,6 @@ def make_report(
             continue
         # The error is that of the converted tensors alone, which copied norms would dwarf.
         overall.add(outcome if decision.converts else Outcome(histogram=outcome.histogram))
-        if outcome.difference.not_finite:
-            damaged.append(decision.tensor)
-    warnings = list(remarks.warnings)
-    if damaged:
-        warnings.append(
-            f"NaN or infinity was carried over from the source, in {listed(damaged, 10)}."
-        )
     is_legacy = source.container is Container.LEGACY
     weights = sum(decision.tensor.size for decision in plan.decisions)
     return Report(
@@ -49,7 +41,7 @@ def make_report(
         relative_rmse=None if outcomes is None else overall.difference.relative_rmse,
         histogram=tuple(overall.histogram) if overall.histogram else None,
         seconds=seconds,
-        warnings=tuple(warnings),
+        warnings=tuple(remarks.warnings),
         notices=tuple(remarks.notices),
         tensors=ByName(tensors),
     )

@@ -107,5 +107,5 @@ class DirectRun:
         return {
             task: [Outcome(*as_measures(found, conversion.target))]
             for task, conversion, found in zip(tasks, conversions, results, strict=True)
-            if found
+            if found and not as_measures(found, conversion.target)[0].not_finite
         }

@@ -7,18 +7,21 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from ..encoding._kernels import FEEDBACK_ROWS
-from ..encoding.array_checks import Floats, effort_number
-from ..encoding.codec import Conversion, Difference, Measured
+from ..encoding.array_checks import Bytes, Floats, effort_number
+from ..encoding.codec import Conversion, Difference, Measured, decode
 from ..encoding.feedback import SharedFeedback
 from ..encoding.file_rows import FileRows
 from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces, row_bands
 from ..encoding.sharing import Recent
 from ..errors import BadValueError, printable
+from ..model.tensor import TensorInfo
 from ..planning.importance import Origin
 from ..planning.inputs import Inputs
 from ..planning.plan import Decision, Plan
-from ..qtype import CODEBOOKS, nbytes
+from ..qtype import CODEBOOKS, QType, nbytes
 
 _TENSORS_KEPT = 4
 # Encoding a piece empties the caches, after which Python is ten times as slow. So tensors that
@@ -61,6 +64,27 @@ class Outcome:
             self.histogram = [a + b for a, b in counts]
 
 
+def _check_finite(tensor: TensorInfo, data: Bytes, piece: Piece, *, bare: bool) -> None:
+    """The kernels carry NaN and infinity into float types, but a model with one gives only NaN.
+
+    A mask's -inf is the exception. Besides what is named so, a mask may be any matrix that is no
+    weight, such as GPT's `attn.bias`, or such a vector of a model whose names say nothing.
+    """
+    values = data.view(np.float64) if tensor.qtype is QType.F64 else decode(data, tensor.qtype)
+    damaged, module = ~np.isfinite(values), tensor.name.removesuffix(".weight")
+    is_buffer = module == tensor.name and (bare or tensor.size > tensor.columns)
+    if is_buffer or "mask" in module.rpartition(".")[2].lower():
+        damaged &= values != -np.inf
+    if damaged.any():
+        first = int(np.argmax(damaged))
+        index = tuple(map(int, np.unravel_index(piece.start + first, tensor.shape)))
+        value = "NaN" if np.isnan(values[first]) else f"an infinity ({values[first]})"
+        raise BadValueError(
+            f"the value at index {index} is {value}, so the model would compute NaN. Start from "
+            "an undamaged copy, or from a checkpoint saved before training diverged."
+        )
+
+
 class TaskEncoder:
     """For plans that have the same inputs. Safe to use from any thread."""
 
@@ -100,7 +124,7 @@ class TaskEncoder:
         if shortcut:
             with turn:
                 found = shortcut.encode(conversions[0], task.piece)
-            if found:
+            if found and not found.difference.not_finite:
                 yield found
                 return
         data = tensor.read(task.piece)
@@ -108,6 +132,8 @@ class TaskEncoder:
             try:
                 with turn:
                     encoded = conversion.convert_and_measure(data, task.piece)
+                if encoded.difference.not_finite:
+                    _check_finite(tensor, data, task.piece, bare=self._model.bare)
             except BadValueError as error:
                 where = f"{printable(self._model.path)}: {tensor.label}"
                 raise BadValueError(f"{where}: {error}") from None
