@@ -64,7 +64,7 @@ class LiveSource:
         if model.refusal and (model.bare or has_vocabulary(model)):
             reason = str(model.refusal).replace(str(self._folder), self._title)
             raise type(model.refusal)(reason)
-        return tagged(replace(model, path=self._title, refusal=None))
+        return tagged(replace(model, path=self._title, refusal=None, gguf_refusal=None))
 
     def forget_vocabulary(self, model: LazyModel) -> None:
         """Reading it would be most of the time of an opening."""

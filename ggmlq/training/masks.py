@@ -13,7 +13,7 @@ from ..errors import quoted
 from ..planning.recipes.compression import Pruning, PruningGroup, PruningKind
 from ..transforms.pruning.scores import kept_mask
 from .modules import Modules, State, output_axis
-from .substitution import straight_through
+from .substitution import fingerprint, straight_through
 
 
 class Use(NamedTuple):
@@ -39,11 +39,11 @@ class Mask:
         stored: Tensor = getattr(self.holder, self.name)
         return stored
 
-    def factor(self, use: Use, weight: Tensor, steps: int) -> Tensor:
+    def factor(self, use: Use, weight: Tensor) -> Tensor:
         """Ones and zeros that broadcast against the weight. Their gradient goes to the scores."""
         kept = stored = self.stored
         if isinstance(stored, nn.Parameter):
-            stamp = (steps, stored._version, stored.device)
+            stamp = fingerprint(stored)
             if self._last is None or self._last[0] != stamp:
                 self._last = stamp, best(stored, self.ratio)
             kept = self._last[1]

@@ -99,6 +99,7 @@ class Quantization:
             self._close = weakref.finalize(self, files.pop_all().close)
         self.recipe: Recipe = shipment.recipe
         self._model, self._steps = model, 0
+        self._stepped = weakref.WeakSet[torch.optim.Optimizer]()  # in the step counted last
         self._attach(modules)
 
     @property
@@ -151,7 +152,7 @@ class Quantization:
             lambda optimizer, *_: (method := after_step()) and method(optimizer)
         )
         weakref.finalize(self, counting.remove)
-        self._hooks = [counting]
+        self._hooks = [counting, model.register_forward_pre_hook(self._before_forward)]
         self._hooks += [
             m.register_forward_pre_hook(self._quantize_input) for m in techniques.inputs
         ]
@@ -161,14 +162,22 @@ class Quantization:
     def _tensors(self, places: Sequence[Place]) -> list[Tensor]:
         return self._stand_ins.tensors(places, self.steps)
 
+    def _before_forward(self, module: nn.Module, inputs: object) -> None:
+        if torch.is_grad_enabled():
+            self._stepped.clear()
+
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Of several optimizers, the one that has the first trained weight counts."""
-        first = next((each for each in self._model.parameters() if each.grad is not None), None)
-        if any(each is first for group in optimizer.param_groups for each in group["params"]):
-            self._substitution.withdraw()
+        """Optimizers that share the model make one step together, after one forward pass."""
+        own = {id(parameter) for parameter in self._model.parameters()}
+        if not any(id(each) in own for group in optimizer.param_groups for each in group["params"]):
+            return
+        self._substitution.withdraw()
+        if optimizer in self._stepped or not self._stepped:
+            self._stepped.clear()
             self.steps += 1
             if self._techniques.snip:
                 self._techniques.snip.after_step(self.steps)
+        self._stepped.add(optimizer)
 
     def _quantize_input(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         grid = self._techniques.inputs[module]

@@ -49,11 +49,13 @@ class Shipment:
         options: Options,
         files: ExitStack,
     ) -> None:
-        self._live, self._options, self._prunings = live, options, prunings_of(recipe)
+        self._live, self._prunings = live, prunings_of(recipe)
+        # Training makes up for a guess at what to prune, and a config's masks replace it.
+        self._options = replace(options, allow_estimated_importance=True)
         if parse_size(targets.target_text(recipe.base)) and not has_vocabulary(source):
             warn("The model's tokenizer was not found, so the size leaves out its vocabulary.")
         with collecting():  # what pruning says of untrained weights will not hold
-            spec = inputs_for(live.spec, source, recipe, options)
+            spec = inputs_for(live.spec, source, recipe, self._options)
         inputs = files.enter_context(spec.open(source))
         self._plan = make_plan(inputs, live.spec.path + "/model", recipe, options)
         self._imatrix = inputs.importances.imatrix

@@ -14,7 +14,7 @@ from .masks import Mask, Use
 from .modules import output_axis
 from .schedule import Stage, stage_at
 from .shipping import Key, Shipment
-from .substitution import Place, straight_through
+from .substitution import Place, fingerprint, straight_through
 from .techniques import Techniques
 
 
@@ -50,7 +50,11 @@ class StandIns:
                 self._check_scales(name)
 
     def tensors(self, places: Sequence[Place], steps: int) -> list[Tensor]:
-        self._refresh(steps)
+        # Checkpointing runs each layer again, so a part of the model checks only its own weights.
+        is_part = len(places) < len(self.places) and steps == self._steps
+        own = (self._first[place.name] for place in places)
+        if not (is_part and all(self._stamp(n, steps) == self._stamps[n] for n in own)):
+            self._refresh(steps)
         stand_ins = []
         for place in places:
             masked, key = self.masked(self._first[place.name], steps), self._keys[place.name]
@@ -62,7 +66,7 @@ class StandIns:
         weight: Tensor = self._places[name].parameter
         for mask, use in self._masks[name]:
             if steps >= mask.offset:
-                weight = weight * mask.factor(use, weight, steps)
+                weight = weight * mask.factor(use, weight)
         return weight
 
     def write_masks(self, steps: int) -> None:
@@ -83,11 +87,8 @@ class StandIns:
         return next((key for key in keys if key in shipped), None)
 
     def _stamp(self, name: str, steps: int) -> object:
-        """Fused optimizers change a weight without changing its version."""
-        weight, masks = self._places[name].parameter, self._masks[name]
-        versions = [mask.stored._version for mask, _ in masks]
-        moving = weight.requires_grad or bool(masks)
-        return weight._version, weight.data_ptr(), weight.dtype, versions, moving and steps
+        masks = [(steps >= mask.offset, fingerprint(mask.stored)) for mask, _ in self._masks[name]]
+        return fingerprint(self._places[name].parameter), masks
 
     def _refresh(self, steps: int) -> None:
         stamps = {name: self._stamp(name, steps) for name in self._masks}

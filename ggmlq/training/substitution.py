@@ -41,6 +41,17 @@ def straight_through(source: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def fingerprint(tensor: torch.Tensor) -> object:
+    """A value that changes with the tensor's contents, computed on its own device.
+
+    A tensor's version would miss fused optimizers and writes through `.data`.
+    """
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    bits = torch.atleast_2d(tensor.detach()).flatten(1).view(integers[tensor.element_size()])
+    sums = torch.cat([bits.sum(0), bits.sum(1)])
+    return tensor.dtype, tensor.device, hash(sums.cpu().numpy().tobytes())
+
+
 class Substitution:
     """The outermost running module brings in all stand-ins below it.
 
