@@ -197,16 +197,21 @@ def legacy_tensors(dialect, width=64, dtype=np.float16):
     """Those that the dialect's own quantizer converts, and those that it copies."""
     floats = {"dtype": np.float32}
     vector, table = weights(width, **floats), weights(3, width, **floats)
-    layer = [
-        f"model/h0/{part}/w" for part in ("attn/c_attn", "attn/c_proj", "mlp/c_fc", "mlp/c_proj")
-    ]
-    copied = {"model/wpe": table, "model/h0/ln_1/g": vector}
+    parts = ("attn/c_attn", "attn/c_proj", "mlp/c_fc", "mlp/c_proj")
+    layer = [f"model/h0/{part}/w" for part in parts]
+    norms = ["model/h0/ln_1", "model/h0/ln_2", "model/ln_f"]
+    copied = {"model/wpe": table} | {f"{norm}/g": vector for norm in norms}
     names = ["model/wte/0", "model/lm_head/0", *layer]
     if dialect == "gpt2":
         names = ["model/wte", "model/lm_head", *layer]
+        copied |= {f"{name.removesuffix('/w')}/b": vector for name in (*norms, *layer)}
     elif dialect == "gptj":
-        names = ["transformer.wte.weight", "transformer.h.0.mlp.fc_in.weight", "lm_head.weight"]
-        copied = {"transformer.ln_f.weight": vector, "lm_head.bias": vector}
+        biased = ["transformer.h.0.mlp.fc_in", "transformer.h.0.mlp.fc_out", "lm_head"]
+        plain = ["transformer.wte", *(f"transformer.h.0.attn.{x}_proj" for x in (*"qkv", "out"))]
+        names = [f"{name}.weight" for name in (*plain, *biased)]
+        norms = ["transformer.h.0.ln_1", "transformer.ln_f"]
+        copied = {f"{name}.weight": vector for name in norms}
+        copied |= {f"{name}.bias": vector for name in (*norms, *biased)}
     elif dialect == "whisper":
         names = ["decoder.token_embedding.weight", "encoder.blocks.0.attn.key.weight"]
         copied = {f"{side}coder.positional_embedding": table for side in ("en", "de")}
@@ -225,7 +230,7 @@ def legacy_bytes(dialect, tensors=None, ftype=1):
         converted, copied = legacy_tensors(dialect)
         tensors = converted | copied
     records = b"".join(record(name, tensor) for name, tensor in tensors.items())
-    ten_fields = ints(1, 2, 64, 8, 0, 4, 4, 7, 8, ftype)
+    ten_fields = ints(1, 2, 64, 8, 0, 4, 4, 1, 1, ftype)
     if dialect == "bark":
         codec = b"lmgg" + ints(1, 32, 2, 7, 3, 8, 24, 24000, 1) + record("lstm.w", weights(2, 32))
         return b"lmgg" + _TOKENS + 3 * (ten_fields + ints(len(tensors)) + records) + codec
@@ -237,6 +242,30 @@ def legacy_bytes(dialect, tensors=None, ftype=1):
         "bark-ten-field": ten_fields,
     }[dialect]
     return b"lmgg" + header + records
+
+
+def small_whisper(width=256, words=64, context=16):
+    """Complete, with one layer on each side, so that whisper-cli loads and runs it."""
+    floats = {f"{side}coder.positional_embedding": (context, width) for side in ("en", "de")}
+    floats |= {f"encoder.conv{n}.bias": (width, 1) for n in (1, 2)}
+    halves = {"encoder.conv1.weight": (width, 80, 3), "encoder.conv2.weight": (width, width, 3)}
+    halves["decoder.token_embedding.weight"] = (words, width)
+    norms = ["encoder.ln_post", "decoder.ln"]
+    for block in ("encoder.blocks.0", "decoder.blocks.0"):
+        norms.append(f"{block}.mlp_ln")
+        linear = {"mlp.0": (4 * width, width), "mlp.2": (width, 4 * width)}
+        for attention in ("attn", "cross_attn")[: 1 + block.startswith("de")]:
+            norms.append(f"{block}.{attention}_ln")
+            linear |= {f"{attention}.{p}": (width, width) for p in ("query", "key", "value", "out")}
+        halves |= {f"{block}.{name}.weight": shape for name, shape in linear.items()}
+        floats |= {f"{block}.{n}.bias": shape[:1] for n, shape in linear.items() if "key" not in n}
+    floats |= {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
+    header = ints(words, context, width, 4, 1, context, width, 4, 1, 80, 1, 80, 201)
+    return b"".join(
+        [b"lmgg", header, bytes(4 * 80 * 201), vocabulary(b" ")]
+        + [record(name, weights(*shape, dtype="f4")) for name, shape in floats.items()]
+        + [record(name, weights(*shape)) for name, shape in halves.items()]
+    )
 
 
 def safetensors_bytes(tensors):

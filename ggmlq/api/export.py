@@ -29,10 +29,9 @@ from ..planning.presets.table import find_preset
 from ..planning.recipes.recipe import Recipe, rule_type
 from ..planning.targets import target_text
 from ..qtype import FLOATS, QType, is_quantized, nbytes
-from ..remarks import collecting, current_remarks, note
+from ..remarks import collecting, note
 from ..run.passes import Progress, run_plans
 from ..run.tasks import Outcome
-from ..sources.checkpoint import no_architecture_warning
 from ..transforms.export.tensors import Exported, exported_tensors
 from .export_config import config_layouts
 
@@ -45,9 +44,6 @@ def export_options(options: Options, recipe: Recipe) -> Options:
         if getattr(options, keyword) != getattr(Options(), keyword):
             raise BadValueError(f"{option(keyword)} is for GGUF only, not for safetensors.")
     options = replace(options, for_safetensors=True)
-    warnings = current_remarks().warnings
-    if no_architecture_warning() in warnings:
-        warnings.remove(no_architecture_warning())
     preset = find_preset(target_text(recipe.base))
     types = [options.output_tensor_type, options.token_embedding_type]
     types += [rule_type(qtype) for _, qtype in options.tensor_type]

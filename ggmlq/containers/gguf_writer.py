@@ -21,7 +21,7 @@ LLAMA_CPP_LIMITS = LoaderLimits(name_bytes=63, rank=4)
 
 
 def loader_problems(tensors: Sequence[OutputTensor], limits: LoaderLimits) -> list[str]:
-    """What is written faithfully, though ggml will not load it."""
+    """Why ggml would not load these tensors."""
     long = [t.tensor for t in tensors if len(encode_name(t.tensor.name)) > limits.name_bytes]
     deep = [t.tensor for t in tensors if len(t.tensor.shape) > limits.rank]
     return [

@@ -9,7 +9,6 @@ from ..errors import BadValueError, printable
 from ..model.model import LazyModel
 from ..model.tensor import TensorInfo
 from ..qtype import QType
-from ..remarks import warn
 from .family import Checkpoint, Family, LegacyLoader, Table
 from .naming import legacy_tags
 from .tables import module
@@ -92,22 +91,16 @@ def _has_signs(words: Sequence[int]) -> bool:
 
 
 def _walk(walk: Walk) -> None:
-    sizes = walk.fields(" ".join([*_TABLE["metadata"], "ftype"]))
+    walk.fields(" ".join([*_TABLE["metadata"], "ftype"]))
     mels, bins = struct.unpack("<2I", walk.take(8))
     walk.take(4 * mels * bins, "the mel filters")
     walk.vocabulary()
     walk.records()
-    expected = 11 + 15 * sizes["n_audio_layer"] + 24 * sizes["n_text_layer"]
-    if len(walk.tensors) < expected:
-        warn(
-            f"Whisper's loader expects {expected} tensors, and the source has "
-            f"{len(walk.tensors)}: is it cut off?"
-        )
 
 
 def _float_type(tensor: TensorInfo, weights: QType) -> QType:
     if tensor.name not in _CONVOLUTIONS:
-        return tensor.qtype
+        return QType.F32
     return QType.F32 if weights is QType.F32 else QType.F16
 
 
@@ -116,7 +109,6 @@ _LOADER = LegacyLoader(
     Dialect("whisper", _has_signs, _walk),
     newest_type=QType.MXFP4,
     float_type=_float_type,
-    warnings={QType.F32: "whisper.cpp 1.8.3 loads an F32 model but aborts on running it; use F16."},
     header=filters_and_vocabulary,
 )
 FAMILIES = [

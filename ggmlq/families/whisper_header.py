@@ -7,8 +7,7 @@ import numpy as np
 
 from ..containers.folder import Folder
 from ..encoding.array_checks import Floats
-from ..errors import printable, quoted
-from ..remarks import object_to
+from ..errors import BadValueError, printable, quoted
 from .family import Checkpoint
 
 # whisper.cpp computes its spectrogram with these, whatever the file says.
@@ -78,16 +77,16 @@ def _tokens(folder: Folder, most: int) -> list[bytes]:
         raise vocab.error(f"the token {quoted(error.object)} is not byte-level BPE") from None
 
 
-def _object_to_moved_ids(folder: Folder, size: int) -> None:
+def _refuse_moved_ids(folder: Folder, size: int) -> None:
     assumed = _ENGLISH_NO_TIMESTAMPS + size - _ENGLISH_TOKENS
     stated = folder.settings("added_tokens.json").get("<|notimestamps|>")
     if stated is None:
         stated = folder.settings("generation_config.json").get("no_timestamps_token_id")
     agrees = size <= _MOST_RELEASED_TOKENS if stated is None else stated == assumed
     if size < _ENGLISH_TOKENS or not agrees:
-        object_to(
+        raise BadValueError(
             f"whisper.cpp takes the special tokens' ids from the vocabulary's size, and with the "
-            f"{size} tokens of {printable(folder.path)} it will use the wrong ones. Remove added "
+            f"{size} tokens of {printable(folder.path)} it would use the wrong ones. Remove added "
             "tokens, or fine-tune with Whisper's own vocabulary."
         )
 
@@ -96,7 +95,7 @@ def filters_and_vocabulary(checkpoint: Checkpoint) -> bytes:
     folder, config = checkpoint
     filters = _filters(folder, config.count("num_mel_bins", most=_MAX_MELS))
     tokens = _tokens(folder, config.count("vocab_size"))
-    _object_to_moved_ids(folder, config.count("vocab_size"))
+    _refuse_moved_ids(folder, config.count("vocab_size"))
     parts = [struct.pack("<2i", *filters.shape), filters.astype("<f4").tobytes()]
     parts.append(struct.pack("<i", len(tokens)))
     return b"".join(parts + [struct.pack("<I", len(token)) + token for token in tokens])

@@ -1,7 +1,6 @@
 """Planning a GGUF file from a preset or a size, and rules."""
 
 from dataclasses import replace
-from typing import Any
 
 from ..containers import gguf_writer
 from ..containers.destinations import check_space, try_folder
@@ -12,13 +11,13 @@ from ..model.metadata import Value
 from ..model.model import LazyModel
 from ..model.tensor import listed
 from ..qtype import QType, is_quantized
-from ..remarks import note, object_to, warn
+from ..remarks import note, object_to
 from .fallbacks import fitting_type, object_to_fallbacks
 from .image_loaders import (
     IMAGE_LOADER_LIMITS,
     give_float_types,
     is_image_model,
-    object_to_unloadable,
+    refuse_unloadable,
 )
 from .inputs import Inputs
 from .metadata import output_metadata, parse_overrides
@@ -28,13 +27,16 @@ from .presets.mixtures import Mixture, output_order
 from .presets.table import PRESETS, Preset, as_preset
 from .recipes.recipe import Recipe
 from .recipes.rules import first_match, ordered_rules, unselected_tensors
-from .refusals import check_objections, check_requantizing
+from .refusals import check_objections, check_requantizing, is_for_llama_cpp
 from .size.target import parse_size
+from .targets import target_text
 from .weighting import Weighting
 
 
 def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Options) -> Plan:
     model, size = inputs.model, parse_size(base)
+    if model.gguf_refusal and not options.for_safetensors:
+        raise model.gguf_refusal
     preset = PRESETS["COPY"] if size else as_preset(base)
     if size and options.pure:
         raise BadValueError(
@@ -44,10 +46,6 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
         raise BadValueError(
             f"Give {option('keep_split', True)} or {option('split_max_size')}, not both."
         )
-    if options.leave_output_tensor and model.tied:
-        warn(f"{option('leave_output_tensor', True)} does nothing: the model has no output.weight.")
-    if not (size or recipe.rules):
-        options = _without_idle_flags(options, preset, model.tied)
     overrides = parse_overrides(options.override_kv, model.metadata)
     weighting = Weighting(inputs, options)
     edits = options.metadata.resolved(model.metadata)
@@ -55,14 +53,12 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
 
     mixture = _mixture(inputs, preset, overrides, options)
     decisions, unruled = _decide(model, preset, mixture, recipe, options)
-    for_image_loaders, limits = is_image_model(model), gguf_writer.LLAMA_CPP_LIMITS
-    if for_image_loaders:
-        limits = IMAGE_LOADER_LIMITS
-        if size or preset.base is not None:
-            give_float_types(decisions, preset.base)
+    _spare_prediction_heads(unruled, weighting, preset)
+    for_image_loaders = is_image_model(model)
+    if for_image_loaders and (size or preset.base is not None):
+        give_float_types(decisions, preset.base)
     if not options.for_safetensors:
-        for problem in gguf_writer.loader_problems(decisions, limits):
-            object_to(problem)
+        _check_names_and_ranks(model, decisions)
 
     def lay_out(named: Preset) -> list[FileLayout]:
         types = [decision.qtype for decision in decisions]
@@ -87,30 +83,12 @@ def plan_gguf(inputs: Inputs, path: str, base: str, recipe: Recipe, options: Opt
         preset = preset_like(decisions)
     check_requantizing(model, decisions, options)
     weighting.assign(decisions, preset.name)
-    _object_to_forced(model, decisions)
-    if for_image_loaders:
-        object_to_unloadable(decisions)
+    if not options.for_safetensors:
+        _refuse_forced(model, decisions)
+        if for_image_loaders:
+            refuse_unloadable(model, decisions)
     check_objections(model, options)
     return Plan(inputs.spec, options.effort, preset.name, decisions, lay_out(preset))
-
-
-def _without_idle_flags(options: Options, preset: Preset, tied: bool) -> Options:
-    """Where llama-quantize ignores a flag without a word, ignore it too, but say so."""
-    if not options.pure and preset.base is not None and is_quantized(preset.base):
-        return options
-    idle: dict[str, Any] = {}
-    if tied or preset.base is None:
-        idle["output_tensor_type"] = None
-    if preset.base is None:
-        idle |= {"token_embedding_type": None, "tensor_type": []}
-    cause = option("pure", True) if options.pure else f"the target {preset.name}"
-    for name, unset in idle.items():
-        if getattr(options, name) != unset:
-            warn(
-                f"{option(name)} is ignored with {cause}, as in llama-quantize; "
-                "a recipe's rules always apply."
-            )
-    return replace(options, **idle)
 
 
 def _mixture(
@@ -139,6 +117,8 @@ def _decide(
     if for_llama_cpp and not options.keep_split:
         tensors.sort(key=lambda item: output_order(item[1]))
     decisions, unruled, native = [], [], []
+    is_size = parse_size(target_text(recipe.base)) is not None
+    quantizes = is_size or (preset.base is not None and is_quantized(preset.base))
     for index, tensor in tensors:
         decision = Decision(index, tensor.info(), tensor.qtype, "copied")
         decisions.append(decision)
@@ -146,6 +126,8 @@ def _decide(
             decision.reason, decision.selected = unselected[tensor], False
         elif rule := first_match(rules, tensor):
             _give_type(decision, rule.qtype, rule.origin, for_llama_cpp)
+        elif tensor.least_type and quantizes:
+            _give_type(decision, tensor.least_type, "keeps the adapter's change", for_llama_cpp)
         elif tensor.tags.native and not options.allow_requantize:
             decision.reason = f"trained as {tensor.qtype.name}"
             native.append(tensor)
@@ -176,10 +158,36 @@ def _give_type(decision: Decision, wanted: QType | None, reason: str, for_llama_
         decision.qtype = qtype
 
 
-def _object_to_forced(model: LazyModel, decisions: list[Decision]) -> None:
-    forced = [d.tensor for d in decisions if d.converts and d.tensor.tags.kept]
-    if forced and family_of(model).for_llama_cpp:
-        object_to(f"llama.cpp may not run this file: it expects {listed(forced)} unconverted.")
+def _spare_prediction_heads(unruled: list[Decision], weighting: Weighting, preset: Preset) -> None:
+    """No imatrix can cover them, since calibration does not draft tokens."""
+    for decision in unruled:
+        in_head = decision.tensor.tags.block in weighting.prediction_heads
+        if in_head and weighting.is_lacking(decision.tensor, decision.qtype, preset.name):
+            decision.qtype, decision.reason = QType.Q4_K, "a prediction head is never calibrated"
+
+
+def _check_names_and_ranks(model: LazyModel, decisions: list[Decision]) -> None:
+    limits = IMAGE_LOADER_LIMITS if is_image_model(model) else gguf_writer.LLAMA_CPP_LIMITS
+    for problem in gguf_writer.loader_problems(decisions, limits):
+        if is_image_model(model) or is_for_llama_cpp(model):
+            raise BadValueError(
+                f"{printable(model.path)}: {problem} Rename, reshape or remove those in the source."
+            )
+        object_to(problem)
+
+
+def _refuse_forced(model: LazyModel, decisions: list[Decision]) -> None:
+    """F32 is the one type that llama.cpp takes for any tensor."""
+    forced = [
+        d.tensor
+        for d in decisions
+        if d.converts and d.tensor.tags.kept and d.qtype is not QType.F32
+    ]
+    if forced and is_for_llama_cpp(model):
+        raise BadValueError(
+            f"{printable(model.path)}: llama.cpp needs {listed(forced)} unconverted. Narrow or "
+            f"leave out {option('include')}."
+        )
 
 
 def _lay_out(

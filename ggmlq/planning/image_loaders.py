@@ -7,7 +7,6 @@ from ..families.registry import family_of
 from ..model.model import LazyModel
 from ..model.tensor import listed
 from ..qtype import INTEGERS, QType, is_quantized
-from ..remarks import object_to
 from .plan import Decision
 
 IMAGE_LOADER_LIMITS = LoaderLimits(image.MAX_NAME_BYTES, image.MAX_RANK)
@@ -21,19 +20,6 @@ def give_float_types(decisions: list[Decision], weights: QType | None) -> None:
     for decision in decisions:
         if not decision.selected:
             decision.qtype = image.float_type(decision.tensor, weights)
-
-
-def object_to_unloadable(decisions: list[Decision]) -> None:
-    floats = [d for d in decisions if d.qtype not in INTEGERS]
-    if unknown := [d for d in floats if d.qtype not in image.TYPES]:
-        object_to(
-            f"diffusers cannot load {unknown[0].qtype.name}, and ComfyUI-GGUF has no quick decoder "
-            f"for it: {listed([d.tensor for d in unknown], 2)}. A K-quant suits every loader."
-        )
-    plain = (QType.F32, QType.F16)
-    misread = [d.tensor for d in floats if d.qtype not in plain and not image.is_linear(d.tensor)]
-    if misread:
-        object_to(f"ComfyUI-GGUF and diffusers need {listed(misread, 2)} as F32 or F16.")
 
 
 def refuse_unloadable(model: LazyModel, decisions: list[Decision]) -> None:

@@ -16,9 +16,8 @@ from ..encoding.array_checks import (
 )
 from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..model.model import LazyModel
-from ..model.tags import Role
-from ..model.tensor import LazyTensor, TensorInfo
-from ..remarks import warn
+from ..model.tags import Role, position_of
+from ..model.tensor import LazyTensor, TensorInfo, listed
 from .estimate import Estimator
 
 
@@ -35,7 +34,7 @@ class ImatrixSpec(NamedTuple):
     unwanted: tuple[str, ...] = ()
 
     @contextmanager
-    def open(self) -> Iterator[Imatrix | None]:
+    def open(self, source: LazyModel) -> Iterator[Imatrix | None]:
         """None if no entry is left."""
         if self.wanted and self.unwanted:
             raise BadValueError(
@@ -43,10 +42,13 @@ class ImatrixSpec(NamedTuple):
             )
         with closing(InputFile(self.path)) as file:
             imatrix = read_imatrix(file)
+            _refuse_other_models(imatrix, source)
             for text in (*self.wanted, *self.unwanted):
                 if not any(text in name for name in imatrix.entries):
                     near = suggestion(text, imatrix.entries, always=True)
-                    warn(f"No imatrix entry's name contains {quoted(text)}.{near}")
+                    raise BadValueError(
+                        f"{printable(self.path)}: no entry's name contains {quoted(text)}.{near}"
+                    )
             entries = {name: entry for name, entry in imatrix.entries.items() if self._takes(name)}
             yield replace(imatrix, entries=entries) if entries else None
 
@@ -54,6 +56,43 @@ class ImatrixSpec(NamedTuple):
         if self.wanted:
             return any(text in name for text in self.wanted)
         return not any(text in name for text in self.unwanted)
+
+
+def prediction_heads(model: LazyModel) -> set[int]:
+    """The last layers that only draft further tokens, and that calibration never runs."""
+    count, extra = model.layer_count, model.count_setting("nextn_predict_layers")
+    named = {t.tags.block for t in model.tensors if t.tags.part.startswith("nextn.")}
+    return {block for block in model.blocks if block >= count - extra or block in named}
+
+
+def _refuse_other_models(imatrix: Imatrix, source: LazyModel) -> None:
+    """Entries go by their layers' numbers, so in a model of another depth they would be others'."""
+    path, heads = printable(imatrix.path), prediction_heads(source)
+    remedy = (
+        "Calibrate this model. To drop layers, give the whole model and its imatrix, with "
+        f"{option('prune_layers')}."
+    )
+    if not any(tensor.name in imatrix.entries for tensor in source.tensors):
+        raise BadValueError(
+            f"{path} has no entry for any tensor of {printable(source.path)}. Calibrate this model."
+        )
+    places = [position_of(name) for name in imatrix.entries]
+    for stack in sorted({place.stack for place in places} - {""}):
+        last = max(place.layer or 0 for place in places if place.stack == stack)
+        tensors = [tensor for tensor in source.tensors if tensor.tags.stack == stack]
+        if tensors and all((tensor.tags.layer or 0) < last for tensor in tensors):
+            raise BadValueError(
+                f"{path} is of a model with more layers: {printable(source.path)} has no "
+                f"{printable(stack)}.{last}. {remedy}"
+            )
+        matrices = [t for t in tensors if not t.tags.kept and t.tags.block not in heads]
+        covered = [t.name in imatrix.entries for t in matrices if t.tags.layer == last]
+        later = [tensor for tensor in matrices if (tensor.tags.layer or 0) > last]
+        if later and 2 * sum(covered) > len(covered):  # a few chosen entries tell no depth
+            raise BadValueError(
+                f"{path} is of a model with fewer layers than {printable(source.path)}: it has no "
+                f"entry for {listed(later, 16)}. {remedy}"
+            )
 
 
 class Importances:

@@ -41,5 +41,5 @@ class InputSpec(NamedTuple):
             model = source
             for edit in self.edits:
                 model = edit.apply(model)
-            imatrix = stack.enter_context(self.imatrix.open()) if self.imatrix else None
+            imatrix = stack.enter_context(self.imatrix.open(source)) if self.imatrix else None
             yield Inputs(self, source, model, Importances(model, imatrix))

@@ -7,8 +7,9 @@ from ..families.registry import family_of
 from ..model.model import LazyModel
 from ..model.tensor import TensorInfo, listed
 from ..qtype import QType, spelling_key
-from ..remarks import note, object_to, warn
+from ..remarks import note
 from .inputs import Inputs
+from .legacy_tensors import refuse_missing_tensors
 from .options import Options
 from .plan import Decision, Plan
 from .recipes.recipe import Recipe
@@ -29,6 +30,7 @@ def plan_legacy(inputs: Inputs, path: str, base: str, recipe: Recipe, options: O
     model = inputs.model
     loader = family_of(model).loader
     assert loader is not None
+    refuse_missing_tensors(model)
     size = parse_size(base)
     if size:
         weight_type = _best_within(size, model, loader, recipe, options)
@@ -38,18 +40,29 @@ def plan_legacy(inputs: Inputs, path: str, base: str, recipe: Recipe, options: O
     _check_rows(model, loader, decisions)
     check_requantizing(model, decisions, options)
     Weighting(inputs, options).assign(decisions, weight_type.name)
+    if not options.for_safetensors:
+        _refuse_unloadable(model, loader, decisions, weight_type)
+    check_objections(model, options)
+    layout = lay_out_legacy(path, model.sections, decisions, weight_type)
+    return Plan(inputs.spec, options.effort, weight_type.name, decisions, [layout])
+
+
+def _refuse_unloadable(
+    model: LazyModel, loader: LegacyLoader, decisions: list[Decision], weight_type: QType
+) -> None:
+    if model.format == "whisper" and weight_type is QType.F32:
+        raise BadValueError(
+            f"{printable(model.path)}: whisper.cpp aborts on running an F32 model. F16 is the "
+            "widest type that it runs."
+        )
     if odd := [
         d.tensor for d in decisions if d.qtype is not _needed_type(d.tensor, loader, weight_type)
     ]:
-        object_to(
-            f"{loader.title}'s loader will refuse this file: it fixes each tensor's type, and "
-            f"expects another for {listed(odd)}."
+        raise BadValueError(
+            f"{printable(model.path)}: {loader.title}'s loader would refuse the result, since it "
+            f"fixes each tensor's type and expects another for {listed(odd)}. Leave out the flags "
+            "or rules that choose tensors, and give one type as the target."
         )
-    check_objections(model, options)
-    if weight_type in loader.warnings and not options.for_safetensors:
-        warn(loader.warnings[weight_type])
-    layout = lay_out_legacy(path, model.sections, decisions, weight_type)
-    return Plan(inputs.spec, options.effort, weight_type.name, decisions, [layout])
 
 
 def _needed_type(tensor: TensorInfo, loader: LegacyLoader, weight_type: QType) -> QType:

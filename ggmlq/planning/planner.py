@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ..errors import option
+from ..errors import BadValueError, option
 from ..model.model import Container, LazyModel
-from ..remarks import collecting, warn
+from ..remarks import collecting
 from ..sources.spec import SourceSpec
 from ..transforms.layers import layers_to_keep
 from .gguf_plan import plan_gguf
@@ -28,9 +28,10 @@ def inputs_for(spec: SourceSpec, source: LazyModel, recipe: Recipe, options: Opt
     if options.imatrix is not None:
         imatrix = ImatrixSpec(options.imatrix, wanted, unwanted)
     elif wanted or unwanted:
-        warn(
-            f"{option('include_weights')} and {option('exclude_weights')} do nothing without "
-            f"{option('imatrix')}."
+        flag = option("include_weights" if wanted else "exclude_weights")
+        raise BadValueError(
+            f"{flag} chooses among an imatrix's entries, so it needs {option('imatrix')}. To "
+            f"choose which tensors are quantized, use {option('exclude')}."
         )
     unpruned = InputSpec(spec, () if layers is None else (layers,), imatrix)
     return _with_pruning(unpruned, source, recipe, options) if recipe.prune else unpruned

@@ -1,11 +1,17 @@
 """What the options do not allow a plan to do."""
 
 from ..errors import BadValueError, option, printable
+from ..families.architecture_names import LLAMA_CPP_ARCHITECTURES
 from ..model.model import LazyModel
 from ..qtype import is_quantized
 from ..remarks import current_remarks
 from .options import Options
 from .plan import Decision
+
+
+def is_for_llama_cpp(model: LazyModel) -> bool:
+    """An architecture that llama.cpp does not know may have a runtime with other limits."""
+    return model.architecture in LLAMA_CPP_ARCHITECTURES
 
 
 def check_requantizing(model: LazyModel, decisions: list[Decision], options: Options) -> None:

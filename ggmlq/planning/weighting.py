@@ -10,7 +10,7 @@ from ..parsing.layer_lists import format_layers
 from ..qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, QType
 from ..remarks import note, warn
 from .image_loaders import is_image_model
-from .importance import Origin
+from .importance import Origin, prediction_heads
 from .inputs import Inputs
 from .options import Options
 from .plan import Decision
@@ -26,7 +26,7 @@ def needs_imatrix(qtype: QType | None, preset: str = "") -> bool:
 class Weighting:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.importances, self.options = inputs.importances, options
-        self._path = inputs.model.path
+        self._path, self.prediction_heads = inputs.model.path, prediction_heads(inputs.model)
         if options.feedback:
             self.importances.check_correlations()
         self.loadable_types = image.TYPES if is_image_model(inputs.model) else frozenset(QType)
@@ -81,16 +81,18 @@ class Weighting:
                 continue
             if decision.importance is None and needs_imatrix(decision.qtype):
                 unweighted.append(tensor)
-            if decision.importance is not Origin.IMATRIX:
-                uncovered.append(tensor)
-            elif tensor.experts > 1:
+            if decision.importance is Origin.IMATRIX:
                 self._report_unused_experts(tensor)
+            elif tensor.tags.block not in self.prediction_heads:
+                uncovered.append(tensor)
         if self.importances.imatrix is not None and uncovered:
             warn(f"The imatrix has no entry for {listed(uncovered)}.")
         if unweighted and self.options.allow_estimated_importance:
             warn(f"No importance was estimated for {listed(unweighted)}; expect poor quality.")
 
     def _report_unused_experts(self, tensor: TensorInfo) -> None:
+        if tensor.experts == 1:
+            return
         values = self.importances.measured(tensor)
         # The legacy form stores ones for an expert that calibration never reached.
         unused = np.flatnonzero((values == 0).all(axis=1) | (values == 1).all(axis=1))

@@ -12,7 +12,6 @@ from ..families.registry import family_of
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
-from ..remarks import warn
 
 
 class KeepLayers(NamedTuple):
@@ -85,7 +84,7 @@ def layers_to_keep(
     if unknown := [layer for layer in kept or () if layer >= count]:
         raise BadValueError(f"The layers to keep include {unknown[0]}, but {has}.")
     if absent := sorted(layer for layer in dropped if layer >= count):
-        warn(f"{option('prune_layers')}: there is no layer {absent[0]}; {has}.")
+        raise BadValueError(f"{option('prune_layers')}: there is no layer {absent[0]}; {has}.")
     layers = [layer for layer in (range(count) if kept is None else kept) if layer not in dropped]
     if not layers:
         raise BadValueError(f"No layer would be left: {has}.")

@@ -1,7 +1,7 @@
 """Checkpoints as training leaves them, and files that a runtime would not load."""
 
 import json
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -14,7 +14,6 @@ from ggmlq.containers.input_file import InputFiles
 from ggmlq.families.family import Checkpoint
 from ggmlq.families.whisper_header import filters_and_vocabulary
 from ggmlq.parsing.settings import Settings
-from ggmlq.remarks import collecting
 from testkit.checkpoints import (
     adapter,
     assert_close,
@@ -193,6 +192,7 @@ def test_whisper_with_ids_that_whisper_cpp_does_not_expect(tmp_path, size, no_ti
     write_json(tmp_path / "vocab.json", {"a": 0})
     write_json(tmp_path / "generation_config.json", {"no_timestamps_token_id": no_timestamps})
     config = Settings({"num_mel_bins": 80, "vocab_size": size}, "config.json")
-    with closing(InputFiles()) as files, collecting() as remarks:
-        filters_and_vocabulary(Checkpoint(Folder(str(tmp_path), files), config))
-    assert len(remarks.objections) == (not runs)
+    outcome = nullcontext() if runs else pytest.raises(ggmlq.GgmlqError, match="added tokens")
+    with closing(InputFiles()) as files, outcome:
+        header = filters_and_vocabulary(Checkpoint(Folder(str(tmp_path), files), config))
+        assert header.endswith(b"a")

@@ -108,7 +108,8 @@ def test_topk_takes_importance_and_the_imatrix_follows(llama, tmp_path, out):
 
 def test_importance_needs_an_imatrix_unless_training_left_zeros(llama, tmp_path, out, refused):
     recipe = pruned("neurons", 2 / 3, score="importance")
-    refused("without measured importance", llama, recipe, strict=True)
+    refused("was not measured.*imatrix=.*allow_estimated_importance=True", llama, recipe)
+    refused("was not measured", llama, deepspeed("row", 0.5, ["up_proj"], method="topk"))
     trained, direct = tmp_path / "trained.gguf", tmp_path / "direct.gguf"
     ggmlq.quantize_file(llama, trained, pruned("neurons", 2 / 3, shrink=False))
     assert "were zero already" in ggmlq.quantize_file(trained, out, recipe, strict=True).notices[0]
@@ -132,10 +133,23 @@ def test_heads_leave_in_key_value_groups(llama, convert, out):
 
 def test_single_heads_are_zeroed_in_any_family(folder, convert):
     weight = checkpoint(folder, "gpt2")["h.2.attn.c_proj.weight"].T
-    written = convert(folder, deepspeed("head", 0.75, ["attn.c_proj"], num_heads=4))
+    written = convert(folder, deepspeed("head", 0.75, ["attn.c_proj"], num_heads=4, method="l1"))
     heads = weight.reshape(64, 4, 16)
-    expected = only(heads, best(np.square(heads).sum((0, 2)), 0.75), axis=1)
+    expected = only(heads, best(np.abs(heads).sum((0, 2)), 0.75), axis=1)
     assert np.array_equal(written["blk.2.attn_output.weight"], expected.reshape(64, 64))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [pruned("heads", 0.5),
+     deepspeed("head", 0.5, ["attn.c_proj"], ["attn.c_attn"], num_heads=4, method="l1")],
+)  # fmt: skip
+def test_heads_that_the_runtime_cannot_lose_are_zeroed(target, folder, out):
+    checkpoint(folder, "gpt2")
+    report = ggmlq.quantize_file(folder, out, target)
+    assert np.count_nonzero(float_tensors(out)["blk.2.attn_output.weight"].any(axis=0)) == 32
+    assert metadata_of(out)["gpt2.attention.head_count"] == 4
+    assert "Pruning zeroes 6 of 12 heads" in "".join(report.notices)
 
 
 @pytest.mark.parametrize("share", [1e-9, 0.37, 0.5])
@@ -195,10 +209,10 @@ def test_a_saved_recipe_and_any_threads_give_the_same_bytes(llama, tmp_path, out
 def test_the_edits_pickle(llama, convert):
     recipe = Recipe("f32", prune=[{"unit": u, "keep": 0.5} for u in ("neurons", "rows", "weights")])
     spec = SourceSpec(str(llama))
-    source = spec.open()
-    inputs = pickle.loads(pickle.dumps(inputs_for(spec, source, recipe, Options())))
+    source, options = spec.open(), Options(allow_estimated_importance=True)
+    inputs = pickle.loads(pickle.dumps(inputs_for(spec, source, recipe, options)))
     source.close()
-    written = convert(llama, recipe)
+    written = convert(llama, recipe, allow_estimated_importance=True)
     with inputs.open() as opened:
         for tensor in opened.model.tensors:
             assert np.array_equal(tensor.read_floats(), written[tensor.name].ravel())
@@ -222,7 +236,7 @@ def test_rows_that_no_longer_fit_blocks_are_warned_of(llama, out):
     [
         ("llama", pruned("heads", 0.75), r"nearest that loads is 2 heads \(a share of 0.5\) or 4"),
         ("llama", pruned("neurons", 0.5, layers=0), "one number for all layers.*share of 0.83"),
-        ("gpt2", pruned("heads", 0.5), "cannot lose heads.*zeroes the pruned ones"),
+        ("gpt2", pruned("heads", 0.5, shrink=True), "cannot lose heads.*zeroes the pruned ones"),
         ("llama", pruned("channels", 0.5), "has no convolution"),
         ("llama", pruned("weights", 0.5, pattern="ffn_upp"), "has no matrix.*Closest"),
         ("llama", deepspeed("head", 0.5, ["o_proj"], num_heads=8), "counts 8 heads"),

@@ -8,13 +8,15 @@ from safetensors.numpy import load_file, save_file
 
 import ggmlq
 from ggmlq import Recipe
-from testkit import decoders, encoders, experts
+from testkit import builders, decoders, encoders, experts
 from testkit.checkpoints import WIDTH, adapter, assert_close, checkpoint, edit_json, random_tensors
-from testkit.support import float_tensors, warned
+from testkit.support import float_tensors
 
 MIXTURES = [name for name in experts.SETTINGS if name != "gpt_oss"]
 SMALLER = Recipe(
-    "f32", keep_layers=[2, 0], prune=[{"unit": u, "keep": 0.5} for u in ("neurons", "heads")]
+    "f32",
+    keep_layers=[2, 0],
+    prune=[{"unit": u, "keep": 0.5, "score": "l1"} for u in ("neurons", "heads")],
 )
 
 
@@ -102,17 +104,43 @@ def test_a_smaller_model_gets_its_config(llama, dest, out, tmp_path):
     from_gguf = ggmlq.quantize_file(out, tmp_path / "other.safetensors", "f32")
     assert all(f"{key} = {size}" in from_gguf.notices[-1] for key, size in sizes.items())
     assert_close(load_file(tmp_path / "other.safetensors"), load_file(dest))
-    assert warned(
-        ggmlq.quantize_file(llama, dest, "f32", force=True),
-        "left as it is",
-        "intermediate_size = 96",
-    )
 
 
-def test_what_config_json_cannot_follow_is_said(folder, dest):
+def test_a_config_json_that_would_not_fit_is_refused(llama, dest, out):
+    ggmlq.quantize_file(llama, dest, SMALLER)
+    dest.unlink()
+    ggmlq.quantize_file(llama, out, "f32")
+    for source in (llama, out):
+        with pytest.raises(ggmlq.GgmlqError, match=r"would not fit.*intermediate_size = 96"):
+            ggmlq.quantize_file(source, dest, "f32")
+    assert not dest.exists()
+    ggmlq.quantize_file(llama, dest, SMALLER)
+    assert len(load_file(dest)["model.layers.0.mlp.up_proj.weight"]) == 48
+
+
+def test_config_json_follows_a_pattern_of_layers(folder, dest):
     build(folder, "gemma3")
-    report = ggmlq.quantize_file(folder, dest, Recipe("f32", keep_layers=[0, 5]))
-    assert warned(report, "sliding_window_pattern changed too")
+    ggmlq.quantize_file(folder, dest, Recipe("f32", keep_layers=[0, 5]))
+    assert config_beside(dest)["sliding_window_pattern"] == 2
+
+
+def test_heads_that_transformers_would_refuse(llama, dest):
+    tensors = load_file(llama / dest.name)
+    for name in (name for name in tensors if "k_proj" in name or "v_proj" in name):
+        tensors[name] = np.tile(tensors[name], (2, 1))
+    save_file(tensors, llama / dest.name)
+    edit_json(llama / "config.json", num_key_value_heads=4)
+    recipe = Recipe("f32", prune=[{"unit": "heads", "keep": 0.75, "score": "l1"}])
+    with pytest.raises(ggmlq.GgmlqError, match=r"3 heads do not divide.*shrink = false"):
+        ggmlq.quantize_file(llama, dest, recipe)
+
+
+def test_a_runtimes_own_names_make_no_checkpoint(tmp_path, dest):
+    builders.write_gguf(tmp_path / "in.gguf", *builders.transformer("falcon"))
+    (tmp_path / "in.bin").write_bytes(builders.legacy_bytes("gptj"))
+    for name in ("in.gguf", "in.bin"):
+        with pytest.raises(ggmlq.GgmlqError, match="no checkpoint's names are known"):
+            ggmlq.quantize_file(tmp_path / name, dest, "f32")
 
 
 def test_fused_experts_and_a_vision_tower_stay(folder, dest):
@@ -155,7 +183,7 @@ def test_transformers_runs_the_result_as_llama_cpp_runs_the_gguf(tmp_path):
 
     from testkit import libllama
 
-    neurons = Recipe("q8_0", prune=[{"unit": "neurons", "keep": 0.5}])
+    neurons = Recipe("q8_0", prune=[{"unit": "neurons", "keep": 0.5, "score": "l1"}])
     cases = {"llama": SMALLER, "gpt2": neurons, "gpt_neox": neurons, "phi3": neurons}
     cases |= {"gemma3": Recipe("f32", keep_layers=[0, 5], prune=SMALLER.prune), "mixtral": "q8_0"}
     tokens, requests, expected = [1, 2, 3, 0, 2], [], []
@@ -164,9 +192,6 @@ def test_transformers_runs_the_result_as_llama_cpp_runs_the_gguf(tmp_path):
         build(source, case)
         if case == "mixtral":  # transformers assumes 8
             edit_json(source / "config.json", num_key_value_heads=experts.HEADS)
-        if case == "gemma3":
-            kinds = ["sliding_attention"] * 5 + ["full_attention"]
-            edit_json(source / "config.json", layer_types=kinds)
         result.mkdir()
         ggmlq.quantize_file(source, result / "model.safetensors", target)
         ggmlq.quantize_file(source, gguf, target)

@@ -11,7 +11,7 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, open_model, quantize_file
-from testkit.builders import Stored, legacy_bytes, weights, write_gguf
+from testkit.builders import Stored, legacy_bytes, legacy_tensors, weights, write_gguf
 from testkit.support import (
     contents,
     encoded,
@@ -53,7 +53,9 @@ def test_values_that_are_not_finite_are_refused_by_index(value, word, target):
 def test_the_index_counts_from_the_start_of_a_large_tensor():
     x = np.zeros((3, 700, 512), np.float16)
     x[2, 699, 5] = np.nan
-    Path("in.bin").write_bytes(legacy_bytes("gpt2", {"model/wte": x.reshape(-1, 512)}))
+    converted, copied = legacy_tensors("gpt2")
+    converted["model/wte"] = x.reshape(-1, 512)
+    Path("in.bin").write_bytes(legacy_bytes("gpt2", converted | copied))
     write_one(x)
     with refused("(2, 699, 5)"):
         quantize_file("in.gguf", "out.gguf", "q4_0")
@@ -62,9 +64,40 @@ def test_the_index_counts_from_the_start_of_a_large_tensor():
 
 
 @pytest.mark.parametrize("target", ["f16", "bf16", "copy"])
-def test_float_targets_and_copies_carry_nan_with_a_warning(target):
-    assert warned(quantize_file(write_one(with_value(np.nan)), "out.gguf", target), "NaN", NAME)
-    assert np.argwhere(np.isnan(float_tensors("out.gguf")[NAME])).tolist() == [[2, 77]]
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_float_targets_and_copies_refuse_what_is_not_finite(target, value):
+    large = weights(600, 256, dtype=np.float32)  # which the extension reads and writes by itself
+    large[555, 7] = value
+    for values, index in ((with_value(value), "(2, 77)"), (large, "(555, 7)")):
+        write_one(values)
+        with refused("in.gguf", NAME, index, "undamaged copy"):
+            quantize_file("in.gguf", "out.gguf", target)
+
+
+@pytest.mark.parametrize("name", ["output_norm.weight", "blk.0.attn_q.bias"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_vector_that_is_not_finite_is_refused(name, value):
+    write_gguf("in.gguf", {NAME: weights(4, 256), name: with_value(value)[2]})
+    with refused("in.gguf", name, "(77,)"):
+        quantize_file("in.gguf", "out.gguf", "q8_0")
+
+
+def test_copied_blocks_with_a_nan_scale_are_refused():
+    write_one(Stored((2, 32), QType.Q8_0, (np.float16(np.nan).tobytes() + bytes(32)) * 2))
+    with refused("in.gguf", NAME, "NaN"):
+        quantize_file("in.gguf", "out.gguf", "q8_0")
+
+
+@pytest.mark.parametrize("name", ["attn_mask", "blk.0.attn.bias"])
+def test_a_mask_keeps_its_negative_infinity_but_no_nan(name):
+    mask = np.triu(np.full((32, 32), -np.inf, np.float32), 1)
+    write_gguf("in.gguf", {NAME: weights(4, 256), name: mask})
+    assert quantize_file("in.gguf", "out.gguf", "q8_0").warnings == ()
+    assert np.array_equal(float_tensors("out.gguf")[name], mask)
+    mask[9, 2] = np.nan
+    write_gguf("damaged.gguf", {name: mask})
+    with refused(name, "(9, 2)"):
+        quantize_file("damaged.gguf", "other.gguf", "q8_0")
 
 
 @pytest.mark.parametrize(

@@ -118,8 +118,11 @@ def test_corrupt_headers_are_named(words):
     ("name", "shape", "words"),
     [("n" * 57 + ".weight", (2, 32), "63 bytes"), ("a.weight", (2, 1, 1, 2, 32), "rank above 4")],
 )
-def test_what_ggml_cannot_load_is_kept_and_reported(name, shape, words):
-    write_gguf("in.gguf", {name: weights(*shape)})
+def test_what_ggml_cannot_load_is_only_for_other_runtimes(name, shape, words):
+    write_gguf("llama.gguf", {name: weights(*shape)})
+    with refused("llama.gguf", words, name):
+        quantize_file("llama.gguf", "out.gguf", "q8_0")
+    write_gguf("in.gguf", {name: weights(*shape)}, {"general.architecture": "my-runtime"})
     with refused("in.gguf", words, name):
         quantize_file("in.gguf", "out.gguf", "q8_0", strict=True)
     assert warned(quantize_file("in.gguf", "out.gguf", "q8_0"), "loader refuses", words)

@@ -13,10 +13,11 @@ from testkit.builders import (
     legacy_bytes,
     legacy_tensors,
     record,
+    small_whisper,
     vocabulary,
     weights,
 )
-from testkit.support import encoded, entry, refused, types_in, warned
+from testkit.support import encoded, refused, types_in
 
 from . import bark
 
@@ -95,7 +96,7 @@ def test_bundle_has_sections_and_may_lack_its_codec():
 
 def test_codec_is_copied_whatever_the_patterns_say():
     SOURCE.write_bytes(data := legacy_bytes("bark"))
-    quantize_file(SOURCE, RESULT, "q4_0", include=".")
+    quantize_file(SOURCE, RESULT, "q4_0", include="lstm")
     assert RESULT.read_bytes().endswith(data[data.rindex(b"lmgg") :])
 
 
@@ -104,31 +105,30 @@ def test_float32_whisper_gets_f16_convolutions():
     report = quantize_file(SOURCE, RESULT, "q5_0")
     assert [types_in(report)[f"encoder.conv{n}.weight"] for n in (1, 2)] == ["F16", "F16"]
     assert report.warnings == ()
-    report = quantize_file(SOURCE, RESULT, "q5_0", exclude="conv1", force=True)
-    assert [types_in(report)[f"encoder.conv{n}.weight"] for n in (1, 2)] == ["F32", "F16"]
-    assert warned(report, "will refuse", "encoder.conv1.weight")
+    with refused("would refuse", "encoder.conv1.weight"):
+        quantize_file(SOURCE, "mixed.bin", "q5_0", exclude="conv1")
 
 
-def test_float_targets_widen_whisper_and_narrow_it_again():
-    write("whisper")
-    report = quantize_file(SOURCE, "wide.bin", "f32")
-    assert set(types_in(report).values()) == {"F32"} and warned(report, "aborts")
-    quantize_file("wide.bin", RESULT, "f16")
-    assert RESULT.read_bytes() == SOURCE.read_bytes()
+def test_whisper_is_never_f32_but_for_the_tensors_that_its_loader_takes_so():
+    converted, copied = write("whisper")
+    with refused("in.bin", "aborts", "F16"):
+        quantize_file(SOURCE, RESULT, "f32")
+    halves = {name: values.astype(np.float16) for name, values in copied.items()}
+    SOURCE.write_bytes(legacy_bytes("whisper", converted | halves))
+    quantize_file(SOURCE, RESULT, "f16")
+    widened = {name: halves[name].astype(values.dtype) for name, values in copied.items()}
+    assert RESULT.read_bytes() == legacy_bytes("whisper", converted | widened)
 
 
 @pytest.mark.parametrize(
-    ("option", "name", "qtype"),
-    [({"include": "wpe"}, "model/wpe", "Q8_0"), ({"exclude": "wte$"}, "model/wte", "F16"),
-     ({"tensor_type": "wte=q4_0"}, "model/wte", "Q4_0")],
+    ("option", "name"),
+    [({"include": "wpe"}, "model/wpe"), ({"exclude": "wte$"}, "model/wte"),
+     ({"tensor_type": "wte=q4_0"}, "model/wte")],
 )  # fmt: skip
-def test_changing_the_selection_warns_about_the_loader(option, name, qtype):
+def test_types_that_the_loader_does_not_expect_are_refused(option, name):
     write("gpt2")
-    with refused("will refuse", name):
-        quantize_file(SOURCE, RESULT, "q8_0", strict=True, **option)
-    report = quantize_file(SOURCE, RESULT, "q8_0", **option)
-    assert entry(report, name).qtype.name == qtype
-    assert warned(report, "GPT-2's loader will refuse", name)
+    with refused("in.bin", "GPT-2's loader would refuse", name):
+        quantize_file(SOURCE, RESULT, "q8_0", **option)
 
 
 def test_rows_that_do_not_fit_are_refused():
@@ -181,10 +181,23 @@ def test_cut_off_files_say_so(dialect):
             open_model(SOURCE)
 
 
-def test_whisper_cut_between_tensors_warns():
-    converted, _ = legacy_tensors("whisper")
-    SOURCE.write_bytes(legacy_bytes("whisper", converted))
-    assert warned(quantize_file(SOURCE, RESULT, "q4_0"), "expects 11 tensors")
+@pytest.mark.parametrize("dialect", LEGACY_DIALECTS)
+def test_a_file_that_lacks_any_tensor_is_refused(dialect):
+    converted, copied = legacy_tensors(dialect)
+    tensors = converted | copied
+    # GPT-2's output may be tied, and this Whisper states no layers.
+    for lost in sorted(tensors.keys() - {"model/lm_head", "encoder.blocks.0.attn.key.weight"}):
+        rest = {name: values for name, values in tensors.items() if name != lost}
+        SOURCE.write_bytes(legacy_bytes(dialect, rest))
+        with refused("in.bin", f"lacks the tensor '{lost}'", "cut off"):
+            quantize_file(SOURCE, RESULT, "q4_0")
+
+
+def test_whisper_cut_between_its_layers_tensors_is_refused():
+    data = small_whisper(width=32)
+    SOURCE.write_bytes(data[: data.rindex(b"decoder.blocks.0.cross_attn.out.weight") - 20])
+    with refused("in.bin", "decoder.blocks.0.cross_attn.out.weight"):
+        quantize_file(SOURCE, RESULT, "q4_0")
 
 
 @pytest.mark.parametrize("dialect", LEGACY_DIALECTS)

@@ -72,9 +72,11 @@ def test_pruning_keeps_the_right_layers_and_shortens_their_metadata():
     write_gguf("in.gguf", tensors, metadata | unrelated)
     entries = importances(tensors)
     imatrix = write_imatrix("in.imatrix", entries)
-    report = quantize_file("in.gguf", "out.gguf", "q4_1", prune_layers=[2, 0, 7], imatrix=imatrix)
+    with refused("no layer 7", "has 4 layers"):
+        quantize_file("in.gguf", "out.gguf", "q4_1", prune_layers=[2, 0, 7])
+    quantize_file("in.gguf", "out.gguf", "q4_1", prune_layers=[2, 0], imatrix=imatrix)
     raw, keys = raw_tensors("out.gguf"), metadata_of("out.gguf")
-    assert len(raw) == 3 + 2 * 9 and warned(report, "no layer 7")
+    assert len(raw) == 3 + 2 * 9
     for new, old in enumerate([1, 3]):
         name = f"blk.{old}.attn_q.weight"
         expected = encoded(tensors[name], "q4_1", importance=entries[name])
@@ -102,10 +104,11 @@ def test_overrides_as_text_and_as_python_values(model):
             quantize_file(model, "out.gguf", "q8_0", override_kv=bad)
 
 
-def test_including_what_llama_cpp_needs_as_floats_warns(model):
-    report = plan(model, "q8_0", include="output_norm")
-    assert types_in(report)["output_norm.weight"] == "Q8_0"
-    assert warned(report, "llama.cpp may not run", "output_norm.weight")
+def test_including_what_llama_cpp_needs_as_floats_is_refused(model):
+    with refused("llama.cpp needs output_norm.weight unconverted", "include="):
+        plan(model, "q8_0", include="output_norm")
+    write_gguf("own.gguf", *transformer("my-runtime"))
+    assert types_in(plan("own.gguf", "q8_0", include="output_norm"))["output_norm.weight"] == "Q8_0"
 
 
 @pytest.mark.parametrize("form", ["gguf", "legacy"])
@@ -173,8 +176,11 @@ def test_imatrix_filters(model, imatrix):
 
     assert covered(include_weights=["attn_q", "down"]) == {"attn_q", "ffn_down"}
     assert covered(exclude_weights=["attn", "down"]) == {"ffn_up", "ffn_gate"}
-    assert warned(plan(model, "q4_k", imatrix=imatrix, exclude_weights="atn"), "contains 'atn'")
-    assert warned(plan(model, "q4_k", include_weights="attn"), "without imatrix=")
+    for keyword in ("include_weights", "exclude_weights"):
+        with refused("contains 'atn'", "attn_q"):
+            covered(**{keyword: "atn"})
+        with refused(keyword, "needs imatrix="):
+            plan(model, "q4_k", **{keyword: "attn"})
     with refused("not both"):
         covered(include_weights="attn", exclude_weights="ffn")
 
@@ -231,3 +237,49 @@ def test_unknown_architectures_stay_unweighted():
     assert warned(
         plan(source, "iq2_xs", allow_estimated_importance=True), "No importance was estimated"
     )
+
+
+@pytest.mark.parametrize("form", ["gguf", "legacy"])
+@pytest.mark.parametrize(("layers", "words"), [(5, "more layers"), (3, "fewer layers")])
+def test_an_imatrix_of_a_model_with_other_layers_is_refused(model, form, layers, words):
+    other = write_imatrix("other.imatrix", importances(transformer(layers=layers)[0]), form)
+    for options in ({}, {"prune_layers": [0]}, {"include_weights": "blk.0."}):
+        with refused("other.imatrix", words, "Calibrate this model"):
+            plan(model, "q4_0", imatrix=other, **options)
+
+
+def test_an_imatrix_for_none_of_the_tensors_is_refused(model):
+    other = write_imatrix("other.imatrix", {"fc.weight": np.ones(256, np.float32)})
+    with refused("other.imatrix", "no entry for any tensor"):
+        plan(model, "q4_k", imatrix=other)
+
+
+@pytest.mark.parametrize(("preset", "pure"), [("iq2_m", False), ("q2_k_s", True), ("iq1_s", True)])
+def test_a_prediction_head_gets_a_type_that_needs_no_imatrix(preset, pure):
+    tensors, metadata = transformer("glm4moe", layers=3)
+    write_gguf("in.gguf", tensors, metadata | {"glm4moe.nextn_predict_layers": 1})
+    imatrix = write_imatrix("in.imatrix", importances(transformer(layers=2)[0]))
+    report = quantize_file("in.gguf", "out.gguf", preset, imatrix=imatrix, pure=pure)
+    types = types_in(report)
+    assert (types[QUERY], types["blk.2.attn_q.weight"]) == (
+        PRESETS[preset.upper()].base.name,
+        "Q4_K",
+    )
+    assert report.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("arch", "preset", "name", "shape", "expected"),
+    [
+        ("deepseek2", "mxfp4_moe", "blk.0.attn_k_b.weight", (2, 2, 256), "Q8_0"),
+        ("deepseek2", "mxfp4_moe", "blk.0.ffn_up_exps.weight", (2, 2, 256), "MXFP4"),
+        ("llama", "q2_0", EMBEDDING, (2, 256), "Q4_K"),
+        ("glm5-next", "q4_k_m", "blk.0.attn_q_a.weight", (2, 256), "Q8_0"),
+        ("muse-spark", "q4_k_m", "blk.0.attn_gate.weight", (2, 256), "Q8_0"),
+        ("afmoe", "q4_k_m", "blk.0.attn_gate.weight", (2, 256), "Q4_K"),
+    ],
+)
+def test_mixtures_that_are_newer_than_the_peer(arch, preset, name, shape, expected):
+    tensors, metadata = transformer(arch)
+    write_gguf("in.gguf", tensors | {name: weights(*shape)}, metadata)
+    assert types_in(plan("in.gguf", preset))[name] == expected

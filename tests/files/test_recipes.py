@@ -106,9 +106,33 @@ def test_precedence(model):
         assert (output.qtype.name, output.reason) == (qtype, reason)
 
 
-def test_flags_that_llama_quantize_ignores_are_reported(model):
-    report = plan(model, "copy", tensor_type="attn_q=q8_0")
-    assert "Q8_0" not in types_in(report).values() and warned(report, "tensor_type= is ignored")
+@pytest.mark.parametrize(("target", "pure"), [("copy", False), ("f16", False), ("q4_0", True)])
+def test_type_flags_hold_with_every_target(target, pure):
+    write_gguf("in.gguf", *transformer(tied=True))
+    for keyword in ("output_tensor_type", "token_embedding_type"):
+        report = plan("in.gguf", target, pure=pure, tensor_type="attn_q=q5_0", **{keyword: "q8_0"})
+        types = types_in(report)
+        assert (types["token_embd.weight"], types["blk.0.attn_q.weight"]) == ("Q8_0", "Q5_0")
+        assert report.warnings == ()
+
+
+def test_a_tied_output_can_be_left():
+    write_gguf("in.gguf", *transformer(tied=True))
+    assert types_in(plan("in.gguf", "q4_0", leave_output_tensor=True))["token_embd.weight"] == "F16"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"output_tensor_type": "q8_0"},
+        {"token_embedding_type": "q8_0"},
+        {"leave_output_tensor": True},
+    ],
+)
+def test_flags_for_tensors_that_the_model_lacks_are_refused(option):
+    write_gguf("in.gguf", {"a.weight": weights(2, 32)})
+    with refused(*option, "matches no tensor"):
+        plan("in.gguf", "q4_0", **option)
 
 
 def test_recipes_that_are_too_large_or_not_text(model):
@@ -160,7 +184,7 @@ BAD_RECIPES = [
     (RULE + "pattern = 'a'\ntype = 'f16'\nlayers = [0, 3]", "rule 1", "0-3,7"),
     (RULE + "pattern = 'blk.0.atn_q'\ntype = 'f16'", "rule 1", "Closest: blk.0.attn_q.weight"),
     (RULE + "pattern = 'attn_q'\ntype = 'f16'\nlayers = '8-9'", "rule 1", "in layers 8-9"),
-    (RULE + "pattern = 'norm'\ntype = 'q8_0'", "rule 1", "include="),
+    (RULE + "pattern = 'norm'\ntype = 'q8_0'", "rule 1", "never converted"),
 ]
 
 
@@ -190,6 +214,8 @@ def test_flags_that_match_nothing_show_near_names(model, option):
 def test_a_saved_recipe_reproduces_the_file(target, options):
     tensors, metadata = transformer(layers=4, hidden=288, tied=True)
     odd = {b"a(\x1b'\"\\\xff\n.weight": weights(2, 256), "犬.weight": weights(2, 14)}
+    if "include" in options:  # which llama.cpp would not run
+        metadata["general.architecture"] = "my-runtime"
     write_gguf("in.gguf", tensors | odd, metadata)
     quantize_file("in.gguf", "first.gguf", target, save_recipe="saved.toml", **options)
     quantize_file("in.gguf", "second.gguf", "saved.toml")
@@ -198,7 +224,7 @@ def test_a_saved_recipe_reproduces_the_file(target, options):
 
 def test_a_saved_recipe_reproduces_a_legacy_file():
     Path("in.bin").write_bytes(legacy_bytes("bark"))
-    quantize_file("in.bin", "first.bin", "q5_1", exclude="lm_head", save_recipe="saved.toml")
+    quantize_file("in.bin", "first.bin", "q5_1", save_recipe="saved.toml")
     quantize_file("in.bin", "second.bin", "saved.toml")
     assert Path("first.bin").read_bytes() == Path("second.bin").read_bytes()
 
@@ -261,7 +287,7 @@ def test_a_size_uses_types_that_need_an_imatrix_only_with_one(sized):
 
 
 def test_impossible_sizes_give_the_reachable_range(sized):
-    for target in ("0bpw", "1KB", "40bpw", "1GB"):
+    for target in ("0bpw", "1KB"):
         with refused("in.gguf", target, "reachable range"):
             quantize_file("in.gguf", "out.gguf", target)
     with pytest.raises(ValueError) as caught:
@@ -270,6 +296,22 @@ def test_impossible_sizes_give_the_reachable_range(sized):
         assert 0.99 * size <= plan("in.gguf", f"{size}B").nbytes <= size
     with refused("pure="):
         plan("in.gguf", "5bpw", pure=True)
+    with refused("45bpw", "decimal point"):
+        plan("in.gguf", "45bpw")
+
+
+@pytest.mark.parametrize(
+    ("stored", "target", "expected"),
+    [("f16", "1GB", "F16"), ("f16", "30bpw", "F16"), ("bf16", "1GB", "BF16"), ("f32", "1GB", "F32"),
+     ("f32", "24bpw", "F16")],
+)  # fmt: skip
+def test_a_size_larger_than_the_model_gives_the_best_file_that_fits(
+    sized, stored, target, expected
+):
+    quantize_file("in.gguf", "source.gguf", stored)
+    quantize_file("source.gguf", "out.gguf", target)
+    quantize_file("source.gguf", "expected.gguf", expected)
+    assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
 
 def test_a_size_refuses_a_nan_that_the_sample_meets():

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from ggmlq import QType, quantize_file
+from ggmlq import QType, open_model, quantize_file
 from ggmlq.containers.legacy import FTYPES
 from testkit import peers
-from testkit.builders import ints, record, vocabulary, weights
+from testkit.builders import ints, record, small_whisper
 from testkit.real import real_file
 from testkit.support import refused
 
@@ -61,36 +61,20 @@ def test_base_as_q4_k_transcribes_and_tiny_is_refused(speech):
 
 
 def test_float32_source_gives_a_file_that_loads(speech):
-    quantize_file(real_file("whisper-tiny-f16.bin"), "wide.bin", "f32")
+    source = real_file("whisper-tiny-f16.bin")
+    with open_model(source) as model:
+        records = [record(tensor.name, tensor.read()) for tensor in model.tensors]
+        first = model.tensors[0]
+    data = source.read_bytes()
+    header = data[: data.index(first.name.encode()) - 12 - 4 * len(first.shape)]
+    Path("wide.bin").write_bytes(b"".join([header[:44], ints(0), header[48:], *records]))
     quantize_file("wide.bin", "out.bin", "q8_0")
     assert_transcribes("out.bin", speech)
 
 
-def small_whisper(width=256, words=64, context=16):
-    """Complete, with one layer on each side, so that whisper-cli loads and runs it."""
-    floats = {f"{side}coder.positional_embedding": (context, width) for side in ("en", "de")}
-    floats |= {f"encoder.conv{n}.bias": (width, 1) for n in (1, 2)}
-    halves = {"encoder.conv1.weight": (width, 80, 3), "encoder.conv2.weight": (width, width, 3)}
-    halves["decoder.token_embedding.weight"] = (words, width)
-    norms = ["encoder.ln_post", "decoder.ln"]
-    for block in ("encoder.blocks.0", "decoder.blocks.0"):
-        norms.append(f"{block}.mlp_ln")
-        linear = {"mlp.0": (4 * width, width), "mlp.2": (width, 4 * width)}
-        for attention in ("attn", "cross_attn")[: 1 + block.startswith("de")]:
-            norms.append(f"{block}.{attention}_ln")
-            linear |= {f"{attention}.{p}": (width, width) for p in ("query", "key", "value", "out")}
-        halves |= {f"{block}.{name}.weight": shape for name, shape in linear.items()}
-        floats |= {f"{block}.{n}.bias": shape[:1] for n, shape in linear.items() if "key" not in n}
-    floats |= {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
-    header = ints(words, context, width, 4, 1, context, width, 4, 1, 80, 1, 80, 201)
-    return b"".join(
-        [b"lmgg", header, bytes(4 * 80 * 201), vocabulary(b" ")]
-        + [record(name, weights(*shape, dtype="f4")) for name, shape in floats.items()]
-        + [record(name, weights(*shape)) for name, shape in halves.items()]
-    )
-
-
-@pytest.mark.parametrize("qtype", FTYPES, ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize(
+    "qtype", [q for q in FTYPES if q is not QType.F32], ids=lambda qtype: qtype.name
+)
 def test_ggmlq_writes_just_the_types_that_whisper_loads(qtype):
     Path("in.bin").write_bytes(small_whisper())
     with wave.open("empty.wav", "wb") as audio:  # too short to be decoded, so the model only loads

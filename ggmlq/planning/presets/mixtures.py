@@ -4,6 +4,7 @@ Each row of MIXTURES says: for these presets, a tensor of these roles gets this 
 condition holds. The first row that applies wins; with none, the tensor gets the base type.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -90,7 +91,7 @@ MIXTURES = [
     (_ALL, "output", "", "Q6_K"),
     (f"{_IQ1} IQ2_XXS IQ2_XS", "embedding", "", "Q2_K"),
     ("IQ2_S IQ2_M IQ3_XXS", "embedding", "", "IQ3_S"),
-    ("TQ1_0 TQ2_0", "embedding", "", "Q4_K"),
+    ("TQ1_0 TQ2_0 Q2_0", "embedding", "", "Q4_K"),
     # Presets that the later rows do not touch.
     ("MXFP4_MOE", _ALL, "stacked experts", "MXFP4"),
     ("MXFP4_MOE", _ALL, "", "Q8_0"),
@@ -142,6 +143,11 @@ MIXTURES = [
     ("IQ4_NL IQ4_XS", "V", "grouped queries", "Q5_K"),
     ("IQ4_NL IQ4_XS", "down", "no imatrix, first 1/8", "Q5_K"),
 ]
+# Small matrices that these architectures keep as Q8_0 in every mixture.
+_AT_LEAST_Q8_0 = {
+    "glm5-next": ("attn_q_a", "attn_q_b", "nextn.eh_proj"),
+    "muse-spark": ("ffn_latent", "attn_gate.weight"),
+}
 
 
 def output_order(tensor: TensorInfo) -> tuple[int, bytes]:
@@ -157,6 +163,7 @@ class Mixture:
     ) -> None:
         self._preset, self._base, self._layers, self._imatrix = preset, base, layers, imatrix
         self._family, self._tied = family_of(model), model.tied
+        self._sensitive = _AT_LEAST_Q8_0.get(model.architecture, ())
         self._experts = model.count_setting("expert_count")
         heads = model.count_setting("attention.head_count")
         key_heads = model.count_setting("attention.head_count_kv", heads)
@@ -178,6 +185,8 @@ class Mixture:
         subject = f"the preset's type for {_ROLE_WORDS[role]}"
         if self._preset.widens and role in (Role.OUTPUT, Role.EMBEDDING):
             return QType.Q8_0, subject
+        if any(fragment in tensor.name for fragment in self._sensitive):
+            return QType.Q8_0, "the preset's type for this architecture's small matrices"
         for _, roles, keys, name in self._rows:
             conditions = [CONDITIONS[key] for key in keys.split(", ") if key]
             applies = roles == _ALL or role in roles.split()
@@ -208,6 +217,6 @@ class Mixture:
             value_tensors=self._value_tensors,
             rank=rank,
             layer=block if self._experts >= 2 and block is not None else rank,
-            stacked=tensor.experts > 1,
+            stacked=re.search(r"_(ch)?exps\.", tensor.name) is not None,
             rows_fit_base=tensor.columns % self._base.block_size == 0,
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from ...encoding.threads import run_jobs
 from ...errors import BadValueError, option, printable
 from ...families.checkpoint_names import with_checkpoint_names
+from ...families.registry import family_of
 from ...model.model import LazyModel
 from ...model.views import row_width
-from ...remarks import note, object_to
+from ...remarks import note, warn
 from ...stages import advance
 from ...transforms.pruning.blocks import (
     Layer,
@@ -27,7 +29,7 @@ from ..importance import Origin
 from ..inputs import Edit, Inputs
 from ..options import Options
 from ..recipes.prune import Prune, Score
-from .choices import Choice, Chooser
+from .choices import Choice, Chooser, weighed_tensor
 from .loadable import kept_groups, refuse_uneven, warn_of_odd_rows
 from .subjects import Subject, subjects_of
 
@@ -49,6 +51,7 @@ def pruning_edits(
 ) -> list[Edit]:
     """Unless `scored`, no weights are read, and only the edits' shapes and types are right."""
     model = with_checkpoint_names(inputs.model)
+    prunes = [_as_runtime_allows(prune, model) for prune in prunes]
     subjects = [subject for prune in prunes for subject in subjects_of(prune, model)]
     jobs = [(subject, _kept_count(subject, model)) for subject in subjects]
     for unit in (Unit.NEURONS, Unit.HEADS):
@@ -61,6 +64,13 @@ def pruning_edits(
         return _Chosen(*job, chooser.choose(*job) if scored else _first_units(*job))
 
     def collect(result: _Chosen) -> None:
+        if _is_guess(result, chooser) and not options.allow_estimated_importance:
+            raise BadValueError(
+                f"{printable(model.path)}: which {result.subject.prune.unit} matter in "
+                f"{weighed_tensor(result.subject).label} was not measured, and pruning by a guess "
+                f"can ruin a model. Pass {option('imatrix')} with a file from `ggmlq calibrate` "
+                f"that covers it, or {option('allow_estimated_importance', True)}."
+            )
         chosen.append(result)
         if scored:
             advance("scoring", len(chosen), len(jobs))
@@ -68,6 +78,20 @@ def pruning_edits(
     run_jobs(choose, jobs, options.threads, collect)
     _report(chosen, chooser)
     return _edits(model, chosen)
+
+
+def _as_runtime_allows(prune: Prune, model: LazyModel) -> Prune:
+    """Zeroed heads give the same outputs as removed ones."""
+    if prune.unit is not Unit.HEADS or prune.shrink is not None:
+        return prune
+    return replace(prune, shrink=family_of(model).can_lose_heads(model))
+
+
+def _is_guess(chosen: _Chosen, chooser: Chooser) -> bool:
+    prune = chosen.subject.prune
+    wants_imatrix = prune.score is Score.IMPORTANCE and prune.unit is not Unit.CHANNELS
+    measured = chooser.origin_for(chosen.subject) is Origin.IMATRIX
+    return wants_imatrix and not measured and not chosen.choice.drops_only_zeros
 
 
 def _kept_count(subject: Subject, model: LazyModel) -> int:
@@ -104,24 +128,21 @@ def _check_shrinking(model: LazyModel, unit: Unit, jobs: Sequence[tuple[Subject,
 
 def _report(chosen: Sequence[_Chosen], chooser: Chooser) -> None:
     counts = Counter[tuple[Unit, bool, str, bool]]()
-    totals, guessed = counts.copy(), set()
+    totals = counts.copy()
     for subject, kept, choice in chosen:
         prune, origin = subject.prune, chooser.origin_for(subject)
         how = "their L1 norm" if prune.score is Score.L1 else _SCORED_BY[origin]
         key = prune.unit, prune.shrinks, how, choice.drops_only_zeros
         counts[key] += subject.units - kept
         totals[key] += subject.units
-        wants_imatrix = prune.score is Score.IMPORTANCE and prune.unit is not Unit.CHANNELS
-        if wants_imatrix and origin is not Origin.IMATRIX and not choice.drops_only_zeros:
-            guessed.add(prune.unit)
     for key, count in counts.items():
         unit, shrinks, how, were_zero = key
         name = "key-value groups of heads" if unit is Unit.HEADS and shrinks else unit
         reason = "which were zero already" if were_zero else f"chosen by {how}"
         action = "removes" if shrinks else "zeroes"
         note(f"Pruning {action} {count:,} of {totals[key]:,} {name}, {reason}.")
-    if guessed:
-        object_to(
+    if guessed := {each.subject.prune.unit for each in chosen if _is_guess(each, chooser)}:
+        warn(
             f"Some {' and '.join(sorted(guessed))} were pruned without measured importance, which "
             f"costs much more. Pass {option('imatrix')} with one that covers them."
         )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...errors import quoted
+from ...families.registry import family_of
 from ...model.tensor import LazyTensor
 from ...parsing.layer_lists import format_layers
 from ...parsing.settings import Settings
@@ -54,10 +55,14 @@ class PruningTranslator(Translator):
         modules = {module for found in by_pattern for module in found}
         tensors, table, shrinks = self._tensors_of(modules), group.table, any(group.related)
         verdict = APPLIED, "all tensors that share them lose them, and the model shrinks"
+        is_removed = shrinks and prune.unit is Unit.ROWS
         if prune.unit is Unit.ROWS:
             self._prune_rows(prune, table, modules, shrinks)
         elif prune.unit is Unit.HEADS:
-            self._add(replace(prune, shrink=shrinks), tensors)
+            is_removed = shrinks and family_of(self._model).can_lose_heads(self._model)
+            if not is_removed:
+                verdict = APPROXIMATED, "the runtime needs all heads, and zeroed ones add nothing"
+            self._add(replace(prune, shrink=is_removed), tensors)
         elif prune.unit is Unit.CHANNELS and shrinks:
             verdict = APPROXIMATED, "their inputs are zeroed, since runtimes fix such shapes"
             self._prune_related_channels(prune, group, by_pattern)
@@ -67,7 +72,6 @@ class PruningTranslator(Translator):
             self._add_by_part(prune, tensors, modules)
         params, handled = table.section("params"), ["params", "modules"]
         self._note(table, "modules", APPLIED, f"to {len(modules)} modules")
-        is_removed = shrinks and prune.unit in (Unit.ROWS, Unit.HEADS)
         fate = "removed" if is_removed else "zeroed"
         self._note(params, "dense_ratio", APPLIED, f"the other {prune.unit} are {fate}")
         if shrinks and prune.unit is not Unit.WEIGHTS:

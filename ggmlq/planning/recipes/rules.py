@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...errors import BadValueError, option, printable, quoted, suggestion
 from ...families.naming import EMBEDDINGS, OUTPUT
-from ...model.model import LazyModel
+from ...model.model import Container, LazyModel
 from ...model.tensor import LazyTensor, TensorInfo
 from ...parsing.layer_lists import format_layers, layer_spans
 from ...parsing.patterns import compile_pattern
@@ -15,6 +15,7 @@ from ...qtype import QType
 from ...transforms.layers import KeepLayers
 from ..options import Options
 from ..plan import Plan
+from ..refusals import is_for_llama_cpp
 from .recipe import KEEP, Recipe, Rule, rule_type
 
 
@@ -23,7 +24,6 @@ class ActiveRule(NamedTuple):
     pattern: re.Pattern[str]
     qtype: QType | None  # None keeps the tensor as it is
     layers: Sequence[range] | None = None
-    must_match: bool = True
 
     def matches(self, tensor: TensorInfo) -> bool:
         if self.pattern.search(tensor.name) is None:
@@ -48,7 +48,7 @@ def pattern_in_any_layer(tensor: TensorInfo) -> str:
 
 def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRule:
     pattern = re.compile("|".join(map(exact_pattern, names)))
-    return ActiveRule(flag, pattern, qtype, must_match=False)
+    return ActiveRule(flag, pattern, qtype)
 
 
 def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> list[ActiveRule]:
@@ -57,17 +57,19 @@ def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> li
         ActiveRule(option("exclude", pattern), compile_pattern(pattern, option("exclude")), None)
         for pattern in options.exclude
     ]
-    if options.leave_output_tensor:
+    if options.leave_output_tensor and not tied:
         rules.append(_flag_rule(option("leave_output_tensor", True), [OUTPUT], None))
     if options.token_embedding_type is not None:
         rules.append(
             _flag_rule(option("token_embedding_type"), EMBEDDINGS, options.token_embedding_type)
         )
-    if options.output_tensor_type is not None:
+    if options.output_tensor_type is not None and not tied:
         rules.append(_flag_rule(option("output_tensor_type"), [OUTPUT], options.output_tensor_type))
     for pattern, qtype in options.tensor_type:
         compiled = compile_pattern(pattern, option("tensor_type"), re.IGNORECASE)
         rules.append(ActiveRule(option("tensor_type", pattern), compiled, rule_type(qtype)))
+    if tied and options.leave_output_tensor:
+        rules.append(_flag_rule(option("leave_output_tensor", True), EMBEDDINGS[:1], None))
     if tied and options.output_tensor_type is not None:
         rules.append(
             _flag_rule(option("output_tensor_type"), EMBEDDINGS, options.output_tensor_type)
@@ -100,8 +102,7 @@ def unselected_tensors(
         if tensor.tags.kept and (tensor.tags.locked or first_match(includes, tensor) is None)
     }
     for rule in (*includes, *rules):
-        if rule.must_match:
-            _check_matches(rule, model, unselected)
+        _check_matches(rule, model, unselected)
     return unselected
 
 
@@ -120,9 +121,11 @@ def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTens
         raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
     changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)
     if changes and all(tensor in unselected for tensor in matched):
+        may_force = not (is_for_llama_cpp(model) or model.container is Container.LEGACY)
+        remedy = f"To convert them anyway, add {option('include')}" if may_force else "Leave it out"
         raise BadValueError(
             f"{shown} matches only tensors that are never converted, such as {matched[0].label} "
-            f"({unselected[matched[0]]}). To convert them anyway, add {option('include')}."
+            f"({unselected[matched[0]]}). {remedy}."
         )
 
 

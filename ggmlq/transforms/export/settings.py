@@ -14,6 +14,11 @@ _SIZE_KEYS = (
     _LAYERS, "decoder_block_count", "feed_forward_length", _HEADS, "attention.head_count_kv",
     _HEAD_SIZE,
 )  # fmt: skip
+# Numbers of layers that only some families state, by their keys in config.json.
+_LAYER_COUNTS = {
+    "sliding_window_pattern": "attention.sliding_window_pattern",
+    "first_k_dense_replace": "leading_dense_block_count",
+}
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
 
 
@@ -52,6 +57,10 @@ def changed_settings(
     for key in _PER_LAYER_LISTS if layers else ():
         if isinstance(items := text.get(key), list):
             changes[key] = [items[layer] for layer in layers or () if layer < len(items)]
+    for name, key in _LAYER_COUNTS.items():
+        old, new = (each.setting(f"{model.architecture}.{key}") for each in (source, model))
+        if new != old and type(new) is int and origin.config.get(name) is not None:
+            changes[name] = new
     if text.get("vocab_size") not in (None, origin.config.get("vocab_size")):  # by an adapter
         changes["vocab_size"] = origin.config.get("vocab_size")
     if origin.config.flag("tie_word_embeddings") and any(t.name == OUTPUT for t in model.tensors):
@@ -63,6 +72,7 @@ def other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any]) 
     """Metadata that changed, and for which no key of config.json is known."""
     prefix = f"{model.architecture}."
     known = {*_SIZE_KEYS, "attention.recurrent_layers", "nextn_predict_layers"}
+    known |= {key for name, key in _LAYER_COUNTS.items() if name in changes}
     if "layer_types" in changes:
         known |= {"attention.sliding_window_pattern", "full_attention_interval"}
     widths = model.setting(f"{prefix}feed_forward_length")

@@ -6,15 +6,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...errors import BadValueError, printable, quoted
+from ...families.architecture_names import LLAMA_CPP_ARCHITECTURES
 from ...families.checkpoint_names import placement_of
 from ...families.mapper import Mapper, Placement
 from ...families.mapping import TensorMapping, mapping_of
 from ...families.registry import family_of
 from ...model import views
-from ...model.model import LazyModel
+from ...model.model import Container, LazyModel
 from ...model.tags import Role
 from ...model.tensor import LazyTensor, Tensors
-from ...remarks import note, warn
+from ...remarks import note
 from .origin import CheckpointOrigin
 from .settings import config_of
 
@@ -31,9 +32,10 @@ def exported_tensors(model: LazyModel) -> list[Exported]:
     origin = model.origin if isinstance(model.origin, CheckpointOrigin) else None
     mapping = origin.mapping if origin else None if model.bare else mapping_of(family_of(model))
     if mapping is None:
-        if not model.bare and family_of(model).for_llama_cpp:
+        is_renamed = model.blocks or model.architecture in LLAMA_CPP_ARCHITECTURES
+        if model.container is Container.LEGACY or (is_renamed and not model.bare):
             kind = quoted(model.architecture or model.format)
-            warn(f"No checkpoint's names are known for {kind}, so the tensors keep their own.")
+            raise _refusal(model, f"no checkpoint's names are known for {kind}")
         exported = [Exported(tensor, (index,)) for index, tensor in enumerate(model.tensors)]
     elif family_of(model).experts_alternate:
         raise _refusal(model, "ggmlq does not pack its experts again as its checkpoints do")
@@ -53,7 +55,8 @@ def exported_tensors(model: LazyModel) -> list[Exported]:
 
 def _refusal(model: LazyModel, reason: str) -> BadValueError:
     return BadValueError(
-        f"{printable(model.path)} cannot be written as safetensors: {reason}. Write a GGUF file."
+        f"{printable(model.path)} cannot be written as safetensors: {reason}. Write a file for its "
+        "runtime instead; `ggmlq.open_model` reads any tensor as floats."
     )
 
 
