@@ -30,7 +30,9 @@ class HubServer(ThreadingHTTPServer):
         # (a body that ends early) or "short" (a smaller range than was asked for).
         self.faults: Iterator[str] = iter(())
         self.faults_made = Counter[str]()
-        self.storage: HubServer | None = None  # that requests for a range are redirected to
+        self.storage: HubServer | None = None  # that requests for weights are redirected to
+        self.resolves: list[tuple[str, str | None]] = []  # each file asked for, and the range
+        self.is_down = False
         self.logins: set[str | None] = set()
 
     def handle_error(self, request: object, client_address: object) -> None:
@@ -46,7 +48,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = unquote(urlsplit(self.path).path)
-        if file := re.fullmatch(r"/[^/]+/[^/]+/resolve/([^/]+)/(.+)", path):
+        if self.server.is_down:
+            self._send(503, {})
+        elif file := re.fullmatch(r"/[^/]+/[^/]+/resolve/([^/]+)/(.+)", path):
+            self.server.resolves.append((file[2], self.headers.get("Range")))
             if self.command == "GET":
                 self.server.revisions_asked.add(file[1])
                 self.server.logins.add(self.headers.get("Authorization"))
@@ -72,8 +77,9 @@ class _Handler(BaseHTTPRequestHandler):
         data, status = path.read_bytes(), 200
         headers["ETag"] = f'"{hashlib.sha256(data).hexdigest()}"'
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if span and self.server.storage:
-            self._send(302, {"Location": self.server.storage.url + self.path})
+        if name.endswith(".safetensors") and self.server.storage:
+            headers |= {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": str(len(data))}
+            self._send(302, headers | {"Location": self.server.storage.url + self.path})
             return
         fault = next(self.server.faults, "") if span else ""
         self.server.faults_made[fault] += 1

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from .metadata import Kind, Value
 
-NAME, TYPE = "general.name", "general.type"
+NAME, TYPE, TAGS = "general.name", "general.type", "general.tags"
 ADAPTER = "adapter"  # a type; the usual one is "model"
 SAMPLING = "general.sampling."
 SAMPLING_KINDS = {
@@ -27,7 +27,7 @@ TEXT_KEYS = tuple(
     size_label license license.name license.link url doi uuid repo_url source.url source.doi
     source.uuid source.repo_url""".split()
 )
-TEXT_LIST_KEYS = ("general.tags", "general.languages")
+TEXT_LIST_KEYS = (TAGS, "general.languages")
 BASE_MODEL, DATASET = "general.base_model", "general.dataset"
 
 # ggmlq's own: what was merged, in order.

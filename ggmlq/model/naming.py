@@ -13,6 +13,12 @@ _ACTIVE_SIZE = re.compile(r"A[0-9]{1,6}(?:\.[0-9]{1,6})?[KMBT]", re.I)
 _VERSION = re.compile(r"v[0-9]+(?:\.[0-9]+)*", re.I)
 _UNITS = "KMBT"
 _HASH = re.compile(r"[0-9a-f]{32,}", re.I)
+_WORKING_WORD = (
+    r"model|weights|checkpoint|ckpt|output|out|merged|final|best|last|latest|saved|export|hf"
+    r"|pytorch|diffusion|consolidated|global|step|epoch|iter|tmp|[0-9]+"
+)
+_WORKING_NAME = re.compile(rf"(?>(?:(?:{_WORKING_WORD})(?![a-z])[-_ .]?+)+)", re.I)
+PHI3 = "Phi-3"
 
 
 class NameParts(NamedTuple):
@@ -33,9 +39,22 @@ def is_hash(name: str) -> bool:
     return bool(_HASH.fullmatch(name))
 
 
+def is_working_name(name: str) -> bool:
+    """Return whether it is a name such as `checkpoint-500` or `final_model`."""
+    return bool(_WORKING_NAME.fullmatch(name))
+
+
 def reads_as_phi3(name: str) -> bool:
     """llama.cpp drops the spaces after special tokens only for a model that is so named."""
     return "phi-3" in name.lower() or "phi3" in name.lower()
+
+
+def name_for_tokenizer(name: str, is_phi3: bool) -> str:
+    """Respell a name under which llama.cpp would tokenize differently, or refuse the file."""
+    if reads_as_phi3(name) == is_phi3:
+        return name
+    name = re.sub("(phi)[- ]?3", r"\1-3" if is_phi3 else r"\1 3", name, flags=re.I)
+    return f"{name} ({PHI3})" if is_phi3 and not reads_as_phi3(name) else name
 
 
 def words_of(name: str) -> list[str]:

@@ -6,20 +6,20 @@ from typing import Any
 
 from ..containers.gguf_reader import SPLIT_KEYS
 from ..containers.imatrix import Imatrix
+from ..containers.input_file import MAX_KEYS
 from ..errors import BadValueError, option, quoted
-from ..model.general_keys import SAMPLING, SAMPLING_KINDS, text_in
+from ..model.local_paths import without_local_paths
 from ..model.metadata import Kind, Value, encode_name, set_last
 from ..model.naming import last_name
 from ..qtype import QType
 from ..transforms.layers import KeepLayers
 from .inputs import Inputs
+from .metadata_edits import MetadataEdits
 from .presets.table import Preset, find_preset
 
 _QUANTIZATION_VERSION = 2
 _GUESSED_FILE_TYPE = 1024
 _IMATRIX_STRING_BYTES = 127
-_IMATRIX_PATHS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
-_SAMPLING_KINDS = {SAMPLING + name: kind for name, kind in SAMPLING_KINDS.items()}
 _OVERRIDE_TYPES: dict[str, Any] = {
     "int": int,
     "float": float,
@@ -30,7 +30,7 @@ _OVERRIDE_TYPES: dict[str, Any] = {
 
 def parse_overrides(pairs: Sequence[tuple[str, Any]], source: dict[str, Value]) -> dict[str, Value]:
     """A value is `TYPE:VALUE` text, or a Python number or bool."""
-    overrides: dict[str, Value] = {}
+    values: dict[str, Any] = {}
     for key, given in pairs:
         if not key or key in SPLIT_KEYS:
             raise BadValueError(f"{option('override_kv')} cannot set the key {quoted(key)}.")
@@ -39,28 +39,20 @@ def parse_overrides(pairs: Sequence[tuple[str, Any]], source: dict[str, Value]) 
                 f"{option('override_kv')} takes single values; give a list, as for "
                 f"{quoted(key)}, to {option('metadata')}."
             )
-        usual = source[key].kind if key in source else _SAMPLING_KINDS.get(key)
-        if type(given) is int and usual is Kind.F32:  # llama.cpp refuses a key of another type
-            given = f"float:{given}"
+        values.pop(key, None)  # a key that is set again moves to the end
         try:
-            if isinstance(given, str):
-                kind, text = given.split(":", 1)
-                set_last(overrides, key, _typed(_OVERRIDE_TYPES[kind](text)))
-            else:
-                set_last(overrides, key, _typed(given))
+            kind, text = given.split(":", 1) if isinstance(given, str) else (None, None)
+            values[key] = given if kind is None else _OVERRIDE_TYPES[kind](text)
+            if type(values[key]) not in (int, float, bool, str):
+                raise ValueError
         except (KeyError, ValueError):
             raise BadValueError(
                 f"{option('override_kv')} takes KEY=TYPE:VALUE, where TYPE is int, float, bool "
                 f"(true or false) or str; not {quoted(f'{key}={given}')}."
             ) from None
-    return overrides
-
-
-def _typed(value: object) -> Value:
-    if type(value) is int:
-        narrow, wide = (Kind.U32, Kind.U64) if value >= 0 else (Kind.I32, Kind.I64)
-        return Value.of(narrow if -(2**31) <= value < 2**32 else wide, value)
-    return Value.of({bool: Kind.BOOL, float: Kind.F32, str: Kind.STRING}[type(value)], value)
+    edits = MetadataEdits(tuple(values.items()), keyword="override_kv")
+    edits.warn_of_slips(source)
+    return {key: value for key, value in edits.resolved(source).items() if value}
 
 
 def output_metadata(
@@ -72,10 +64,7 @@ def output_metadata(
 ) -> dict[str, Value]:
     """The keys are set in llama-quantize's order, so that equal files have equal bytes."""
     source, imatrix = inputs.model.metadata, inputs.importances.imatrix
-    metadata = dict(source)
-    for key in _IMATRIX_PATHS:  # which an earlier quantizer may have left
-        if path := text_in(source, key):
-            metadata[key] = Value.of(Kind.STRING, last_name(path))
+    metadata = without_local_paths(source)
     set_last(metadata, "general.quantization_version", Value.of(Kind.U32, _QUANTIZATION_VERSION))
     set_last(metadata, "general.file_type", _file_type(source, preset, types))
     for key, value in (overrides | _imatrix_keys(imatrix)).items():
@@ -88,6 +77,11 @@ def output_metadata(
             metadata.pop(key, None)
         elif edit is not None and key not in overrides:
             metadata[key] = edit
+    if len(metadata) > (most := MAX_KEYS - len(SPLIT_KEYS)):
+        raise BadValueError(
+            f"The file would have {len(metadata)} metadata keys, and the limit is {most}. Set "
+            f"fewer with {option('metadata')}, or remove some there with null."
+        )
     return metadata
 
 

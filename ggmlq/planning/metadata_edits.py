@@ -10,11 +10,12 @@ from ..containers.gguf_reader import SPLIT_KEYS
 from ..errors import BadTypeError, BadValueError, option, printable, quoted, suggestion
 from ..model import general_keys as keys
 from ..model.metadata import Kind, Value
-from ..model.naming import reads_as_phi3
+from ..model.naming import PHI3, name_for_tokenizer, reads_as_phi3
 from ..parsing.paths import StrPath, as_path
 from ..parsing.settings import shown
 from ..parsing.text_files import parse_json, read_text
-from ..remarks import object_to, warn
+from ..remarks import warn
+from .known_keys import PER_LAYER, KnownKeys
 
 Metadata = Mapping[str, Any] | StrPath | None
 
@@ -22,8 +23,6 @@ _KEY = re.compile(r"[^\s.]+(?:\.[^\s.]+)*")
 _MOST_LEVELS = 8
 # llama.cpp's converter takes these lists of objects, and writes numbered keys for them.
 _NUMBERED = {"general.base_models": keys.BASE_MODEL, "general.datasets": keys.DATASET}
-_USUAL_KINDS = dict.fromkeys((*keys.TEXT_KEYS, *keys.TEXT_LIST_KEYS), Kind.STRING)
-_USUAL_KINDS |= {keys.SAMPLING + name: kind for name, kind in keys.SAMPLING_KINDS.items()}
 _FLOATS = (Kind.F32, Kind.F64)
 _WANTED = {Kind.STRING: "a string", Kind.BOOL: "true or false"} | dict.fromkeys(_FLOATS, "a number")
 
@@ -33,36 +32,43 @@ class MetadataEdits(NamedTuple):
 
     items: tuple[tuple[str, Any], ...] = ()
     path: str | None = None
+    keyword: str = "metadata"  # the option that gave them
 
     def resolved(self, source: Mapping[str, Value]) -> dict[str, Value | None]:
         """None removes a key."""
         edits: dict[str, Value | None] = {}
+        stated = dict(self.items).get("general.architecture")
+        known = KnownKeys(source, str(stated or keys.text_in(source, "general.architecture")))
         for key, given in self.items:
+            # A file's keys without a dot are those of some other kind of file, such as a config.
+            is_foreign = self.path is not None and "." not in key and key not in source
+            if is_foreign or known.is_misspelt(key):
+                raise BadValueError(
+                    f"{self._origin}: llama.cpp would not read the key {quoted(key)}."
+                    f"{suggestion(key, sorted(known.all))} Start a key of your own with a word of "
+                    "your own and a dot."
+                )
             if key in _NUMBERED:
                 edits |= dict.fromkeys(
                     old for old in source if old.startswith(f"{_NUMBERED[key]}.")
                 )
                 edits |= keys.numbered_keys(_NUMBERED[key], self._entries(key, given))
-            else:
-                edits[key] = None if given is None else self._value(key, given, source.get(key))
+                continue
+            given = _fit_for_tokenizer(given, source) if key == keys.NAME else given
+            edits[key] = None if given is None else self._value(key, given, source, known)
         return edits
 
     def warn_of_slips(self, source: Mapping[str, Value]) -> None:
-        old_name = keys.text_in(source, keys.NAME)
         for key, given in self.items:
-            if key == keys.NAME and reads_as_phi3(str(given)) != reads_as_phi3(old_name):
-                object_to(
+            if key == keys.NAME and (name := _fit_for_tokenizer(given, source)) != given:
+                warn(
                     f"{self._origin}: llama.cpp tokenizes by whether {key} holds 'phi-3' or "
-                    f"'phi3', and {shown(given)} changes that."
+                    f"'phi3', so it is written as {shown(name)}."
                 )
-            unknown = key not in source and key not in _USUAL_KINDS
-            if unknown and ("." not in key or key.startswith(keys.SAMPLING)):
-                near = suggestion(key, _USUAL_KINDS)
-                warn(f"{self._origin}: llama.cpp does not know the key {quoted(key)}.{near}")
 
     @property
     def _origin(self) -> str:
-        return printable(self.path) if self.path else option("metadata")
+        return printable(self.path) if self.path else option(self.keyword)
 
     def _wrong(self, key: str, given: Any, wanted: str) -> BadValueError:
         return BadValueError(
@@ -75,15 +81,20 @@ class MetadataEdits(NamedTuple):
             raise self._wrong(key, given, 'a list such as [{"name": "...", "repo_url": "..."}]')
         return list(entries)
 
-    def _value(self, key: str, given: Any, old: Value | None) -> Value:
+    def _value(self, key: str, given: Any, source: Mapping[str, Value], known: KnownKeys) -> Value:
         given = given.tolist() if hasattr(given, "tolist") else given
         is_list = isinstance(given, (list, tuple))
         items = list(given) if is_list else [given]
-        kind = _USUAL_KINDS.get(key)
-        if kind is not None and is_list and key not in keys.TEXT_LIST_KEYS:
-            raise self._wrong(key, given, "one value")
+        kind, old = known.kinds.get(key), source.get(key)
+        was_list = kind is None and old is not None and old.kind is Kind.ARRAY
         if kind is None and old is not None:  # llama.cpp refuses a key of another type
-            kind = old.array_head[0] if old.kind is Kind.ARRAY else old.kind
+            kind = old.array_head[0] if was_list else old.kind
+        if key.endswith(PER_LAYER):
+            layers = source.get(key.partition(".")[0] + ".block_count")
+            if is_list and layers and len(items) != layers.decode():
+                raise self._wrong(key, given, "one value, or one for each layer")
+        elif kind is not None and is_list != was_list and key not in keys.TEXT_LIST_KEYS:
+            raise self._wrong(key, given, "a list" if was_list else "one value")
         if kind is None:
             kind = _kind_for(items, is_list)
             if not all(_fits(item, kind) for item in items):
@@ -96,6 +107,13 @@ class MetadataEdits(NamedTuple):
             return Value.of(kind, given)
         except BadValueError:
             raise self._wrong(key, given, f"what {kind.name} can hold") from None
+
+
+def _fit_for_tokenizer(name: object, source: Mapping[str, Value]) -> object:
+    is_phi3 = reads_as_phi3(keys.text_in(source, keys.NAME))
+    if name is None and is_phi3:
+        return PHI3
+    return name_for_tokenizer(name, is_phi3) if isinstance(name, str) else name
 
 
 def _is_entry(entry: object) -> bool:

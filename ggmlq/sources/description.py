@@ -12,20 +12,33 @@ from ..containers.recognise import refuse_impostors
 from ..errors import GgmlqError, option, printable
 from ..families.family import Checkpoint
 from ..model import general_keys as keys
+from ..model.local_paths import public_tags, without_local_paths
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
-from ..model.naming import as_title, counted_size_label, last_name, parts_of, reads_as_phi3
+from ..model.naming import (
+    PHI3,
+    as_title,
+    counted_size_label,
+    last_name,
+    name_for_tokenizer,
+    parts_of,
+)
 from ..parsing.front_matter import FrontMatter, UnreadableError
 from ..parsing.settings import Settings
 from ..parsing.text_files import MAX_TEXT_BYTES
 from ..remarks import warn
 from ..transforms.adapter import Adapter
 from .hub_address import is_folder, split_location
-from .model_names import as_text, folder_name, is_telling, reference_to
+from .model_names import as_text, folder_name, is_telling, reference_to, repository_of
 from .sampling import sampling_keys
 
 CARD = "README.md"
-_PHI3 = "Phi-3"  # the name that its tokenizer leaves in the metadata
+_TEXT_ONLY = "ggmlq.text_only"
+_MULTIMODAL_TAG = re.compile(
+    r"(?<![a-z])(images?|vision|visual|video|audio|speech|voice|multi-?modal|omni|vlm?|vqa|ocr|asr"
+    r"|any-to-any)(?![a-z])",
+    re.I,
+)
 
 # A key under `general.`, and what cards call it.
 _CARD_TEXTS = {
@@ -39,14 +52,16 @@ _CARD_TEXTS = {
 
 
 class Card:
-    """What cannot be read counts as absent, with a warning."""
+    """What cannot be read counts as absent, with a warning, since the model runs without it."""
 
     def __init__(self, folder: Folder | None) -> None:
-        self._front, self.exists = FrontMatter(""), False
+        self._front, self.exists = FrontMatter(""), bool(folder and folder.find(CARD))
+        self.near: list[str] = []  # the folders that a relative path in it may start from
+        if folder and not repository_of(folder.path):
+            self.near = [os.curdir, folder.path, os.path.join(folder.path, os.pardir)]
         self._origin = printable(os.path.join(folder.path, CARD)) if folder else ""
         try:
-            if folder and folder.find(CARD):
-                self.exists = True
+            if folder and self.exists:
                 self._front = FrontMatter(_card_text(folder))
         except UnreadableError as error:
             self._warn(f"{self._origin}: the front matter is left out, since {error}.")
@@ -96,19 +111,26 @@ def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapt
     found |= name_keys(name, model.size, counted_size_label(model))
     found |= card_keys(card)
     if own_folder:
-        found |= sampling_keys(own_folder)
+        try:
+            found |= sampling_keys(own_folder)
+        except GgmlqError as refusal:  # the model can still be inspected
+            model = replace(model, refusal=model.refusal or refusal)
+    if model.setting(_TEXT_ONLY) and (tags := _text_tags(keys.texts_in(found, keys.TAGS))):
+        found[keys.TAGS] = Value.array(Kind.STRING, tags)
+    elif model.setting(_TEXT_ONLY):
+        found.pop(keys.TAGS, None)
     metadata = {"general.architecture": model.metadata["general.architecture"]} | found
     metadata |= model.metadata  # a mapping's own keys win
-    if name and model.setting(keys.NAME) in (None, _PHI3):
-        title = _for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
+    if name and model.setting(keys.NAME) in (None, PHI3):  # which Phi-3's tokenizer leaves there
+        title = name_for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
         metadata[keys.NAME] = Value.of(Kind.STRING, title)
     return with_merged_adapters(replace(model, metadata=metadata), adapters)
 
 
-def _for_tokenizer(title: str, is_phi3: bool) -> str:
-    """Under the wrong kind of name, llama.cpp tokenizes differently or refuses the file."""
-    title = re.sub("(phi)[- ]?3", r"\1-3" if is_phi3 else r"\1 3", title, flags=re.I)
-    return f"{title} ({_PHI3})" if is_phi3 and not reads_as_phi3(title) else title
+def _text_tags(tags: list[str]) -> list[str]:
+    """Return the tags that still hold for a multimodal checkpoint's text model."""
+    tags = [re.sub(r"^(\w+-text-to-text|any-to-any)$", "text-generation", tag) for tag in tags]
+    return list(dict.fromkeys(tag for tag in tags if ":" in tag or not _MULTIMODAL_TAG.search(tag)))
 
 
 def _name(card: Card, folder: Folder | None, config: Settings, file: str | None) -> str:
@@ -135,14 +157,17 @@ def card_keys(card: Card) -> dict[str, Value]:
     found = keys.text_values(
         {f"general.{key}": card.first(*names) for key, names in _CARD_TEXTS.items()}
     )
-    bases, datasets = card.texts("base_model", "base_models"), card.texts("datasets", "dataset")
-    found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(base) for base in bases])
-    found |= keys.numbered_keys(keys.DATASET, [reference_to(x, "datasets/") for x in datasets])
+    for prefix, mentions, section in (
+        (keys.BASE_MODEL, card.texts("base_model", "base_models"), ""),
+        (keys.DATASET, card.texts("datasets", "dataset"), "datasets/"),
+    ):
+        found |= keys.numbered_keys(prefix, [reference_to(x, section, card.near) for x in mentions])
     lists = {
-        "general.tags": card.texts("tags", "pipeline_tag"),
+        keys.TAGS: public_tags(card.texts("tags", "pipeline_tag"), card.near),
         "general.languages": card.texts("languages", "language"),
     }
-    return found | {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}
+    found |= {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}
+    return without_local_paths(found)
 
 
 def with_merged_adapters(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel:
@@ -153,7 +178,7 @@ def with_merged_adapters(model: LazyModel, adapters: Sequence[Adapter]) -> LazyM
     scales = model.setting(keys.MERGED_SCALES)
     if not (isinstance(scales, list) and len(scales) == len(names)):
         names, scales = [], []
-    names += [folder_name(adapter.folder.path) for adapter in adapters]
+    names += [adapter.name for adapter in adapters]
     scales += [adapter.strength for adapter in adapters]
     merged = {
         keys.MERGED_NAMES: Value.array(Kind.STRING, names),

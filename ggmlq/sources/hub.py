@@ -1,24 +1,30 @@
 """A checkpoint's or an adapter's files on the Hugging Face Hub."""
 
+import json
 import os
 import posixpath
 import re
-from functools import partial
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..containers.folder import Folder
 from ..containers.input_file import InputFile, InputFiles
 from ..errors import MissingExtraError, MissingPathError, printable, quoted, suggestion
-from ..remarks import warn
 from .hub_address import HUB, WEIGHT_ENDINGS, HubAddress, parse_address
 from .hub_file import HeaderFile, StreamedFile
-from .hub_retries import BRIEFLY, PATIENTLY, fetch_failure, retried
+from .hub_ranges import fetch_failure
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_NO_LISTING = (403, 404, 405, 501)  # how a mirror that only serves files answers
+_OR_LOCALLY = " If the folder in the Hub's cache is complete, give its path instead."
 
 
 class HubFolder(Folder):
-    """A file is fetched when it is first asked for, so nothing else is."""
+    """A file is fetched when it is first asked for, so nothing else is.
+
+    A file counts as absent only if the Hub says so, or said so earlier for the same commit.
+    """
 
     def __init__(self, path: str, files: InputFiles) -> None:
         super().__init__(path, files)
@@ -34,18 +40,16 @@ class HubFolder(Folder):
             ) from None
         self._hub: Any = huggingface_hub
         self._found: dict[str, str | None] = {}
-        self._names: list[str] = []
-        self._listed = False
+        self._snapshot: Path | None = None  # the commit's folder in the cache
+        self._list_error: Exception | None = None
         try:
-            names = self._list_pinned() if files.stream else self._list()
+            self._listing: list[str] | None = self._list_pinned() if files.stream else self._list()
         except Exception as error:
             if files.stream:
                 raise fetch_failure(path, error) from None
-            return  # the cache may do without the Hub; if not, the first download says why
-        prefix = f"{self._folder}/" if self._folder else ""
-        self._names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-        self._listed = True
-        if not self._names:
+            # The cache may do without the Hub; if not, the first download says why.
+            self._listing, self._list_error = self._recalled_listing(), error
+        if self._listing is not None and not self.names():
             raise MissingPathError(f"{printable(path)} holds no files; check the folder's name.")
 
     def _list(self) -> list[str]:
@@ -53,15 +57,15 @@ class HubFolder(Folder):
 
     def _list_pinned(self) -> list[str]:
         """A stream may take days, and the branch may move meanwhile."""
-        names = retried(self._list, BRIEFLY)
+        names = self._list()
         if self._branch in self.files.commits or not names:
             return names
-        ask = partial(self._hub.get_hf_file_metadata, self._url(names[0]))
-        commit = retried(ask, PATIENTLY).commit_hash
+        url = self._url(names[0])
+        commit = self._hub.get_hf_file_metadata(url, retry_on_errors=True).commit_hash
         if not _COMMIT.fullmatch(commit or ""):
             raise ValueError("the server does not say which commit it serves")
         self._pin(commit)
-        return retried(self._list, PATIENTLY)
+        return self._list()
 
     def _pin(self, commit: str) -> None:
         self._revision = self.files.commits[self._branch] = commit
@@ -70,24 +74,32 @@ class HubFolder(Folder):
         return str(self._hub.hf_hub_url(self._repository, inside, revision=self._revision))
 
     def names(self) -> list[str]:
-        return sorted(self._names)
+        if self._listing is not None:
+            prefix = f"{self._folder}/" if self._folder else ""
+            return sorted(x.removeprefix(prefix) for x in self._listing if x.startswith(prefix))
+        status = getattr(getattr(self._list_error, "response", None), "status_code", None)
+        if self._list_error and status not in _NO_LISTING:
+            raise fetch_failure(f"The list of files in {self.path}", self._list_error, _OR_LOCALLY)
+        return sorted(os.listdir(self._snapshot / self._folder)) if self._snapshot else []
+
+    def _is_not_listed(self, name: str) -> bool:
+        return self._listing is not None and self._inside(name) not in self._listing
 
     def find(self, name: str) -> str | None:
-        if self._listed and name not in self._names:
+        if self._is_not_listed(name):
             return None
         if self._reads_by_range(name):
             return self._address_of(name)
         if name not in self._found:
-            first = not any(self._found.values())
-            path = self._found[name] = self._fetch(name, first)
-            if first and path:
-                self._stay_in_snapshot(path, name)
+            path = self._found[name] = self._fetch(name)
+            if path and self._snapshot is None:
+                self._stay_in_snapshot(Path(path).parents[self._inside(name).count("/")])
         return self._found[name]
 
     def open(self, name: str) -> InputFile:
-        if self._listed and name not in self._names:
+        if self._is_not_listed(name):
             raise MissingPathError(
-                f"{printable(self.path)} has no {quoted(name)}.{suggestion(name, self._names)}"
+                f"{printable(self.path)} has no {quoted(name)}.{suggestion(name, self.names())}"
             )
         if self._reads_by_range(name):
             kind = HeaderFile if self.files.headers_only else StreamedFile
@@ -100,7 +112,7 @@ class HubFolder(Folder):
 
     def _reads_by_range(self, name: str) -> bool:
         wanted = self.files.headers_only or self.files.stream
-        return wanted and self._listed and name.lower().endswith(WEIGHT_ENDINGS)
+        return wanted and not self._list_error and name.lower().endswith(WEIGHT_ENDINGS)
 
     def _inside(self, name: str) -> str:
         return posixpath.join(self._folder, name)
@@ -108,37 +120,58 @@ class HubFolder(Folder):
     def _address_of(self, name: str) -> str:
         return str(parse_address(self.path)._replace(inside=self._inside(name)))
 
-    def _stay_in_snapshot(self, path: str, name: str) -> None:
-        """The branch may move between two files."""
-        snapshot = path
-        for _ in self._inside(name).split("/"):
-            snapshot = os.path.dirname(snapshot)
-        if _COMMIT.fullmatch(os.path.basename(snapshot)):
-            self._pin(os.path.basename(snapshot))
-        if not self._listed:
-            self._names = os.listdir(os.path.join(snapshot, self._folder))
-
-    def _fetch(self, name: str, first: bool) -> str | None:
-        download = partial(
-            self._hub.hf_hub_download, self._repository, self._inside(name), revision=self._revision
-        )
-        try:
-            return str(retried(download, PATIENTLY if self.files.stream else ()))
-        except self._hub.utils.LocalEntryNotFoundError as error:
-            if first or self._listed:
-                raise fetch_failure(self._address_of(name), error.__cause__ or error) from None
-            if not self._hub.constants.HF_HUB_OFFLINE:  # which asks for just this
-                warn(
-                    f"{printable(self.path)}: the Hub did not answer and {printable(name)} is not "
-                    "in the cache, so it is taken not to exist."
+    def _stay_in_snapshot(self, snapshot: Path) -> None:
+        """Pin the commit, since the branch may move, and keep its listing for runs offline."""
+        self._snapshot = snapshot
+        if not _COMMIT.fullmatch(snapshot.name):
+            return
+        self._pin(snapshot.name)
+        if not self._list_error:
+            with suppress(OSError):  # the cache may be read-only
+                _listing_path(snapshot.parents[1], snapshot.name).write_text(
+                    json.dumps(self._listing)
                 )
+
+    def _recalled_listing(self) -> list[str] | None:
+        """Return the cached commit's listing, if an earlier run or `hf download` kept it."""
+        cache = Path(
+            self._hub.constants.HF_HUB_CACHE, f"models/{self._repository}".replace("/", "--")
+        )
+        commit = self._revision or "main"
+        try:
+            if not _COMMIT.fullmatch(commit):
+                commit = (cache / "refs" / commit).read_text()
+            if (path := _listing_path(cache, commit)).exists():
+                names = list(json.loads(path.read_text()))
+            else:
+                tree = self._hub.get_cached_repo_tree(self._repository, revision=commit)
+                names = [file.path for file in tree]
+        except Exception:  # older versions of huggingface_hub keep none
             return None
-        except self._hub.utils.EntryNotFoundError:
-            return None
+        self._pin(commit)
+        return names
+
+    def _fetch(self, name: str) -> str | None:
+        hub, place = self._hub, (self._repository, self._inside(name))
+        if self._listing is None:
+            cached = hub.try_to_load_from_cache(*place, revision=self._revision)
+            if cached is hub._CACHED_NO_EXIST and self._snapshot:
+                return None
+        try:
+            return str(hub.hf_hub_download(*place, revision=self._revision))
+        except hub.utils.LocalEntryNotFoundError as error:
+            remedy = _OR_LOCALLY if self._snapshot and self._listing is None else ""
+            raise fetch_failure(self._address_of(name), error.__cause__ or error, remedy) from None
         except Exception as error:  # its HTTP client's errors share no base with its own
+            if isinstance(error, hub.utils.EntryNotFoundError) and self._listing is None:
+                return None
             if isinstance(error, OSError) and error.errno:
                 raise
             raise fetch_failure(self._address_of(name), error) from None
+
+
+def _listing_path(cache: Path, commit: str) -> Path:
+    return cache / f".ggmlq-files-{commit}.json"
 
 
 def folder_at(path: str, files: InputFiles) -> Folder:

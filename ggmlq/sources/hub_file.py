@@ -8,7 +8,6 @@ from typing import Any
 from ..containers.input_file import InputFile
 from ..encoding.sharing import shared_recent
 from .hub_ranges import Ranges
-from .hub_retries import BRIEFLY, PATIENTLY
 
 _HEADER_BLOCK, _MOST_HEADER_BLOCKS = 256 << 10, 128
 _STREAM_BLOCK, _MOST_STREAM_BLOCKS = 64 << 10, 256
@@ -25,7 +24,7 @@ class HeaderFile(InputFile):
     is_local = False
 
     def __init__(self, path: str, url: str, hub: Any) -> None:
-        self.path, self._ranges = path, Ranges(path, url, hub, BRIEFLY)
+        self.path, self._ranges = path, Ranges(path, url, hub)
         self._lock = threading.Lock()
         self._blocks: dict[int, memoryview] = {}
         self._fetch(0, 1)
@@ -60,7 +59,7 @@ class StreamedFile(InputFile):
     is_local = False
 
     def __init__(self, path: str, url: str, hub: Any) -> None:
-        self.path, self._ranges = path, Ranges(path, url, hub, PATIENTLY)
+        self.path, self._ranges = path, Ranges(path, url, hub)
         self._blocks = shared_recent("blocks from the Hub", _MOST_STREAM_BLOCKS)
         self._block(0)
         self.size = self._ranges.size or 0

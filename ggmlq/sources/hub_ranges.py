@@ -1,66 +1,75 @@
-"""Fetching any bytes of one file on the Hub, through huggingface_hub's session and login."""
+"""Fetching any bytes of one file on the Hub, through huggingface_hub's retries and login."""
 
 import re
-from functools import partial
+import threading
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..encoding.threads import stop_if_abandoned
-from .hub_retries import LastingError, fetch_failure, response_of, retried
+from ..errors import MissingPathError, printable
 
 _TIMEOUT = 30
-_REFUSALS = (400, 401, 403, 404, 410)
-_CHUNK = 256 << 10
+_ROUNDS = 3  # of huggingface_hub's retries, each with a newly signed address
 
 
 class Ranges:
     """Safe to use from any thread."""
 
-    def __init__(self, path: str, url: str, hub: Any, waits: tuple[float, ...]) -> None:
-        self._path, self._url, self._hub, self._waits = path, url, hub, waits
-        # The Hub limits requests, and the storage that it redirects to does not.
-        self._storage_url: str | None = None
+    def __init__(self, path: str, url: str, hub: Any) -> None:
+        self._path, self._url, self._hub = path, url, hub
+        self._lock = threading.Lock()
+        self._location: str | None = None
         self.size: int | None = None  # known after the first reply
 
     def fill(self, offset: int, out: memoryview) -> int:
         """Returns the count, which is less than asked for only at the file's end."""
-        done = 0
+        done = failures = 0
         while done < out.nbytes and (self.size is None or offset + done < self.size):
+            stop_if_abandoned()
+            location = None
             try:
-                done += retried(partial(self._fill_some, offset + done, out[done:]), self._waits)
+                location = self._resolved()
+                done, failures = done + self._fill_from(location, offset + done, out[done:]), 0
             except Exception as error:  # the HTTP client's errors share no base with the Hub's
-                raise fetch_failure(self._path, error) from None
+                failures += 1
+                if failures == _ROUNDS:
+                    raise fetch_failure(self._path, error) from None
+                with self._lock:
+                    if self._location == location:  # its signature may have expired
+                        self._location = None
         return done
 
-    def _fill_some(self, offset: int, out: memoryview) -> int:
-        if storage_url := self._storage_url:
-            try:
-                return self._fill_from(storage_url, offset, out)
-            except Exception as error:
-                if getattr(response_of(error), "status_code", None) not in _REFUSALS:
-                    raise
-                self._storage_url = None  # its signature has expired
-        return self._fill_from(self._url, offset, out)
+    def _resolved(self) -> str:
+        """Ask the Hub where the file is stored, which it does only so often in five minutes.
+
+        The request has no range, or the address might be signed for that range alone.
+        """
+        with self._lock:
+            if self._location is None:
+                self._location = self._hub.get_hf_file_metadata(
+                    self._url, headers={"Accept": "*/*"}, timeout=_TIMEOUT, retry_on_errors=True
+                ).location
+            return str(self._location)
 
     def _fill_from(self, url: str, offset: int, out: memoryview) -> int:
-        """What arrived before a connection broke is kept."""
-        with self._request(url, offset, offset + out.nbytes - 1) as response:
-            self._hub.utils.hf_raise_for_status(response)
+        """The body is read last, since a server may send all of the file."""
+        utils, done = self._hub.utils, 0
+        headers = {"Range": f"bytes={offset}-{offset + out.nbytes - 1}"}
+        headers["Accept-Encoding"] = "identity"
+        if urlsplit(url)[:2] == urlsplit(self._url)[:2]:  # the login is for the Hub alone
+            headers |= utils.build_hf_headers()
+        with utils.http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT) as response:
+            utils.hf_raise_for_status(response)
             self._check_range(response.headers.get("Content-Range", ""), offset)
-            if str(response.url) != url:
-                self._storage_url = str(response.url)
-            done = 0
-            try:
-                for chunk in _chunks(response):
+            with suppress(Exception):  # what arrived before a connection broke is kept
+                for chunk in response.iter_bytes():
                     stop_if_abandoned()
                     count = min(len(chunk), out.nbytes - done)
                     out[done : done + count] = chunk[:count]
                     done += count
                     if count < len(chunk):
                         break
-            except Exception:
-                if not done:
-                    raise
         if not done:
             raise ConnectionError("the reply was cut off")
         return done
@@ -68,23 +77,18 @@ class Ranges:
     def _check_range(self, stated: str, offset: int) -> None:
         span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", stated)
         if span is None or int(span[1]) != offset:
-            raise LastingError("the server does not send parts of files")
+            raise ValueError("the server does not send parts of files")
         if self.size not in (None, int(span[2])):
-            raise LastingError("its size changed while it was being read")
+            raise ValueError("its size changed while it was being read")
         self.size = int(span[2])
 
-    def _request(self, url: str, first: int, last: int) -> Any:
-        """The body is not read yet, since a server may send all of the file."""
-        headers = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
-        if urlsplit(url)[:2] == urlsplit(self._url)[:2]:  # the login is for the Hub alone
-            headers |= self._hub.utils.build_hf_headers()
-        session = self._hub.utils.get_session()
-        if callable(session.stream):  # httpx; older versions use requests
-            return session.stream("GET", url, headers=headers, timeout=_TIMEOUT)
-        return session.get(url, headers=headers, timeout=_TIMEOUT, stream=True)
 
-
-def _chunks(response: Any) -> Any:
-    if hasattr(response, "iter_bytes"):
-        return response.iter_bytes()
-    return response.iter_content(_CHUNK)
+def fetch_failure(what: str, error: BaseException, remedy: str = "") -> MissingPathError:
+    """Explain a failed request, in the Hub's own words where it gave any."""
+    stated = getattr(getattr(error, "response", None), "headers", {}).get("X-Error-Message")
+    cause = " ".join(str(stated or getattr(error, "server_message", None) or error).split())
+    return MissingPathError(
+        f"{printable(what)} could not be fetched ({printable(cause[:400].rstrip('.'))}). Check the "
+        "name, the revision and the connection; a gated or private model needs `hf auth login`."
+        + remedy
+    )

@@ -2,16 +2,21 @@
 
 import os
 import re
+from collections.abc import Sequence
 
-from ..model.naming import HUB_PAGES, REPOSITORY, as_title, is_hash, last_name, parts_of
+from ..model.local_paths import is_repository
+from ..model.naming import (
+    HUB_PAGES,
+    REPOSITORY,
+    as_title,
+    is_hash,
+    is_working_name,
+    last_name,
+    parts_of,
+)
 from .hub_address import HUB, parse_address
 
 _IN_HUB_CACHE = re.compile(r"[/\\]models--([^/\\]+)[/\\]snapshots[/\\][^/\\]+(?:[/\\](.+))?$")
-_WORKING_WORD = (
-    r"model|weights|checkpoint|ckpt|output|out|merged|final|best|last|latest|saved|export|hf"
-    r"|pytorch|diffusion|consolidated|global|step|epoch|iter|tmp|[0-9]+"
-)
-_WORKING_NAME = re.compile(rf"(?>(?:(?:{_WORKING_WORD})(?![a-z])[-_ .]?+)+)", re.I)
 
 
 def _hub_place(path: str) -> tuple[str, str] | None:
@@ -47,16 +52,20 @@ def is_telling(name: str, *, published: bool = False) -> bool:
 
     One that is published, and so has a card, may well be called by one word.
     """
-    if not name or is_hash(name) or _WORKING_NAME.fullmatch(name):
+    if not name or is_hash(name) or is_working_name(name):
         return False
     return published or not re.fullmatch("[a-z]+", name)
 
 
-def reference_to(mention: str, section: str = "") -> dict[str, str]:
-    """The fields for a base model or a dataset that is given by its id, its URL or a local path."""
+def reference_to(mention: str, section: str = "", near: Sequence[str] = ()) -> dict[str, str]:
+    """The fields for a base model or a dataset that is given by its id, its URL or a local path.
+
+    `near` has the folders that a relative path may start from.
+    """
     pages = HUB_PAGES + section
     repository = mention.removeprefix(pages).rstrip("/")
-    if REPOSITORY.fullmatch(repository):
+    is_page = mention.startswith(pages) and REPOSITORY.fullmatch(repository)
+    if is_page or is_repository(mention, near):
         owner, name = repository.split("/")
         return {
             "name": as_title(name),
@@ -65,7 +74,7 @@ def reference_to(mention: str, section: str = "") -> dict[str, str]:
             "repo_url": pages + repository,
         }
     if mention.startswith(("https://", "http://")):
-        return {"repo_url": mention}
+        return {"repo_url": re.sub(r"(?<=://)[^/]*@", "", mention)}  # without a login
     if cached := _IN_HUB_CACHE.search(mention):
         return {"name": as_title(last_name(cached[1].replace("--", "/", 1)))}
     return {"name": as_title(last_name(mention))}

@@ -1,11 +1,11 @@
 """The sampling defaults in generation_config.json, which llama.cpp's programs start from."""
 
 from ..containers.folder import Folder
-from ..errors import GgmlqError, printable
+from ..errors import BadValueError, printable
 from ..model.general_keys import SAMPLING, SAMPLING_KINDS
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings, is_number, shown
-from ..remarks import current_remarks, warn
+from ..remarks import warn
 
 # The others have the same name in both. Of two names, the first wins.
 _NAMES_IN_CONFIG = {
@@ -22,7 +22,6 @@ _NOT_HELD = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "bad_words_ids": [],
-    "stop_strings": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
     "min_new_tokens": 0,
@@ -30,14 +29,11 @@ _NOT_HELD = {
 
 
 def generation_settings(folder: Folder) -> Settings:
-    """Empty if the file is damaged, since the model runs without it."""
+    """A damaged file is refused, since it may name stop tokens."""
     try:
         return folder.settings("generation_config.json")
-    except (GgmlqError, OSError) as error:
-        problem = f"The file gets no sampling defaults or further stop tokens: {printable(error)}"
-        if problem not in current_remarks().warnings:
-            warn(problem)
-        return Settings({}, folder.path)
+    except BadValueError as error:
+        raise BadValueError(f"{error} Correct it, or download it again.") from None
 
 
 def sampling_keys(folder: Folder) -> dict[str, Value]:
@@ -45,8 +41,8 @@ def sampling_keys(folder: Folder) -> dict[str, Value]:
     keys = {}
     for key, kind in SAMPLING_KINDS.items():
         given = [name for name in _NAMES_IN_CONFIG.get(key, (key,)) if config.get(name) is not None]
-        if given and (value := _value(config, given[0], kind)):
-            keys[SAMPLING + key] = value
+        if given:
+            keys[SAMPLING + key] = _value(config, given[0], kind)
     lost = [name for name, idle in _NOT_HELD.items() if config.get(name, idle) != idle]
     if lost:
         settings = ", ".join(f"{name} = {shown(config.get(name))}" for name in lost)
@@ -54,7 +50,7 @@ def sampling_keys(folder: Folder) -> dict[str, Value]:
     return keys
 
 
-def _value(config: Settings, name: str, kind: Kind) -> Value | None:
+def _value(config: Settings, name: str, kind: Kind) -> Value:
     given = config.get(name)
     if kind is Kind.STRING and isinstance(given, str) and given.isprintable():
         return Value.of(kind, given)
@@ -62,5 +58,6 @@ def _value(config: Settings, name: str, kind: Kind) -> Value | None:
         return Value.of(kind, given)
     if kind is Kind.I32 and is_number(given) and given == int(given) and abs(given) < 2**31:
         return Value.of(kind, int(given))
-    warn(f"{printable(config.origin)}: {name} cannot be {shown(given)}, so it is left out.")
-    return None
+    raise config.wrong(
+        name, {Kind.STRING: "a string", Kind.F32: "a number"}.get(kind, "an integer")
+    )

@@ -18,6 +18,8 @@ SPLIT_PATTERNS = {
     "qwen35": rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
     rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
     "tekken": rf"{_LOWER_WORD}|{_UPPER_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",
+    "tekken-num3": rf"{_LOWER_WORD}|{_UPPER_WORD}|\p{{N}}{{1,3}}(?=(?:\p{{N}}{{3}})*(?!\p{{N}}))"
+    rf"|\p{{N}}{{1,2}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",
     "gpt-4o": rf"{_LOWER_WORD}{_CONTRACTIONS}?|{_UPPER_WORD}{_CONTRACTIONS}?|\p{{N}}{{1,3}}"
     rf"|{_SYMBOLS}[\r\n/]*|{_SPACES}",
 }

@@ -4,7 +4,6 @@ from ..containers.folder import Folder
 from ..errors import BadValueError, MissingPathError, option, printable
 from ..parsing.settings import Settings
 from . import bpe, sentencepiece, unigram, wordpiece
-from .large_json import holds_list
 from .quirks import TokenizerQuirks
 from .sentencepiece_file import read_sentencepiece
 from .tekken import read_tekken
@@ -48,13 +47,13 @@ def _with_tokenizer_json(
     if bpe.is_byte_level(tokenizer):
         return bpe.from_json(tokenizer, override)
     model = tokenizer.section("model")  # whose type early files do not give
-    if model.get("type") == "Unigram" or holds_list(model, "vocab"):
+    if model.get("type") == "Unigram" or isinstance(model.get("vocab"), list):
         return unigram.from_json(tokenizer)
     if model.get("type") == "WordPiece" or model.get("max_input_chars_per_word"):
         return wordpiece.from_json(tokenizer, options)
     # SentencePiece's own model has the scores, which tokenizer.json only implies.
     if not quirks.keeps_merges and folder.find("tokenizer.model"):
-        return _from_model_file(folder, "tokenizer.model", options)
+        return _from_model_file(folder, "tokenizer.model", options, tokenizer)
     if model.flag("byte_fallback"):
         return sentencepiece.from_json(tokenizer, quirks.keeps_merges)
     return bpe.from_json(tokenizer, override)
@@ -78,10 +77,12 @@ def _from_older_files(
     )
 
 
-def _from_model_file(folder: Folder, name: str, options: Settings) -> Vocabulary:
+def _from_model_file(
+    folder: Folder, name: str, options: Settings, tokenizer: Settings | None = None
+) -> Vocabulary:
     model = read_sentencepiece(folder.open(name))
     if not model.is_unigram:
-        return sentencepiece.from_model(model)
+        return sentencepiece.from_model(model, tokenizer)
     if name == "spiece.model":
         return unigram.from_t5_model(model, options)
     if name == "sentencepiece.bpe.model":

@@ -2,9 +2,8 @@
 
 from ..errors import BadValueError, printable
 from ..parsing.settings import Settings, shown
-from ..remarks import warn
 from .sentencepiece_file import SentencePieceModel
-from .tokenizer_json import bpe_tokens, read_merges, steps
+from .tokenizer_json import APPLY_IT_YOURSELF, bpe_tokens, read_merges, steps
 from .vocabulary import SPACE_MARK, Algorithm, TokenType, Vocabulary, string_array
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
@@ -31,17 +30,20 @@ class _ModelVocabulary(Vocabulary):
                     taken.add(text)
 
 
-def from_model(model: SentencePieceModel) -> Vocabulary:
+def from_model(model: SentencePieceModel, tokenizer: Settings | None) -> Vocabulary:
+    """`tokenizer` is tokenizer.json, whose normalizer is the one that transformers applies."""
     vocabulary = _ModelVocabulary(
         model.origin, Algorithm.SENTENCEPIECE, model.texts, model.types, model.scores
     )
     vocabulary.adds_space, vocabulary.special_tokens = model.adds_space, _USUAL_SPECIAL_TOKENS
     _require_byte_tokens(vocabulary)
     if model.trims_spaces or model.character_map:
-        warn(
-            f"{printable(model.origin)} normalizes text and llama.cpp does not, so some tokens "
-            "differ."
-        )
+        if tokenizer is None:
+            raise BadValueError(
+                f"{printable(model.origin)} normalizes text, which llama.cpp cannot do for BPE, so "
+                "it would give other tokens. Add the model's tokenizer.json, if that does not."
+            )
+        vocabulary.adds_space = _adds_space(tokenizer)  # which refuses any other step
     return vocabulary
 
 
@@ -96,7 +98,8 @@ def _adds_space(tokenizer: Settings) -> bool:
         elif not (marks_spaces and step.get("type") == "Split" and step.get("pattern") == _SPACE):
             # Gemma splits at spaces when none is left.
             raise tokenizer.error(
-                f"llama.cpp has nothing like the step {shown(step.values)} for SentencePiece"
+                f"llama.cpp has nothing like the step {shown(step.values)} for SentencePiece. "
+                f"{APPLY_IT_YOURSELF}"
             )
     return adds_space
 

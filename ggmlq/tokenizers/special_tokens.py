@@ -1,5 +1,6 @@
 """The tokens that have a role, such as beginning or ending a text."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from ..containers.folder import Folder
 from ..errors import BadValueError, option, printable, quoted
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings
-from ..remarks import object_to, warn
+from ..remarks import warn
 from .framing import read_framing
 from .quirks import Framing, TokenizerQuirks
 from .tokenizer_json import steps
@@ -17,6 +18,7 @@ from .vocabulary import Algorithm, TokenType, Vocabulary, token_text
 _KEY_NAMES = {"unk": "unknown", "pad": "padding", "sep": "seperator"}
 _ROLES = ("bos", "eos", "unk", "pad")
 _MASKING = (Algorithm.WORDPIECE, Algorithm.UNIGRAM, Algorithm.SENTENCEPIECE_MERGES)
+_END_OF_TEXT = re.compile(r"\W*(/s|eos|eod|end|end.?of.?(text|sentence))\W*", re.I)
 # What llama.cpp assumes where the file is silent.
 _ASSUMED = {
     Algorithm.BYTE_LEVEL: {"eos": 11},
@@ -30,13 +32,13 @@ class SpecialTokens:
     added: dict[str, bool] = field(default_factory=dict)  # to every text, by role
     stops: list[int] = field(default_factory=list)  # besides "eos"
 
+    def needed(self) -> set[int | None]:
+        """Return the tokens that begin or end a text."""
+        roles = ("bos", "eos", "eot", "eom", *(role for role in self.added if self.added[role]))
+        return {*map(self.numbers.get, roles), *self.stops}
+
     def drop_from(self, count: int) -> None:
-        for role, number in list(self.numbers.items()):
-            if number >= count:
-                del self.numbers[role]
-                if role in self.added:
-                    self.added[role] = False
-        self.stops = [number for number in self.stops if number < count]
+        self.numbers = {role: number for role, number in self.numbers.items() if number < count}
 
     def keys(self) -> dict[str, Value]:
         keys = {}
@@ -157,15 +159,31 @@ class SpecialTokenFinder:
                 )
 
 
-def object_to_assumed_numbers(special: SpecialTokens, vocabulary: Vocabulary) -> None:
-    """GGUF cannot say that there is no such token."""
+def refuse_assumed_numbers(special: SpecialTokens, vocabulary: Vocabulary, count: int) -> None:
+    """GGUF cannot say that there is no such token, so a missing EOS needs a stand-in."""
     texts = vocabulary.texts
     for role, number in _ASSUMED.get(vocabulary.algorithm, {}).items():
-        is_used = role == "eos" or special.added.get(role, False)
+        is_added = special.added.get(role, False)
         text = texts[number] if number < len(texts) else None
         is_harmless = text in (None, vocabulary.special_tokens.get(role))
-        if is_used and role not in special.numbers and not is_harmless:
-            object_to(
-                f"The tokenizer has no {role}_token, so llama.cpp will take token {number}, "
-                f"{quoted(text)}, for it. Name one in tokenizer_config.json."
+        if role in special.numbers or is_harmless or not (is_added or role == "eos"):
+            continue
+        stand_in = None if is_added else _eos_stand_in(special, vocabulary, count)
+        if stand_in is None:
+            raise BadValueError(
+                f"{printable(vocabulary.origin)} has no {role}_token, so llama.cpp would take "
+                f"token {number}, {quoted(text)}, for it. Name one in tokenizer_config.json."
             )
+        special.numbers[role] = stand_in
+
+
+def _eos_stand_in(special: SpecialTokens, vocabulary: Vocabulary, count: int) -> int | None:
+    """Return a control token that is named as an end, or else one that a text never holds."""
+    texts = vocabulary.texts + [None] * (count - len(vocabulary.texts))
+    controls = sorted(n for n, kind in vocabulary.types.items() if kind == TokenType.CONTROL)
+    ends = [number for number in controls if _END_OF_TEXT.fullmatch(str(texts[number]))]
+    fillers = [texts.index(None)] if None in texts else []
+    idle = [
+        special.numbers[role] for role in ("pad", "bos") if special.numbers.get(role) in controls
+    ]
+    return next(iter(ends + fillers + idle), None)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from ..containers.folder import Folder
 from ..parsing.settings import Settings, shown
 from .bpe import byte_letters
-from .large_json import batches, read_large_json
 from .pre_tokenizers import SPLIT_PATTERNS, override_hint
 from .quirks import Framing
 from .vocabulary import MAX_TOKENS, Algorithm, TokenType, Vocabulary, string_array
@@ -22,7 +21,7 @@ _MAX_TOKEN_BYTES = 1024  # finding a token's merges takes time with the square o
 
 def read_tekken(folder: Folder, override: str | None) -> Vocabulary:
     """The special tokens come first, and then as many ranked ones as the size allows."""
-    tekken = read_large_json(folder, "tekken.json")
+    tekken = folder.settings("tekken.json")
     config = tekken.section("config")
     special = _special_tokens(tekken, config)
     size = config.count("default_vocab_size", least=len(special), most=MAX_TOKENS)
@@ -60,19 +59,18 @@ def _special_tokens(tekken: Settings, config: Settings) -> list[str]:
 def _ranked_tokens(tekken: Settings, count: int) -> list[str]:
     letters = byte_letters()
     tokens: list[str] = []
-    for batch in batches(tekken, "vocab", list):
-        for entry in batch[: count - len(tokens)]:
-            try:
-                data = b64decode(entry["token_bytes"], validate=True)
-                valid = entry["rank"] == len(tokens) and len(data) <= _MAX_TOKEN_BYTES
-            except (TypeError, KeyError, ValueError):
-                valid = False
-            if not valid:
-                raise tekken.error(
-                    f"vocab[{len(tokens)}] must have that rank, and token_bytes of at most "
-                    f"{_MAX_TOKEN_BYTES} bytes in base64, not {shown(entry)}"
-                )
-            tokens.append(data.decode("latin-1").translate(letters))
+    for entry in tekken.typed("vocab", list)[:count]:
+        try:
+            data = b64decode(entry["token_bytes"], validate=True)
+            valid = entry["rank"] == len(tokens) and len(data) <= _MAX_TOKEN_BYTES
+        except (TypeError, KeyError, ValueError):
+            valid = False
+        if not valid:
+            raise tekken.error(
+                f"vocab[{len(tokens)}] must have that rank, and token_bytes of at most "
+                f"{_MAX_TOKEN_BYTES} bytes in base64, not {shown(entry)}"
+            )
+        tokens.append(data.decode("latin-1").translate(letters))
     return tokens
 
 

@@ -6,14 +6,15 @@ from ..containers.folder import Folder
 from ..errors import BadValueError, printable, quoted
 from ..model.metadata import Kind, Value
 from ..parsing.settings import Settings
-from ..remarks import note, warn
+from ..remarks import warn
 from .added_tokens import add_tokens, strips_spaces_as_phi_3
 from .chat_templates import read_chat_templates, template_keys
-from .large_json import read_large_json
+from .mistral_template import mistral_template
 from .quirks import TokenizerQuirks
 from .reading import read_vocabulary
-from .special_tokens import SpecialTokenFinder, object_to_assumed_numbers
-from .stop_tokens import give_stops_roles, listed_stops, suppressed_tokens
+from .special_tokens import SpecialTokenFinder, refuse_assumed_numbers
+from .stop_tokens import give_stops_roles, listed_stops, stop_strings, suppressed_tokens
+from .tokenizer_json import steps
 from .vocabulary import MAX_TOKENS, Algorithm, TokenType, Vocabulary, string_array
 
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -32,12 +33,13 @@ class Tokenizer:
         pre_tokenizer: str | None,
     ) -> None:
         """`config` is config.json, and `generation` is generation_config.json."""
-        spec = read_large_json(folder, "tokenizer.json")
+        spec = folder.settings("tokenizer.json")
         options = folder.settings("tokenizer_config.json")
         vocabulary = read_vocabulary(folder, spec, options, quirks, pre_tokenizer)
         add_tokens(vocabulary, folder, spec, options)
         if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
             vocabulary.adds_space = options.flag("add_prefix_space", bool(vocabulary.adds_space))
+        _set_text_flags(vocabulary, spec, options)
         self._vocabulary = vocabulary
         numbers = _numbers_by_text(vocabulary)
         self._like_fillers = {text for text in numbers if text and text.startswith("[PAD")}
@@ -45,10 +47,12 @@ class Tokenizer:
         finder = SpecialTokenFinder(folder, vocabulary, numbers, spec, options)
         self._special = finder.find(config, quirks)
         self._special.stops += listed_stops(vocabulary, config, generation)
+        self._special.stops += stop_strings(vocabulary, numbers, generation)
         self._generation = generation
         self._templates = read_chat_templates(folder, options)
         if not any(self._templates.values()) and vocabulary.origin.endswith("tekken.json"):
-            note("tekken.json has no chat template; to chat, give llama.cpp --chat-template.")
+            tekken = folder.settings("tekken.json").section("config")
+            self._templates = {"default": mistral_template(tekken)}
         is_phi_3 = all(text in numbers for text in _PHI_3_TOKENS)
         self._strips_spaces = is_phi_3 and strips_spaces_as_phi_3(spec, options)
 
@@ -58,7 +62,7 @@ class Tokenizer:
         count = len(vocabulary.texts) if rows is None else rows
         self._drop_tokens_from(count)
         give_stops_roles(self._special, vocabulary)
-        object_to_assumed_numbers(self._special, vocabulary)
+        refuse_assumed_numbers(self._special, vocabulary, count)
         keys = self._token_keys(count) | self._special.keys()
         if vocabulary.adds_space is not None:
             keys["add_space_prefix"] = Value.of(Kind.BOOL, vocabulary.adds_space)
@@ -83,6 +87,12 @@ class Tokenizer:
             )
         if not surplus:
             return
+        if needed := sorted(self._special.needed() & set(surplus)):
+            raise BadValueError(
+                f"{printable(vocabulary.origin)}: {quoted(texts[needed[0]])} begins or ends a "
+                f"text, but its number is {needed[0]} and the embedding has {count} rows. Use the "
+                "model's own tokenizer, or save the model after resize_token_embeddings()."
+            )
         names = ", ".join(f"{quoted(texts[number])} ({number})" for number in surplus[:8])
         more = f" and {len(surplus) - 8} more" if len(surplus) > 8 else ""
         warn(
@@ -123,6 +133,15 @@ class Tokenizer:
         while text in self._like_fillers:
             text += "_"
         return text
+
+
+def _set_text_flags(vocabulary: Vocabulary, spec: Settings, options: Settings) -> None:
+    if any(step.get("type") == "NFC" for step in steps(spec, "normalizer")):
+        vocabulary.set_flag("normalizer.nfc", True)
+    # Unless told, llama.cpp takes the space out of " ." in what some BPE models write.
+    cleans = options.get("clean_up_tokenization_spaces")
+    if isinstance(cleans, bool) or vocabulary.algorithm is Algorithm.BYTE_LEVEL:
+        vocabulary.set_flag("clean_spaces", cleans is True)
 
 
 def _numbers_by_text(vocabulary: Vocabulary) -> dict[str | None, int]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ..parsing.settings import Settings
-from .large_json import batches
-from .vocabulary import Algorithm, Vocabulary, shared_numbers_error, tokens_by_number
+from .vocabulary import Algorithm, Vocabulary, tokens_by_number
+
+APPLY_IT_YOURSELF = "Remove it from that file, and apply it to each text before llama.cpp gets it"
 
 
 def steps(tokenizer: Settings, stage: str) -> list[Settings]:
@@ -18,12 +19,7 @@ def steps(tokenizer: Settings, stage: str) -> list[Settings]:
 
 def read_tokens(model: Settings, vocabulary: Vocabulary) -> None:
     """From `model.vocab`, where that is an object that gives each token its number."""
-    count = 0
-    for batch in batches(model, "vocab", dict):
-        vocabulary.put(tokens_by_number(Settings(batch, model.origin)).items())
-        count += len(batch)
-    if count != len(vocabulary.texts) - vocabulary.texts.count(None):
-        raise shared_numbers_error(model)
+    vocabulary.put(tokens_by_number(model.section("vocab")).items())
 
 
 def bpe_tokens(model: Settings, algorithm: Algorithm) -> Vocabulary:
@@ -39,8 +35,8 @@ def bpe_tokens(model: Settings, algorithm: Algorithm) -> Vocabulary:
 
 def read_merges(model: Settings) -> Iterator[str]:
     """Each merge is its two tokens with a space between them."""
-    for batch in batches(model, "merges", list):
-        try:  # newer files store pairs
-            yield from [merge if type(merge) is str else " ".join(merge) for merge in batch]
-        except TypeError:
-            raise model.wrong("merges", "a list of pairs of tokens") from None
+    merges = model.typed("merges", list)
+    try:  # newer files store pairs
+        yield from (merge if type(merge) is str else " ".join(merge) for merge in merges)
+    except TypeError:
+        raise model.wrong("merges", "a list of pairs of tokens") from None

@@ -5,28 +5,26 @@ from base64 import b64decode
 from ..errors import BadValueError, printable
 from ..model.metadata import ARRAY_HEAD, Kind, Value
 from ..parsing.settings import Settings, is_number, shown
-from ..remarks import warn
-from .large_json import batches
 from .quirks import Framing
 from .sentencepiece import metaspace_adds_space
 from .sentencepiece_file import SentencePieceModel
-from .tokenizer_json import steps
+from .tokenizer_json import APPLY_IT_YOURSELF, steps
 from .vocabulary import SPACE_MARK, Algorithm, TokenType, Vocabulary
 
 _USUAL_SPECIAL_TOKENS = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
+_ONE_SPACE = ({"String": " "}, {"Regex": " "})
 _SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": r"\s+"})
 
 
 def from_json(tokenizer: Settings) -> Vocabulary:
     model = tokenizer.section("model")
     pieces = SentencePieceModel(tokenizer.origin, adds_space=False, trims_spaces=False)
-    for batch in batches(model, "vocab", list):
-        for entry in batch:
-            is_pair = type(entry) is list and len(entry) == 2
-            if not (is_pair and type(entry[0]) is str and is_number(entry[1])):
-                raise model.error(f"each token must be a text and a score, not {shown(entry)}")
-            pieces.texts.append(entry[0])
-            pieces.scores.append(entry[1])
+    for entry in model.typed("vocab", list):
+        is_pair = type(entry) is list and len(entry) == 2
+        if not (is_pair and type(entry[0]) is str and is_number(entry[1])):
+            raise model.error(f"each token must be a text and a score, not {shown(entry)}")
+        pieces.texts.append(entry[0])
+        pieces.scores.append(entry[1])
     pieces.types[model.count("unk_id", least=0, most=len(pieces.texts) - 1)] = TokenType.UNKNOWN
     if model.flag("byte_fallback"):
         raise _byte_tokens_error(pieces)
@@ -46,6 +44,7 @@ def from_json(tokenizer: Settings) -> Vocabulary:
 
 def _follow_normalizer(step: Settings, pieces: SentencePieceModel) -> None:
     replacement = step.get("content") if step.get("type") == "Replace" else None
+    marks_spaces = replacement == SPACE_MARK and step.get("pattern") in _ONE_SPACE
     if step.get("type") == "Precompiled":
         try:
             pieces.character_map = b64decode(step.typed("precompiled_charsmap", str, ""))
@@ -55,10 +54,10 @@ def _follow_normalizer(step: Settings, pieces: SentencePieceModel) -> None:
         pieces.trims_spaces = True
     elif step.get("prepend") == SPACE_MARK:
         pieces.adds_space = True
-    elif step.get("type") != "Strip" and replacement != SPACE_MARK:
-        warn(
-            f"{printable(step.origin)}: llama.cpp does not apply the normalizer "
-            f"{shown(step.values)}, so text that it would change gets other tokens."
+    elif step.get("type") not in ("Strip", "NFC") and not marks_spaces:
+        raise step.error(
+            f"llama.cpp does not apply the normalizer {shown(step.values)}, so it would give other "
+            f"tokens. {APPLY_IT_YOURSELF}"
         )
 
 

@@ -83,12 +83,8 @@ def tokens_by_number(vocab: Settings) -> dict[int, str]:
     valid = set(map(type, numbers)) == {int} and min(numbers) >= 0
     texts = dict(zip(numbers, vocab.values, strict=True)) if valid else {}
     if not valid or len(texts) != len(numbers):
-        raise shared_numbers_error(vocab)
+        raise vocab.error("the vocabulary must give each token a number of its own")
     return texts
-
-
-def shared_numbers_error(vocab: Settings) -> BadValueError:
-    return vocab.error("the vocabulary must give each token a number of its own")
 
 
 def token_text(token: object) -> str | None:

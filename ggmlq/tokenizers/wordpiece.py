@@ -1,5 +1,6 @@
 """BERT's WordPiece, from tokenizer.json or from vocab.txt."""
 
+import re
 from dataclasses import dataclass
 
 from ..containers.folder import Folder
@@ -7,8 +8,10 @@ from ..errors import printable
 from ..parsing.settings import Settings, shown
 from ..remarks import warn
 from .quirks import Framing
-from .tokenizer_json import read_tokens, steps
+from .tokenizer_json import APPLY_IT_YOURSELF, read_tokens, steps
 from .vocabulary import SPACE_MARK, Algorithm, TokenType, Vocabulary, token_text
+
+_CHINESE = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 
 
 @dataclass
@@ -50,17 +53,22 @@ def from_json(tokenizer: Settings, options: Settings) -> Vocabulary:
             f"llama.cpp splits words only as BERT does, not by {shown(splitters)}"
         )
     lowercase = strips_accents = False
-    for step in steps(tokenizer, "normalizer"):
-        kind = step.get("type")
+    kinds = [step.get("type") for step in steps(tokenizer, "normalizer")]
+    for step, kind in zip(steps(tokenizer, "normalizer"), kinds, strict=True):
         if kind == "BertNormalizer":
             lowercase = step.flag("lowercase", True)
             strips_accents = step.flag("strip_accents", lowercase)
-            _warn_of_whole_chinese_words(step, "handle_chinese_chars")
-        elif kind in ("Lowercase", "StripAccents", "NFD", "NFC"):
+            _refuse_whole_chinese_words(vocabulary, step, "handle_chinese_chars")
+        elif kind in ("Lowercase", "StripAccents", "NFC") or (
+            kind == "NFD" and "StripAccents" in kinds
+        ):
             lowercase |= kind == "Lowercase"
             strips_accents |= kind == "StripAccents"
         else:
-            raise step.error(f"llama.cpp has nothing like the normalizer {shown(step.values)}")
+            raise step.error(
+                f"llama.cpp has nothing like the normalizer {shown(step.values)}. "
+                f"{APPLY_IT_YOURSELF}"
+            )
     _set_normalizing(vocabulary, lowercase, strips_accents)
     return vocabulary
 
@@ -74,7 +82,7 @@ def from_vocab_txt(folder: Folder, options: Settings) -> Vocabulary:
     numbers = {text: number for number, text in enumerate(lines)}  # a repeat takes the later one
     vocabulary.put((number, text) for text, number in numbers.items())
     lowercase = options.flag("do_lower_case", True)
-    _warn_of_whole_chinese_words(options, "tokenize_chinese_chars")
+    _refuse_whole_chinese_words(vocabulary, options, "tokenize_chinese_chars")
     _set_normalizing(vocabulary, lowercase, options.flag("strip_accents", lowercase))
     return vocabulary
 
@@ -99,9 +107,10 @@ def _set_normalizing(vocabulary: _WordPieces, lowercase: bool, strips_accents: b
         )
 
 
-def _warn_of_whole_chinese_words(settings: Settings, key: str) -> None:
-    if not settings.flag(key, True):
-        warn(
-            f"{printable(settings.origin)}: {settings.name(key)} is false, but llama.cpp makes a "
-            "word of every Chinese character, so such text gets other tokens."
+def _refuse_whole_chinese_words(vocabulary: Vocabulary, settings: Settings, key: str) -> None:
+    """A model that has no Chinese character reads such text as unknown either way."""
+    if not settings.flag(key, True) and any(map(_CHINESE.search, filter(None, vocabulary.texts))):
+        raise settings.error(
+            f"{settings.name(key)} is false, but llama.cpp makes a word of every Chinese "
+            "character, so it would give other tokens. If your texts have none, set it to true"
         )

@@ -6,8 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from ggmlq.model.naming import parts_of
-from ggmlq.sources.description import _for_tokenizer
+from ggmlq.model.naming import name_for_tokenizer, parts_of
 from testkit.cache import download
 from testkit.checkpoints import adapter, checkpoint, edit_json, random_tensors, write_json
 from testkit.oracles import random_model
@@ -114,9 +113,9 @@ def test_the_parts_of_a_name(name, weights, parts):
 
 
 def test_only_phi_3s_tokenizer_gets_its_name():
-    assert _for_tokenizer("Phi 3.5 Mini", True) == "Phi-3.5 Mini"
-    assert _for_tokenizer("Pirate", True) == "Pirate (Phi-3)"
-    assert _for_tokenizer("Phi3 Distilled Qwen", False) == "Phi 3 Distilled Qwen"
+    assert name_for_tokenizer("Phi 3.5 Mini", True) == "Phi-3.5 Mini"
+    assert name_for_tokenizer("Pirate", True) == "Pirate (Phi-3)"
+    assert name_for_tokenizer("Phi3 Distilled Qwen", False) == "Phi 3 Distilled Qwen"
 
 
 def test_a_lone_file_is_not_described_by_its_neighbours(published, out):
@@ -144,11 +143,37 @@ def test_a_card_never_stops_a_conversion(card, words, license, published, out):
     assert warned(report, "README.md", words or "") == bool(words)
 
 
-def test_sampling_settings_that_are_lost_are_named(published, out):
-    edit_json(published / "generation_config.json", top_k="many", typical_p=0.9, num_beams=1)
-    report = ggmlq.quantize_file(published, out, "f16")
-    assert warned(report, "top_k", '"many"') and warned(report, "cannot hold typical_p = 0.9;")
-    assert "sampling.top_k" not in general(out) and general(out)["sampling.temp"] == 0.25
+def test_sampling_settings_that_are_lost_are_named_and_damaged_ones_refused(published, out):
+    edit_json(published / "generation_config.json", typical_p=0.9, num_beams=1)
+    report = ggmlq.quantize_file(published, out, "f16", dry_run=True)
+    assert warned(report, "cannot hold typical_p = 0.9;")
+    edit_json(published / "generation_config.json", top_k="many")
+    with pytest.raises(ggmlq.GgmlqError, match='top_k must be an integer, not "many"'):
+        ggmlq.quantize_file(published, out, "f16")
+    assert general(published)["license"] == "other"  # it can still be inspected
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/home/anne/base", "/home/anne lee/base", "C:\\Users\\anne\\base", "~anne/base",
+        "./anne/base", "../anne/base", "runs/anne/base", "file:///home/anne/base", "anne/base",
+        "anne/base.jsonl", "anne/checkpoint-500", "outputs/base", "data/base",
+    ],
+)  # fmt: skip
+def test_a_cards_local_path_is_neither_stored_nor_made_an_address(path, published, out):
+    (published.parent / "anne" / "base").mkdir(parents=True)
+    (published / "README.md").write_text(
+        f"---\nbase_model: {path}\ndatasets: [{path}]\nmodel_name: {path}\n"
+        "description: Tuned from /home/anne/base, see https://example.org/a/b\n"
+        f"tags:\n- base_model:adapter:{path}\n- {path}\n"
+        "- base_model:org/name\n- doi:10.1/hf/2\n---\n"
+    )
+    ggmlq.quantize_file(published, out, "f16")
+    keys = general(out)
+    assert keys["tags"] == ["base_model:org/name", "doi:10.1/hf/2"]
+    assert keys["description"] == "Tuned from base, see https://example.org/a/b"
+    assert "anne" not in str(keys).lower() and "huggingface" not in str(keys)
 
 
 def test_merged_adapters_are_listed_in_order(llama, tmp_path, out):

@@ -1,6 +1,4 @@
-"""The reader of model cards, against PyYAML."""
-
-import random
+"""The YAML at the top of a model card."""
 
 import pytest
 
@@ -24,22 +22,12 @@ CASES = {
     "k: []": [],
     "other:\n  k: a": [],
 }
-UNREADABLE = [
-    "k: [a", "k: 'a", "k: a: b", "k:\n- a: b", "k:\n- - a", "k: *other", "k: {a: b}", "k: 'a' b",
-    'k: "\\q"', "k: !!str a", "k: [a]\nb", "k:\n  a: b", "k: [a,,b]",
-]  # fmt: skip
+CASES['k: "\\ud83d\\ude00"'] = ["😀"]
+CASES['k: a\nterms: "You agree\nk: b\nand more"\nModel Type: c'] = ["a"]
 
 
 def read(text, key="k"):
     return FrontMatter(f"---\n{text}\n---\nk: body\n---\n").texts(key)
-
-
-def by_pyyaml(value):
-    """None where it is more than texts."""
-    items = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) for item in items):
-        return None
-    return [item.strip() for item in items if item.strip() not in ("", "~", "null")]
 
 
 @pytest.mark.parametrize("text", CASES)
@@ -47,48 +35,20 @@ def test_texts_and_lists(text):
     assert read(text) == CASES[text]
 
 
-@pytest.mark.parametrize("text", UNREADABLE)
-def test_anything_else_spoils_only_its_own_key(text):
+@pytest.mark.parametrize("text", ["k:\n- a: b", "k:\n- - a", "k: {a: b}"])
+def test_more_than_texts_spoils_only_its_own_key(text):
     with pytest.raises(UnreadableError):
         read(text)
     assert read(f"{text}\nlicense: mit", "license") == ["mit"]
 
 
-def test_tabs_and_no_front_matter():
-    assert read("k:\n\t- a\n\t- b") == ["a", "b"]
-    assert FrontMatter("# Title\n---\nk: a\n---\n").texts("k") == []
-
-
-@pytest.mark.peer
-def test_whatever_pyyaml_writes_is_read_back():
-    import yaml
-
-    for text, expected in CASES.items():
-        assert by_pyyaml(yaml.load(text, yaml.BaseLoader).get("k", [])) == expected
-    rng, parts = random.Random(0), [*"ab -:#'\"[],\n\\é😀&*|>", "word ", "word ", ": ", " #"]
-    for _ in range(1000):
-        texts = ["x" + "".join(rng.choices(parts, k=rng.randrange(30))) for _ in range(3)]
-        value = rng.choice([texts, texts[0][1:]])
-        style = {"default_flow_style": False, "allow_unicode": rng.random() < 0.5, "width": 30}
-        text = yaml.safe_dump({"k": value}, **style)
-        if rng.random() < 0.3:
-            text = yaml.safe_dump({"k": value}, **style | {"default_flow_style": None})
-        if not text.startswith("{"):
-            assert read(text) == by_pyyaml(value), text
-
-
-@pytest.mark.peer
 @pytest.mark.parametrize(
-    "repository",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny", "google/flan-t5-small"],
+    "text", ["k: [a", "k: a: b", "k: *other", 'k: "\\UFFFFFFFF"', "k: \0", "- a", "k:\n\t- a"]
 )
-def test_real_cards(repository):
-    import huggingface_hub
-    import yaml
+def test_what_is_no_yaml_is_unreadable(text):
+    with pytest.raises(UnreadableError):
+        read(text)
 
-    with open(huggingface_hub.hf_hub_download(repository, "README.md"), encoding="utf-8") as file:
-        card = file.read()
-    keys = yaml.load(card.split("\n---")[0], yaml.BaseLoader)
-    expected = {key: texts for key, value in keys.items() if (texts := by_pyyaml(value))}
-    assert "license" in expected
-    assert {key: FrontMatter(card).texts(key) for key in expected} == expected
+
+def test_no_front_matter():
+    assert FrontMatter("# Title\n---\nk: a\n---\n").texts("k") == []

@@ -71,7 +71,7 @@ def test_opt_loses_no_more_to_quantizing_than_rounding_its_own_weights_does(targ
     assert error < (2 if target == "q8_0" else 1.3) * logit_error(out, model) + 1e-3
 
 
-@pytest.mark.parametrize("name", ["gpt-2", *SPLIT_PATTERNS])
+@pytest.mark.parametrize("name", ["gpt-2", *sorted(SPLIT_PATTERNS.keys() - {"tekken-num3"})])
 def test_byte_level_tokens(name, llama, out):
     from tokenizers.processors import TemplateProcessing
 

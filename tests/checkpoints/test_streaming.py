@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import pytest
 
 import ggmlq
 from ggmlq.measuring import child
-from ggmlq.sources import hub_retries
 from testkit.builders import transformer, write_shards
 from testkit.checkpoints import checkpoint, shard
 from testkit.hub_server import COMMIT, serving
@@ -44,7 +44,8 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", "hf_made_up")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         server.waits = []
-        monkeypatch.setattr(hub_retries, "_sleep", server.waits.append)
+        clock = SimpleNamespace(**vars(time) | {"sleep": server.waits.append})
+        monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
         yield server
 
 
@@ -70,6 +71,9 @@ def test_the_storage_gets_no_login_and_its_address_is_renewed(hub, folder, out):
         ggmlq.quantize_file("hf://o/n", out, "q8_0", stream=True)
     assert hub.storage.logins == {None} and hub.logins == {"Bearer hf_made_up"}
     assert hub.storage.faults_made["expire"] == 1
+    resolves = [span for name, span in hub.resolves if name.endswith(".safetensors")]
+    most = len(list(folder.glob("*.safetensors"))) + 2  # one more to pin the commit, one to renew
+    assert set(resolves) == {None} and len(resolves) <= most < len(hub.storage.resolves)
 
 
 def test_a_lasting_failure_is_resumed_unless_the_commit_has_changed(hub, out):
@@ -87,23 +91,25 @@ def test_a_lasting_failure_is_resumed_unless_the_commit_has_changed(hub, out):
         hub.waits.clear()
         with pytest.raises(ggmlq.GgmlqError, match=r"could not be fetched.*503"):
             run()
-        assert hub.waits == list(hub_retries.PATIENTLY)
+        assert hub.waits
         hub.faults, hub.commit = iter(()), commit
         report = run()
         assert ("Resumed" in " ".join(report.notices)) == (commit == COMMIT)
         assert warned(report, "source has changed") == (commit != COMMIT)
 
 
-@pytest.mark.parametrize("headers", [{"Retry-After": "7"}, {"RateLimit": '"resolvers";r=0;t=7'}])
-def test_it_waits_as_long_as_the_hub_asks(hub, headers):
-    def request():
-        if not hub.waits:
-            error = OSError()
-            error.response = SimpleNamespace(status_code=429, headers=headers)
-            raise error
-
-    hub_retries.retried(request, hub_retries.BRIEFLY)
-    assert hub.waits == [7]
+def test_an_outage_is_bridged_only_by_a_cache_that_knows_every_file(hub, folder, tmp_path):
+    (folder / "chat_template.jinja").write_text("template")
+    online = metadata_of("hf://o/n")
+    hub.is_down = True
+    assert metadata_of("hf://o/n") == online and online["tokenizer.chat_template"] == "template"
+    cache = tmp_path / "cache" / "models--o--n"
+    (cache / "snapshots" / COMMIT / "chat_template.jinja").unlink()
+    with pytest.raises(ggmlq.GgmlqError, match=r"chat_template\.jinja could not be fetched"):
+        ggmlq.quantize_file("hf://o/n", tmp_path / "out.gguf", "q8_0")
+    next(cache.glob(".ggmlq-files-*")).unlink()
+    with pytest.raises(ggmlq.GgmlqError, match=r"could not be fetched.*give its path"):
+        ggmlq.quantize_file("hf://o/n", tmp_path / "out.gguf", "q8_0")
 
 
 def test_a_release_calibrates_on_a_copy_that_it_removes(hub, folder, tmp_path, monkeypatch):

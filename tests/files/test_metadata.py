@@ -80,6 +80,8 @@ def test_null_removes_and_override_kv_wins():
     [
         ({"general.version": 2}, "takes a string"),
         ({"general.name": ["a"]}, "one value"),
+        ({"llama.rope.freq_base": [1.0]}, "one value"),
+        ({"llama.context_length": [4096]}, "one value"),
         ({"general.sampling.top_k": 0.5}, "whole number"),
         ({"general.sampling.temp": float("nan")}, "takes a number"),
         ({"general.base_model.count": -1}, "U32"),
@@ -95,10 +97,74 @@ def test_bad_values_are_refused(edits, words):
         ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", metadata=edits)
 
 
+@pytest.mark.parametrize("keyword", ["metadata", "override_kv"])
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("general.sampling.temperature", "general.sampling.temp"),
+        ("general.licence", "general.license"),
+        ("genral.name", "general.name"),
+        ("context_length", "llama.context_length"),
+        ("llama.context_lenght", "llama.context_length"),
+        ("qwen2.rope.freq_base", "llama.rope.freq_base"),
+        ("tokenizer.ggml.pad_token_id", "tokenizer.ggml.padding_token_id"),
+        ("tokenizer.ggml.chat_template", "tokenizer.chat_template"),
+    ],
+)
+def test_a_misspelt_key_is_refused(key, meant, keyword):
+    with refused(keyword, key, meant):
+        ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", **{keyword: {key: 1}})
+
+
+def test_keys_that_only_resemble_known_ones_are_set():
+    edits = {"llama.rope.freq_base_swa": 0.5, "tokenizer.chat_template.rag": "a", "general.x": 1}
+    edits["llama.attention.head_count_kv"] = [1, 2]
+    ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", metadata=edits)
+    assert edits.items() <= metadata_of("out.gguf").items()
+
+
+def test_an_override_of_a_type_that_llama_cpp_refuses():
+    with refused("llama.context_length", "whole number"):
+        ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", override_kv="llama.context_length=str:4")
+
+
+def test_more_keys_than_can_be_read_are_refused(monkeypatch):
+    monkeypatch.setattr("ggmlq.planning.metadata.MAX_KEYS", 20)
+    with refused("metadata keys", "limit"):
+        ggmlq.quantize_file(
+            "in.gguf", "out.gguf", "q8_0", metadata={f"x.k{n}": n for n in range(20)}
+        )
+
+
+@pytest.mark.parametrize(
+    ("old", "options", "written"),
+    [
+        ("Old", {"metadata": {"general.name": "My Phi-3"}}, "My Phi 3"),
+        ("Phi3", {"metadata": {"general.name": "Mine"}}, "Mine (Phi-3)"),
+        ("Phi3", {"metadata": {"general.name": None}}, "Phi-3"),
+        ("Phi3", {"override_kv": "general.name=str:Mine"}, "Mine (Phi-3)"),
+    ],
+)
+def test_a_new_name_leaves_the_tokens_as_they_are(old, options, written):
+    write_gguf("in.gguf", {"a.weight": weights(2, 32)}, KEYS | {"general.name": old})
+    assert warned(ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", **options), "tokenizes")
+    assert metadata_of("out.gguf")["general.name"] == written
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [("/home/anne/base", "base"), ("D:\\anne\\phi3\\out", "out (Phi-3)"), ("org/base", "org/base")],
+)
+def test_a_gguf_sources_own_paths_are_cut(name, written):
+    keys = {"general.name": name, "general.tags": ["base_model:adapter:/home/anne/base", "lora"]}
+    write_gguf("in.gguf", {"a.weight": weights(2, 32)}, KEYS | keys)
+    ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0")
+    stored = metadata_of("out.gguf")
+    assert (stored["general.name"], stored["general.tags"]) == (written, ["lora"])
+
+
 def test_slips():
-    edits = {"general.sampling.temperature": 0.5, "general.name": "My Phi-3"}
-    report = ggmlq.quantize_file("in.gguf", "out.gguf", "q8_0", metadata=edits)
-    assert warned(report, "Closest: general.sampling.temp") and warned(report, "tokenizes")
+    edits = {"general.name": "Mine"}
     Path("keys.json").write_text("{}")
     with refused("same file"):
         ggmlq.quantize_file("in.gguf", "keys.json", "q8_0", metadata="keys.json")

@@ -1,18 +1,14 @@
-"""Each kind of tokenizer file: what is written, what is refused, and what memory it takes."""
+"""Each kind of tokenizer file: what is written, and what is refused."""
 
 import copy
 import json
 import random
-import tracemalloc
 
 import pytest
 
 import ggmlq
-from ggmlq.containers.folder import Folder
-from ggmlq.containers.input_file import InputFiles
-from ggmlq.tokenizers import large_json
 from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
-from testkit.checkpoints import BYTE_LEVEL, write_json
+from testkit.checkpoints import write_json
 from testkit.vocabularies import (
     BYTE_PIECES,
     added_token,
@@ -85,8 +81,8 @@ def test_unigram_from_tokenizer_json(folder):
     assert (keys["model"], keys["scores"]) == ("t5", [0, 0, -1.5, 0])
     assert (keys["token_type"], keys["unknown_token_id"]) == ([3, 2, 1, 5], 1)
     assert keys["precompiled_charsmap"] == [0] * 5 and keys["add_eos_token"]
-    write_json(folder / "tokenizer.json", UNIGRAM | {"normalizer": {"type": "NFKC"}})
-    assert "does not apply the normalizer" in vocabulary_file(folder, 4)[2][0]
+    write_json(folder / "tokenizer.json", UNIGRAM | {"normalizer": {"type": "NFC"}})
+    assert vocabulary_file(folder, 4)[1]["normalizer.nfc"] and "normalizer.nfc" not in keys
 
 
 def test_xlm_roberta_moves_every_piece_up(folder):
@@ -132,41 +128,94 @@ def test_no_value_causes_a_traceback(name, document, folder):
             assert len(set(tokens)) == 32
 
 
-@pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("part", [50, 333, 4000])
-def test_a_file_read_in_parts_equals_the_whole(indent, part, folder, monkeypatch):
-    monkeypatch.setattr(large_json, "_PART_CHARACTERS", part)
-    monkeypatch.setattr(large_json, "_STREAMED_SIZES", range(1 << 30))
-    chance = random.Random(part)
-    words = ["".join(chance.choices('ab],}"\\: 🙂', k=chance.randrange(5))) for _ in range(900)]
-    vocab = {word: number for number, word in enumerate(words)}
-    merges = [chance.sample(words, 2) for _ in range(900)]
-    document = {"n": 123456, "model": {"vocab": vocab, "merges": merges, "last": 1.5}, "z": [1]}
-    (folder / "t.json").write_text(json.dumps(document, indent=indent, ensure_ascii=False), "utf-8")
-    read = large_json.read_large_json(Folder(str(folder), InputFiles()), "t.json")
-    model = read.section("model")
-    merge_parts = list(large_json.batches(model, "merges", list))
-    assert len(merge_parts) > 1 and [pair for part in merge_parts for pair in part] == merges
-    vocab_parts = large_json.batches(model, "vocab", dict)
-    assert {word: n for part in vocab_parts for word, n in part.items()} == vocab
-    assert (read.get("n"), model.get("last"), read.get("z")) == (123456, 1.5, [1])
-
-
-def test_a_large_file_takes_little_memory_and_its_faults_are_explained(folder):
-    vocab = {f"🙂{number}": number for number in range(2000)}
-    merges = [[f"a{number}", "b"] for number in range(60_000)]
-    document = {"pre_tokenizer": BYTE_LEVEL, "model": {"vocab": vocab, "merges": merges}}
-    text = json.dumps(document, indent=2, ensure_ascii=False)
-    (folder / "tokenizer.json").write_text(text, "utf-8")
-    expected = vocabulary_file(folder, 2000)[0].read_bytes()
-    tracemalloc.start()
-    try:
-        large_json.read_large_json(Folder(str(folder), InputFiles()), "tokenizer.json")
-        assert tracemalloc.get_traced_memory()[1] < len(text)
-    finally:
-        tracemalloc.stop()
-    (folder / "tokenizer.json").write_text(text, "utf-16")
-    assert vocabulary_file(folder, 2000)[0].read_bytes() == expected
-    (folder / "tokenizer.json").write_text(text[:-50], "utf-8")
+def test_any_encoding_gives_the_same_file_and_a_cut_one_is_refused(folder):
+    text = json.dumps(WORDPIECE, ensure_ascii=False)
+    files = set()
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (folder / "tokenizer.json").write_text(text, encoding)
+        files.add(vocabulary_file(folder, 11)[0].read_bytes())
+    assert len(files) == 1
+    (folder / "tokenizer.json").write_text(text[:-5], "utf-8")
     with pytest.raises(ggmlq.GgmlqError, match="not valid JSON"):
-        vocabulary_file(folder, 2000)
+        vocabulary_file(folder, 11)
+
+
+@pytest.mark.parametrize(
+    ("document", "normalizer"),
+    [
+        (UNIGRAM, {"type": "NFKC"}),
+        (UNIGRAM, {"type": "Lowercase"}),
+        (UNIGRAM, {"type": "Replace", "pattern": {"String": "-"}, "content": "▁"}),
+        (WORDPIECE, {"type": "NFD"}),
+    ],
+)
+def test_a_normalizer_that_llama_cpp_lacks_is_refused(document, normalizer, folder):
+    write_json(folder / "tokenizer.json", document | {"normalizer": normalizer})
+    with pytest.raises(ggmlq.GgmlqError, match=f"{normalizer['type']}.*apply it to each text"):
+        vocabulary_file(folder, 11)
+
+
+def test_a_sentencepiece_model_that_normalizes_needs_a_tokenizer_json_that_does_not(folder):
+    model = sentencepiece_model([("<unk>", 2), ("<s>", 3), ("</s>", 3), *BYTE_PIECES])
+    (folder / "tokenizer.model").write_bytes(model[:-1] + b"\1")  # it trims spaces
+    with pytest.raises(ggmlq.GgmlqError, match="normalizes text"):
+        vocabulary_file(folder, 259)
+    write_json(folder / "tokenizer.json", {"normalizer": {"type": "Prepend", "prepend": "▁"}})
+    assert vocabulary_file(folder, 259)[1]["add_space_prefix"]
+    write_json(folder / "tokenizer.json", {"normalizer": {"type": "NFKC"}})
+    with pytest.raises(ggmlq.GgmlqError, match="NFKC"):
+        vocabulary_file(folder, 259)
+
+
+def test_whole_chinese_words_are_refused_where_the_model_knows_any(folder):
+    write_json(folder / "tokenizer_config.json", {"tokenize_chinese_chars": False})
+    (folder / "vocab.txt").write_text("\n".join(WORDS[:6]), "utf-8")
+    assert not vocabulary_file(folder, 7)[2]
+    (folder / "vocab.txt").write_text("\n".join([*WORDS[:6], "日本"]), "utf-8")
+    with pytest.raises(ggmlq.GgmlqError, match="tokenize_chinese_chars is false"):
+        vocabulary_file(folder, 7)
+
+
+CALL = {"id": "abcdefghi", "function": {"name": "f", "arguments": {"x": 1}}}
+CHAT = [
+    {"role": "system", "content": "S"},
+    {"role": "user", "content": "A"},
+    {"role": "assistant", "content": "B"},
+    {"role": "user", "content": [{"type": "text", "text": "C"}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": "R", "tool_call_id": "abcdefghi"},
+]
+SYSTEM, TOOLS = "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT]", "[AVAILABLE_TOOLS][1][/AVAILABLE_TOOLS]"
+FIRST, LAST = "[INST]A[/INST]B</s>", "[INST]C[/INST][TOOL_CALLS]"
+LISTED = '[{"name": "f", "arguments": {"x": 1}, "id": "abcdefghi"}]</s>[TOOL_RESULTS]'
+RENDERED = {
+    "v3": f"{FIRST}{TOOLS}[INST]S\n\nC[/INST][TOOL_CALLS]{LISTED}"
+    '{"content": "R", "call_id": "abcdefghi"}',
+    "v7": f"{SYSTEM}{FIRST}{TOOLS}{LAST}{LISTED}abcdefghi[TOOL_CONTENT]R",
+    "v11": f"{SYSTEM}{FIRST}{TOOLS}{LAST}"
+    'f[CALL_ID]abcdefghi[ARGS]{"x": 1}</s>[TOOL_RESULTS]abcdefghi[TOOL_CONTENT]R',
+    "v13": SYSTEM + TOOLS + FIRST + LAST + 'f[ARGS]{"x": 1}</s>[TOOL_RESULTS]R',
+}
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("version", RENDERED)
+def test_tekken_gets_the_chat_template_of_its_version(version, folder):
+    import jinja2
+
+    write_json(folder / "tekken.json", TEKKEN | {"config": TEKKEN["config"] | {"version": version}})
+    source = vocabulary_file(folder, 30)[1]["tokenizer.chat_template"]
+    text = jinja2.Template(source).render(
+        messages=CHAT, tools=[1], bos_token="<s>", eos_token="</s>"
+    )
+    assert text == f"<s>{RENDERED[version]}[/TOOL_RESULTS]"
+
+
+def test_a_later_tekken_needs_its_own_template(folder):
+    config = TEKKEN["config"] | {"version": "v99", "pattern": SPLIT_PATTERNS["tekken-num3"]}
+    write_json(folder / "tekken.json", TEKKEN | {"config": config})
+    with pytest.raises(ggmlq.GgmlqError, match=r"chat_template\.jinja"):
+        vocabulary_file(folder, 30)
+    (folder / "chat_template.jinja").write_text("own")
+    keys = vocabulary_file(folder, 30)[1]
+    assert (keys["pre"], keys["tokenizer.chat_template"]) == ("tekken-num3", "own")

@@ -3,7 +3,7 @@
 import pytest
 
 import ggmlq
-from testkit.checkpoints import BYTE_LEVEL, checkpoint, edit_json, write_json
+from testkit.checkpoints import BYTE_LEVEL, edit_json, write_json
 from testkit.vocabularies import (
     BYTE_PIECES,
     added_token,
@@ -29,13 +29,24 @@ def bpe(folder, *added, post_processor=BYTE_LEVEL, special=True, **options):
 
 
 def test_added_tokens_without_a_row_go_with_their_roles(folder):
-    framing = template("<new>", "$A")
-    bpe(folder, "<end>", "<pad>", "<new>", post_processor=framing, pad_token="<pad>")
-    write_json(folder / "generation_config.json", {"eos_token_id": [20, 22]})
+    bpe(folder, "<end>", "<pad>", "<new>", pad_token="<pad>")
     _, keys, [warning] = vocabulary_file(folder, 21)
     assert keys["tokens"][-2:] == ["t", "<end>"] and not keys["add_bos_token"]
     assert [key for key in keys if key.endswith("_id")] == ["eos_token_id"]
     assert "'<pad>' (21), '<new>' (22)" in warning
+
+
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        ({"eos_token": "<new>"}, {}),
+        ({"post_processor": template("<new>", "$A")}, {}),
+        ({}, {"eos_token_id": [20, 21]}),
+    ],
+)
+def test_a_token_without_a_row_cannot_begin_or_end_a_text(options, config, folder):
+    with pytest.raises(ggmlq.GgmlqError, match=r"'<new>' begins or ends.*resize_token"):
+        vocabulary_file(bpe(folder, "<end>", "<new>", **options), 21, **config)
 
 
 def test_a_sentencepiece_models_added_token_without_a_row(folder):
@@ -96,16 +107,37 @@ def stops_of(keys):
     return [keys.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
 
 
-def test_every_stop_token_is_kept_or_named(folder):
+def test_every_stop_token_is_kept_or_refused(folder):
     bpe(folder, "<end>", "<|im_end|>", "<turn>", "<tool>", "<extra>")
     _, keys, warnings = vocabulary_file(folder, 25, eos_token_id=[22, 20])
     assert stops_of(keys) == [20, 22, None] and not warnings
-    generation = {"eos_token_id": [20, 21, 23, 5, 24, 99], "stop_strings": ["User:"]}
+    generation = {"eos_token_id": [20, 21, 23, 5, 24, 99, 6], "stop_strings": ["<turn>"]}
     write_json(folder / "generation_config.json", generation)
     _, keys, warnings = vocabulary_file(folder, 25, eos_token_id=[22, 20])
-    assert stops_of(keys) == [20, 23, 5]  # llama.cpp knows <|im_end|> by its text
-    dropped_token, stop_strings = warnings
-    assert "not stop at '<extra>'." in dropped_token and '["User:"]' in stop_strings
+    assert stops_of(keys) == [20, 23, 5] and not warnings  # llama.cpp knows <|im_end|> by its text
+    assert [keys[f"fim_{role}_token_id"] for role in ("pad", "rep", "sep")] == [24, 6, 22]
+    for change, words in (
+        ({"eos_token_id": list(range(6))}, "no place left for the stop token 'f'"),
+        ({"eos_token_id": "<end>"}, "eos_token_id must be"),
+        ({"stop_strings": ["User:"]}, "would not stop at 'User:'"),
+    ):
+        write_json(folder / "generation_config.json", change)
+        with pytest.raises(ggmlq.GgmlqError, match=words):
+            vocabulary_file(folder, 25)
+
+
+def test_stop_tokens_leave_the_roles_for_filling_in_code_alone(folder):
+    bpe(folder, "<end>", "<|fim_prefix|>", "<|file_sep|>")
+    keys = vocabulary_file(folder, 23, eos_token_id=[1, 2, 3, 22])[1]
+    assert (keys["fim_sep_token_id"], keys["fim_pad_token_id"]) == (22, 3)
+    with pytest.raises(ggmlq.GgmlqError, match="no place left"):
+        vocabulary_file(folder, 23, eos_token_id=[1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("said", [True, False, None])
+def test_spaces_before_punctuation_stay_unless_the_tokenizer_cleans_them(said, folder):
+    bpe(folder, "<end>", clean_up_tokenization_spaces=said)
+    assert vocabulary_file(folder, 21)[1]["clean_spaces"] is bool(said)
 
 
 def test_suppressed_tokens(folder):
@@ -115,11 +147,11 @@ def test_suppressed_tokens(folder):
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "version https://git-lfs.github.com/spec/v1"])
-def test_a_damaged_generation_config_is_left_out(text, folder):
+def test_a_damaged_generation_config_is_refused(text, folder):
     bpe(folder, "<end>")
     (folder / "generation_config.json").write_text(text)
-    _, keys, [warning] = vocabulary_file(folder, 21)
-    assert keys["eos_token_id"] == 20 and "generation_config.json" in warning
+    with pytest.raises(ggmlq.GgmlqError, match=r"generation_config\.json"):
+        vocabulary_file(folder, 21)
 
 
 def test_a_classs_default_eos_does_not_stop_at_a_letter(folder):
@@ -133,15 +165,16 @@ def test_an_eos_that_the_template_displaces_still_stops(folder):
     assert stops_of(vocabulary_file(folder, 22)[1]) == [21, 20, None]
 
 
-def test_a_missing_eos_is_objected_to(folder, tmp_path):
-    checkpoint(folder)
-    bpe(folder, eos_token=None)
-    [warning] = ggmlq.quantize_file(folder, tmp_path / "out.gguf", "q8_0").warnings
-    assert "llama.cpp will take token 11, 'l'" in warning
-    with pytest.raises(ggmlq.GgmlqError, match="no eos_token"):
-        ggmlq.quantize_file(folder, tmp_path / "strict.gguf", "q8_0", strict=True)
+def test_a_missing_eos_gets_a_stand_in_that_cuts_no_text_short(folder):
+    bpe(folder, "<user>", "</s>", eos_token=None)
+    assert vocabulary_file(folder, 23)[1]["eos_token_id"] == 21
+    bpe(folder, "<user>", eos_token=None)
+    keys = vocabulary_file(folder, 22)[1]
+    assert keys["tokens"][keys["eos_token_id"]] == "[PAD21]" and not keys["add_eos_token"]
+    with pytest.raises(ggmlq.GgmlqError, match=r"no eos_token.*token 11, 'l'"):
+        vocabulary_file(folder, 21)
     write_json(folder / "generation_config.json", {"eos_token_id": 3})
-    assert not ggmlq.quantize_file(folder, tmp_path / "named.gguf", "q8_0").warnings
+    assert vocabulary_file(folder, 21)[1]["eos_token_id"] == 3
 
 
 def test_sentencepieces_tokens_are_named_where_llama_cpp_would_guess_wrongly(folder):

@@ -64,6 +64,15 @@ def test_pre_tokenizers_of_several_steps(name, folder):
     assert (keys["pre"], llama_cpp_tokens(path, text)) == (name, tokenizer.encode(text).ids)
 
 
+def test_tekken_with_groups_of_three_digits(folder):
+    """Build 9222 does not know this one."""
+    tokenizer = bpe_tokenizer(SPLIT_PATTERNS["tekken-num3"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    path, keys, _ = vocabulary_file(folder, 700, eos_token_id=1)
+    text = f"{WITHOUT_MARKS} 1234567 and 12345"
+    assert (keys["pre"], token_ids(path, text)) == ("tekken-num3", tokenizer.encode(text).ids)
+
+
 def test_tekken(folder):
     tokenizer = bpe_tokenizer(SPLIT_PATTERNS["tekken"])
     byte_of = {letter: byte for byte, letter in byte_letters().items()}
