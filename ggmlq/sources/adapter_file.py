@@ -19,7 +19,7 @@ from .description import Card, card_keys, name_keys
 from .hub import folder_at
 from .hub_address import HUB
 from .model_names import reference_to
-from .weights import has_weights
+from .weights import names_weights
 
 _BASE = "base_model_name_or_path"
 _TAGS = "general.tags"
@@ -29,7 +29,7 @@ _REMEDY = (
 
 
 def is_lone_adapter(folder: Folder) -> bool:
-    return "adapter_config.json" in folder.names() and not has_weights(folder)
+    return "adapter_config.json" in folder.names() and not names_weights(folder)
 
 
 def base_of(adapter: Adapter) -> Checkpoint:

@@ -7,7 +7,7 @@ from ..containers.legacy import first_section
 from ..errors import GgmlqError, option, printable
 from ..families.family import Checkpoint, Extras, Family
 from ..families.mapping import TensorMapping, checked_name
-from ..families.multimodal import text_config
+from ..families.multimodal import marked_text_only, text_config
 from ..families.rope import rope_settings
 from ..families.sentence_transformers import POOLING_KEY, embedding_keys, without_need_of_output
 from ..model.metadata import Kind, Value
@@ -24,6 +24,7 @@ from .leftovers import under_any_prefix, unmerged_lora, without_value_head
 from .mapped_tensors import adapter_for_family, mapped_tensors, text_model
 from .opened_source import OpenedSource
 from .sampling import generation_settings
+from .sentence_modules import with_sentence_modules
 
 _FILE_TYPES = {QType.F32: 0, QType.F16: 1, QType.BF16: 32}
 
@@ -92,9 +93,11 @@ def mapped_model(
         tensors += rope.tensors + extras.tensors
         model = LazyModel(source.path, "checkpoint", tensors, source.files, metadata, refusal=flaw)
     model = replace(model, origin=origin)
+    model = marked_text_only(model, original.config) if built_in else model
     model = described(family.finish(model, Checkpoint(folder, config)), original, adapters)
     try:
         family.check(model)
+        model = with_sentence_modules(model, folder)
     except GgmlqError as refusal:
         return replace(model, refusal=source.deferred(refusal))
     return model

@@ -131,6 +131,12 @@ def part_of_a_model(folder: Folder, name: str) -> GgmlqError | None:
     return None
 
 
+def names_weights(folder: Folder) -> bool:
+    """Whether any file is named like a model's weights, usable or not. None is fetched."""
+    names = (name for name in folder.names() if "/" not in name and not _NOT_THE_MODEL.match(name))
+    return any(name.endswith((".safetensors", *_PICKLE_ENDINGS)) for name in names)
+
+
 def has_weights(folder: Folder) -> bool:
     try:
         return bool(weights_name(folder))
