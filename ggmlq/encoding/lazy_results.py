@@ -6,7 +6,9 @@ function that is given runs when the result is written or evaluated.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
+
+from numpy.typing import NDArray
 
 from ..qtype import QType, as_encodable
 from . import array_checks as checks
@@ -16,7 +18,7 @@ from .uniform import Uniform, checked_seed, group_length
 
 def quantized(
     quantize: Callable[..., Any], x: Any, target: QType, importance: Any, correlations: Any
-) -> Any:
+) -> NDArray[Any]:
     shape = checks.as_weights(_placeholder(x), target)[0].shape
     weighting, factors = checks.as_calibration(importance, correlations, shape)
     factors = None if factors is None else factors.copy()  # the caller may reuse its buffer
@@ -24,15 +26,17 @@ def quantized(
     return _later(work, x, *checks.stored_form(target, shape))
 
 
-def dequantized(dequantize: Callable[..., Any], blocks: Any, source: QType, target: QType) -> Any:
+def dequantized(
+    dequantize: Callable[..., Any], blocks: Any, source: QType, target: QType
+) -> NDArray[Any]:
     shape, dtype = checks.stored_form(target, checks.as_blocks(_placeholder(blocks), source)[1])
     return _later(partial(dequantize, qtype=source, dtype=dtype), blocks, shape, dtype)
 
 
 def fake_quantized(
     fake_quantize: Callable[..., Any], x: Any, scheme: Any, importance: Any, seed: int | None
-) -> Any:
-    """A lazy torch tensor gives another."""
+) -> NDArray[Any]:
+    """A lazy torch tensor gives a lazy torch tensor."""
     seed, placeholder = checked_seed(seed, scheme, importance), _placeholder(x)
     qtype = QType.F32 if isinstance(scheme, Uniform) else as_encodable(scheme)
     shape = checks.as_weights(placeholder, qtype)[0].shape
@@ -53,6 +57,8 @@ def _placeholder(lazy: Any) -> Any:
 
 def _later(
     work: Callable[[Any], Any], x: Any, shape: tuple[int, ...], dtype: Any, kind: Any = None
-) -> Any:
+) -> NDArray[Any]:
+    """Return a lazy tensor. It is typed as the array that it stands for, as it is in gguf."""
     kind = kind or lazy_module(x).LazyNumpyTensor
-    return kind(meta=kind.meta_with_dtype_and_shape(dtype, shape), args=(x,), func=work)
+    meta = kind.meta_with_dtype_and_shape(dtype, shape)
+    return cast(NDArray[Any], kind(meta=meta, args=(x,), func=work))

@@ -87,7 +87,7 @@ def fake_quantize_array(
     seed: int | None = None,
 ) -> NDArray[Any]:
     """As `ggmlq.fake_quantize_array`, for NumPy's arrays."""
-    if lazy_module(x) and isinstance(x.dtype, np.dtype):
+    if lazy_module(x) and isinstance(getattr(x, "dtype", None), np.dtype):
         return lazy_results.fake_quantized(fake_quantize_array, x, scheme, importance, seed)
     x, seed = evaluated(x), checked_seed(seed, scheme, importance)
     array, source = checks.as_weights(x, QType.F32)
