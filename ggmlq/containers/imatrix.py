@@ -22,13 +22,17 @@ MAX_ENTRY_VALUES = 1 << 26
 class Imatrix:
     """An entry gives each column's mean squared activation, flat; zeros for an unused expert."""
 
-    path: str
+    file: InputFile
     entries: dict[str, Callable[[], Floats]]
     dataset: str | None
     chunks: int
     # Only a calibration file has these.
     correlations: dict[str, LazyTensor] = field(default_factory=dict)
     sensitivities: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        return self.file.path
 
 
 def read_imatrix(file: InputFile) -> Imatrix:
@@ -66,7 +70,7 @@ def _read_gguf_form(file: InputFile) -> Imatrix:
     datasets, chunks = metadata.get("imatrix.datasets"), metadata.get("imatrix.chunk_count")
     names = datasets.decode(1) if datasets and datasets.kind is Kind.ARRAY else []
     return Imatrix(
-        file.path,
+        file,
         entries,
         str(names[0]) if names else None,
         chunks.decode() if chunks and chunks.kind is Kind.U32 else 0,
@@ -101,6 +105,6 @@ def _read_legacy_form(file: InputFile) -> Imatrix:
         offset = cursor.skip(4 * size, f"the entry {quoted(name)}")
         entries[name] = partial(means, offset, size, calls)
     if cursor.position == file.size:
-        return Imatrix(file.path, entries, None, 0)
+        return Imatrix(file, entries, None, 0)
     chunks, length = cursor.unpack("2i", "the trailer")
-    return Imatrix(file.path, entries, cursor.name(length) or None, chunks)
+    return Imatrix(file, entries, cursor.name(length) or None, chunks)

@@ -26,6 +26,11 @@ class Inputs(NamedTuple):
         imatrix = self.spec.imatrix
         return self.source.files.paths + ([imatrix.path] if imatrix else [])
 
+    def check_unchanged(self) -> None:
+        self.source.files.check_unchanged()
+        if self.importances.imatrix:
+            self.importances.imatrix.file.check_unchanged()
+
 
 class InputSpec(NamedTuple):
     source: SourceSpec

@@ -60,7 +60,7 @@ def run_plans(
         direct.run(tasks, left, threads, lambda task: store(task, encoder.encode(task)), collect)
     else:
         run_tasks(encoder, tasks, threads, store, collect)
-    inputs.source.files.check_unchanged()
+    inputs.check_unchanged()
     tensors = range(len(inputs.model.tensors))
     return [[tally.outcome(tensor, plan) for tensor in tensors] for plan in range(len(plans))]
 

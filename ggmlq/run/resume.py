@@ -87,7 +87,7 @@ class Journal:
     def _save(self) -> None:
         if not (self._inputs and self._may_save and self.tally.tensors):
             return
-        self._inputs.source.files.check_unchanged()
+        self._inputs.check_unchanged()
         try:
             for file in self._files:
                 file.sync()

@@ -283,3 +283,14 @@ def test_mixtures_that_are_newer_than_the_peer(arch, preset, name, shape, expect
     tensors, metadata = transformer(arch)
     write_gguf("in.gguf", tensors | {name: weights(*shape)}, metadata)
     assert types_in(plan("in.gguf", preset))[name] == expected
+
+
+def test_an_imatrix_that_is_overwritten_during_the_run_is_refused(model, imatrix):
+    def overwrite(done, total):
+        if done:
+            with open(imatrix, "ab") as file:
+                file.write(bytes(32))
+
+    with pytest.raises(ValueError, match=r"imatrix.* changed"):
+        quantize_file(model, "out.gguf", "q4_0", imatrix=imatrix, progress=overwrite)
+    assert not Path("out.gguf").exists()
