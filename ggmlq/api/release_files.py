@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..containers.destinations import check_destinations
+from ..containers.destinations import check_space
 from ..model.model import Container, LazyModel
 from ..planning.inputs import Inputs, InputSpec
 from ..planning.options import Options
@@ -14,6 +14,7 @@ from ..planning.planner import inputs_for, make_plan
 from ..releasing.identity import Identity
 from ..releasing.record import Product, Record, digest
 from ..releasing.rungs import Rung
+from ..releasing.tags import SHARD, label_in_name
 from ..remarks import Remarks, collecting, note, warn
 from ..run.runner import Runner
 from ..sources.spec import SourceSpec
@@ -60,8 +61,7 @@ class FileWriter:
     def _write_pass(self, inputs: Inputs, rungs: Sequence[Rung]) -> None:
         plans, remarks = zip(*(self._plan(inputs, rung) for rung in rungs), strict=True)
         layouts = [layout for plan in plans for layout in plan.layouts]
-        check_destinations(layouts, inputs.paths, force=True)
-        self.record.claim([os.path.basename(layout.path) for layout in layouts])
+        check_space(layouts)
         with self.runner.writing(layouts, plans, inputs) as files:
             progress = partial(advance, QUANTIZING)
             outcomes = self.runner.run(plans, inputs, files, self.options.threads, progress)
@@ -69,9 +69,13 @@ class FileWriter:
         labels_by_warning: dict[str, list[str]] = {}
         for rung, plan, outcome, own in zip(rungs, plans, outcomes, remarks, strict=True):
             report = make_report(plan, self.source, rung.label, outcome, own, 0)
-            names = [os.path.basename(path) for path in report.destinations]
-            product = self.record.add(key_of(rung), self.inputs, self._own_inputs(rung), names)
+            paths = report.destinations
+            product = self.record.add(key_of(rung), self.inputs, self._own_inputs(rung), paths)
             product.facts |= {"target": rung.label, "bits_per_weight": report.bits_per_weight}
+            if rung.is_preset:
+                self.record.publish_if_new(key_of(rung))
+            else:  # its name depends on the other files' tags
+                product.facts["type"] = plan.base
             for warning in report.warnings:
                 labels_by_warning.setdefault(warning, []).append(rung.label)
         self.record.save()
@@ -82,7 +86,7 @@ class FileWriter:
             warn(warning if len(labels) == len(rungs) else f"{', '.join(labels)}: {warning}")
 
     def _plan(self, inputs: Inputs, rung: Rung) -> tuple[Plan, Remarks]:
-        path = self.record.path(self.identity.file_name(rung.label))
+        path = os.path.join(self.record.work, self.identity.file_name(rung.label))
         may_split = inputs.model.container is Container.GGUF
 
         def planned(split: bool) -> tuple[Plan, Remarks]:
@@ -95,9 +99,14 @@ class FileWriter:
         plan, remarks = planned(split)
         if may_split and not split and plan.layouts[0].size > _HUB_FILE_LIMIT:
             plan, remarks = planned(True)
-
-        final = self.record.path(self.identity.file_name(rung.file_label(plan)))
-        for layout in plan.layouts:
-            ending = layout.path.removeprefix(os.path.splitext(path)[0])
-            layout.path = os.path.splitext(final)[0] + ending
         return plan, remarks
+
+    def final_names(self, product: Product) -> list[str]:
+        """A size's or a recipe's name ends in its tag, or for a legacy file in its one type."""
+        facts = product.facts
+        if "type" not in facts:
+            return list(product.stamps)
+        tag = facts["type" if self.identity.container is Container.LEGACY else "tag"]
+        label = label_in_name(str(facts["target"])) + (f"-{tag}" if tag else "")
+        start, ending = os.path.splitext(self.identity.file_name(label))
+        return [start + "".join(SHARD.findall(name)) + ending for name in product.stamps]

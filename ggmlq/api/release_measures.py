@@ -1,23 +1,30 @@
-"""The steps of a release that run the model. Where it cannot be run, they are skipped."""
+"""The steps of a release that run the model."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..errors import BadValueError, MissingExtraError, NoSpaceError, option, printable
+from .. import __version__
+from ..errors import (
+    BadValueError,
+    MissingExtraError,
+    RuntimeFailedError,
+    UnknownArchitectureError,
+    option,
+    printable,
+)
 from ..measuring.child import require_llama
-from ..measuring.texts import Text
+from ..measuring.texts import EVALUATION_TEXT, Text
 from ..model.model import LazyModel
-from ..model.naming import last_name
 from ..releasing.files import MEASURES
 from ..releasing.identity import Identity
 from ..releasing.record import Product, Record, digest
 from ..remarks import note, warn
 from ..sources.hub_address import HUB
-from ..sources.model_names import as_text
 from ..sources.spec import SourceSpec
 from .calibrate_model import CalibrationReport, calibrate_model
 from .evaluate_models import DEFAULT_TOKENS, EvaluationReport, evaluate_models
@@ -26,8 +33,7 @@ from .streamed_copy import write_streamed_copy
 
 CALIBRATION = "calibration"  # its key in the record
 
-_LEAST_TO_SPLIT = 20_000  # characters, so that the part held out fills a chunk
-_MOST_HELD_OUT = 200_000
+_PRIVATE = "the publisher's text"  # is all that a release says of the user's
 _BYTES_PER_COLUMN = 260  # of a calibration file, at most
 
 
@@ -37,7 +43,6 @@ class Measurer:
     model: LazyModel
     identity: Identity
     record: Record
-    scratch: str
     weights: str  # a digest of the source
     texts: Sequence[Text]
     tokens: int | None
@@ -69,7 +74,7 @@ class Measurer:
         if not self._streams:
             return self.spec.path
         note("llama.cpp runs only local files, so a copy of the model was kept while measuring.")
-        path = os.path.join(self.scratch, "original.gguf")
+        path = os.path.join(self.record.work, "original.gguf")
         write_streamed_copy(self.spec, self.model, path, self.threads)
         return path
 
@@ -93,11 +98,18 @@ class Measurer:
             return calibration + for_files + copy
         return calibration + max(for_files, 0 if is_stored else 2 * self.model.size)
 
+    @cached_property
+    def _unnamed_texts(self) -> list[Text]:
+        """A text's name would go into the imatrix, and from there into every file."""
+        numbers = [f" {n}" if len(self.texts) > 1 else "" for n in range(1, len(self.texts) + 1)]
+        return [
+            replace(text, name=_PRIVATE + n) for text, n in zip(self.texts, numbers, strict=True)
+        ]
+
     def _in_users_terms(self, message: str) -> str:
-        """The scratch folder's files stand for the user's texts."""
-        for number in range(len(self.texts) + 1):
-            message = message.replace(printable(self._text_folder(number) + os.sep), "")
-        return message
+        for text, unnamed in zip(self.texts[::-1], self._unnamed_texts[::-1], strict=True):
+            message = message.replace(unnamed.name, printable(text.name))
+        return message.replace(printable(self.record.work + os.sep), "")
 
     def _pass_on(self, report: CalibrationReport | EvaluationReport) -> None:
         for warning in report.warnings:
@@ -106,38 +118,27 @@ class Measurer:
             note(self._in_users_terms(notice))
 
     @contextmanager
-    def _skipped_on_failure(self) -> Iterator[None]:
-        """A fault in the user's text is theirs to mend, so it stops the release."""
+    def _running(self) -> Iterator[None]:
+        """Only an architecture that this llama.cpp lacks says nothing against the model."""
         try:
             yield
-        except (BadValueError, NoSpaceError) as error:
-            if self._text_folder("") in str(error):
-                raise BadValueError(self._in_users_terms(str(error))) from None
+        except (UnknownArchitectureError, MissingExtraError) as error:
             self._give_up(str(error))
-
-    def _text_folder(self, number: int | str) -> str:
-        return os.path.join(self.scratch, f"text-{number}")
-
-    def _saved(self, number: int, text: Text) -> str:
-        os.mkdir(self._text_folder(number))
-        path = os.path.join(self._text_folder(number), last_name(text.name))
-        with open(path, "w", encoding="utf-8", errors="replace") as file:
-            file.write(text.content)
-        return path
+        except RuntimeFailedError as error:
+            raise RuntimeFailedError(
+                f"{self._in_users_terms(str(error))} No card was written, and the next run keeps "
+                "what is finished. `ggmlq quantize` writes a file without running it."
+            ) from None
+        except BadValueError as error:
+            raise BadValueError(self._in_users_terms(str(error))) from None
 
     @cached_property
     def _split_texts(self) -> tuple[list[Text], list[Text]]:
         """To calibrate on, and to evaluate on: one text for both would flatter the files."""
         if not self.calibrates:
-            return [], list(self.texts)
-        starts, ends = [], []
-        for text in self.texts:
-            length = len(text.content)
-            cut = length - min(length // 5, _MOST_HELD_OUT) if length >= _LEAST_TO_SPLIT else length
-            starts.append(Text(last_name(text.name), text.content[:cut]))
-            if cut < length:
-                ends.append(Text(last_name(text.name), text.content[cut:]))
-        return starts, ends
+            return [], self._unnamed_texts
+        halves = [text.hold_out() for text in self._unnamed_texts]
+        return [start for start, _ in halves], [end for _, end in halves if end]
 
     @cached_property
     def _calibration_inputs(self) -> str:
@@ -147,58 +148,64 @@ class Measurer:
         return self.record.finished(CALIBRATION, self.weights, self._calibration_inputs)
 
     def calibrate(self) -> None:
-        name = self.identity.calibration_name
-        if self.calibrates and self.finished_calibration():
-            self.record.rename(CALIBRATION, name)  # the model may have been given another
+        if not self.calibrates:
             return
-        if not (self.calibrates and self.can_run):
-            return
-        self.record.claim([name])
-        paths = [self._saved(n, text) for n, text in enumerate(self._split_texts[0], 1)]
-        with self._skipped_on_failure():
-            report = calibrate_model(
-                self._original,
-                self.record.path(name),
-                text=paths or None,
-                tokens=self.tokens,
-                **self._keywords,
-            )
-            self._pass_on(report)
-            product = self.record.add(CALIBRATION, self.weights, self._calibration_inputs, [name])
-            texts = " and ".join(map(last_name, report.texts)) or "text that the model wrote"
-            product.facts["on"] = as_text(f"{report.tokens:,} tokens of {texts}")
-            self.record.save()
+        path = os.path.join(self.record.work, self.identity.calibration_name)
+        if earlier := self.finished_calibration():
+            if earlier.name != self.identity.calibration_name:  # the model was given another name
+                shutil.copyfile(earlier.paths[0], path)
+                self._add_calibration(path, str(earlier.facts.get("on", "")))
+        elif self.can_run:
+            with self._running():
+                texts = self._split_texts[0] or None
+                report = calibrate_model(
+                    self._original,
+                    path,
+                    text=texts,
+                    tokens=self.tokens,
+                    force=True,
+                    **self._keywords,
+                )
+                self._pass_on(report)
+                public = " and ".join(report.texts) or "text that the model wrote"
+                self._add_calibration(
+                    path, f"{report.tokens:,} tokens of {_PRIVATE if texts else public}"
+                )
+
+    def _add_calibration(self, path: str, on: str) -> None:
+        product = self.record.add(CALIBRATION, self.weights, self._calibration_inputs, [path])
+        product.facts["on"] = on
+        self.record.publish_if_new(CALIBRATION)
 
     def evaluate(self, products: Sequence[Product]) -> None:
         """All on the same text, or their figures could not be compared."""
         ends, tokens = self._split_texts[1], self.tokens
         if tokens and self.calibrates:
             tokens = min(tokens, DEFAULT_TOKENS)
-        inputs = digest([(last_name(text.name), text.content) for text in ends], tokens)
+        inputs = digest(__version__, ends, tokens)
         waiting = [product for product in products if product.facts.get("evaluation") != inputs]
         for product in waiting:
-            for fact in ("evaluation", "on", *MEASURES):
+            for fact in ("evaluation", "on", "original_perplexity", *MEASURES):
                 product.facts.pop(fact, None)
         if not (waiting and self.can_run):
             return
-        text, origin = None, "text that the original wrote"
+        text, origin = None, EVALUATION_TEXT
         if ends:
-            joined = "\n".join(end.content for end in ends)
-            text = self._saved(0, Text(ends[0].name, joined))
-            origin = as_text(" and ".join(last_name(end.name) for end in ends))
-            origin += " that calibration did not see" if self.calibrates else ""
+            text = replace(ends[0], parts=tuple(part for end in ends for part in end.parts))
+            origin = _PRIVATE
         elif self.texts:
             note("The text is too short to hold a part out, so the files are not evaluated on it.")
-        paths = [self.record.path(product.name) for product in waiting]
-        with self._skipped_on_failure():
+        with self._running():
+            paths = [product.paths[0] for product in waiting]
             report = evaluate_models(
                 self._original, paths, text=text, tokens=tokens, **self._keywords
             )
             self._pass_on(report)
-            unit = "passages" if report.original_perplexity is None else "tokens"
-            on = f"{report.scored:,} {unit} of {origin if ends else report.text or origin}"
+            on = f"{report.scored:,} {report.scored_unit}s of {origin}"
+            on += ", which calibration did not see" if self.calibrates else ""
             for product, result in zip(waiting, report.models, strict=True):
                 measured = {name: getattr(result, name) for name in MEASURES}
+                measured["original_perplexity"] = report.original_perplexity
                 product.facts |= {name: x for name, x in measured.items() if x is not None}
                 product.facts |= {"evaluation": inputs, "on": on}
             self.record.save()

@@ -2,32 +2,27 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from .. import __version__
 from ..encoding.array_checks import Effort, effort_number
 from ..errors import BadTypeError, BadValueError, printable
+from ..measuring.texts import read_text_file
 from ..model.model import LazyModel
 from ..model.naming import last_name
 from ..parsing.paths import StrPath, as_path
-from ..planning.importance import ImatrixSpec
-from ..planning.inputs import InputSpec
 from ..planning.metadata_edits import Metadata, read_metadata_edits
 from ..planning.options import Options
-from ..planning.targets import Target, check_spelling, is_named_target
+from ..planning.targets import Target, check_spelling, is_named_target, recipe_path
 from ..qtype import is_quantized
 from ..releasing import folder as folders
-from ..releasing.card import CardFacts, card_text
-from ..releasing.card_file import copy_licences, write_card, write_chart
-from ..releasing.files import recommended, released_file
+from ..releasing.files import recommended
 from ..releasing.identity import identity_of, remark_on_gaps
-from ..releasing.record import Product, Record, digest, stamp
-from ..releasing.rungs import Rung, Sketcher
-from ..releasing.usage import use_of
-from ..remarks import collecting, warn
+from ..releasing.record import digest, stamp
+from ..releasing.same_model import claim_for_model
+from ..remarks import collecting
 from ..run.passes import Progress
 from ..run.runner import Placement, Runner
 from ..sources.adapter_list import Adapters
@@ -36,10 +31,12 @@ from ..sources.description import CARD
 from ..sources.spec import SourceSpec
 from ..sources.stamps import source_stamps
 from ..stages import Watcher, watching
-from .release_files import QUANTIZING, FileWriter, key_of
-from .release_measures import CALIBRATION, Measurer
+from .calibrate_model import DEFAULT_TOKENS
+from .release_files import QUANTIZING
+from .release_measures import Measurer
 from .release_report import ReleaseReport
-from .runnable import Paths, as_paths, check_running, read_text
+from .release_steps import Release
+from .runnable import Paths, as_paths, check_running
 
 
 def release_model(
@@ -62,6 +59,7 @@ def release_model(
     stream: bool = False,
     ray: str | None = None,
     placement: Placement | None = None,
+    force: bool = False,
 ) -> ReleaseReport:
     """Turn a model into a folder of quantized files with a model card, fit to upload.
 
@@ -69,8 +67,9 @@ def release_model(
     folder    is made if need be; what an earlier run finished there is kept
     targets   presets, sizes or recipes; by default a ladder that suits the model
     imatrix   a calibration file, instead of calibrating
-    text      one or more files to calibrate and evaluate on; by default the model writes its own
+    text      one or more files to calibrate and evaluate on, of which nothing is published
     tokens    how many to calibrate on; with `imatrix`, to evaluate on
+    force     replace what is in the way, but never an input
     progress  called in this thread with the weights done and their total, also during other steps
 
     The other keywords are `quantize_file`'s. Nothing is printed: warnings are in the report.
@@ -91,135 +90,50 @@ def release_model(
         os.stat(str(options.imatrix))
     folders.check_release_folder(place, spec.path)
 
+    text_paths = [] if text is None else as_paths(text, "text")
+    settings = [options.imatrix, options.metadata.path, *map(recipe_path, given)]
+
     with collecting() as remarks, ExitStack() as stack:
-        texts = [read_text(path) for path in ([] if text is None else as_paths(text, "text"))]
-        runner = Runner(stack, resume=resume, ray=ray, placement=placement)
+        tokens = None if tokens is None else int(tokens)
+        texts = [read_text_file(path, tokens or DEFAULT_TOKENS) for path in text_paths]
+        runner = Runner(stack, resume=resume, ray=ray, placement=placement, force=force)
         model = stack.enter_context(closing(spec.open()))
         _check_source(model)
         stack.enter_context(watching(_as_weights(progress, model.size)))
         identity = identity_of(model, options.metadata.resolved(model.metadata))
-        record, scratch = stack.enter_context(folders.opened_folder(place))
+        inputs = [*model.files.paths, *text_paths, *filter(None, settings)]
+        record = stack.enter_context(folders.opened_folder(place, inputs, force=force))
+        claim_for_model(record, model, identity)
         runner.prepare(record.path("release"), spec, model)
         measurer = Measurer(
-            spec, model, identity, record, scratch, _weights_digest(spec, model), texts,
-            None if tokens is None else int(tokens), threads, calibrates=imatrix is None,
+            spec, model, identity, record, _weights_digest(spec, model), texts, tokens, threads,
+            calibrates=imatrix is None,
         )  # fmt: skip
-        release = _Release(measurer, options, given, runner)
+        release = Release(measurer, options, given, runner)
         release.check()
-        measurer.calibrate()
-        products, written = release.write()
-        measurer.evaluate(products)
-
-        files = [released_file(record, p, kept=p not in written) for p in products]
-        chart = write_chart(record, identity, files)
-        on = next((str(p.facts["on"]) for p in products if "on" in p.facts), "")
-        facts = CardFacts(identity, use_of(model, identity), files, chart, release.calibration, on)
-        card = write_card(place, card_text(facts))
-        copy_licences(spec.path, place)
+        release.make()
+        model.files.check_unchanged()
+        facts, card, uploads = release.publish()
         remark_on_gaps(identity, model)
-        done = {"calibration": release.imatrix, "evaluation": on, "chart": chart}
+        done = {
+            "calibration": release.imatrix,
+            "evaluation": facts.evaluation,
+            "chart": facts.chart,
+        }
         return ReleaseReport(
             source=spec.path,
             folder=place,
-            files=tuple(files),
-            recommended=recommended(files)[0].target,
+            files=tuple(facts.files),
+            recommended=recommended(facts.files)[0].target,
             imatrix=release.imatrix,
-            card=card,
-            chart=chart and record.path(chart),
+            card=record.path(card),
+            chart=facts.chart and record.path(facts.chart),
             skipped=tuple(step for step, result in done.items() if not result),
-            upload_command=folders.upload_command(place, identity),
+            upload_command=folders.upload_command(place, identity, uploads),
             seconds=time.perf_counter() - started,
             warnings=tuple(dict.fromkeys(remarks.warnings)),
             notices=tuple(dict.fromkeys(remarks.notices)),
         )
-
-
-class _Release:
-    """What the files are made from, which changes when the calibration is done or fails."""
-
-    def __init__(
-        self, measurer: Measurer, options: Options, given: Sequence[Target], runner: Runner
-    ) -> None:
-        self._measurer, self._options, self._given = measurer, options, given
-        self._record, self._model, self._runner = measurer.record, measurer.model, runner
-
-    @property
-    def imatrix(self) -> str | None:
-        if self._measurer.calibrates and (product := self._measurer.finished_calibration()):
-            return self._record.path(product.name)
-        return self._options.imatrix
-
-    @property
-    def calibration(self) -> tuple[str, str] | None:
-        """The file's name, and what it was made on, if a release made it."""
-        if self.imatrix is None:
-            return None
-        facts = self._record.products[CALIBRATION].facts if self._measurer.calibrates else {}
-        return last_name(self.imatrix), str(facts.get("on", ""))
-
-    def _rungs(self, will_calibrate: bool) -> list[Rung]:
-        imatrix = None if self.imatrix is None else ImatrixSpec(self.imatrix)
-        with InputSpec(self._measurer.spec, (), imatrix).open(self._model) as inputs:
-            sketcher = Sketcher(
-                inputs, replace(self._options, imatrix=self.imatrix), will_calibrate
-            )
-            if self._given:
-                return sketcher.chosen(self._given)
-            return sketcher.ladder(self._measurer.identity.is_adapter)
-
-    def _writer(self) -> FileWriter:
-        measurer, imatrix = self._measurer, self.imatrix
-        inputs = digest(
-            __version__,
-            measurer.weights,
-            measurer.identity.stem,
-            [(key, value.raw) for key, value in measurer.identity.keys.items()],
-            self._options.metadata.items,
-            imatrix and (last_name(imatrix), stamp(imatrix)),
-        )
-        options = replace(self._options, imatrix=imatrix)
-        return FileWriter(
-            measurer.spec,
-            self._model,
-            options,
-            measurer.identity,
-            self._record,
-            inputs,
-            self._runner,
-        )
-
-    def check(self) -> None:
-        """All that can be known before the long work."""
-        measurer, writer = self._measurer, self._writer()
-        will_calibrate = measurer.can_run and self.imatrix is None
-        rungs = self._rungs(will_calibrate)
-        folders.check_names(self._record, measurer.identity, rungs)
-        waiting = [rung for rung in rungs if will_calibrate or not writer.finished(rung)]
-        needed = sum(rung.nbytes for rung in waiting)
-        if will_calibrate:
-            needed = measurer.room_needed(needed)
-        folders.check_room(self._record.folder, needed)
-
-    def write(self) -> tuple[list[Product], list[Product]]:
-        """The files for the card from the largest down, and those among them that are new."""
-        writer = self._writer()
-        waiting = [rung for rung in self._rungs(False) if not writer.finished(rung)]
-        writer.write(waiting)
-        written = [self._record.products[key_of(rung)] for rung in waiting]
-        current = _current_files(self._record, writer.inputs)
-        return sorted(current, key=lambda product: -product.nbytes), written
-
-
-def _current_files(record: Record, inputs: str) -> list[Product]:
-    """An earlier run's other targets stay on the card, unless the model has changed since."""
-    files = [product for product in record.products.values() if "target" in product.facts]
-    current = [file for file in files if file.inputs == inputs and record.is_intact(file)]
-    if stale := [file.name for file in files if file not in current]:
-        warn(
-            f"Left off the card, since they or what they were made from have changed: "
-            f"{printable(', '.join(stale))}. Delete them before uploading, or name their targets."
-        )
-    return current
 
 
 def _as_targets(targets: Target | Iterable[Target] | None, folder: str) -> list[Target]:

@@ -16,7 +16,7 @@ class ReleaseReport:
     files: tuple[ReleasedFile, ...]
     recommended: str  # one file's target
     imatrix: str | None  # that the files were made with
-    card: str | None
+    card: str
     chart: str | None
     skipped: tuple[str, ...]  # of "calibration", "evaluation" and "chart"
     upload_command: str

@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
             stream=arguments.stream,
             ray=arguments.ray,
             placement=arguments.placement,
+            force=arguments.force,
             **running_keywords(arguments),
         )
     # They come first, so that the last thing printed is what to do next.
@@ -44,7 +45,7 @@ def _print_report(report: ReleaseReport) -> None:
     kept = [file.target for file in report.files if file.kept]
     fields = {
         "take": os.path.basename(best.paths[0]),
-        "card": os.path.basename(report.card or ""),
+        "card": os.path.basename(report.card),
         "imatrix": os.path.basename(report.imatrix or ""),
         "kept": f"{', '.join(kept)}, from an earlier run" if kept else "",
         "skipped": ", ".join(report.skipped),

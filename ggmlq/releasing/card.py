@@ -1,5 +1,6 @@
 """The text of a release's model card."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -7,11 +8,14 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from .. import __version__
+from ..model import general_keys as keys
 from ..model.model import Container
-from ..model.naming import HUB_PAGES
+from ..model.naming import HUB_PAGES, last_name
 from ..parsing.byte_sizes import size_text
-from .files import CLOSE_COSINE, CLOSE_KLD, ReleasedFile, recommended
+from ..sources.model_names import as_text
+from .files import CLOSE_COSINE, CLOSE_KLD, CLOSE_ORDER, ReleasedFile, recommended
 from .identity import Identity, has_name
+from .licences import licence_fields
 from .markup import as_markdown, front_matter, table
 from .usage import Use, how_to_run
 
@@ -20,12 +24,29 @@ _FORMAT_TAGS = frozenset(
     """safetensors onnx openvino pytorch tf jax rust coreml tflite transformers
     transformers.js""".split()
 )
+_TEXT_ONLY, _PROMPTS = "ggmlq.text_only", "ggmlq.prompts."
 _PIPELINE_TAGS = frozenset(
     """text-generation feature-extraction sentence-similarity text-ranking text-classification
     translation summarization automatic-speech-recognition text-to-speech text-to-image
     text-to-video image-to-video image-to-image""".split()
 )
+# They promise sight or hearing, which a text model's file does not have.
+_OTHER_SENSES = re.compile(
+    r"(.*[-_ ])?(image|video|audio|speech|any)-(text-)?to-.*|vlm|vqa|ocr|image-captioning"
+    r"|document-question-answering"
+    r"|(.*[-_ ])?(multi-?modal|vision|visual|audio|image|video)([-_ ].*)?",
+    re.I,
+)
 _LANGUAGE = re.compile(r"[a-z]{2,3}|code|multilingual")  # the Hub refuses a card with any other
+_COLUMNS = (
+    ("mean_kld", "KLD", ".4f"),
+    ("mean_score_change", "score change", ".4f"),
+    ("same_order", "same order", ".1%"),
+    ("same_top", "same top token", ".1%"),
+    ("perplexity", "perplexity", ".2f"),
+    ("mean_cosine", "mean cosine", ".5f"),
+    ("min_cosine", "least", ".5f"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,42 +55,57 @@ class CardFacts:
     use: Use
     files: Sequence[ReleasedFile]  # from the largest down
     chart: str | None
-    calibration: tuple[str, str] | None  # its file's name; and on what, if it is the release's own
-    evaluation: str  # on what, such as "8,192 tokens of wiki.txt", or nothing
+    licences: Sequence[str]  # the files' names
+    left_out: Sequence[str]  # targets of the usual ladder
+    calibration: str | None  # on what; empty for an imatrix that was given, and None for none
+    imatrix: str | None  # its name, if it is published
+    evaluation: str  # on what, such as "4,080 tokens of the publisher's text", or nothing
+    original_perplexity: float | None
+
+    @property
+    def lost_tags(self) -> list[str]:
+        """Returns the source's tags that are about the part of it that was left behind."""
+        reads_text = self.use in (Use.CHAT, Use.COMPLETION, Use.EMBEDDING, Use.RANKING)
+        if not (reads_text or _TEXT_ONLY in self.identity.keys):
+            return []
+        return list(filter(_OTHER_SENSES.fullmatch, self.identity.texts("tags")))
 
 
 def card_text(facts: CardFacts) -> str:
     identity = facts.identity
     best, why = recommended(facts.files)
-    name = identity.text("name") if has_name(identity.keys) else identity.stem
+    name = last_name(identity.text("name")) if has_name(identity.keys) else identity.stem
     form = "GGML" if identity.container is Container.LEGACY else "GGUF"
     sections = [
-        _front_matter(identity, form),
+        _front_matter(facts, form),
         f"# {as_markdown(name)}, {form}",
         _introduction(identity, name),
+        _text_only(facts),
         "## Which file to take",
         _advice(facts.files, best, why),
         _files_table(facts.files),
         _key(facts),
+        f"Left out of the usual set: {', '.join(facts.left_out)}." if facts.left_out else "",
         f"![Loss against file size]({quote(facts.chart)})" if facts.chart else "",
         "## How to run it",
         how_to_run(facts.use, identity, best),
+        _prompts(identity),
         "## How the files were made",
-        _making(facts.calibration),
+        _making(facts),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _front_matter(identity: Identity, form: str) -> str:
-    tags, licenses = identity.texts("tags"), identity.text("license").split(",")
+def _front_matter(facts: CardFacts, form: str) -> str:
+    identity, lost = facts.identity, facts.lost_tags
+    # A tag with a slash holds a path, or names a model that the Hub links by itself.
+    tags = [tag for tag in identity.texts("tags") if tag not in lost and tag == last_name(tag)]
     pipeline = next((tag for tag in reversed(tags) if tag in _PIPELINE_TAGS), "")
     languages = [text.lower().partition("-")[0] for text in identity.texts("languages")]
     bases, relation = _lineage(identity)
     return front_matter(
         {
-            "license": licenses if len(licenses) > 1 else licenses[0],
-            "license_name": identity.text("license.name"),
-            "license_link": identity.text("license.link"),
+            **licence_fields(identity, facts.licences),
             "language": list(dict.fromkeys(filter(_LANGUAGE.fullmatch, languages))),
             "base_model": bases,
             "base_model_relation": relation if bases else "",
@@ -112,6 +148,27 @@ def _introduction(identity: Identity, name: str) -> str:
     return text
 
 
+def _text_only(facts: CardFacts) -> str:
+    if _TEXT_ONLY in facts.identity.keys:
+        return (
+            "**These files are text only.** The original's parts for images or sound are left out."
+        )
+    return "**These files are text only.** They take no images or sound." if facts.lost_tags else ""
+
+
+def _prompts(identity: Identity) -> str:
+    """An embedder's prompts may be empty, and their spaces matter."""
+    names, texts = (identity.keys.get(_PROMPTS + key) for key in ("names", "texts"))
+    lists = [value.decode() for value in (names, texts) if value]
+    if len(lists) < 2 or not all(isinstance(items, list) and items for items in lists):
+        return ""
+    prompts = {str(name): str(text) for name, text in zip(*lists, strict=False)}
+    text = "The model expects a prompt before each text, and llama.cpp adds none: add it yourself."
+    if default := keys.text_in(identity.keys, _PROMPTS + "default"):
+        text += f" The original uses {as_markdown(default)} unless another is asked for."
+    return f"{text}\n\n```json\n{as_text(json.dumps(prompts, indent=2, ensure_ascii=False))}\n```"
+
+
 def _advice(files: Sequence[ReleasedFile], best: ReleasedFile, why: str) -> str:
     text = f"**Take {as_markdown(best.target)}** ({size_text(best.nbytes)}): it is {why}."
     if files[0] is not best:
@@ -139,38 +196,54 @@ def measures(files: Sequence[ReleasedFile]) -> tuple[list[str], list[list[str]]]
     def cell(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 
-    if any(file.mean_cosine is not None for file in files):
-        cosines = [[cell(file.mean_cosine, ".5f"), cell(file.min_cosine, ".5f")] for file in files]
-        return ["mean cosine", "least"], cosines
-    if any(file.mean_kld is not None for file in files):
-        figures = [[cell(file.mean_kld, ".4f"), cell(file.same_top, ".1%")] for file in files]
-        return ["KLD", "same top token"], figures
-    return [], [[] for _ in files]
+    columns = [
+        (head, [cell(getattr(file, name), form) for file in files])
+        for name, head, form in _COLUMNS
+        if any(getattr(file, name) is not None for file in files)
+    ]
+    heads = [head for head, _ in columns]
+    if "KLD" not in heads:
+        heads = [head.replace("token", "label") for head in heads]
+    return heads, [[cells[row] for _, cells in columns] for row in range(len(files))]
 
 
 def _key(facts: CardFacts) -> str:
     if not facts.evaluation:
-        return "The files' quality was not measured."
-    measured = f"Measured in llama.cpp on {as_markdown(facts.evaluation)}."
-    if any(file.mean_cosine is not None for file in facts.files):
-        return (
-            "The cosine says how alike a file's embedding of a passage is to the original's: 1 is "
-            f"the same, and above {CLOSE_COSINE} counts as close here. {measured}"
+        return "The files were not run, and their quality was not measured."
+    measured = (
+        "The original here is the unquantized GGUF that the files were made from. All were run as "
+        f"stored, in llama.cpp, and scored on {as_markdown(facts.evaluation)}."
+    )
+    if facts.original_perplexity is not None:
+        measured += f" The unquantized GGUF's perplexity is {facts.original_perplexity:.2f}."
+    if any(file.same_order is not None for file in facts.files):
+        meaning = (
+            "The score change is how far a file's scores are from the original's, on average. The "
+            f"same order is how often both rank two inputs alike: {CLOSE_ORDER:.0%} counts as "
+            "close here."
         )
-    return (
-        "KLD, the mean Kullback-Leibler divergence, says how far a file's predictions are from the "
-        f"original's: 0 is the same, and under {CLOSE_KLD} counts as close here. The last column "
-        f"says how often both find the same next token likeliest. {measured}"
-    )
+    elif any(file.mean_cosine is not None for file in facts.files):
+        meaning = (
+            "The cosine says how alike a file's embedding of a passage is to the original's: 1 is "
+            f"the same, and above {CLOSE_COSINE} counts as close here."
+        )
+    else:
+        meaning = (
+            "KLD, the mean Kullback-Leibler divergence, says how far a file's predictions are from "
+            f"the original's: 0 is the same, and under {CLOSE_KLD} counts as close here. The same "
+            "top token is how often both find the same next token likeliest."
+        )
+    return f"{meaning}\n\n{measured}"
 
 
-def _making(calibration: tuple[str, str] | None) -> str:
-    if calibration is None:
-        return f"With ggmlq {__version__}, without a calibration."
-    name, on = calibration
-    if not on:
-        return f"With ggmlq {__version__}, from the importance matrix {as_markdown(name)}."
-    return (
-        f"With ggmlq {__version__}, calibrated on {as_markdown(on)}. The calibration is "
-        f"[{as_markdown(name)}]({quote(name)}), which is an importance matrix and no model."
-    )
+def _making(facts: CardFacts) -> str:
+    start = f"With ggmlq {__version__}"
+    if facts.calibration is None:
+        return f"{start}, without a calibration."
+    if not facts.calibration:
+        return f"{start}, from an importance matrix that is not published here."
+    text = f"{start}, calibrated on {as_markdown(facts.calibration)}."
+    if facts.imatrix is None:
+        return f"{text} The calibration is not published."
+    link = f"[{as_markdown(facts.imatrix)}]({quote(facts.imatrix)})"
+    return f"{text} The calibration is {link}, which is an importance matrix and no model."

@@ -1,27 +1,22 @@
-"""Writing a card without harming one that is somebody else's, and the files that go with it."""
+"""Writing a card without harming one that is somebody else's, and the chart that goes with it."""
 
 import hashlib
 import os
-import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from ..containers.input_file import InputFiles
 from ..containers.output_file import save_bytes
-from ..errors import GgmlqError, printable
+from ..errors import printable
 from ..measuring.chart import divergence_chart
 from ..remarks import note, warn
 from ..sources.description import CARD
-from ..sources.hub import folder_at
-from ..sources.hub_address import is_folder
 from .files import ReleasedFile, relative_loss
 from .identity import Identity
-from .record import Record, digest
+from .record import Record
 
-_CHART = "chart"  # its key in the record
+CHART = "chart"  # its key in the record
 _SECOND_CARD = "README.ggmlq.md"
 _SEAL = b"\n<!-- ggmlq release rewrites this card until it is edited. %s -->\n"
-_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)[\w.-]{0,40}", re.I)
 _MOST_BYTES = 1 << 20
 
 
@@ -29,62 +24,49 @@ def _sealed(card: bytes) -> bytes:
     return card + _SEAL % hashlib.sha256(card).hexdigest()[:16].encode()
 
 
-def _is_free(path: str) -> bool:
-    """Whether nothing is there, or a card exactly as a release left it."""
+def _is_unedited(path: str) -> bool:
+    """Whether it is a card as a release left it, but for the line endings that git may change."""
     if not os.path.isfile(path) or os.path.islink(path):
-        return not os.path.lexists(path)
+        return False
     with open(path, "rb") as file:
-        data = file.read(_MOST_BYTES)
+        data = file.read(_MOST_BYTES).replace(b"\r\n", b"\n")
     return data == _sealed(data[: -len(_sealed(b""))])
 
 
-def write_card(folder: str, text: str) -> str | None:
-    """Returns where it went."""
-    usual, second = (os.path.join(folder, name) for name in (CARD, _SECOND_CARD))
-    path = next(filter(_is_free, (usual, second)), None)
-    if path is not None:
-        save_bytes(path, _sealed(text.encode()))
-    if path == usual and os.path.exists(second) and _is_free(second):
-        os.unlink(second)
-    if path != usual:
-        instead = f"The new card is {printable(path)}." if path else f"So is {_SECOND_CARD}."
-        warn(f"{printable(usual)} is your own, or was edited, and is left as it is. {instead}")
-    return path
+def card_name(record: Record, *, continues: bool) -> str:
+    """Returns the card's name. An earlier card is this model's only if the release `continues`."""
+    for name in (CARD, _SECOND_CARD):
+        path = record.path(name)
+        if record.is_input(name) or os.path.isdir(path):
+            continue
+        if record.force or not os.path.lexists(path) or (continues and _is_unedited(path)):
+            return name
+    record.check_replaceable([_SECOND_CARD])
+    return _SECOND_CARD
 
 
-def write_chart(record: Record, identity: Identity, files: Sequence[ReleasedFile]) -> str | None:
+def write_card(record: Record, text: str, *, continues: bool) -> str:
     """Returns its name."""
-    name = identity.chart_name
-    inputs = digest(name, [(f.target, f.nbytes, f.mean_kld, f.mean_cosine) for f in files])
-    if record.finished(_CHART, inputs):
-        return name
-    record.remove(_CHART)
-    points = [(file.target, file) for file in files if relative_loss(file) is not None]
-    if not points:
-        return None
-    if find_spec("matplotlib") is None:
-        note("The card's chart needs ggmlq's `plot` extra: pip install matplotlib")
-        return None
-    if os.path.lexists(record.path(name)) and name not in record.claimed:
-        warn(f"The card has no chart, since {printable(record.path(name))} is your own.")
-        return None
-    record.claim([name])
-    save_bytes(record.path(name), divergence_chart(points, identity.stem, "png"))
-    record.add(_CHART, inputs, "", [name])
+    name = card_name(record, continues=continues)
+    path, second = record.path(name), record.path(_SECOND_CARD)
+    if os.path.islink(path):  # what it leads to is not in the way
+        os.unlink(path)
+    save_bytes(path, _sealed(text.encode()))
+    if name != CARD:
+        warn(
+            f"{printable(record.path(CARD))} is your own, or was edited, and is left as it is and "
+            f"out of the upload. The new card is {printable(path)}. The Hub shows only a {CARD}: "
+            f"to publish yours, add `--include {CARD}` to the upload command."
+        )
+    elif continues and _is_unedited(second) and not record.is_input(_SECOND_CARD):
+        os.unlink(second)
     return name
 
 
-def copy_licences(source: str, destination: str) -> None:
-    """Many licences ask that they go with every copy of the model."""
-    if not is_folder(source):
-        return
-    try:
-        folder = folder_at(source, InputFiles())
-        for name in filter(_LICENCE.fullmatch, folder.names()):
-            path, copy = folder.find(name), os.path.join(destination, name)
-            is_small = path and os.path.isfile(path) and os.path.getsize(path) <= _MOST_BYTES
-            if path and is_small and not os.path.lexists(copy):
-                with open(path, "rb") as file:
-                    save_bytes(copy, file.read())
-    except GgmlqError as error:
-        warn(f"The licence's files were not copied: {error}")
+def draw_chart(identity: Identity, files: Sequence[ReleasedFile]) -> bytes | None:
+    points = [(file.target, file) for file in files if relative_loss(file) is not None]
+    if points and find_spec("matplotlib") is None:
+        note("The card's chart needs ggmlq's `plot` extra: pip install matplotlib")
+    elif points:
+        return divergence_chart(points, identity.stem, "png")
+    return None

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from ..parsing.settings import Settings, is_number
 from .record import NAME, Product, Record
 
-MEASURES = ("mean_kld", "mean_kld_error", "same_top", "mean_cosine", "min_cosine")
+MEASURES = (
+    "mean_kld", "mean_kld_error", "same_top", "perplexity", "mean_cosine", "min_cosine",
+    "mean_score_change", "same_order",
+)  # fmt: skip
 
 # A file within these is hard to tell from the original in use.
-CLOSE_KLD, CLOSE_COSINE = 0.05, 0.995
+CLOSE_KLD, CLOSE_COSINE, CLOSE_ORDER = 0.05, 0.995, 0.98
 _USUALLY_ENOUGH_BITS = 4.75
 
 
@@ -25,12 +28,20 @@ class ReleasedFile:
     mean_kld: float | None = None
     mean_kld_error: float | None = None
     same_top: float | None = None
+    perplexity: float | None = None
     mean_cosine: float | None = None
     min_cosine: float | None = None
+    mean_score_change: float | None = None
+    same_order: float | None = None
 
 
 def relative_loss(file: ReleasedFile) -> float | None:
-    """Over what still counts as close."""
+    """Returns the file's loss, as a multiple of what still counts as close."""
+    if file.same_order is not None:
+        agreement = (
+            file.same_order if file.same_top is None else min(file.same_order, file.same_top)
+        )
+        return (1 - agreement) / (1 - CLOSE_ORDER)
     if file.mean_cosine is not None:
         return (1 - file.mean_cosine) / (1 - CLOSE_COSINE)
     return None if file.mean_kld is None else file.mean_kld / CLOSE_KLD
@@ -40,7 +51,7 @@ def released_file(record: Record, product: Product, *, kept: bool) -> ReleasedFi
     facts = Settings(product.facts, record.path(NAME))
     return ReleasedFile(
         target=facts.typed("target", str),
-        paths=tuple(map(record.path, product.stamps)),
+        paths=tuple(product.paths),
         nbytes=product.nbytes,
         bits_per_weight=facts.number("bits_per_weight"),
         kept=kept,

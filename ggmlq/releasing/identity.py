@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..containers.input_file import InputFiles
 from ..errors import option
 from ..model import general_keys as keys
+from ..model.local_paths import without_local_paths
 from ..model.metadata import Value
 from ..model.model import Container, LazyModel
 from ..model.naming import (
@@ -23,12 +24,15 @@ from ..sources.description import Card, card_keys
 from ..sources.hub import folder_at
 from ..sources.hub_address import is_folder, split_location
 from ..sources.model_names import folder_name, is_telling, repository_of
+from .tags import TYPE_WORD
 
 _MOST_NAME_BYTES = 150
 _MOST_BASE_MODELS = 100
 _AROUND_A_NAME = re.compile(
     r"^ggml[-_]|(?:(?:^|[-_.])(?:b?f(?:p)?(?:16|32)|gguf))*(?:-[0-9]{5}-of-[0-9]{5})?\.\w+$", re.I
 )
+# llama.cpp downloads no file as a model whose name has one of these in lower case.
+_NO_MODEL = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")
 _SIZE_WORD = re.compile(r"(?:[0-9]+x)?[0-9.]+[KMBT]", re.I)
 
 
@@ -62,7 +66,8 @@ class Identity:
         """By GGUF's naming convention, or as whisper.cpp names its files."""
         if self.container is Container.LEGACY:
             return f"ggml-{self.stem}-{label.lower()}.bin"
-        return f"{self.stem}-{label}{'-LoRA' if self.is_adapter else ''}.gguf"
+        name = f"{self.stem}-{label}{'-LoRA' if self.is_adapter else ''}.gguf"
+        return _NO_MODEL.sub(lambda word: word[0].title(), name)
 
     @property
     def calibration_name(self) -> str:
@@ -74,14 +79,16 @@ class Identity:
 
 
 def identity_of(model: LazyModel, edits: Mapping[str, Value | None]) -> Identity:
-    found = {key: value for key, value in (model.metadata | dict(edits)).items() if value}
+    stated_keys = without_local_paths(model.metadata) | dict(edits)
+    found = {key: value for key, value in stated_keys.items() if value}
     is_legacy = model.container is Container.LEGACY
     if is_legacy and is_folder(model.path):
         found = card_keys(Card(folder_at(model.path, InputFiles())))
     stated = _repository_at(keys.text_in(found, "general.source.repo_url"))
     name = _name_from_path(model) if is_legacy else _conventional_name(model, found)
     merged = keys.texts_in(found, keys.MERGED_NAMES) if keys.NAME not in edits else []
-    stem = as_file_name("-".join([name, *merged])) or "model"
+    # With a type in the stem, as in `gemma-3-qat-q4_0`, every file would answer to that tag.
+    stem = as_file_name(TYPE_WORD.sub("", as_file_name("-".join([name, *merged])))) or "model"
     return Identity(stem, found, stated or repository_of(model.path), model.container)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from ..errors import BadValueError, GgmlqError, option, quoted
@@ -35,7 +35,7 @@ _LEAST_STEP = 0.15  # between two rungs, in bits for each weight of a matrix
 
 @dataclass(frozen=True)
 class Rung:
-    label: str  # the preset; or the size or the recipe's name, which a file's type then follows
+    label: str  # the preset; or the size or the recipe's name, which a file's tag then follows
     is_preset: bool
     recipe: Recipe
     nbytes: int  # about
@@ -46,16 +46,13 @@ class Rung:
         base = targets.target_text(self.recipe.base)
         return repr(replace(self.recipe, base=_size_label(base) if parse_size(base) else base))
 
-    def file_label(self, plan: Plan) -> str:
-        """It ends in a type's name, which is how the Hub, Ollama and llama.cpp tell files apart."""
-        return self.label if self.is_preset else f"{self.label}-{plan.base}"
-
 
 @dataclass(frozen=True)
 class Sketcher:
     inputs: Inputs  # without edits
     options: Options
     will_calibrate: bool
+    left_out: list[str] = field(default_factory=list)  # of the ladder's targets
 
     @property
     def _has_imatrix(self) -> bool:
@@ -77,11 +74,18 @@ class Sketcher:
         for target in others:
             try:
                 rung = self._rung(target)
-            except GgmlqError:
+            except GgmlqError as error:
+                self._leave_out(target, str(error))
                 continue
             if 8 * (rungs[-1].nbytes - rung.nbytes) > _LEAST_STEP * weights:
                 rungs.append(rung)
+            else:
+                self._leave_out(target, f"It would be hardly smaller than {rungs[-1].label}.")
         return rungs
+
+    def _leave_out(self, target: str, reason: str) -> None:
+        self.left_out.append(target)
+        note(f"{target} was left out. {reason}")
 
     def _usual_targets(self) -> tuple[str, ...]:
         model = self.inputs.source
@@ -93,7 +97,11 @@ class Sketcher:
                 "come out much alike. The smaller files are made to sizes instead."
             )
             return _FOR_ODD_ROWS
-        return _PRESETS + (_CALIBRATED_PRESETS if self._has_imatrix else ())
+        if self._has_imatrix:
+            return _PRESETS + _CALIBRATED_PRESETS
+        for target in _CALIBRATED_PRESETS:
+            self._leave_out(target, "It needs a calibration.")
+        return _PRESETS
 
     def _rung(self, target: targets.Target) -> Rung:
         source = self.inputs.source
