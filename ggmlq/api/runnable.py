@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
 from tempfile import gettempdir
-from typing import TypeVar, cast
+from typing import Any
 
 from filelock import FileLock
 
@@ -26,7 +26,6 @@ from ..sources.spec import SourceSpec
 from .quantize_file import quantize_file
 
 Paths = StrPath | Iterable[StrPath]
-Item = TypeVar("Item")
 
 _SCRATCH = ".ggmlq-scratch-"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -34,11 +33,11 @@ _RANK_POOLING = 4
 FEWEST_TOKENS, MOST_TOKENS = 32, 1 << 24  # an imatrix counts them in float32
 
 
-def as_list(value: Item | Iterable[Item]) -> list[Item]:
+def as_list(value: object) -> list[Any]:
     """One path or text stands for a list of one."""
     if isinstance(value, Iterable) and not isinstance(value, (str, bytes)):
         return list(value)
-    return [cast(Item, value)]
+    return [value]
 
 
 def as_paths(value: Paths, what: str) -> list[str]:
