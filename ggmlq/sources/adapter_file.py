@@ -9,6 +9,7 @@ from ..families.mapper import Mapper
 from ..families.mapping import mapping_of
 from ..families.multimodal import text_config
 from ..model import general_keys as keys
+from ..model.local_paths import is_repository
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.naming import REPOSITORY, counted_size_label, last_name
@@ -22,7 +23,6 @@ from .model_names import reference_to
 from .weights import names_weights
 
 _BASE = "base_model_name_or_path"
-_TAGS = "general.tags"
 _REMEDY = (
     "Copy the base model's config.json into the adapter's folder; nothing else of it is needed"
 )
@@ -45,10 +45,7 @@ def base_of(adapter: Adapter) -> Checkpoint:
     # An adapter from the Hub has no say over what is read on this machine.
     nearby = (named, os.path.join(folder.path, named), os.path.join(folder.path, os.pardir, named))
     places = [] if folder.path.startswith(HUB) else list(filter(os.path.isdir, nearby))
-    is_local = "/" in named and os.path.exists(named.partition("/")[0])
-    if not (places or is_local) and (
-        REPOSITORY.fullmatch(named) or REPOSITORY.fullmatch(f"x/{named}")
-    ):
+    if not places and (is_repository(named) or REPOSITORY.fullmatch(f"x/{named}")):
         places = [HUB + (f"{named}@{revision}" if revision else named)]
     try:
         if not places:
@@ -100,7 +97,7 @@ def _description(adapter: Adapter, base: Checkpoint, model: LazyModel) -> dict[s
         found = {key: value for key, value in found.items() if not key.startswith(keys.BASE_MODEL)}
         mention = last_name(named) if is_private else named
         found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(mention)])
-    tags = found.pop(_TAGS).decode() if _TAGS in found else []
+    tags = found.pop(keys.TAGS).decode() if keys.TAGS in found else []
     if tags := [tag for tag in tags if not (is_private and named in tag)]:
-        found[_TAGS] = Value.array(Kind.STRING, tags)
+        found[keys.TAGS] = Value.array(Kind.STRING, tags)
     return found

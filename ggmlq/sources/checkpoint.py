@@ -133,10 +133,3 @@ def _family_for(checkpoint: Checkpoint) -> Family:
 
 def _family_named_in(config: Settings) -> Family:
     return with_model_type(str(config.get("model_type")))
-
-
-def no_architecture_warning() -> str:
-    return (
-        f"The tensors keep their names and there is no {option('arch')}, so no runtime may know "
-        "this file. To convert a Hugging Face model, give its folder."
-    )

@@ -139,9 +139,9 @@ def as_tensors(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
         elif found and _is_scaled(_plain_tensor(entry), found):
             raise entry.error(ALREADY_QUANTIZED)
     scales = {scale.name for scale in scale_of.values()}
-    for name, scale in scale_of.items():
-        if name.removesuffix("weight") + _SCALED_LAYER in markers and math.prod(scale.shape) > 1:
-            raise scale.error(f"holds ComfyUI's block scales, in an order of its own; {USE_FLOATS}")
+    for name, factors in scale_of.items():
+        if name.removesuffix("weight") + _SCALED_LAYER in markers and math.prod(factors.shape) > 1:
+            raise factors.error(f"holds block scales in ComfyUI's own order; {USE_FLOATS}")
     if unscaled:
         everywhere = ("",) if scales or config.get("quantization_config") else ()
         _check_plain_cast(unscaled, entries, marked or everywhere)
