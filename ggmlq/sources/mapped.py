@@ -54,12 +54,13 @@ def mapped_model(
     if family.loader:
         title = family.loader.title
         source.refuse(["pre_tokenizer"], f"is a {title} model, whose file names none")
-        header = family.loader.header(Checkpoint(folder, config))
-    else:
-        try:
+    try:
+        if family.loader:
+            header = family.loader.header(Checkpoint(folder, config))
+        else:
             tokenizer = _tokenizer(source, Checkpoint(folder, config), family, mapping, adapters)
-        except GgmlqError as refusal:
-            flaw = source.deferred(refusal)
+    except GgmlqError as refusal:
+        flaw = source.deferred(refusal)
 
     def place(stored: list[LazyTensor]) -> tuple[list[LazyTensor], CheckpointOrigin]:
         prepared, own, renamed = stored, config, adapters
@@ -86,7 +87,7 @@ def mapped_model(
     if family.loader:
         model = LazyModel(
             source.path, family.loader.dialect.name, tensors, source.files, values,
-            Container.LEGACY, [first_section(values.values(), header)],
+            Container.LEGACY, [first_section(values.values(), header)], refusal=flaw,
         )  # fmt: skip
     else:
         metadata = _gguf_metadata(mapping, values, tensors, tokenizer)

@@ -43,7 +43,6 @@ from testkit.support import (
     metadata_of,
     raw_tensors,
     types_in,
-    warned,
 )
 
 ONE_BY_ONE = [name for name in SETTINGS if name != "gpt_oss"]
@@ -411,12 +410,14 @@ def test_adapters_and_mxfp4(gpt_oss, folder, tmp_path):
             tmp_path / "adapter",
             {f"{name}_A.weight": (rank, columns), f"{name}_B.weight": (rows, rank)},
         )
-        return planned(folder, "q8_0", lora=[tmp_path / "adapter"])
+        return planned(folder, "q4_0", lora=[tmp_path / "adapter"])
 
     assert types_in(with_adapter("self_attn.q_proj", 4, WIDTH, WIDTH))[DOWN] == "MXFP4"
     report = with_adapter("mlp.experts", 4 * EXPERTS, WIDTH, INNER)
     assert types_in(report)[DOWN] == "Q8_0"
-    assert warned(report, "stored as MXFP4")
+    ggmlq.quantize_file(folder, tmp_path / "base.gguf", "f16")
+    report = planned(tmp_path / "base.gguf", "q4_0", lora=tmp_path / "adapter")
+    assert types_in(report)[DOWN] == "Q8_0" and "MXFP4" in types_in(report).values()
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_shards_and_editors_encodings_change_nothing(folder, tmp_path, out):
         path.write_text(text, encoding, newline="\r\n")
     ggmlq.quantize_file(folder, out, "q8_0")
     assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
-    assert_close(float_tensors(index), tensors)
+    assert_close(float_tensors(index), float_tensors(folder))
 
 
 def test_bad_shards(folder, refused):
@@ -243,7 +243,7 @@ def test_an_unsupported_architecture_can_be_read_or_taken_bare(folder, convert, 
     tensors = checkpoint(folder)
     edit_json(folder / "config.json", model_type="mamba")
     assert_close(float_tensors(folder), tensors)
-    assert_close(convert(folder, arch="mamba"), tensors)
+    assert_close(convert(folder, arch="mine"), tensors)
     refused("arch= takes a name", folder, arch="")
 
 
