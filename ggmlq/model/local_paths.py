@@ -70,6 +70,8 @@ def without_local_paths(metadata: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def _public_text(key: str, text: str) -> str:
+    if text.startswith("data:"):  # a thumbnail, whose base64 has slashes
+        return text
     is_name = key == NAME or re.fullmatch(r"general\.(basename|(base_model|dataset)\..*)", key)
     starts_as_path = re.match(_ROOT, text) and not key.endswith("description")
     is_path = starts_as_path or (is_name and " " not in text and is_local_path(text))

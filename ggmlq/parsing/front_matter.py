@@ -1,6 +1,7 @@
 """The YAML at the top of a model card, as far as it holds texts and lists of texts."""
 
 import re
+from typing import Any
 
 _FENCED = re.compile(r"\s*(---[ \t]*\n.*?)^(?:---|\.\.\.)[ \t]*$", re.S | re.M)
 _NOTHING = ("", "~", "null", "Null", "NULL")
@@ -22,7 +23,7 @@ class FrontMatter:
     def texts(self, key: str) -> list[str]:
         """Return a key's texts, without the nulls. One text counts as a list of one."""
         value = self._values.get(key, [])
-        items = value if isinstance(value, list) else [value]
+        items: list[Any] = value if isinstance(value, list) else [value]
         if not all(isinstance(item, str) for item in items):
             raise UnreadableError("it is neither a text nor a list of texts")
         # JSON's writers escape the two halves of a large character one by one.

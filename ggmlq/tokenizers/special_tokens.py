@@ -32,10 +32,10 @@ class SpecialTokens:
     added: dict[str, bool] = field(default_factory=dict)  # to every text, by role
     stops: list[int] = field(default_factory=list)  # besides "eos"
 
-    def needed(self) -> set[int | None]:
+    def needed(self) -> set[int]:
         """Return the tokens that begin or end a text."""
         roles = ("bos", "eos", "eot", "eom", *(role for role in self.added if self.added[role]))
-        return {*map(self.numbers.get, roles), *self.stops}
+        return {self.numbers[role] for role in roles if role in self.numbers} | set(self.stops)
 
     def drop_from(self, count: int) -> None:
         self.numbers = {role: number for role, number in self.numbers.items() if number < count}

@@ -87,7 +87,7 @@ class Tokenizer:
             )
         if not surplus:
             return
-        if needed := sorted(self._special.needed() & set(surplus)):
+        if needed := sorted(self._special.needed().intersection(surplus)):
             raise BadValueError(
                 f"{printable(vocabulary.origin)}: {quoted(texts[needed[0]])} begins or ends a "
                 f"text, but its number is {needed[0]} and the embedding has {count} rows. Use the "

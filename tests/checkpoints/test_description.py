@@ -1,11 +1,14 @@
 """What a converted file says about itself."""
 
+import json
 import shutil
 
 import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
+from ggmlq.model.general_keys import text_values
+from ggmlq.model.local_paths import without_local_paths
 from ggmlq.model.naming import name_for_tokenizer, parts_of
 from testkit.cache import download
 from testkit.checkpoints import adapter, checkpoint, edit_json, random_tensors, write_json
@@ -174,6 +177,20 @@ def test_a_cards_local_path_is_neither_stored_nor_made_an_address(path, publishe
     assert keys["tags"] == ["base_model:org/name", "doi:10.1/hf/2"]
     assert keys["description"] == "Tuned from base, see https://example.org/a/b"
     assert "anne" not in str(keys).lower() and "huggingface" not in str(keys)
+
+
+def test_a_text_model_is_not_tagged_with_what_it_lost(published):
+    card = "---\ntags: [vision, audio, chat, revision]\npipeline_tag: image-text-to-text\n---\n"
+    (published / "README.md").write_text(card)
+    assert "image-text-to-text" in general(published)["tags"]
+    text_config = json.loads((published / "config.json").read_text())
+    write_json(published / "config.json", {"model_type": "llava", "text_config": text_config})
+    assert general(published)["tags"] == ["chat", "revision", "text-generation"]
+
+
+def test_a_thumbnail_is_not_taken_for_a_path():
+    keys = text_values({"safetensors.modelspec.thumbnail": "data:image/jpeg;base64,/9j/4A/Q"})
+    assert without_local_paths(keys) == keys
 
 
 def test_merged_adapters_are_listed_in_order(llama, tmp_path, out):
