@@ -12,6 +12,7 @@ from ..model.model import Container, LazyModel
 from ..model.tensor import Tensors
 from ..model.views import added
 from ..parsing.settings import Settings
+from ..qtype import QType
 from .adapter import Adapter
 from .lora import BaseLayout
 from .lora_experts import merge_with_experts
@@ -60,11 +61,12 @@ def merged_into_gguf(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel
 
     for name, placement in placements.items():
         if not changed.keys().isdisjoint(placement.sources):
-            merged = mapper.build(placement, sources)
-            rounded = None if merged.least_type else stored[name].qtype  # MXFP4 was trained so
-            stored[name] = replace(
-                merged, name=name, shard=stored[name].shard, decoded_from=rounded
-            )
+            base = stored[name]
+            merged = replace(mapper.build(placement, sources), name=name, shard=base.shard)
+            if family.tag(base).native:  # it was trained on that grid, and so has no error yet
+                stored[name] = replace(merged, least_type=QType.Q8_0)
+            else:
+                stored[name] = replace(merged, decoded_from=base.qtype)
     if tied:
         output = placements["output.weight"]
         untouched = changed.keys().isdisjoint([*output.sources, *layout.ties.values()])
