@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import ggmlq
 from ggmlq.cli import main
@@ -109,4 +109,4 @@ def test_pruning(follow):
     for name in ("pruned.gguf", "model.gguf"):
         assert metadata_of(name)["llama.feed_forward_length"] == 80
     for name in ("start/model.safetensors", "decoded.safetensors"):
-        assert float_tensors(name)["model.layers.2.mlp.down_proj.weight"].shape == (64, 80)
+        assert load_file(name)["model.layers.2.mlp.down_proj.weight"].shape == (64, 80)

@@ -76,9 +76,8 @@ def test_masks_are_deepspeeds(section, tmp_path, convert):
     with np.load(Path(__file__).parents[1] / "training" / "oracles.npz") as recorded:
         config = json.loads(str(recorded["configs"]))["outputs"][section]
         save_file({"0.weight": recorded["weights"]}, tmp_path / "in.safetensors")
-        outputs = (
-            recorded["batches"][-1] @ convert(tmp_path / "in.safetensors", config)["0.weight"].T
-        )
+        written = convert(tmp_path / "in.safetensors", config, arch="mine")
+        outputs = recorded["batches"][-1] @ written["0.weight"].T
         np.testing.assert_allclose(outputs, recorded[f"outputs {section}"][-1], atol=1e-4)
 
 
@@ -156,7 +155,9 @@ def test_heads_that_the_runtime_cannot_lose_are_zeroed(target, folder, out):
 def test_sparse_weights_over_many_pieces_with_ties(share, tmp_path, out):
     values = np.random.default_rng(0).integers(-40, 40, (1100, 1000)).astype(np.float16) / 8
     save_file({"fc.weight": values}, tmp_path / "in.safetensors")
-    ggmlq.quantize_file(tmp_path / "in.safetensors", out, deepspeed("sparse", share, ["fc"]))
+    ggmlq.quantize_file(
+        tmp_path / "in.safetensors", out, deepspeed("sparse", share, ["fc"]), arch="mine"
+    )
     expected = only(values.ravel(), best(np.abs(values).astype(np.float32), share))
     assert np.array_equal(float_tensors(out)["fc.weight"].ravel(), expected)
 
@@ -187,7 +188,9 @@ def test_channels_and_what_is_related(tmp_path, convert):
     source = random_tensors(shapes | dict.fromkeys(["conv1.bias", "bn.weight", "bn.bias"], (8,)))
     save_file(source, tmp_path / "in.safetensors")
     written = convert(
-        tmp_path / "in.safetensors", deepspeed("channel", 0.5, "conv1", ["conv2", "bn"])
+        tmp_path / "in.safetensors",
+        deepspeed("channel", 0.5, "conv1", ["conv2", "bn"]),
+        arch="mine",
     )
     kept = best(np.abs(source["conv1.weight"]).sum((1, 2, 3)), 0.5)
     for name, values in source.items():
@@ -204,6 +207,15 @@ def test_a_saved_recipe_and_any_threads_give_the_same_bytes(llama, tmp_path, out
     ggmlq.quantize_file(llama, again, saved, threads=4)
     assert saved.read_text().count("[[prune]]") == 2
     assert out.read_bytes() == again.read_bytes()
+
+
+def test_bert_follows_deepspeeds_examples_without_an_imatrix(folder, out):
+    encoders.bert_checkpoint(folder, "bert")
+    heads = json.loads((folder / "config.json").read_text())["num_attention_heads"]
+    config = deepspeed("head", 0.5, ["attention.output.dense"], ["self.query"], num_heads=heads)
+    report = ggmlq.quantize_file(folder, out, config)
+    assert float_tensors(out)["blk.0.attn_output.weight"].any(axis=0).mean() == 0.5
+    assert "without measured importance" in report.warnings[0]
 
 
 def test_the_edits_pickle(llama, convert):

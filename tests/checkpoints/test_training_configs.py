@@ -117,7 +117,7 @@ def test_paddle(llama, run):
 
 
 def test_a_bare_file_is_matched_by_its_own_names(llama, run):
-    types, _ = run(llama / "model.safetensors", deepspeed((8, [r"0\.mlp\.up_proj$"])))
+    types, _ = run(llama / "model.safetensors", deepspeed((8, [r"0\.mlp\.up_proj$"])), arch="mine")
     assert types == {"model.layers.0.mlp.up_proj": "Q8_0"}
 
 

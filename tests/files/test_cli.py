@@ -142,7 +142,7 @@ def test_dry_run_shows_whole_reasons(cli):
 
 @pytest.mark.parametrize("flag", ["", "--dry-run"])
 def test_report_of_1000_tensors_is_short_and_narrow(cli, flag):
-    tensors, metadata = transformer(layers=100, experts=2, rows=2, hidden=288)
+    tensors, metadata = transformer("mine", layers=100, experts=2, rows=2, hidden=288)
     tensors |= {f"{'犬' * 60}.weight": weights(2, 32), f"{'long.' * 30}weight": weights(2, 32)}
     write_gguf("in.gguf", tensors, metadata)
     out = cli("quantize in.gguf out.gguf q4_k_m", flag).out

@@ -13,7 +13,7 @@ from ...families.checkpoint_names import with_checkpoint_names
 from ...families.registry import family_of
 from ...model.model import LazyModel
 from ...model.views import row_width
-from ...remarks import note, warn
+from ...remarks import note, object_to
 from ...stages import advance
 from ...transforms.pruning.blocks import (
     Layer,
@@ -58,13 +58,15 @@ def pruning_edits(
         _check_shrinking(model, unit, jobs)
     jobs = [(subject, kept) for subject, kept in jobs if kept < subject.units]
     chooser = Chooser(inputs.importances, may_estimate=options.estimate_importance)
+    # A guess ruins a model that writes text, but costs BERT little more than a measurement does.
+    may_guess = options.allow_estimated_importance or model.architecture == "bert"
     chosen: list[_Chosen] = []
 
     def choose(job: tuple[Subject, int]) -> _Chosen:
         return _Chosen(*job, chooser.choose(*job) if scored else _first_units(*job))
 
     def collect(result: _Chosen) -> None:
-        if _is_guess(result, chooser) and not options.allow_estimated_importance:
+        if _is_guess(result, chooser) and not may_guess:
             raise BadValueError(
                 f"{printable(model.path)}: which {result.subject.prune.unit} matter in "
                 f"{weighed_tensor(result.subject).label} was not measured, and pruning by a guess "
@@ -142,9 +144,9 @@ def _report(chosen: Sequence[_Chosen], chooser: Chooser) -> None:
         action = "removes" if shrinks else "zeroes"
         note(f"Pruning {action} {count:,} of {totals[key]:,} {name}, {reason}.")
     if guessed := {each.subject.prune.unit for each in chosen if _is_guess(each, chooser)}:
-        warn(
+        object_to(
             f"Some {' and '.join(sorted(guessed))} were pruned without measured importance, which "
-            f"costs much more. Pass {option('imatrix')} with one that covers them."
+            f"costs more. Pass {option('imatrix')} with one that covers them."
         )
 
 
