@@ -122,11 +122,13 @@ def test_a_bare_file_is_matched_by_its_own_names(llama, run):
 
 
 @pytest.mark.peer
-def test_a_legacy_file_takes_one_type(refused, out):
+def test_a_legacy_file_takes_one_type(tmp_path):
+    out = tmp_path / "out.bin"
     whisper = real_file("whisper-tiny-f16.bin")
     report = ggmlq.quantize_file(whisper, out, deepspeed((5, ["fc1", "q_proj"])), dry_run=True)
     assert report.target == "Q5_0"
-    refused("one type for all weights", whisper, deepspeed((8, ["fc1"]), (4, ["fc2"])))
+    with pytest.raises(ggmlq.GgmlqError, match="one type for all weights"):
+        ggmlq.quantize_file(whisper, out, deepspeed((8, ["fc1"]), (4, ["fc2"])))
 
 
 REDUCTION = {"enabled": True, "module_name_prefix": "model.layers", "teacher_layer": [0]}

@@ -21,6 +21,7 @@ from .settings import config_of
 
 _ONE_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
 _FROM_THE_CONFIG = "rope_"  # tables of frequencies, which no checkpoint stores
+_IN_OWN_FOLDERS = "dense_"  # the modules that sentence-transformers adds to a checkpoint
 
 
 class Exported(NamedTuple):
@@ -66,9 +67,10 @@ def _unbuilt(
     """Named as in the model's class. `former_name` is that name before layers were renumbered."""
     parts: dict[str, Exported] = {}
     seen: set[Placement] = set()
+    elsewhere = (_FROM_THE_CONFIG, _IN_OWN_FOLDERS) if origin else _FROM_THE_CONFIG
     for index, tensor in enumerate(model.tensors):
         placement = placement_of(tensor.name, mapper.mapping)
-        if placement is None and tensor.name.startswith(_FROM_THE_CONFIG):
+        if placement is None and tensor.name.startswith(elsewhere):
             continue
         if placement is None:
             raise _refusal(model, f"{tensor.label} has no place in a checkpoint of its family")
