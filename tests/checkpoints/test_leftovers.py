@@ -88,12 +88,12 @@ def test_a_text_model_may_keep_a_text_config(llama, convert, section):
     assert_close(convert(llama), expected)
 
 
-def test_mlxs_factors_and_an_adapter_without_its_config(folder, out, refused):
+def test_mlxs_factors_and_an_adapter_without_its_config(folder, refused):
     tensors = checkpoint(folder)
     save_file(random_tensors(FACTORS), folder / "adapter_model.safetensors")
-    assert warned(ggmlq.quantize_file(folder, out, "f32"), "adapter", "left out")
+    refused("adapter beside the weights", folder)
     save(folder, tensors | random_tensors({f"{Q}.lora_a": (64, 4), f"{Q}.lora_b": (4, 64)}))
-    refused("must be merged", folder)
+    refused("must be merged", folder, lora=False)
 
 
 def test_inspect_names_the_format_of_what_it_cannot_open(tmp_path, capsys):
@@ -129,19 +129,8 @@ def test_unmerged_factors(folder, refused, base):
     tensors[f"{Q}.{base}"] = tensors.pop(f"{Q}.weight")
     save(folder, {f"base_model.model.{name}": values for name, values in tensors.items()})
     refused("must be merged", folder)
-    refused("must be merged", folder / "model.safetensors", arch="mine", strict=True)
+    refused("must be merged", folder / "model.safetensors", arch="mine")
     assert_close(float_tensors(folder), tensors)
-
-
-def test_an_adapter_beside_the_weights(llama, convert, out):
-    plain = convert(llama)
-    adapter(llama, FACTORS)
-    assert warned(
-        ggmlq.quantize_file(llama, out, "f32", force=True), "adapter, which was left out", "lora="
-    )
-    assert_close(float_tensors(out), plain)
-    assert not warned(ggmlq.quantize_file(llama, out, "f32", lora=llama, force=True), "left out")
-    assert (float_tensors(out)["blk.0.attn_q.weight"] != plain["blk.0.attn_q.weight"]).any()
 
 
 @pytest.mark.parametrize("start", ["mica", "MiCA", "nora", "Gaussian"])
@@ -151,25 +140,17 @@ def test_starts_that_leave_the_base_unchanged(llama, tmp_path, convert, start):
     assert_close(convert(llama, lora=tmp_path / "other"), convert(llama, lora=tmp_path / "plain"))
 
 
-@pytest.mark.parametrize(
-    ("arch", "words"),
-    [("bert", "will not load"), ("llama", "will not load"), ("qwen-image", "'qwen_image'")],
-)
-def test_raw_names_under_an_architecture_that_will_not_load(llama, out, refused, arch, words):
+@pytest.mark.parametrize("arch", ["bert", "llama"])
+def test_raw_names_under_an_architecture_that_would_not_load(llama, out, refused, arch):
     path = llama / "model.safetensors"
-    refused(words, path, arch=arch, strict=True)
-    assert warned(ggmlq.quantize_file(path, out, "q8_0", arch=arch), words)
-    assert not ggmlq.quantize_file(
-        path, out, "q8_0", arch="my-runtime", strict=True, force=True
-    ).warnings
+    refused("would not load", path, arch=arch)
+    assert not ggmlq.quantize_file(path, out, "q8_0", arch="my-runtime", strict=True).warnings
 
 
 def test_a_mapping_with_a_misspelled_architecture(llama, out, refused):
     mapping = {"version": 1, "vocabulary": False, "tensors": [{"from": "*", "to": "*"}]}
     for name in ("llama.", "Llama", "lama"):
-        options = {"mapping": mapping | {"architecture": name}}
-        refused("'llama' may be meant", llama, strict=True, **options)
-        assert warned(ggmlq.quantize_file(llama, out, "q8_0", **options, force=True), f"'{name}'")
+        refused("'llama' may be meant", llama, mapping=mapping | {"architecture": name})
     newer = mapping | {"architecture": "llama9"}
     assert not ggmlq.quantize_file(
         llama, out, "q8_0", mapping=newer, strict=True, force=True
