@@ -82,13 +82,12 @@ def _table(prefix: str, dense: str, scores: str, **position_rows: list[str]) -> 
     }  # fmt: skip
 
 
-def _configure(checkpoint: Checkpoint) -> Settings:
-    folder, config = checkpoint.folder, with_labels(checkpoint.config)
+def _check_task(checkpoint: Checkpoint) -> None:
+    folder, config = checkpoint
     if model_class(config).endswith(_OTHER_TASKS) and not modules_of(folder, "Pooling"):
         raise _head_refusal(config)
     if is_classifier(checkpoint):
-        check_single_texts(Checkpoint(folder, config))
-    return config
+        check_single_texts(checkpoint)
 
 
 def _head_refusal(config: Settings) -> BadValueError:
@@ -100,7 +99,7 @@ def _head_refusal(config: Settings) -> BadValueError:
 
 def _without_padding_positions(checkpoint: Checkpoint) -> Settings:
     """RoBERTa numbers its positions from just after the padding token's number."""
-    config = _configure(checkpoint)
+    config = with_labels(checkpoint.config)
     padding = 1 if config.get("pad_token_id") is None else config.count("pad_token_id", least=0)
     usable = config.count("max_position_embeddings", least=padding + 2) - padding - 1
     return config.changed(usable_positions=usable)
@@ -113,23 +112,23 @@ def _in_pytorchs_terms(name: str) -> str:
 
 def _without_unused_heads(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
     folder, config = checkpoint
-    embeds = bool(modules_of(folder, "Pooling"))
-    has_head = any(_TASK_HEAD.match(tensor.name) for tensor in stored)
-    classifies = is_classifier(checkpoint) or (has_head and not embeds)
-    if classifies and not is_classifier(checkpoint):
+    classifies = is_classifier(checkpoint)
+    is_known = modules_of(folder, "Pooling") or model_class(config).endswith(_OTHER_TASKS)
+    if not (classifies or is_known) and any(_TASK_HEAD.match(t.name) for t in stored):
         if model_class(config):
             raise _head_refusal(config)
         check_single_texts(checkpoint)
+        classifies = True
     uses_pooler = classifies and config.get("model_type") == "bert"
     unused = [
         tensor
         for tensor in stored
         if _PRETRAINING_HEAD.match(tensor.name)
         or (_POOLER.match(tensor.name) and not uses_pooler)
-        or (_TASK_HEAD.match(tensor.name) and embeds)
+        or (_TASK_HEAD.match(tensor.name) and not classifies)
     ]
     if unused:
-        note(f"Left out, since only training uses them: {listed(unused)}.")
+        note(f"Left out, since the embeddings do not depend on them: {listed(unused)}.")
     return [tensor for tensor in stored if tensor not in unused]
 
 
@@ -167,7 +166,8 @@ BERT = Family(
     architecture="bert",
     tag=tags_with_float_scores,
     model_types=("bert",),
-    configure=_configure,
+    configure=lambda checkpoint: with_labels(checkpoint.config),
+    check_runnable=_check_task,
     rename=_in_pytorchs_terms,
     prepare=_without_unused_heads,
     table=_table("bert", "bert.pooler.dense", "classifier"),

@@ -151,8 +151,6 @@ def _configure(checkpoint: Checkpoint) -> Settings:
 def _extras(config: Settings) -> Extras:
     method = config.get("topk_method")
     sigmoid = config.get("scoring_func") == "sigmoid"
-    if method == "group_limited_greedy":
-        _check_groups_limit_nothing(config)
     values = routing_values(config, sigmoid=sigmoid, grouped=method == "noaux_tc")
     rank = config.count("q_lora_rank") if config.get("q_lora_rank") else 0
     if rank and _is_taken_for_lite(config.count("num_hidden_layers"), config.count("vocab_size")):
@@ -160,8 +158,11 @@ def _extras(config: Settings) -> Extras:
     return Extras(values | _rope(config) | {"attention.q_lora_rank": Value.of(Kind.U32, rank)}, [])
 
 
-def _check_groups_limit_nothing(config: Settings) -> None:
+def _check_groups_limit_nothing(checkpoint: Checkpoint) -> None:
     """A token's best k experts always lie in the k groups that have the best ones."""
+    config = checkpoint.config
+    if config.get("topk_method") != "group_limited_greedy":
+        return
     groups, used = expert_groups(config)
     if used < min(groups, config.count("num_experts_per_tok")):
         raise config.error(
@@ -234,6 +235,7 @@ DEEPSEEK = Family(
     tag=_tags,
     model_types=("deepseek_v2", "deepseek_v3"),
     configure=_configure,
+    check_runnable=_check_groups_limit_nothing,
     extras=_extras,
     prepare=_prepare,
     table=_table(),

@@ -81,6 +81,8 @@ class Family:
     # Where one model type has several layouts: the family whose hooks and table apply instead.
     variant: Callable[[Checkpoint], "Family | None"] = lambda checkpoint: None
     configure: Callable[[Checkpoint], Settings] = lambda checkpoint: checkpoint.config
+    # Raises if no GGUF file would compute what the model does. It may still become safetensors.
+    check_runnable: Callable[[Checkpoint], None] = lambda checkpoint: None
     extras: Callable[[Settings], Extras] = lambda config: Extras({}, [])
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
     # For the names of the checkpoint's tensors, and of an adapter's modules.

@@ -9,7 +9,6 @@ from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
-from ..parsing.settings import Settings
 from ..remarks import note
 from .classifiers import (
     LABEL_METADATA,
@@ -55,7 +54,8 @@ def with_rerankers(plain: Family) -> Family:
     )
     classifying = replace(
         plain,
-        configure=_with_exclusive_labels,
+        configure=lambda checkpoint: with_labels(checkpoint.config),
+        check_runnable=_check_labels_are_exclusive,
         reconfigure=without_need_of_output,
         table=varied(plain.table or {}, changes={}, rules=[head], metadata=LABEL_METADATA),
         finish=lambda model, source: _scoring_by_head(plain.finish(model, source), source),
@@ -77,15 +77,14 @@ def _ranks_by_answers(folder: Folder) -> bool:
     return bool(title and _TITLE.fullmatch(title[1]))
 
 
-def _with_exclusive_labels(checkpoint: Checkpoint) -> Settings:
-    config = with_labels(checkpoint.config)
+def _check_labels_are_exclusive(checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
     are_apart = config.get("problem_type") in ("multi_label_classification", "regression")
     if are_apart and config.count("num_labels") > 1:
         raise config.error(
             f"problem_type is {quoted(config.get('problem_type'))}, but llama.cpp gives only the "
             "softmax of a Qwen3's scores. To apply the head yourself, save the model from AutoModel"
         )
-    return config
 
 
 def _scoring_by_answers(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:

@@ -123,8 +123,8 @@ def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
     if not settings:
         return {}
     is_gemma = _kind_of_model(config) == "EmbeddingGemma"
-    width, counts = config.count("hidden_size"), {}
-    inputs = width
+    width = inputs = config.count("hidden_size")
+    counts: dict[str, int] = {}
     for number, dense in enumerate(settings, 2):
         shape = dense_shape(dense)
         if shape[1] != inputs:

@@ -20,6 +20,7 @@ from ..transforms.adapter import Adapter
 from ..transforms.export.origin import CheckpointOrigin
 from .bare import for_reading_only
 from .description import described
+from .hub_address import HUB
 from .leftovers import under_any_prefix, unmerged_lora, without_value_head
 from .mapped_tensors import adapter_for_family, mapped_tensors, text_model
 from .opened_source import OpenedSource
@@ -47,9 +48,14 @@ def mapped_model(
         mapping.values(config)
         rope = rope_settings(config) if mapping.rope else Extras({}, [])
         extras = family.extras(config)
-        embedding = {} if family.loader else embedding_keys(Checkpoint(folder, config))
     except GgmlqError as refusal:
         return for_reading_only(source, refusal, original, name)
+    embedding, gguf_refusal = {}, None
+    try:
+        family.check_runnable(Checkpoint(folder, config))
+        embedding = {} if family.loader else embedding_keys(Checkpoint(folder, config))
+    except GgmlqError as refusal:
+        gguf_refusal = source.deferred(refusal) if source.path.startswith(HUB) else refusal
     header, tokenizer, flaw = b"", None, None
     if family.loader:
         title = family.loader.title
@@ -68,7 +74,7 @@ def mapped_model(
             prepared, own = text_model(source.path, stored, original.config, config, family)
             prepared = family.prepare(prepared, Checkpoint(folder, own))
             own = mapping.configured(family.reconfigure(own, prepared))
-            if POOLING_KEY in embedding:
+            if POOLING_KEY in embedding or (gguf_refusal and folder.find("modules.json")):
                 own = without_need_of_output(own, prepared)
             renamed = [adapter_for_family(adapter, family) for adapter in adapters]
         tensors, own = mapped_tensors(source.path, prepared, family, mapping, own, renamed)
@@ -93,7 +99,7 @@ def mapped_model(
         metadata = _gguf_metadata(mapping, values, tensors, tokenizer)
         tensors += rope.tensors + extras.tensors
         model = LazyModel(source.path, "checkpoint", tensors, source.files, metadata, refusal=flaw)
-    model = replace(model, origin=origin)
+    model = replace(model, origin=origin, gguf_refusal=gguf_refusal)
     model = marked_text_only(model, original.config) if built_in else model
     model = described(family.finish(model, Checkpoint(folder, config)), original, adapters)
     try:

@@ -16,7 +16,7 @@ from .weights import read_weights, weights_name_in
 
 def with_sentence_modules(model: LazyModel, folder: Folder) -> LazyModel:
     """`embedding_keys` has already checked that llama.cpp has a place for each module."""
-    if model.refusal or not modules_of(folder):
+    if model.refusal or model.gguf_refusal or not modules_of(folder):
         return model
     return replace(
         model,

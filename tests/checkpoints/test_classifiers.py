@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ggmlq
-from testkit.checkpoints import WIDTH, adapter, edit_json, write_json
+from testkit.checkpoints import WIDTH, adapter, assert_close, edit_json, write_json
 from testkit.encoders import add_modules, bert_checkpoint, qwen3_checkpoint
 from testkit.support import entry, float_tensors, metadata_of, warned
 
@@ -132,3 +132,12 @@ def test_a_qwen3_reranker_is_known_by_its_files(folder, refused):
     assert "Find code\n<Query>: {query}" in metadata_of(folder)["tokenizer.chat_template.rerank"]
     (folder / "chat_template.jinja").write_text('{{ messages | selectattr("role", "document") }}')
     refused("a prompt other than", folder)
+
+
+@pytest.mark.parametrize(
+    "settings", [BERT | labelled("LABEL_0"), {"architectures": ["BertForTokenClassification"]}]
+)
+def test_what_llama_cpp_cannot_run_may_still_become_safetensors(settings, folder, tmp_path):
+    tensors = bert_checkpoint(folder, classifier=True, **settings)
+    ggmlq.quantize_file(folder, tmp_path / "model.safetensors", "f32")
+    assert_close(load_file(tmp_path / "model.safetensors"), tensors)
