@@ -19,7 +19,7 @@ from testkit.torch_files import Called, Raw, Saver
 
 RECIPES = [
     'version = 1\nbase = "q4_k_m"\n',
-    'version = 1\nbase = "22bpw"\nkeep_layers = "1,0"\ninclude = ["output_norm"]\n',
+    'version = 1\nbase = "22bpw"\nkeep_layers = "1,0"\ninclude = ["attn_q"]\n',
     'version = 1\nbase = "copy"\nkeep_layers = [0]\nrules = [{pattern = "ffn", type = "keep"}]\n',
     'version = 1\nbase = "q8_0"\n[[rules]]\npattern = \'attn_(q|k)\\.\'\nlayers = "0-1"\n'
     'type = "q5_0"\n[[rules]]\npattern = "^token"\ntype = "F16" # a comment\n',
@@ -49,13 +49,14 @@ class Workbench:
         return getattr(self, f"{parser}_seeds")()
 
     def _quantize(self, source, target, **options):
-        report = ggmlq.quantize_file(source, self.output, target, threads=1, **options)
+        report = ggmlq.quantize_file(source, self.output, target, threads=1, force=True, **options)
         json.dumps(report.to_dict(), allow_nan=False)
         with redirect_stdout(io.StringIO()):
             print_report(report)
         return report
 
-    def _model(self, *plans):
+    def _model(self, *plans, arch=None):
+        common = {"allow_requantize": True, "arch": arch}
         with ggmlq.open_model(self.input) as model:
             dict(model.metadata)
             for tensor in model.tensors:
@@ -63,9 +64,9 @@ class Workbench:
                 assert tensor.read_raw().nbytes == tensor.nbytes
         for target, options in plans:
             with suppress(GgmlqError):
-                self._quantize(self.input, target, dry_run=True, allow_requantize=True, **options)
+                self._quantize(self.input, target, dry_run=True, **common, **options)
         try:
-            report = self._quantize(self.input, "q5_0", effort="best", allow_requantize=True)
+            report = self._quantize(self.input, "q5_0", effort="best", **common)
         except GgmlqError:
             return
         try:
@@ -127,7 +128,7 @@ class Workbench:
         return [builders.write_gguf(self.input, *seed).read_bytes() for seed in (stored, weighted)]
 
     def safetensors(self):
-        self._model(("25bpw", {}))
+        self._model(("25bpw", {}), arch="mine")
 
     def safetensors_seeds(self):
         plain = {"a.weight": weights(2, 32), "b": Stored((2,), QType.BF16, bytes(4))}
@@ -139,7 +140,7 @@ class Workbench:
         return [builders.safetensors_bytes(plain), builders.safetensors_bytes(odd)]
 
     def torch(self):
-        self._model(("25bpw", {}))
+        self._model(("25bpw", {}), arch="mine")
 
     def torch_seeds(self):
         def state(saver):
