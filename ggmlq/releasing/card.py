@@ -12,11 +12,13 @@ from ..model import general_keys as keys
 from ..model.model import Container
 from ..model.naming import HUB_PAGES, last_name
 from ..parsing.byte_sizes import size_text
+from ..planning.presets.table import find_preset
 from ..sources.model_names import as_text
 from .files import CLOSE_COSINE, CLOSE_KLD, CLOSE_ORDER, ReleasedFile, recommended
 from .identity import Identity, has_name
 from .licences import licence_fields
 from .markup import as_markdown, front_matter, table
+from .tags import SHARD
 from .usage import Use, how_to_run
 
 # They describe the source's files, and not these.
@@ -24,6 +26,7 @@ _FORMAT_TAGS = frozenset(
     """safetensors onnx openvino pytorch tf jax rust coreml tflite transformers
     transformers.js""".split()
 )
+_TEXT_USES = (Use.CHAT, Use.COMPLETION, Use.EMBEDDING, Use.RANKING)
 _TEXT_ONLY, _PROMPTS = "ggmlq.text_only", "ggmlq.prompts."
 _PIPELINE_TAGS = frozenset(
     """text-generation feature-extraction sentence-similarity text-ranking text-classification
@@ -65,8 +68,7 @@ class CardFacts:
     @property
     def lost_tags(self) -> list[str]:
         """Returns the source's tags that are about the part of it that was left behind."""
-        reads_text = self.use in (Use.CHAT, Use.COMPLETION, Use.EMBEDDING, Use.RANKING)
-        if not (reads_text or _TEXT_ONLY in self.identity.keys):
+        if not (self.use in _TEXT_USES or _TEXT_ONLY in self.identity.keys):
             return []
         return list(filter(_OTHER_SENSES.fullmatch, self.identity.texts("tags")))
 
@@ -84,6 +86,7 @@ def card_text(facts: CardFacts) -> str:
         "## Which file to take",
         _advice(facts.files, best, why),
         _files_table(facts.files),
+        _tags(facts, best),
         _key(facts),
         f"Left out of the usual set: {', '.join(facts.left_out)}." if facts.left_out else "",
         f"![Loss against file size]({quote(facts.chart)})" if facts.chart else "",
@@ -176,6 +179,18 @@ def _advice(files: Sequence[ReleasedFile], best: ReleasedFile, why: str) -> str:
     if files[-1] is not best:
         text += " Take a smaller one only if this does not fit in your memory."
     return text
+
+
+def _tags(facts: CardFacts, best: ReleasedFile) -> str:
+    """Without a tag, llama.cpp downloads Q4_K_M, whichever file the card recommends."""
+    if facts.use not in _TEXT_USES or all(find_preset(file.target) for file in facts.files):
+        return ""
+    tag = SHARD.sub("", best.paths[0]).removesuffix(".gguf").rpartition("-")[2]
+    return (
+        "A file that was made to a size or a recipe mixes types. A type that ends its name is only "
+        f"a tag near its bits per weight. With llama.cpp's `-hf`, add `:{tag}` to this "
+        f"repository's name to get {as_markdown(best.target)}."
+    )
 
 
 def _files_table(files: Sequence[ReleasedFile]) -> str:

@@ -25,7 +25,7 @@ _USUAL_BITS = {
     "Q4_1": 5, "Q5_K_S": 5.5, "Q5_0": 5.5, "Q5_K_M": 5.7, "Q5_1": 6, "Q6_K": 6.6, "Q8_0": 8.5,
     "F16": 16, "BF16": 16, "F32": 32,
 }  # fmt: skip
-_NEAR_BITS, _MOST_BITS_OFF = 0.5, 1
+_NEAR_BITS, _MOST_BITS_OFF = 0.25, 1
 
 
 def label_in_name(label: str) -> str:

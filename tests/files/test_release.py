@@ -357,6 +357,12 @@ def test_each_file_has_a_tag_of_its_own_near_its_bits():
     assert check(report) and sum(kept(report).values()) == len(models()) - 2
 
 
+def test_the_card_gives_the_recommended_files_tag():
+    write_decoder("in.gguf")
+    [path] = release_model("in.gguf", "out", "7bpw", effort="fast").files[0].paths
+    assert path.endswith("-7bpw-Q6_K.gguf") and "add `:Q6_K`" in card()
+
+
 def test_the_card_claims_no_more_than_the_files_do(tensors):
     keys = {
         "general.tags": ["vision", "chat", "base_model:adapter:/home/anne/x", "image-text-to-text"],
