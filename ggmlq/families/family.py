@@ -51,7 +51,6 @@ class LegacyLoader(NamedTuple):
     newest_type: QType  # that its ggml knows, in the order of ftypes
     # For a tensor that is not quantized, given the weights' type.
     float_type: Callable[[TensorInfo, QType], QType] = lambda tensor, weights: tensor.qtype
-    warnings: Mapping[QType, str] = {}
     # Of a checkpoint: what follows the sizes and the ftype.
     header: Callable[[Checkpoint], bytes] = lambda checkpoint: b""
 

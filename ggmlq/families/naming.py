@@ -50,6 +50,8 @@ def bare_tags(tensor: TensorInfo) -> Tags:
         return tags._replace(kept="integers", locked=True)
     if math.prod(tensor.shape[:-1]) == 1:
         return tags._replace(kept="not a matrix")
+    if tensor.name.endswith("mask"):  # no quantized type holds its infinities
+        return tags._replace(kept="a mask")
     return tags
 
 
