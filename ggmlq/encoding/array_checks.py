@@ -199,7 +199,8 @@ def refused_value(value: float, index: int, shape: tuple[int, ...], qtype: QType
     where = f"at index {position[0] if len(position) == 1 else position}"
     if not math.isfinite(value):
         name = "NaN" if math.isnan(value) else "infinity"
-        return f"{name} {where} cannot be stored in {qtype.name}; repair it, or keep a float type."
+        for_masks = ", or keep a mask in a float type" if value < 0 else ""
+        return f"{name} {where} cannot be stored in {qtype.name}; repair it{for_masks}."
     limits = ((8.3e6, "Q8_0 or BF16"), (3.38e38, "BF16 or F32"), (3.4028235e38, "F32"))
     for limit, holder in limits:
         if abs(value) <= limit:

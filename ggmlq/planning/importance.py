@@ -88,7 +88,7 @@ def _refuse_other_models(imatrix: Imatrix, source: LazyModel) -> None:
         matrices = [t for t in tensors if not t.tags.kept and t.tags.block not in heads]
         covered = [t.name in imatrix.entries for t in matrices if t.tags.layer == last]
         later = [tensor for tensor in matrices if (tensor.tags.layer or 0) > last]
-        if later and 2 * sum(covered) > len(covered):  # a few chosen entries tell no depth
+        if later and 3 * sum(covered) > 2 * len(covered):  # a few chosen entries tell no depth
             raise BadValueError(
                 f"{path} is of a model with fewer layers than {printable(source.path)}: it has no "
                 f"entry for {listed(later, 16)}. {remedy}"

@@ -47,7 +47,8 @@ def fingerprint(tensor: torch.Tensor) -> object:
     A tensor's version would miss fused optimizers and writes through `.data`.
     """
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    bits = torch.atleast_2d(tensor.detach()).flatten(1).view(integers[tensor.element_size()])
+    rows = tensor.detach().flatten(1) if tensor.dim() > 1 else tensor.detach().reshape(1, -1)
+    bits = rows.view(integers[tensor.element_size()])
     sums = torch.cat([bits.sum(0), bits.sum(1)])
     return tensor.dtype, tensor.device, hash(sums.cpu().numpy().tobytes())
 

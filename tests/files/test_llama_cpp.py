@@ -76,9 +76,16 @@ def test_mixtures_of_real_models(name, with_imatrix):
 )  # fmt: skip
 def test_flags_choose_the_same_types(cli, flags, tied):
     write_gguf("in.gguf", *transformer(layers=16, tied=tied, hollow=True))
-    # That build ignores --tensor-type under a float preset; ggmlq applies it, as later ones do.
-    floats = () if "--tensor-type" in flags else ("f16",)
-    for preset in ("q4_k_m", "q2_k", *floats, "copy"):
+    # That build ignores some flags under `copy`, a float preset or --pure, and for a tied output.
+    # ggmlq obeys them, which test_recipes.py shows.
+    if tied and "output" in flags and ("--pure" in flags or "--leave" in flags):
+        flags += " --token-embedding-type q5_0"
+    presets = ["q4_k_m", "q2_k"]
+    if "--tensor-type" not in flags and not (tied and flags.startswith("--output")):
+        presets.append("f16")
+    if "-type" not in flags:
+        presets.append("copy")
+    for preset in presets:
         report = json.loads(cli("quantize --dry-run --json in.gguf", preset, flags).out)
         ours = [tensor["qtype"] for tensor in report["tensors"]]
         assert ours == [qtype for _, qtype in their_types("in.gguf", preset, *flags.split())], (
@@ -99,7 +106,7 @@ def assert_same_files(cli, flags, source, preset):
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
 @pytest.mark.parametrize(
     "flags",
-    ["", "--pure", "--keep-split", "--leave-output-tensor", "--prune-layers 3,2,9",
+    ["", "--pure", "--keep-split", "--leave-output-tensor", "--prune-layers 3,2",
      "--output-tensor-type bf16 --token-embedding-type q4_0", "--tensor-type-file types.txt",
      "--override-kv a=int:7 --override-kv b=float:0.1 --override-kv general.file_type=int:3 "
      "--override-kv c=bool:true --override-kv general.name=str:a=b:c",

@@ -35,16 +35,16 @@ class SizeFit:
         allowed = [candidate_types(decision.tensor, self.weighting) for decision in self.decisions]
         smallest = self._size_with(min(types, key=lambda t: t.bits_per_weight) for types in allowed)
         largest = self._size_with(types[-1] for types in allowed)
-        if self.target.bits_per_weight > 32 and self.target.budget(self.model.size) > 2 * largest:
-            raise BadValueError(
-                f"{printable(self.model.path)} cannot be made {self.target.text}: no type takes "
-                "more than 32 bits for a weight. Is a decimal point missing?"
-            )
         return min(self._checked_budget(smallest, largest), largest)
 
     def choose_types(self) -> None:
         """So that `total_size()` comes just under the target."""
-        if self._keep_stored_types():
+        widest = self._size_with(
+            candidate_types(decision.tensor, self.weighting)[-1] for decision in self.decisions
+        )
+        stored = (d.tensor.qtype for d in self.decisions)
+        as_stored = self._size_with(QType.F32 if qtype is QType.F64 else qtype for qtype in stored)
+        if max(widest, as_stored) <= self.target.budget(self.model.size):  # so nothing is lost
             return
         ladders = self._measure()
 
@@ -53,21 +53,11 @@ class SizeFit:
 
         # Weights that are too large for a type narrow the range that the headers promised.
         smallest = size_with([0] * len(ladders))
-        budget = self._checked_budget(smallest, size_with([-1] * len(ladders)))
+        budget = self._checked_budget(smallest, widest)
         spare = budget - smallest
         while (excess := size_with(spend(ladders, spare, budget // 100)) - budget) > 0:
             spare -= excess  # padding, or one more shard's header
         self._report_exact(ladders)
-
-    def _keep_stored_types(self) -> bool:
-        """Where the budget has room for them, and for more than 16 bits, nothing is better."""
-        budget = self.target.budget(self.model.size)
-        widest = self._size_with(
-            candidate_types(decision.tensor, self.weighting)[-1] for decision in self.decisions
-        )
-        stored = (d.tensor.qtype for d in self.decisions)
-        stored = (QType.F32 if qtype is QType.F64 else qtype for qtype in stored)
-        return max(widest, self._size_with(stored)) <= budget
 
     def _report_exact(self, ladders: list[list[Choice]]) -> None:
         exact = [
@@ -106,13 +96,14 @@ class SizeFit:
     def _checked_budget(self, smallest: int, largest: int) -> int:
         weights = self.model.size
         budget = self.target.budget(weights)
-        if smallest <= budget:
+        is_slip = self.target.bits_per_weight > 32 and budget > 2 * largest
+        if smallest <= budget and not is_slip:
             return budget
         low, high = (
             f"{8 * size / max(weights, 1):.3f}bpw ({size} bytes)" for size in (smallest, largest)
         )
-        hint = ""
-        if any(lacks_types(d.tensor, self.weighting) for d in self.decisions):
+        hint = " Is a decimal point missing?" if is_slip else ""
+        if not is_slip and any(lacks_types(d.tensor, self.weighting) for d in self.decisions):
             hint = f" Smaller types need {option('imatrix')}."
         raise BadValueError(
             f"{printable(self.model.path)} cannot be made {self.target.text}: the reachable range "
