@@ -1,10 +1,11 @@
 """The version follows git, so that an upgrade is noticed."""
 
-import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from packaging.version import Version
@@ -23,38 +24,21 @@ def package(tmp_path):
     return folder
 
 
-def git(folder, *words):
-    settings = ["user.name=A", "user.email=a@example.com", "commit.gpgSign=0", "tag.gpgSign=0"]
-    command = ["git", *(word for setting in settings for word in ("-c", setting)), *words]
-    return subprocess.check_output(command, cwd=folder, text=True).strip()
-
-
-def commit(folder):
-    git(folder, "commit", "-q", "--allow-empty", "-m", "Change")
-    return git(folder, "rev-parse", "HEAD")[:9]
-
-
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_a_checkout_follows_its_commits_and_tags(package):
-    git(package.parent, "init", "-q")
-    for count in (1, 2):
-        name = commit(package)
-        assert installed_version(package) == f"0.1.1.dev{count}+g{name}"
-    git(package, "tag", "v0.2.9")
-    assert installed_version(package) == "0.2.9"
-    name = commit(package)
-    git(package, "tag", "trial-3")
-    assert installed_version(package) == f"0.2.10.dev1+g{name}"
-
-
 @pytest.mark.parametrize("is_built", [False, True])
-def test_without_git_the_code_tells_versions_apart(package, is_built):
+def test_a_checkout_or_an_archive_follows_its_code(package, is_built, monkeypatch):
+    monkeypatch.setattr(metadata, "distributions", lambda name: [])
     if is_built:
         (package / "version.txt").write_text(UNTAGGED)
     before = installed_version(package)
     assert installed_version(package) == before and Version(before) > RELEASED
     (package / "__init__.py").write_text("changed = True")
     assert installed_version(package) != before
+
+
+def test_an_editable_install_names_the_commit_that_was_installed(package, monkeypatch):
+    installed = [SimpleNamespace(version="0.1.1.dev7+g537f622ab")]
+    monkeypatch.setattr(metadata, "distributions", lambda name: installed)
+    assert str(Version(installed_version(package))).startswith("0.1.1.dev7+g537f622ab.src")
 
 
 def test_a_wheel_has_the_version_that_it_was_built_with(package):
@@ -65,7 +49,7 @@ def test_a_wheel_has_the_version_that_it_was_built_with(package):
 def test_this_version_sorts_after_the_first_release():
     settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
     assert settings["tool"]["setuptools_scm"]["fallback_version"] == UNTAGGED
-    assert Version(ggmlq.__version__) > RELEASED
+    assert Version(UNTAGGED) > RELEASED < Version(ggmlq.__version__)
 
 
 def test_it_is_looked_up_only_when_it_is_needed():

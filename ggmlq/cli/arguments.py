@@ -189,7 +189,7 @@ def _define_calibrate(parser: argparse.ArgumentParser) -> None:
         "--text",
         metavar="FILE",
         action="append",
-        help="a text, or chats as .json or .jsonl (repeatable); by default the model writes its own",
+        help="a text, or chats as .json or .jsonl (repeatable); by default the model's own",
     )
     _add_running_flags(parser, 32768)
 
@@ -253,7 +253,7 @@ _COMMANDS = {
 
 
 def _version(argv: Sequence[str]) -> str:
-    """In a clone it comes from git, which no other command should wait for."""
+    """In a clone it takes a checksum of the code, which no other command should wait for."""
     return f"ggmlq {ggmlq.__version__}" if "--version" in argv else ""
 
 
