@@ -214,7 +214,7 @@ def test_whisper_tiny(tmp_path):
     folder, out = download("openai/whisper-tiny"), tmp_path / "whisper.bin"
     ggmlq.quantize_file("hf://openai/whisper-tiny", out, "f16", threads=1)
     assert out.read_bytes() == real_file("whisper-tiny-f16.bin").read_bytes()
-    ggmlq.quantize_file(folder, out, "q8_0", threads=1)
+    ggmlq.quantize_file(folder, out, "q8_0", threads=1, force=True)
     speech, audio = tmp_path / "speech.wav", tmp_path / "audio.wav"
     _system("espeak-ng", "-s", "130", "-w", speech, "Hello world, this is a test.")
     _system("sox", speech, "-r", "16000", audio)
