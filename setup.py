@@ -44,8 +44,8 @@ class BuildWithExactArithmetic(build_ext):
 
 
 kernels = Extension(
-    "ggmlq.encoding._kernels",
-    sources=["ggmlq/encoding/_kernels.pyx", *sorted(glob("csrc/*.c"))],
+    "ggmlq.kernels._kernels",
+    sources=["ggmlq/kernels/_kernels.pyx", *sorted(glob("csrc/*.c"))],
     depends=sorted(
         glob("csrc/**/*.h", recursive=True) + glob("csrc/*.def") + glob("ggmlq/*/*.pxi")
     ),

@@ -10,10 +10,10 @@ import platform
 
 import numpy as np
 
-from ggmlq.encoding.backends import backend
+from ggmlq.kernels.cpu import backend
 from testkit.peers import UnavailableError
 
-from . import cores, fake_quantization, files, kernels, large_model, scale
+from . import fake_quantization, files, kernels, large_model, scale
 
 PARTS = {
     "formulas": kernels.formulas,
@@ -29,7 +29,6 @@ PARTS = {
     "planning": files.planning,
     "1.7B": large_model.beside_llama_quantize,
     "cold": large_model.cold_cache,
-    "gil": cores.gil_share,
     "scale": scale.on_a_cluster,
 }
 

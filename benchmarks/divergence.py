@@ -8,10 +8,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ggmlq.api.runnable import scratch_folder
-from ggmlq.encoding.cpus import usable_cpus
+from ggmlq.evaluation.scoring import Recording, record, score
+from ggmlq.kernels.cpu import usable_cpus
 from ggmlq.measuring.child import run_model
-from ggmlq.measuring.evaluation import Recording, record, score
+from ggmlq.measuring.runnable import scratch_folder
 from ggmlq.measuring.runner import CHUNK, ModelFile
 from ggmlq.measuring.texts import read_text_file
 from testkit.cache import cached

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ggmlq
-from ggmlq.api.calibrate_model import DEFAULT_TOKENS
+from ggmlq.calibration.calibrate_model import DEFAULT_TOKENS
 from testkit.cache import cached
 from testkit.peers import program, run
 from testkit.real import real_file

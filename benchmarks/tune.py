@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggmlq import QType, dequantize_array
-from ggmlq.encoding import _kernels
-from ggmlq.encoding.array_checks import EFFORTS, normalised_importance
-from ggmlq.encoding.backends import backend
-from ggmlq.encoding.feedback import THOROUGH_TYPES
+from ggmlq.kernels import _kernels
+from ggmlq.kernels.array_checks import EFFORTS, normalised_importance
+from ggmlq.kernels.cpu import backend
+from ggmlq.kernels.feedback import THOROUGH_TYPES
 from ggmlq.qtype import SEARCHED, SEARCHED_ON_REQUEST, nbytes
 from testkit import weights
 from testkit.weights import Floats

@@ -8,7 +8,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 try:
-    _import_module(".encoding._kernels", __name__)
+    _import_module(".kernels._kernels", __name__)
 except ModuleNotFoundError as _error:
     raise ImportError(
         "ggmlq's C extension is not built in this checkout. Run `pip install -e .` there, "
@@ -40,34 +40,32 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from . import reference
-    from .api.arrays import dequantize_array, histogram, quantize_array
-    from .api.calibrate_model import calibrate_model
-    from .api.evaluate_models import evaluate_models
-    from .api.fake_quantize import fake_quantize_array
-    from .api.open_model import Model, Tensor, open_model
-    from .api.quantize_file import quantize_file
-    from .api.release_model import release_model
-    from .api.report import Report, TensorReport
-    from .encoding.uniform import Uniform
+    from .arrays import dequantize_array, fake_quantize_array, histogram, quantize_array
+    from .calibration.calibrate_model import calibrate_model
     from .errors import GgmlqError
-    from .planning.recipes.recipe import Recipe, Rule
+    from .evaluation.evaluate_models import evaluate_models
+    from .inspecting.open_model import Model, Tensor, open_model
+    from .kernels.uniform import Uniform
+    from .plan.recipes import Recipe, Rule
     from .qtype import QType
+    from .quantizing.quantize_file import quantize_file
+    from .release.release_model import release_model
+    from .run.report import Report, TensorReport
 else:
     # Names load on first use, so that the command can configure NumPy before importing it, and
     # array users do not pay for the file code.
     _HOMES = {
-        "api.arrays": ("dequantize_array", "histogram", "quantize_array"),
-        "api.calibrate_model": ("calibrate_model",),
-        "api.evaluate_models": ("evaluate_models",),
-        "api.release_model": ("release_model",),
-        "api.fake_quantize": ("fake_quantize_array",),
-        "encoding.uniform": ("Uniform",),
+        "arrays": ("dequantize_array", "fake_quantize_array", "histogram", "quantize_array"),
+        "calibration.calibrate_model": ("calibrate_model",),
         "errors": ("GgmlqError",),
-        "api.quantize_file": ("quantize_file",),
-        "api.open_model": ("Model", "Tensor", "open_model"),
-        "planning.recipes.recipe": ("Recipe", "Rule"),
+        "evaluation.evaluate_models": ("evaluate_models",),
+        "inspecting.open_model": ("Model", "Tensor", "open_model"),
+        "kernels.uniform": ("Uniform",),
+        "plan.recipes": ("Recipe", "Rule"),
         "qtype": ("QType",),
-        "api.report": ("Report", "TensorReport"),
+        "quantizing.quantize_file": ("quantize_file",),
+        "release.release_model": ("release_model",),
+        "run.report": ("Report", "TensorReport"),
     }
 
     def __getattr__(name: str) -> object:

@@ -1,9 +1,11 @@
 """Warnings and notices for the report of the call that is under way.
 
 They travel in a context variable, so concurrent calls keep theirs apart.
+
+Progress of the long steps that come before or after encoding, for whoever watches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -42,7 +44,26 @@ def note(sentence: str) -> None:
     current_remarks().notices.append(sentence)
 
 
-def object_to(sentence: str) -> None:
+def warn_unless_strict(sentence: str) -> None:
     """Warn that the result is not what was asked for, or may not run."""
     warn(sentence)
     current_remarks().objections.append(sentence)
+
+
+Watcher = Callable[[str, int, int], object]  # the stage, what is done, and its total
+
+_watchers = ContextVar[tuple[Watcher, ...]]("watchers", default=())
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    token = _watchers.set((*_watchers.get(), watcher))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+def advance(stage: str, done: int, total: int) -> None:
+    for watcher in _watchers.get():
+        watcher(stage, done, total)

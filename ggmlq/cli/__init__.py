@@ -9,7 +9,7 @@ from types import ModuleType
 
 from ..errors import GgmlqError, option_spelling
 from .arguments import as_flag, parse_arguments
-from .streams import give_up_on, prepare_streams, say
+from .terminal import give_up_on, prepare_streams, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,13 +3,11 @@
 import argparse
 import sys
 
-from ..api.calibrate_model import CalibrationReport, calibrate_model
+from ..calibration.calibrate_model import CalibrationReport, calibrate_model
 from ..errors import printable
-from ..parsing.byte_sizes import size_text
+from ..inputs import size_text
 from .arguments import running_keywords
-from .progress import progress_bars
-from .streams import print_remarks
-from .tables import counted, print_fields, print_json
+from .terminal import counted, print_fields, print_json, print_remarks, progress_bars
 
 
 def run(arguments: argparse.Namespace) -> None:

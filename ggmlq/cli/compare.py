@@ -3,13 +3,13 @@
 import argparse
 from contextlib import closing
 
-from ..api.comparison import Comparison, TensorDifference, compare_models
 from ..errors import BadValueError
-from ..sources.spec import SourceSpec
+from ..inspecting.comparison import Comparison, TensorDifference, compare_models
+from ..source import SourceSpec
 from . import plot
 from .arguments import thread_count
 from .layer_groups import grouped, ungrouped
-from .tables import print_fields, print_json, print_table, shape_text
+from .terminal import print_fields, print_json, print_table, shape_text
 
 _MOST_PROBLEMS = 10
 

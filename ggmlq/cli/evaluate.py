@@ -4,15 +4,13 @@ import argparse
 import os
 import sys
 
-from ..api.evaluate_models import EvaluationReport, evaluate_models
 from ..errors import printable
+from ..evaluation.evaluate_models import EvaluationReport, evaluate_models
+from ..inputs import size_text
 from ..measuring.texts import EVALUATION_TEXT
-from ..parsing.byte_sizes import size_text
 from . import plot
 from .arguments import running_keywords
-from .progress import progress_bars
-from .streams import print_remarks
-from .tables import counted, print_fields, print_json, print_table
+from .terminal import counted, print_fields, print_json, print_remarks, print_table, progress_bars
 
 _COLUMNS = {  # each figure's head and format
     "mean_kld": ("mean KLD", ".3g"),

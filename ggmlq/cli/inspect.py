@@ -6,12 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ..errors import GgmlqError
+from ..inputs import size_text
 from ..model.metadata import Kind, Value
-from ..parsing.byte_sizes import size_text
-from ..sources.spec import SourceSpec
+from ..source import SourceSpec
 from .layer_groups import grouped, ungrouped
-from .streams import print_remarks
-from .tables import print_fields, print_json, print_table, shape_text
+from .terminal import print_fields, print_json, print_remarks, print_table, shape_text
 
 _ITEMS_SHOWN = 4
 
@@ -75,7 +74,7 @@ def _read(spec: SourceSpec) -> _Contents:
 
 
 def _as_stored(path: str, refusal: GgmlqError) -> _Contents:
-    from ..sources.stored_view import stored_view
+    from ..checkpoints.weights import stored_view
 
     try:
         form, notes, entries, size = stored_view(path)

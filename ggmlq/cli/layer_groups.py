@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple
 
-from ..api.by_name import Item, full_name
-from ..parsing.layer_lists import format_layers
+from ..inputs import format_layers
+from ..run.report import Item, full_name
 
 _NUMBER = re.compile(r"(?:(?<=[./])|(?<=/h))[0-9]{1,5}(?=[./])")
 _LONGEST_LIST = 9

@@ -4,15 +4,14 @@ import io
 import os
 from importlib.util import find_spec
 
-from ..api.by_name import full_name
-from ..api.comparison import Comparison
-from ..api.evaluate_models import EvaluationReport
-from ..containers.destinations import check_destinations
-from ..containers.layout import FileLayout
-from ..containers.output_file import save_bytes
 from ..errors import BadValueError, MissingExtraError, printable
-from ..measuring.chart import divergence_chart
-from ..model.tags import position_of
+from ..evaluation.chart import divergence_chart
+from ..evaluation.evaluate_models import EvaluationReport
+from ..files.destinations import check_destinations
+from ..files.output_file import FileLayout, save_bytes
+from ..inspecting.comparison import Comparison
+from ..model.tensor import position_of
+from ..run.report import full_name
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_ROLES = 20

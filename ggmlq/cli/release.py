@@ -4,15 +4,20 @@ import argparse
 import os
 import sys
 
-from ..api.release_model import release_model
-from ..api.release_report import ReleaseReport
 from ..errors import printable
-from ..parsing.byte_sizes import size_text
-from ..releasing.card import measures
+from ..inputs import size_text
+from ..release.card import measures
+from ..release.release_model import ReleaseReport, release_model
 from .arguments import running_keywords
-from .progress import progress_bars
-from .streams import print_remarks
-from .tables import counted, print_fields, print_json, print_table, print_wrapped
+from .terminal import (
+    counted,
+    print_fields,
+    print_json,
+    print_remarks,
+    print_table,
+    print_wrapped,
+    progress_bars,
+)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,12 +2,12 @@
 
 import argparse
 
-from ..containers.legacy import FTYPES
-from ..encoding.backends import backend
-from ..planning.presets.table import ALIASES, PRESETS, WIDE_PRESETS
-from ..planning.weighting import needs_imatrix
+from ..files.legacy import FTYPES
+from ..kernels.cpu import backend
+from ..plan.presets import ALIASES, PRESETS, WIDE_PRESETS
+from ..plan.weighting import needs_imatrix
 from ..qtype import ACTIVATIONS, ALWAYS_SEARCHED, COPY_ONLY, SEARCHED_ON_REQUEST, QType
-from .tables import print_table
+from .terminal import print_table
 
 _ENCODERS = (
     (COPY_ONLY, "none: only copied"),

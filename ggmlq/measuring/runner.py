@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..calibration.graph import Node, Products, Watcher, quicker_types
 from ..errors import (
     BadValueError,
     GgmlqError,
@@ -20,8 +21,6 @@ from ..errors import (
     printable,
 )
 from .chats import Chat, render
-from .graph import Node, Watcher
-from .products import Products, quicker_types
 
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.int32]

@@ -4,9 +4,17 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from .general_keys import NAME, TAGS, texts_in
 from .metadata import Kind, Value
-from .naming import REPOSITORY, is_working_name, last_name, name_for_tokenizer, reads_as_phi3
+from .naming import (
+    NAME,
+    REPOSITORY,
+    TAGS,
+    is_working_name,
+    last_name,
+    name_for_tokenizer,
+    reads_as_phi3,
+    texts_in,
+)
 
 _DESCRIBING = ("general.", "quantize.", "safetensors.")
 _ROOT = r"(?:file://|~\w*|\.{1,2}|[A-Za-z]:|\$\w+)?[/\\]+"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..errors import GgmlqError
 from .metadata import Value
-from .tags import Role
-from .tensor import LazyTensor
+from .tensor import LazyTensor, Role
 
 
 class Container(Enum):

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encoding.array_checks import Bytes, Floats
-from ..encoding.backends import backend
-from ..encoding.file_rows import FileRows, RowNumbers
-from ..encoding.pieces import Piece, pieces
-from ..encoding.sharing import shared_recent
+from ..kernels.array_checks import Bytes, Floats
+from ..kernels.cpu import backend
+from ..kernels.file_rows import FileRows, RowNumbers
+from ..kernels.pieces import Piece, pieces
+from ..kernels.threads import shared_recent
 from ..qtype import QType, is_quantized, nbytes
 from .tensor import LazyTensor
 

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..encoding import array_checks as checks
-from ..encoding import lazy_results
-from ..encoding.array_checks import Bytes, Effort, Floats
-from ..encoding.array_likes import evaluated, is_tensor, lazy_module
-from ..encoding.uniform import Uniform, checked_seed
 from ..errors import BadTypeError, BadValueError
+from ..kernels import array_checks as checks
+from ..kernels import lazy_results
+from ..kernels.array_checks import Bytes, Effort, Floats
+from ..kernels.array_likes import evaluated, is_tensor, lazy_module
+from ..kernels.uniform import Uniform, checked_seed
 from ..qtype import ALWAYS_SEARCHED, FLOATS, SEARCHED_ON_REQUEST, QType, as_encodable
-from . import _decoding, _feedback, _floats, _formulas, _layouts, _searches, _uniform
+from . import _decoding, _feedback, _formulas, _layouts, _searches, _uniform
+from . import _formulas as _floats
 
 __all__ = ["dequantize_array", "fake_quantize_array", "quantize_array"]
 

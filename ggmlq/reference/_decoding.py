@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encoding.array_checks import Floats
+from ..kernels.array_checks import Floats
 from ..qtype import CODEBOOKS, QType
 from ._codebooks import codebook
 from ._layouts import Fields

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..encoding.array_checks import Bytes, Floats
-from ..encoding.feedback import DAMPING, LEAST_GAIN_WITHIN_TILE, damping_floor, effort_with_feedback
+from ..kernels.array_checks import Bytes, Floats
+from ..kernels.feedback import DAMPING, LEAST_GAIN_WITHIN_TILE, damping_floor, effort_with_feedback
 from ..qtype import CODEBOOKS, QType
 from . import _decoding, _layouts, _searches
 from ._decoding import SHIFT_SPANS
@@ -23,8 +23,7 @@ from ._rounding import (
     nearest_entries_and_shifts,
     take_signs,
 )
-from ._search_formats import SEARCHED_FORMATS
-from ._search_tools import Array, Weights
+from ._search_tools import SEARCHED_FORMATS, Array, Weights
 
 TILE = 256
 

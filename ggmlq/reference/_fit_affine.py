@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ._search_formats import Fit, SearchedFormat
 from ._search_tools import (
     F16_MAX,
     Array,
+    Fit,
     Ladder,
+    SearchedFormat,
     Weights,
     block_total,
     least,
@@ -20,7 +21,7 @@ from ._search_tools import (
 )
 
 if TYPE_CHECKING:
-    from ..encoding._kernels import TrialPlan
+    from ..kernels._kernels import TrialPlan
 
 # Which closest multiplier of d, and then of the minimum, each neighbour takes.
 _NEIGHBOURS = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (3, 0), (2, 1), (0, 2), (4, 0), (1, 2))

@@ -7,8 +7,7 @@ import numpy as np
 
 from ._layouts import Fields
 from ._rounding import nearest_codes
-from ._search_formats import Fit, Kind, SearchedFormat
-from ._search_tools import F16_MAX, Array, Ladder, ratio, storable
+from ._search_tools import F16_MAX, Array, Fit, Kind, Ladder, SearchedFormat, ratio, storable
 
 # Squared errors, as shares of the weights' own squares.
 CLOSE_SHARE = 2.0**-16  # within the rounding of weights to bfloat16

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encoding.array_checks import Bytes
+from ..kernels.array_checks import Bytes
 from ..qtype import QType
 
 Fields = dict[str, NDArray[Any]]  # one row per block

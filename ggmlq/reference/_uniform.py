@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encoding.array_checks import Floats
-from ..encoding.uniform import (
+from ..kernels.array_checks import Floats
+from ..kernels.uniform import (
     LARGEST_VALUE,
     TERNARY_THRESHOLD,
     Uniform,

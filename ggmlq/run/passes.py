@@ -1,16 +1,77 @@
-"""One pass over the source: every task is encoded, written at its offset, and counted."""
+"""How far a pass has come, and what it has measured so far.
 
+Running tasks on this machine's threads.
+
+One pass over the source: every task is encoded, written at its offset, and counted.
+"""
+
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ..containers.layout import Place, Writable
-from ..encoding.codec import Measured
-from ..planning.inputs import Inputs
-from ..planning.plan import Plan
-from .direct import DirectRun
-from .local import run_tasks
-from .tally import Tally
+from ..files.output_file import TensorSlot, Writable
+from ..kernels.codec import Measured
+from ..kernels.cpu import usable_cpus
+from ..kernels.threads import run_jobs
+from ..plan.plan import Inputs, Plan
 from .tasks import Outcome, Task, TaskEncoder
+
+
+class Finished(NamedTuple):
+    """The first weights of a tensor."""
+
+    weights: int
+    outcomes: list[Outcome]  # by plan
+
+
+class Tally:
+    def __init__(self, tensors: dict[int, Finished] | None = None) -> None:
+        self.tensors = tensors or {}  # by index
+        self.weights = sum(finished.weights for finished in self.tensors.values())
+
+    def has(self, task: Task) -> bool:
+        finished = self.tensors.get(task.tensor)
+        return finished is not None and task.piece.start + task.piece.size <= finished.weights
+
+    def add(self, task: Task, outcomes: Sequence[Outcome]) -> None:
+        """In the tasks' order. The entry is replaced whole, so Ctrl-C cannot leave half of it."""
+        before, sums = self.tensors.get(task.tensor), list(outcomes)
+        if before:
+            sums = [Outcome() for _ in outcomes]
+            for total, older, newer in zip(sums, before.outcomes, outcomes, strict=True):
+                total.add(older)
+                total.add(newer)
+        end = task.piece.start + task.piece.size
+        self.tensors[task.tensor] = Finished(end, sums)
+        self.weights += end - (before.weights if before else 0)
+
+    def outcome(self, tensor: int, plan: int) -> Outcome:
+        return self.tensors[tensor].outcomes[plan] if tensor in self.tensors else Outcome()
+
+
+Stored = TypeVar("Stored")
+
+_FETCHERS = 8  # threads beyond those that encode, so that some are always waiting for the Hub
+
+
+def run_tasks(
+    encoder: TaskEncoder,
+    tasks: Iterable[Task],
+    threads: int | None,
+    store: Callable[[Task, Iterable[Measured]], Stored],
+    collect: Callable[[Task, Stored], object],
+) -> None:
+    """`store` is called from any thread; `collect` from this one, in the tasks' order."""
+    threads = threads or usable_cpus()
+    turn = threading.Semaphore(threads) if encoder.streams else nullcontext()
+
+    def work(task: Task) -> tuple[Task, Stored]:
+        return task, store(task, encoder.encode(task, turn))
+
+    fetchers = _FETCHERS if encoder.streams else 0
+    run_jobs(work, tasks, threads + fetchers, lambda result: collect(*result))
+
 
 if TYPE_CHECKING:  # which a plain run does not wait for
     from .ray_cluster import Cluster
@@ -56,8 +117,6 @@ def run_plans(
         from .ray_batches import BatchRun
 
         BatchRun(cluster, encoder, plans, inputs, tasks, left).run(store, collect)
-    elif (direct := DirectRun(encoder, places[0])).serves_some():
-        direct.run(tasks, left, threads, lambda task: store(task, encoder.encode(task)), collect)
     else:
         run_tasks(encoder, tasks, threads, store, collect)
     inputs.check_unchanged()
@@ -65,11 +124,11 @@ def run_plans(
     return [[tally.outcome(tensor, plan) for tensor in tensors] for plan in range(len(plans))]
 
 
-def _places(plan: Plan, files: Sequence[Writable]) -> dict[int, Place]:
+def _places(plan: Plan, files: Sequence[Writable]) -> dict[int, TensorSlot]:
     by_path = {file.layout.path: file for file in files}
     types = {decision.index: decision.qtype for decision in plan.decisions}
     return {
-        index: Place(by_path[layout.path], offset, types[index])
+        index: TensorSlot(by_path[layout.path], offset, types[index])
         for layout in plan.layouts
         for index, offset in layout.offsets.items()
     }

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..encoding.codec import Measured
-from ..planning.inputs import Inputs
-from ..planning.plan import Plan
+from ..kernels.codec import Measured
+from ..plan.plan import Inputs, Plan
 from .ray_cluster import Cluster
-from .tasks import Aid, Outcome, Task, TaskEncoder
+from .tasks import Outcome, SideInput, Task, TaskEncoder
 
 _BATCH_SECONDS = 0.5
 _BATCH_BYTES = 8 << 20  # of output
@@ -46,7 +45,9 @@ class BatchRun:
         self._in_order = deque[_Batch]()
         self._cpus, self._counted_at = cluster.cpus(), time.monotonic()
         self._weights_per_second = 0.0  # of one worker, lately
-        self._aids: dict[tuple[int, Aid], Any] = {}  # references, for this tensor and some to come
+        self._aids: dict[
+            tuple[int, SideInput], Any
+        ] = {}  # references, for this tensor and some to come
         self._to_estimate = deque(encoder.slow_estimates(self._next.tensor) if self._next else ())
 
     def run(
@@ -97,7 +98,7 @@ class BatchRun:
 
     def _shares_feedback(self, first: Task, second: Task) -> bool:
         same = first.tensor == second.tensor
-        return same and Aid.CORRELATIONS in self._encoder.shared_aids(first.tensor)
+        return same and SideInput.CORRELATIONS in self._encoder.shared_aids(first.tensor)
 
     def _submit(self, tasks: list[Task]) -> None:
         tensors = list(dict.fromkeys(task.tensor for task in tasks))
@@ -110,13 +111,13 @@ class BatchRun:
             if not self._next or name[0] != self._next.tensor:
                 del self._aids[name]
 
-    def _aid(self, name: tuple[int, Aid]) -> Any:
+    def _aid(self, name: tuple[int, SideInput]) -> Any:
         """Workers need no imatrix. An estimate reads whole matrices, so one worker makes each."""
-        if name[1] is Aid.ESTIMATE:
+        if name[1] is SideInput.ESTIMATE:
             while self._to_estimate and (name not in self._aids or len(self._aids) <= self._cpus):
                 tensor = self._to_estimate.popleft()
                 estimate = self._cluster.submit("estimate", *self._job, tensor)
-                self._aids[tensor, Aid.ESTIMATE] = estimate
+                self._aids[tensor, SideInput.ESTIMATE] = estimate
         elif name not in self._aids:
             self._aids[name] = self._cluster.ray.put(self._encoder.load(*name))
         return self._aids[name]

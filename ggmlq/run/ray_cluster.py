@@ -26,12 +26,12 @@ from ..errors import (
     printable,
     quoted,
 )
+from ..files.input_file import source_stamps
 from ..model.model import LazyModel
-from ..planning.plan import Plan
-from ..sources.spec import SourceSpec
-from ..sources.stamps import source_stamps
-from ..stages import advance
-from .ray_worker import Job
+from ..plan.plan import Plan
+from ..remarks import advance
+from ..source import SourceSpec
+from .ray_worker import Assignment
 
 _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})")
 _CONNECTING_SECONDS = 20
@@ -79,7 +79,7 @@ class Cluster:
         """The first arguments of a job's tasks. As an array, it is not copied for each."""
         bare = [replace(p, inputs=p.inputs._replace(imatrix=None), layouts=[]) for p in plans]
         stamps, spelling = source_stamps(source), option_spelling.get()
-        job = Job(spec.pinned(source), stamps, os.getcwd(), spelling, bare)
+        job = Assignment(spec.pinned(source), stamps, os.getcwd(), spelling, bare)
         return os.urandom(16).hex(), self.ray.put(np.frombuffer(pickle.dumps(job), np.uint8))
 
     def submit(self, name: str, *arguments: object) -> Any:

@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..encoding.array_checks import Bytes, Floats
-from ..encoding.codec import Measured
 from ..errors import BadValueError, GgmlqError, option_spelling, printable
+from ..files.input_file import Stamp, source_stamps
+from ..kernels.array_checks import Bytes, Floats
+from ..kernels.codec import Measured
 from ..model.model import LazyModel
-from ..planning.plan import Plan
-from ..sources.spec import SourceSpec
-from ..sources.stamps import Stamp, source_stamps
-from .local import run_tasks
-from .tasks import Aid, Task, TaskEncoder
+from ..plan.plan import Plan
+from ..source import SourceSpec
+from .passes import run_tasks
+from .tasks import SideInput, Task, TaskEncoder
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     spec: SourceSpec
     stamps: list[Stamp]
     folder: str  # the driver's, that relative paths start from
@@ -39,9 +39,9 @@ class _Opened:
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._key = ""
-        self._found: tuple[Job, TaskEncoder] | None = None
+        self._found: tuple[Assignment, TaskEncoder] | None = None
 
-    def get(self, key: str, pickled: Bytes) -> tuple[Job, TaskEncoder]:
+    def get(self, key: str, pickled: Bytes) -> tuple[Assignment, TaskEncoder]:
         if self._found is None or key != self._key:
             self._stack.close()
             self._found, job = None, pickle.loads(pickled.data)
@@ -55,7 +55,7 @@ _opened = _Opened()
 
 
 @contextmanager
-def _verified_source(job: Job) -> Iterator[LazyModel]:
+def _verified_source(job: Assignment) -> Iterator[LazyModel]:
     with ExitStack() as stack:
         with chdir(job.folder) if os.path.isdir(job.folder) else nullcontext():
             source = stack.enter_context(closing(job.spec.open()))
@@ -75,11 +75,11 @@ def check(key: str, pickled: Bytes) -> None:
 
 def estimate(key: str, pickled: Bytes, tensor: int) -> Floats:
     """If it fails, the tensor's batches make it themselves, and report the fault in its turn."""
-    return _opened.get(key, pickled)[1].load(tensor, Aid.ESTIMATE)
+    return _opened.get(key, pickled)[1].load(tensor, SideInput.ESTIMATE)
 
 
 def encode(
-    key: str, pickled: Bytes, tasks: list[Task], names: list[tuple[int, Aid]], *aids: object
+    key: str, pickled: Bytes, tasks: list[Task], names: list[tuple[int, SideInput]], *aids: object
 ) -> Encoded | Exception:
     """A fault in the model is returned, so that the driver can raise it as a local run would."""
     job, encoder = _opened.get(key, pickled)

@@ -1,28 +1,95 @@
-"""Keeping finished work: the files are synced first, and only then does the state claim it."""
+"""The stored state of a run that can be resumed. docs/large-models.md describes it.
+
+Keeping finished work: the files are synced first, and only then does the state claim it.
+"""
 
 import hashlib
+import json
 import os
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
 
 from .. import __version__
-from ..containers.kept_folder import STATE, KeptFolder
-from ..containers.layout import FileLayout
-from ..containers.output_file import OutputFile, sync_folder, writing
 from ..errors import BadValueError, ExistsError, option, printable
+from ..files.input_file import file_stamp, source_stamps
+from ..files.output_file import FileLayout, OutputFile, sync_folder, writing
+from ..files.scratch import STATE, KeptFolder
+from ..kernels.codec import Difference
 from ..model.model import LazyModel
-from ..planning.inputs import Inputs
-from ..planning.options import Options
-from ..planning.plan import Plan
-from ..planning.presets.table import usual_name
-from ..planning.recipes.recipe import Recipe
-from ..planning.targets import target_text
+from ..plan.options import Options
+from ..plan.plan import Inputs, Plan
+from ..plan.presets import usual_name
+from ..plan.recipes import Recipe
+from ..quantizing.targets import target_text
 from ..remarks import note, warn
-from ..sources.stamps import file_stamp, source_stamps
-from .resume_state import OtherRunError, State, UnusableStateError, parse_state, state_bytes
-from .tally import Tally
+from .passes import Finished, Tally
+from .tasks import Outcome
+
+VERSION = 1
+
+
+class UnusableStateError(Exception):
+    """Its message is a clause that says why."""
+
+
+class OtherRunError(UnusableStateError):
+    """The work is sound, but this run cannot go on with it."""
+
+
+class ResumeState(NamedTuple):
+    made_from: dict[str, str]  # digests of all that decides the bytes
+    tensors: dict[int, Finished]
+
+
+def _checksum(content: object) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def state_bytes(state: ResumeState) -> bytes:
+    tensors = [
+        [index, weights, [[*astuple(o.difference), o.histogram] for o in outcomes]]
+        for index, (weights, outcomes) in state.tensors.items()
+    ]
+    content = {"made_from": state.made_from, "tensors": tensors}
+    return json.dumps({"version": VERSION, "crc32": _checksum(content), **content}).encode()
+
+
+def parse_state(data: bytes) -> ResumeState:
+    try:
+        content = json.loads(data)
+        if content.pop("version") != VERSION:
+            raise OtherRunError("its state has a format that this ggmlq does not read")
+        _require(content.pop("crc32") == _checksum(content))
+        tensors = {
+            _count(index): Finished(_count(weights), [_outcome(*row) for row in rows])
+            for index, weights, rows in content["tensors"]
+        }
+        return ResumeState(dict(content["made_from"]), tensors)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise UnusableStateError("its state is damaged") from None
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _count(value: Any) -> int:
+    _require(type(value) is int and value >= 0)
+    return int(value)
+
+
+def _outcome(signal: Any, noise: Any, max_error: Any, not_finite: Any, counts: Any) -> Outcome:
+    sums = signal, noise, max_error
+    _require(all(type(value) is float and not value < 0 for value in sums))
+    _require(counts is None or len(counts) == 16)
+    histogram = None if counts is None else [_count(count) for count in counts]
+    return Outcome(Difference(*sums, _count(not_finite)), histogram)
+
 
 _NEXT_STATE = "state.next"
 _SECONDS_BETWEEN_SAVES = 1.0
@@ -95,7 +162,7 @@ class Journal:
             self._may_save = False  # a second sync would succeed, though the data are lost
             raise
         with open(self.folder.file(_NEXT_STATE), "wb") as state:
-            state.write(state_bytes(State(self._made_from, self.tally.tensors)))
+            state.write(state_bytes(ResumeState(self._made_from, self.tally.tensors)))
             state.flush()
             os.fsync(state.fileno())
         os.replace(self.folder.file(_NEXT_STATE), self.folder.file(STATE))
@@ -125,7 +192,7 @@ class Journal:
             sync_folder(folder)  # or a power cut could bring the old state back, beside new files
         return Tally()
 
-    def _earlier_state(self) -> State | None:
+    def _earlier_state(self) -> ResumeState | None:
         """Returns it if it agrees with all that is known of this run so far."""
         if self._gave_up or not self.folder.has_work:
             return None
@@ -151,7 +218,7 @@ class Journal:
         warn(f"The earlier run was not resumed, and this one started afresh: {reason}.")
 
 
-def _damage(state: State, plans: int, inputs: Inputs, sizes: dict[str, int]) -> str | None:
+def _damage(state: ResumeState, plans: int, inputs: Inputs, sizes: dict[str, int]) -> str | None:
     tensors = inputs.model.tensors
     for index, (weights, outcomes) in state.tensors.items():
         if index >= len(tensors) or weights > tensors[index].size or len(outcomes) != plans:

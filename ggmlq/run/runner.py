@@ -4,17 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from ..containers.kept_folder import KeptFolder, remove_kept_work
-from ..containers.layout import FileLayout
-from ..containers.output_file import OutputFile, writing
 from ..errors import BadValueError, ExistsError, option, printable, quoted
+from ..files.output_file import FileLayout, OutputFile, writing
+from ..files.scratch import KeptFolder, remove_kept_work
 from ..model.model import LazyModel
-from ..planning.inputs import Inputs
-from ..planning.options import Options
-from ..planning.plan import Plan
-from ..planning.recipes.recipe import Recipe
+from ..plan.options import Options
+from ..plan.plan import Inputs, Plan
+from ..plan.recipes import Recipe
 from ..remarks import note, warn
-from ..sources.spec import SourceSpec
+from ..source import SourceSpec
 from .passes import Progress, run_plans
 from .tasks import Outcome
 

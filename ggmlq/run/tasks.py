@@ -9,18 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..encoding._kernels import FEEDBACK_ROWS
-from ..encoding.array_checks import Bytes, Floats, effort_number
-from ..encoding.codec import Conversion, Difference, Measured, decode
-from ..encoding.feedback import SharedFeedback
-from ..encoding.file_rows import FileRows
-from ..encoding.pieces import PIECE_WEIGHTS, Piece, pieces, row_bands
-from ..encoding.sharing import Recent
 from ..errors import BadValueError, printable
+from ..kernels._kernels import FEEDBACK_ROWS
+from ..kernels.array_checks import Bytes, Floats, effort_number
+from ..kernels.codec import Conversion, Difference, Measured, decode
+from ..kernels.feedback import SharedFeedback
+from ..kernels.file_rows import FileRows
+from ..kernels.pieces import Piece, pieces, row_bands
+from ..kernels.threads import Recent
 from ..model.tensor import TensorInfo
-from ..planning.importance import Origin
-from ..planning.inputs import Inputs
-from ..planning.plan import Decision, Plan
+from ..plan.importance import ImportanceKind
+from ..plan.plan import Decision, Inputs, Plan
 from ..qtype import CODEBOOKS, QType, nbytes
 
 _TENSORS_KEPT = 4
@@ -29,7 +28,6 @@ _TENSORS_KEPT = 4
 _PREPARED_TOGETHER = 64
 _OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB
 _QUICK_SCALE, _SLOW_SCALE = 40, 4
-_PIECES_AT_ONCE = 4
 _STREAM_SCALE = 4  # each piece is a request
 _AT_ONCE = nullcontext()
 
@@ -39,7 +37,7 @@ class Task(NamedTuple):
     piece: Piece
 
 
-class Aid(Enum):
+class SideInput(Enum):
     """What a tensor's tasks may need beside its weights."""
 
     IMATRIX = auto()
@@ -47,7 +45,10 @@ class Aid(Enum):
     CORRELATIONS = auto()
 
 
-_AIDS = {Origin.IMATRIX: Aid.IMATRIX, Origin.ESTIMATED: Aid.ESTIMATE}
+_SIDE_INPUTS = {
+    ImportanceKind.IMATRIX: SideInput.IMATRIX,
+    ImportanceKind.ESTIMATED: SideInput.ESTIMATE,
+}
 
 
 @dataclass
@@ -105,7 +106,7 @@ class TaskEncoder:
         self._group_of = {index: n for n, group in enumerate(self._groups) for index in group}
         self._conversions, self._group_conversions = Recent(_TENSORS_KEPT), Recent(2)
         self._feedback = SharedFeedback()
-        self.supplied: dict[tuple[int, Aid], Floats] = {}  # by another process
+        self.supplied: dict[tuple[int, SideInput], Floats] = {}  # by another process
 
     def tasks(self) -> Iterator[Task]:
         """In the first plan's order. Listing them reads nothing."""
@@ -143,49 +144,41 @@ class TaskEncoder:
         if index in self._group_of:
             group = self._group_of[index]
             return self._group_conversions.get(group, partial(self._prepare_group, group))[index]
-        if index in self._slowly_estimated and (index, Aid.ESTIMATE) not in self.supplied:
+        if index in self._slowly_estimated and (index, SideInput.ESTIMATE) not in self.supplied:
             self._importances.estimator.finish_reading(self._model.tensors[index])
         return self._conversions.get(index, partial(self._prepare, index))
-
-    def rows_to_write(self, index: int) -> FileRows | None:
-        """Not with feedback, whose plans are too large to hold for a group of tasks."""
-        fits = not (self.streams or self._decisions[index][0].feedback)
-        return self._shortcuts[index] if fits else None
-
-    def most_at_once(self, index: int) -> int:
-        """How many weights like this tensor's Ctrl-C and progress may have to wait for."""
-        count = 1 if self._plans[0].effort == "best" else _PIECES_AT_ONCE
-        return count * self._piece_scale(self._decisions[index][0]) * PIECE_WEIGHTS
 
     def output_bytes(self, task: Task) -> int:
         return sum(nbytes(d.qtype, task.piece.size) for d in self._decisions[task.tensor])
 
-    def shared_aids(self, index: int) -> list[Aid]:
+    def shared_aids(self, index: int) -> list[SideInput]:
         """Those that another process cannot make, or should not make again."""
         decisions = self._decisions[index]
         needed = {
-            Aid.IMATRIX: any(decision.importance is Origin.IMATRIX for decision in decisions),
-            Aid.ESTIMATE: index in self._slowly_estimated,
-            Aid.CORRELATIONS: any(decision.feedback for decision in decisions),
+            SideInput.IMATRIX: any(
+                decision.importance is ImportanceKind.IMATRIX for decision in decisions
+            ),
+            SideInput.ESTIMATE: index in self._slowly_estimated,
+            SideInput.CORRELATIONS: any(decision.feedback for decision in decisions),
         }
-        return [aid for aid in Aid if needed[aid]]
+        return [aid for aid in SideInput if needed[aid]]
 
     def slow_estimates(self, first: int) -> list[int]:
         """The tensors that have one, in the tasks' order, from this tensor on."""
         order = list(self._decisions)
         return [index for index in order[order.index(first) :] if index in self._slowly_estimated]
 
-    def load(self, index: int, aid: Aid) -> Floats:
+    def load(self, index: int, aid: SideInput) -> Floats:
         tensor = self._model.tensors[index]
         if (index, aid) in self.supplied:
             return self.supplied[index, aid].copy()
-        if aid is Aid.CORRELATIONS:
+        if aid is SideInput.CORRELATIONS:
             return self._importances.correlations(tensor)
-        origin = Origin.IMATRIX if aid is Aid.IMATRIX else Origin.ESTIMATED
+        origin = ImportanceKind.IMATRIX if aid is SideInput.IMATRIX else ImportanceKind.ESTIMATED
         return self._importances.load(tensor, origin)
 
     def _has_slow_estimate(self, index: int) -> bool:
-        estimated = any(d.importance is Origin.ESTIMATED for d in self._decisions[index])
+        estimated = any(d.importance is ImportanceKind.ESTIMATED for d in self._decisions[index])
         return estimated and self._importances.estimator.reads_matrices(self._model.tensors[index])
 
     def _shortcut(self, index: int) -> FileRows | None:
@@ -194,7 +187,7 @@ class TaskEncoder:
         return self._model.tensors[index].file_rows if decision.converts and not others else None
 
     def _is_quick_to_prepare(self, index: int) -> bool:
-        measured = any(d.importance is Origin.IMATRIX for d in self._decisions[index])
+        measured = any(d.importance is ImportanceKind.IMATRIX for d in self._decisions[index])
         return not (measured or self.streams or index in self._slowly_estimated)
 
     def _cut(self, index: int) -> Iterator[Piece]:
@@ -219,11 +212,11 @@ class TaskEncoder:
     def _prepare(self, index: int) -> list[Conversion]:
         tensor, decisions = self._model.tensors[index], self._decisions[index]
         origins = {decision.importance for decision in decisions if decision.importance}
-        loaded = {origin: self.load(index, _AIDS[origin]) for origin in origins}
+        loaded = {origin: self.load(index, _SIDE_INPUTS[origin]) for origin in origins}
         feedback = None
         if any(decision.feedback for decision in decisions):
-            correlations = self.load(index, Aid.CORRELATIONS)
-            feedback = self._feedback.get(loaded[Origin.IMATRIX], correlations)
+            correlations = self.load(index, SideInput.CORRELATIONS)
+            feedback = self._feedback.get(loaded[ImportanceKind.IMATRIX], correlations)
         return [
             Conversion(
                 tensor.shape,

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from ..containers.input_file import InputFiles
-from ..encoding.array_checks import Bytes
-from ..encoding.pieces import Piece
+from ..checkpoints.opening import Converter
+from ..checkpoints.options import conversion_options
+from ..checkpoints.weights import Weights
 from ..errors import BadTypeError, quoted
-from ..families.registry import tagged
+from ..files.input_file import InputFiles
+from ..kernels.array_checks import Bytes
+from ..kernels.pieces import Piece
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType
-from ..sources.checkpoint import Converter
-from ..sources.conversion_options import conversion_options
-from ..sources.spec import SourceSpec
-from ..sources.weights import Weights
+from ..runtimes.architectures import tagged
+from ..source import SourceSpec
 
 Reader = Callable[[Piece], Bytes]
 

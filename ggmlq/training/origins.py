@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..encoding.array_checks import Bytes, Floats
-from ..encoding.pieces import Piece, row_bands
 from ..errors import BadValueError
+from ..kernels.array_checks import Bytes, Floats
+from ..kernels.pieces import Piece, row_bands
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType

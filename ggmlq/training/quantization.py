@@ -11,19 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..encoding.array_checks import Effort, effort_number
-from ..encoding.threads import check_threads
 from ..errors import BadTypeError, BadValueError
-from ..parsing.paths import StrPath, as_path
-from ..planning import targets
-from ..planning.options import Options
-from ..planning.recipes.recipe import Recipe
+from ..inputs import StrPath, as_path
+from ..kernels.array_checks import Effort, effort_number
+from ..kernels.threads import check_threads
+from ..plan.options import Options
+from ..plan.recipes import Recipe
+from ..quantizing import targets
 from ..remarks import collecting
 from .live_source import LiveSource, lazy_tensors
-from .modules import Modules, pass_input_on
+from .modules import Modules, Place, Substitution, pass_input_on
 from .shipping import Shipment
 from .stand_ins import StandIns
-from .substitution import Place, Substitution
 from .techniques import Techniques
 
 _STEPS = "ggmlq_steps"  # a buffer of the model, if its config has schedules

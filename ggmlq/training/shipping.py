@@ -8,27 +8,25 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..encoding.array_checks import Floats
-from ..encoding.codec import decode
-from ..encoding.threads import run_jobs
 from ..errors import BadValueError
+from ..kernels.array_checks import Floats
+from ..kernels.codec import decode
+from ..kernels.threads import run_jobs
 from ..model.model import LazyModel
-from ..model.tags import Role
-from ..model.tensor import LazyTensor
-from ..planning import targets
-from ..planning.importance import Importances, Origin
-from ..planning.inputs import Edit, Inputs
-from ..planning.options import Options
-from ..planning.plan import Decision
-from ..planning.planner import inputs_for, make_plan
-from ..planning.pruning.edits import pruning_edits
-from ..planning.recipes.recipe import Recipe, prunings_of
-from ..planning.recipes.rules import plan_as_recipe
-from ..planning.size.target import parse_size
+from ..model.tensor import LazyTensor, Role
+from ..plan.importance import ImportanceKind, Importances
+from ..plan.options import Options
+from ..plan.plan import Decision, Edit, Inputs
+from ..plan.planner import inputs_for, make_plan
+from ..plan.presets import parse_size
+from ..plan.recipes import Recipe, prunings_of
+from ..plan.rules import plan_as_recipe
+from ..pruning.edits import Shrink
+from ..pruning.planning import pruning_edits
+from ..quantizing import targets
 from ..remarks import collecting, warn
 from ..run.tasks import Task, TaskEncoder
-from ..transforms.layers import KeepLayers
-from ..transforms.pruning.shrink import Shrink
+from ..runtimes.layers import KeepLayers
 from . import origins
 from .live_source import LiveSource, has_vocabulary, lazy_tensors
 
@@ -127,9 +125,11 @@ class Shipment:
         if self._prunings or (not is_new and any(name in changed for name, _ in keys)):
             self._estimates.pop(decision.index, None)
             return True
-        if decision.importance is not Origin.ESTIMATED:
+        if decision.importance is not ImportanceKind.ESTIMATED:
             return is_new
-        estimate = inputs.importances.load(inputs.model.tensors[decision.index], Origin.ESTIMATED)
+        estimate = inputs.importances.load(
+            inputs.model.tensors[decision.index], ImportanceKind.ESTIMATED
+        )
         before, self._estimates[decision.index] = self._estimates.get(decision.index), estimate
         return before is None or not np.array_equal(before, estimate)
 

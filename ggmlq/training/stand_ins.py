@@ -6,16 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..api.fake_quantize import fake_quantize_array
-from ..encoding.uniform import MOST_BITS, Grid, Uniform
+from ..arrays import fake_quantize_array
 from ..errors import BadValueError, quoted
-from ..planning.recipes.compression import WeightQuantization
+from ..kernels.uniform import MOST_BITS, Grid, Uniform
+from ..training_configs.compression import WeightQuantization
 from .masks import Mask, Use
-from .modules import output_axis
-from .schedule import Stage, stage_at
+from .modules import Place, fingerprint, output_axis, straight_through
 from .shipping import Key, Shipment
-from .substitution import Place, fingerprint, straight_through
-from .techniques import Techniques
+from .techniques import Stage, Techniques, stage_at
 
 
 class StandIns:

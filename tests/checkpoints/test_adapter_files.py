@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq.families.steps import PLUS_ONE, regrouped
+from ggmlq.checkpoints.parts.tables import PLUS_ONE, regrouped
 from testkit import decoders
 from testkit.checkpoints import adapter, checkpoint, edit_json
 from testkit.oracles import logit_error, random_model
@@ -129,8 +129,8 @@ def test_what_llama_cpp_would_apply_wrongly(shapes, settings, words, llama, peft
 
 
 def test_a_familys_own_steps_go_to_the_right_factor(llama, peft, convert, refused, monkeypatch):
-    from ggmlq.families.mapping import mapping_of
-    from ggmlq.families.registry import by_model_type
+    from ggmlq.checkpoints.mapping import mapping_of
+    from ggmlq.checkpoints.registry import by_model_type
 
     rules = mapping_of(by_model_type()["llama"]).rules
     [rule] = [rule for rule in rules if rule.targets == ("blk.{n}.attn_q.weight",)]

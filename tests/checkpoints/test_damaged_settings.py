@@ -7,7 +7,7 @@ import random
 import pytest
 
 import ggmlq
-from ggmlq.families.llama import LLAMA
+from ggmlq.checkpoints.families.llama import LLAMA
 from testkit.checkpoints import adapter, checkpoint, shard, write_json
 from testkit.support import float_tensors
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq.encoding.pieces import Piece
-from ggmlq.families.steps import picked_runs, regrouped
+from ggmlq.checkpoints.parts.tables import picked_runs, regrouped
+from ggmlq.kernels.pieces import Piece
 from ggmlq.model.views import zeros
-from ggmlq.parsing.settings import Settings
-from ggmlq.planning.estimate import Estimator
-from ggmlq.sources.spec import SourceSpec
+from ggmlq.plan.estimate import Estimator
+from ggmlq.settings import Settings
+from ggmlq.source import SourceSpec
 from testkit.builders import write_gguf
 from testkit.checkpoints import adapter, assert_close
 from testkit.decoders import (

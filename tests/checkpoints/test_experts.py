@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq.encoding.pieces import Piece
+from ggmlq.kernels.pieces import Piece
 from ggmlq.model import views
 from testkit.checkpoints import (
     adapter,
@@ -381,7 +381,7 @@ def test_adapters_on_modules(model_type, folder, tmp_path, convert):
     ("model_type", "version"), [("qwen3_moe", "0.19.0"), ("mixtral", "0.18.1"), ("gpt_oss", "0.17")]
 )
 def test_adapters_on_fused_parameters(model_type, version, folder, tmp_path, convert, monkeypatch):
-    monkeypatch.setattr("ggmlq.transforms.lora_experts._BAND_WEIGHTS", 3 * 4 * WIDTH)  # 3 experts
+    monkeypatch.setattr("ggmlq.adapters.experts._BAND_WEIGHTS", 3 * 4 * WIDTH)  # 3 experts
     tensors = mixture(folder, model_type, layers=2)
     tensors = tensors if model_type == "gpt_oss" else fused(tensors)
     experts, is_new = "model.layers.1.mlp.experts", version == "0.19.0"

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ggmlq
-from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
+from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS
 from testkit import converter, libllama
 from testkit.checkpoints import assert_close, edit_json
 from testkit.experts import as_mxfp4, save

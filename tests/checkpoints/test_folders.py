@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from ggmlq.encoding.pieces import Piece, pieces
+from ggmlq.kernels.pieces import Piece, pieces
 from ggmlq.model import views
 from testkit.checkpoints import (
     BYTE_LEVEL,
@@ -260,7 +260,7 @@ def test_other_sources_do_not_load_the_checkpoint_code(llama, convert, out):
     convert(llama)
     script = (
         "import sys, ggmlq; ggmlq.quantize_file(sys.argv[1], None, 'q8_0', dry_run=True);"
-        "print('ggmlq.families.mapper' in sys.modules)"
+        "print('ggmlq.checkpoints.mapper' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script, out], capture_output=True, text=True)
     assert done.stdout.strip() == "False"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ggmlq.parsing.front_matter import FrontMatter, UnreadableError
+from ggmlq.checkpoints.description import FrontMatter, UnreadableError
 
 CASES = {
     "k: no": ["no"],

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import ggmlq
-from ggmlq.sources.hub_address import as_location, parse_address
+from ggmlq.files.hub import as_location, parse_address
 from testkit.checkpoints import assert_close, checkpoint, edit_json, shard
 from testkit.support import float_tensors
 

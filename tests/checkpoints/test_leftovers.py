@@ -8,12 +8,12 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
+from ggmlq.checkpoints.families.whisper import filters_and_vocabulary
+from ggmlq.checkpoints.family import Checkpoint
 from ggmlq.cli import main
-from ggmlq.containers.folder import Folder
-from ggmlq.containers.input_file import InputFiles
-from ggmlq.families.family import Checkpoint
-from ggmlq.families.whisper_header import filters_and_vocabulary
-from ggmlq.parsing.settings import Settings
+from ggmlq.files.folder import Folder
+from ggmlq.files.input_file import InputFiles
+from ggmlq.settings import Settings
 from testkit.checkpoints import (
     adapter,
     assert_close,

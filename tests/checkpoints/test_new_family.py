@@ -18,7 +18,7 @@ def with_the_family(tmp_path):
     (tmp_path / name).write_text(code)
 
     def run(code, *arguments):
-        prelude = "import ggmlq.families; ggmlq.families.__path__.append(sys.argv.pop())\n"
+        prelude = "import ggmlq.checkpoints.families; ggmlq.checkpoints.families.__path__.append(sys.argv.pop())\n"
         done = run_python(prelude + code, *arguments, tmp_path)
         assert done.stderr == ""
         return done.stdout

@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from ggmlq import Recipe
-from ggmlq.planning.options import Options
-from ggmlq.planning.planner import inputs_for
-from ggmlq.sources.spec import SourceSpec
+from ggmlq.plan.options import Options
+from ggmlq.plan.planner import inputs_for
+from ggmlq.source import SourceSpec
 from testkit import builders, calibrations, decoders, encoders, experts, libllama
 from testkit.checkpoints import INNER, checkpoint, edit_json, random_tensors
 from testkit.support import float_tensors, metadata_of, raw_tensors

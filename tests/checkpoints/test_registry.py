@@ -1,6 +1,6 @@
 """Families are loaded on demand, by what their files name."""
 
-from ggmlq.families.registry import (
+from ggmlq.checkpoints.registry import (
     all_families,
     by_model_type,
     legacy_dialects,
@@ -25,6 +25,6 @@ def test_a_small_job_loads_little(tmp_path):
     write_decoder(tmp_path / "in.gguf")
     code = "ggmlq.quantize_file(*sys.argv[1:], 'q8_0'); print(*sys.modules)"
     loaded = run_python(code, tmp_path / "in.gguf", tmp_path / "out.gguf").stdout.split()
-    assert "ggmlq.families.llama" in loaded
+    assert "ggmlq.checkpoints.families.llama" in loaded
     unneeded = "families.gemma families.whisper sources.checkpoint planning.size.fitting"
     assert not {f"ggmlq.{name}" for name in unneeded.split()} & set(loaded)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq.families.whisper_header import mel_filters
-from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
+from ggmlq.checkpoints.families.whisper import mel_filters
+from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS
 from testkit.cache import download
 from testkit.checkpoints import edit_json, write_json
 from testkit.oracles import (

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import ggmlq
-from ggmlq.containers import safetensors
+from ggmlq.files import safetensors
 from testkit.checkpoints import assert_close, framed, random_tensors, raw_safetensors, write_json
 from testkit.support import float_tensors
 

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggmlq import GgmlqError
-from ggmlq.containers import entry, torch_pickle
-from ggmlq.containers.input_file import InputFile
-from ggmlq.containers.torch_file import read_torch
+from ggmlq.files import safetensors, torch_pickle
+from ggmlq.files.input_file import InputFile
+from ggmlq.files.torch_file import read_torch
 from testkit.torch_files import Called, Named, Raw, Saver, dumps, torch_save
 
 both_forms = pytest.mark.parametrize("old_form", [False, True])
@@ -65,7 +65,7 @@ def test_any_piece_of_any_view(tmp_path_factory, data):
     count = data.draw(st.integers(0, view.size - start))
     path = torch_save({"w": view}, tmp_path_factory.getbasetemp() / "view.pt")
     with closing(InputFile(path)) as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry, "_BYTES_WORTH_A_READ", 8)
+        patch.setattr(safetensors, "_BYTES_WORTH_A_READ", 8)
         piece = read_torch(file)[0][0].read(start, count)
     assert piece.tobytes() == view.ravel()[start : start + count].tobytes()
 

@@ -8,8 +8,8 @@ import pytest
 
 import ggmlq
 from ggmlq import quantize_file
+from ggmlq.remarks import watching
 from ggmlq.run import ray_cluster
-from ggmlq.stages import watching
 from testkit.ray_cluster import cluster_of, node_options
 from testkit.support import COMMAND, refused
 

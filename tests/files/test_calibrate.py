@@ -15,17 +15,16 @@ import numpy as np
 import pytest
 
 from ggmlq import QType, Recipe, Rule, calibrate_model, evaluate_models, quantize_file
-from ggmlq.containers.imatrix import read_imatrix
-from ggmlq.containers.input_file import InputFile
-from ggmlq.encoding.array_checks import normalised_importance
-from ggmlq.encoding.feedback import Feedback
+from ggmlq.calibration import graph
+from ggmlq.calibration.graph import Watcher
 from ggmlq.errors import ExistsError, RuntimeFailedError
-from ggmlq.measuring import products
+from ggmlq.files.imatrix import read_imatrix
+from ggmlq.files.input_file import InputFile
+from ggmlq.kernels.array_checks import normalised_importance
+from ggmlq.kernels.feedback import Feedback
 from ggmlq.measuring.child import run_in_child
-from ggmlq.measuring.chunks import cut_into_chunks
-from ggmlq.measuring.graph import Watcher
 from ggmlq.measuring.runner import ModelFile, Runner, _repacks_safely
-from ggmlq.measuring.texts import read_text_file
+from ggmlq.measuring.texts import cut_into_chunks, read_text_file
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
 from testkit.peers import run
@@ -341,10 +340,10 @@ def test_branches_that_are_not_taken_stay_unseen():
 
 
 def logits_of(own_products, threads, tally):
-    products._FEWEST_MULTIPLICATIONS = products._MULTIPLICATIONS_TO_START_A_THREAD = 1
+    graph._FEWEST_MULTIPLICATIONS = graph._MULTIPLICATIONS_TO_START_A_THREAD = 1
     runner = Runner(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
     if own_products:  # whatever this CPU is best at
-        runner._products = products.Products({QType.F32, QType.F16}, threads)
+        runner._products = graph.Products({QType.F32, QType.F16}, threads)
     tokens = np.arange(3, 63, dtype=np.int32)
     runner.prepare()
     logits = [runner.run(text).copy() for text in (tokens, tokens[::-1], tokens[:5])]

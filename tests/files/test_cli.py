@@ -12,7 +12,7 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, quantize_file
-from ggmlq.planning.presets.table import PRESETS
+from ggmlq.plan.presets import PRESETS
 from testkit.builders import legacy_bytes, transformer, weights, write_gguf
 from testkit.support import COMMAND, contents, float_tensors, needs_posix, relative_rmse, run_python
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ggmlq import quantize_file
-from ggmlq.sources.spec import SourceSpec
+from ggmlq.source import SourceSpec
 from testkit import builders, checkpoints
 from testkit.support import contents, needs_posix, plan, refused
 

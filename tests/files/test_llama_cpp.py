@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ggmlq import quantize_file
-from ggmlq.planning.presets.table import PRESETS
+from ggmlq.plan.presets import PRESETS
 from testkit import builders, peers
 from testkit.builders import Typed, transformer, weights, write_gguf, write_imatrix, write_shards
 from testkit.real import real_file, real_imatrix

@@ -10,17 +10,16 @@ import numpy as np
 import pytest
 
 from ggmlq import QType
-from ggmlq.api.runnable import scratch_folder
+from ggmlq.calibration.correlations import RANK, Sketch
+from ggmlq.calibration.generation import chunk_shape
+from ggmlq.calibration.sensitivities import plan_probes
 from ggmlq.errors import NoSpaceError, RuntimeFailedError
 from ggmlq.measuring import child
 from ggmlq.measuring.child import run_in_child, run_model
-from ggmlq.measuring.correlations import RANK, Sketch
 from ggmlq.measuring.divergence import compress, expand, kl_divergence
-from ggmlq.measuring.generation import chunk_shape
+from ggmlq.measuring.runnable import scratch_folder
 from ggmlq.measuring.runner import ModelFile
-from ggmlq.measuring.sensitivities import plan_probes
-from ggmlq.model.tags import position_of
-from ggmlq.model.tensor import TensorInfo
+from ggmlq.model.tensor import TensorInfo, position_of
 from ggmlq.remarks import collecting
 from testkit.support import refused
 
@@ -125,7 +124,7 @@ def test_what_fails_on_a_gpu_runs_on_the_cpu(monkeypatch):
 
 KILLED = """
 import os
-from ggmlq.api.runnable import scratch_folder
+from ggmlq.measuring.runnable import scratch_folder
 with scratch_folder("tmp") as folder:
     open(os.path.join(folder, "outputs"), "w").close()
     os._exit(9)

@@ -7,7 +7,7 @@ import pytest
 import ggmlq
 from ggmlq.cli import main
 from ggmlq.model.metadata import Kind
-from ggmlq.sources.spec import SourceSpec
+from ggmlq.source import SourceSpec
 from testkit.builders import legacy_bytes, weights, write_gguf
 from testkit.support import metadata_of, refused, warned
 
@@ -129,7 +129,7 @@ def test_an_override_of_a_type_that_llama_cpp_refuses():
 
 
 def test_more_keys_than_can_be_read_are_refused(monkeypatch):
-    monkeypatch.setattr("ggmlq.planning.metadata.MAX_KEYS", 20)
+    monkeypatch.setattr("ggmlq.plan.metadata.MAX_KEYS", 20)
     with refused("metadata keys", "limit"):
         ggmlq.quantize_file(
             "in.gguf", "out.gguf", "q8_0", metadata={f"x.k{n}": n for n in range(20)}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ggmlq import quantize_file
-from ggmlq.planning.presets.table import PRESETS
+from ggmlq.plan.presets import PRESETS
 from testkit.builders import importances, transformer, weights, write_gguf, write_imatrix
 from testkit.support import (
     encoded,

@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 
 from ggmlq import GgmlqError, Recipe, quantize_file
-from ggmlq.containers.output_file import writing
-from ggmlq.planning.options import Options
-from ggmlq.planning.planner import inputs_for, make_plan
+from ggmlq.checkpoints.options import conversion_options
+from ggmlq.files.output_file import writing
+from ggmlq.plan.options import Options
+from ggmlq.plan.planner import inputs_for, make_plan
 from ggmlq.run.passes import run_plans
-from ggmlq.sources.conversion_options import conversion_options
-from ggmlq.sources.spec import SourceSpec
+from ggmlq.source import SourceSpec
 from testkit import builders, checkpoints
 from testkit.support import run_python
 
 RUN_PICKLED = """
 import pickle
-from ggmlq.containers.output_file import writing
+from ggmlq.files.output_file import writing
 from ggmlq.run.passes import run_plans
 plan = pickle.load(open("plan.pickle", "rb"))
 with plan.inputs.open() as inputs, writing(plan.layouts) as files:

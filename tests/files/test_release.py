@@ -16,11 +16,11 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from ggmlq import quantize_file, release_model
-from ggmlq.containers.input_file import InputFile
 from ggmlq.errors import RuntimeFailedError
+from ggmlq.evaluation.chart import divergence_chart
+from ggmlq.files.input_file import InputFile
 from ggmlq.measuring import child
-from ggmlq.measuring.chart import divergence_chart
-from ggmlq.releasing.files import ReleasedFile, recommended
+from ggmlq.release.files import ReleasedFile, recommended
 from testkit.builders import importances, legacy_bytes, transformer, write_gguf, write_imatrix
 from testkit.checkpoints import adapter, checkpoint, write_json
 from testkit.encoders import add_modules, bert_checkpoint
@@ -95,7 +95,7 @@ def test_the_source_is_read_once(named, monkeypatch):
 
 
 def test_many_targets_take_several_passes(named, monkeypatch):
-    monkeypatch.setattr("ggmlq.api.release_files._MOST_PER_PASS", 2)
+    monkeypatch.setattr("ggmlq.release.writing._MOST_PER_PASS", 2)
 
     def stop_in_second_pass(done, total):
         if os.path.exists("out/Tiny-1M-Q8_0.gguf"):
@@ -134,8 +134,8 @@ def test_the_ladder_suits_the_model():
 
 
 def test_files_over_the_hubs_limit_are_split(named, monkeypatch):
-    monkeypatch.setattr("ggmlq.api.release_files._HUB_FILE_LIMIT", 55_000)
-    monkeypatch.setattr("ggmlq.api.release_files._SHARD_SIZE", 50_000)
+    monkeypatch.setattr("ggmlq.release.writing._HUB_FILE_LIMIT", 55_000)
+    monkeypatch.setattr("ggmlq.release.writing._SHARD_SIZE", 50_000)
     report = release_model(named, "out", ["q8_0", "q4_0", "70kB"])
     assert {f.target: len(f.paths) for f in report.files} == {"Q8_0": 2, "70KB": 2, "Q4_0": 1}
     alone = quantize_file(named, "alone.gguf", "q8_0", split_max_size=50_000).destinations
@@ -549,7 +549,7 @@ def test_calibrated_evaluated_and_continued(monkeypatch):
     quantize_file("in.gguf", "alone.gguf", "q4_0", imatrix=report.imatrix, metadata=NAMED)
     assert Path("alone.gguf").read_bytes() == Path(report.files[1].paths[0]).read_bytes()
 
-    monkeypatch.setattr("ggmlq.api.release_measures.calibrate_model", None)
+    monkeypatch.setattr("ggmlq.release.measures.calibrate_model", None)
     again = release_model("in.gguf", "out", "q5_0", **options)
     assert kept(again) == {"Q8_0": True, "Q5_0": False, "Q4_0": True}
     assert [file.mean_kld for file in again.files[::2]] == [f.mean_kld for f in report.files]
@@ -605,7 +605,7 @@ def test_a_failure_of_llama_cpp_leaves_the_earlier_release_whole(step, monkeypat
     release_model("in.gguf", "out", "q4_0", tokens=32, threads=1)
     before = published()
     with monkeypatch.context() as patch, refused("killed", "No card"):
-        patch.setattr(f"ggmlq.api.release_measures.{step}", killed)
+        patch.setattr(f"ggmlq.release.measures.{step}", killed)
         release_model("in.gguf", "out", "q4_0", tokens=64, threads=1)
     with monkeypatch.context() as patch, refused("were calibrated", "force"):
         patch.setattr(child, "find_spec", lambda name: None)

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from ggmlq import quantize_file, release_model
-from ggmlq.containers.kept_folder import KeptFolder
-from ggmlq.containers.output_file import OutputFile
+from ggmlq.files.output_file import OutputFile
+from ggmlq.files.scratch import KeptFolder
 from ggmlq.measuring import child
-from ggmlq.run import resume, resume_state
+from ggmlq.run import resume
+from ggmlq.run import resume as resume_state
 from testkit import builders
 from testkit.support import contents, needs_posix, refused, run_python, warned
 

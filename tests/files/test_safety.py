@@ -13,9 +13,8 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, quantize_file
-from ggmlq.containers.layout import FileLayout
-from ggmlq.containers.output_file import writing
-from ggmlq.encoding import _kernels, pieces
+from ggmlq.files.output_file import FileLayout, writing
+from ggmlq.kernels import _kernels, pieces
 from testkit import builders
 from testkit.builders import Stored, gguf_entry, gguf_head, ints, string, weights, write_gguf
 from testkit.support import contents, encoded, needs_linux, needs_posix, plan, refused, run_python

@@ -10,12 +10,13 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, Recipe, quantize_file
-from ggmlq.containers import descriptors
-from ggmlq.containers.input_file import InputFile
-from ggmlq.encoding import pieces, sharing, threads
-from ggmlq.encoding.cpus import cpu_quota
+from ggmlq.files import descriptors
+from ggmlq.files.input_file import InputFile
+from ggmlq.kernels import pieces, threads
+from ggmlq.kernels import threads as sharing
+from ggmlq.kernels.cpu import cpu_quota
 from ggmlq.model import views
-from ggmlq.planning.estimate import Estimator
+from ggmlq.plan.estimate import Estimator
 from testkit import checkpoints
 from testkit.builders import transformer, weights, write_gguf, write_shards
 from testkit.support import (

@@ -12,7 +12,7 @@ import pytest
 
 import ggmlq
 from ggmlq import quantize_file
-from ggmlq.containers import output_file
+from ggmlq.files import output_file
 from testkit import checkpoints
 from testkit.builders import legacy_bytes, legacy_tensors, transformer, write_gguf
 from testkit.support import (

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from ggmlq.calibration.generation import BEGINNINGS, REQUESTS
 from ggmlq.measuring import texts
 from ggmlq.measuring.chats import Chat, render
-from ggmlq.measuring.prompts import BEGINNINGS, REQUESTS
 from ggmlq.measuring.texts import Text, evaluation_text, python_manual, read_text_file
 from testkit.support import refused
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ggmlq import QType, open_model, quantize_file
-from ggmlq.containers.legacy import FTYPES
+from ggmlq.files.legacy import FTYPES
 from testkit import peers
 from testkit.builders import ints, record, small_whisper
 from testkit.real import real_file

@@ -11,7 +11,7 @@ import numpy as np
 
 import ggmlq
 from ggmlq import GgmlqError, QType
-from ggmlq.cli.report_text import print_report
+from ggmlq.cli.quantize import print_report
 from testkit import builders
 from testkit.builders import Stored, Typed, weights
 from testkit.calibrations import calibration

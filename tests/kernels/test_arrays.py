@@ -17,9 +17,8 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq import GgmlqError, QType, dequantize_array, quantize_array, reference
-from ggmlq.api import arrays
-from ggmlq.encoding import pieces
+from ggmlq import GgmlqError, QType, arrays, dequantize_array, quantize_array, reference
+from ggmlq.kernels import pieces
 from ggmlq.qtype import CODEBOOKS
 from ggmlq.reference import _layouts
 

@@ -11,7 +11,7 @@ from hypothesis import given
 
 import ggmlq
 from ggmlq import QType, reference
-from ggmlq.encoding import _kernels
+from ggmlq.kernels import _kernels
 from testkit.peers import ggml
 
 from .samples import (

@@ -11,10 +11,10 @@ import pytest
 
 import ggmlq
 from ggmlq import QType, dequantize_array, quantize_array, reference
-from ggmlq.encoding import pieces
-from ggmlq.encoding.array_checks import as_importance
-from ggmlq.encoding.codec import Conversion
-from ggmlq.encoding.feedback import DAMPING, THOROUGH_TYPES, Feedback, SharedFeedback, damping_floor
+from ggmlq.kernels import pieces
+from ggmlq.kernels.array_checks import as_importance
+from ggmlq.kernels.codec import Conversion
+from ggmlq.kernels.feedback import DAMPING, THOROUGH_TYPES, Feedback, SharedFeedback, damping_floor
 from ggmlq.qtype import CODEBOOKS
 from testkit import weights
 from testkit.peers import ggml

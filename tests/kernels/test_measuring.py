@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ggmlq import GgmlqError, QType, quantize_array
-from ggmlq.encoding.codec import Conversion, measured
-from ggmlq.encoding.pieces import Piece
+from ggmlq.kernels.codec import Conversion, measured
+from ggmlq.kernels.pieces import Piece
 
 from .samples import ENCODABLE, bell, corner_cases, name_of, skewed_importance
 

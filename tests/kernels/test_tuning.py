@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from ggmlq import QType
-from ggmlq.encoding import _kernels
-from ggmlq.encoding.feedback import THOROUGH
+from ggmlq.kernels import _kernels
+from ggmlq.kernels.feedback import THOROUGH
 
 from .samples import bell
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 import ggmlq
-from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
+from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS
 from testkit.checkpoints import write_json
 from testkit.vocabularies import (
     BYTE_PIECES,

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from ggmlq.tokenizers.bpe import byte_letters
-from ggmlq.tokenizers.pre_tokenizers import SPLIT_PATTERNS
+from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS, byte_letters
 from testkit.cache import download
 from testkit.checkpoints import write_json
 from testkit.libllama import token_ids
@@ -103,9 +102,9 @@ def _sentencepiece_bpe(normalizer, pre_tokenizer, special_tokens):
 def test_gemma_from_tokenizer_json_alone(keeps_merges, folder, monkeypatch):
     from tokenizers import normalizers, pre_tokenizers
 
-    from ggmlq.families.family import Family
-    from ggmlq.families.registry import by_model_type
-    from ggmlq.tokenizers.quirks import TokenizerQuirks
+    from ggmlq.checkpoints.family import Family
+    from ggmlq.checkpoints.registry import by_model_type
+    from ggmlq.checkpoints.tokenizers.vocabulary import TokenizerQuirks
 
     family = Family(tokenizer=TokenizerQuirks(keeps_merges=keeps_merges))
     monkeypatch.setitem(by_model_type(), "test", family)

@@ -15,7 +15,7 @@ from ggmlq import (
     quantize_array,
     reference,
 )
-from ggmlq.encoding import _kernels, uniform_pieces
+from ggmlq.kernels import _kernels, uniform
 from ggmlq.reference._uniform import _noise
 
 ORACLES = dict(np.load(Path(__file__).with_name("oracles.npz")))
@@ -63,7 +63,7 @@ def test_every_back_end_gives_the_references_bits(shape, dtype, monkeypatch):
     for settings in ROUNDED + BY_MEAN:
         scheme, results = Uniform(**settings), []
         for backend in _kernels.backends():
-            monkeypatch.setattr(uniform_pieces, "backend", lambda backend=backend: backend)
+            monkeypatch.setattr(uniform, "backend", lambda backend=backend: backend)
             results.append(fake_quantize_array(x, scheme, seed=2**40 + 7))
         expected = reference.fake_quantize_array(x, scheme, seed=2**40 + 7)
         assert {(each.shape, each.dtype) for each in results} == {(x.shape, x.dtype)}
@@ -78,8 +78,8 @@ def test_every_back_end_gives_the_references_bits(shape, dtype, monkeypatch):
 @pytest.mark.parametrize("groups", [2, 3001])
 @pytest.mark.parametrize("settings", [ROUNDED[5], ROUNDED[9], *BY_MEAN])
 def test_pieces_and_threads_change_nothing(settings, groups, monkeypatch):
-    monkeypatch.setattr(uniform_pieces, "_PART", 1000)
-    monkeypatch.setattr(uniform_pieces, "_PIECE", 1234)
+    monkeypatch.setattr(uniform, "_PART", 1000)
+    monkeypatch.setattr(uniform, "_PIECE", 1234)
     x, scheme = weights(6, 3001).T, Uniform(**settings, groups=groups)
     alone = fake_quantize_array(x, scheme, seed=1, threads=1)
     out = np.empty(x.shape, np.float32)
@@ -120,7 +120,7 @@ def test_a_block_type_gives_what_it_stores(qtype):
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])
 @pytest.mark.parametrize("settings", [ROUNDED[0], ROUNDED[9], *BY_MEAN])
 def test_unusable_values_are_refused(value, settings, monkeypatch):
-    monkeypatch.setattr(uniform_pieces, "_PART", 100)
+    monkeypatch.setattr(uniform, "_PART", 100)
     x = weights(9, 37)
     x[8, 36] = value
     for function in (fake_quantize_array, reference.fake_quantize_array):

@@ -1,0 +1,270 @@
+"""The public functions on arrays.
+
+`fake_quantize_array`: floats in, and floats on a grid out.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from .errors import BadTypeError, BadValueError
+from .kernels import array_checks as checks
+from .kernels import lazy_results, pieces
+from .kernels.array_checks import Bytes, Effort
+from .kernels.array_likes import as_array, check_class, evaluated, is_tensor, lazy_module
+from .kernels.codec import Conversion, decode
+from .kernels.cpu import backend, usable_cpus
+from .kernels.feedback import Feedback
+from .kernels.pieces import Piece
+from .kernels.threads import check_threads, run_jobs
+from .kernels.uniform import Uniform, UniformPass, checked_seed
+from .qtype import (
+    ALWAYS_SEARCHED,
+    CODEBOOKS,
+    COPY_ONLY,
+    SEARCHED,
+    QType,
+    as_encodable,
+    is_quantized,
+    nbytes,
+)
+
+# So many floats push the output out of the cache anyway, so it is written past it.
+STREAMING_BYTES = 32 << 20
+# A piece empties the caches, after which Python takes as long as a formula does for a million
+# weights. So the quicker the work, the larger the pieces.
+_FORMULA_SCALE, _SEARCH_SCALE, _SLOW_SEARCH_SCALE = 128, 16, 2
+_LEAST_FORMULA_SCALE = 4  # less is not worth a thread
+_PIECES_PER_THREAD = 4
+
+
+def quantize_array(
+    x: ArrayLike,
+    qtype: QType | str | int,
+    *,
+    importance: ArrayLike | None = None,
+    correlations: ArrayLike | None = None,
+    effort: Effort = "normal",
+    threads: int | None = None,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """Encode `x` in blocks along its last axis.
+
+    The result is uint8, of shape `(*x.shape[:-1], bytes per row)`; for F32 and F16 it has that
+    dtype and `x`'s shape. `importance` has one value per column, or per expert and column for a
+    3-D `x`. `correlations` is F of shape (columns, rank), where F Fᵀ approximates the inputs'
+    correlation matrix; it turns on error feedback. `threads=None` means every CPU that this
+    process may use. A lazy tensor of gguf's gives a lazy result, unless `out` is given.
+    """
+    target, level = as_encodable(qtype), checks.effort_number(effort)
+    check_threads(threads)
+    if out is None and lazy_module(x):
+        quantize = partial(quantize_array, effort=effort, threads=threads)
+        return lazy_results.quantized(quantize, x, target, importance, correlations)
+    array, source = checks.as_weights(x, target)
+    weighting, factors = checks.as_calibration(importance, correlations, array.shape)
+    feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
+    streaming = _is_worth_streaming(out, array.nbytes)
+    conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
+    return _convert(array, conversion, threads, out)
+
+
+def dequantize_array(
+    blocks: ArrayLike,
+    qtype: QType | str | int,
+    *,
+    dtype: DTypeLike = np.float32,
+    threads: int | None = None,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """Decode blocks to float32 or float16: the inverse of `quantize_array`."""
+    source, target = as_encodable(qtype), checks.decoded_type(dtype)
+    check_threads(threads)
+    if out is None and lazy_module(blocks):
+        dequantize = partial(dequantize_array, threads=threads)
+        return lazy_results.dequantized(dequantize, blocks, source, target)
+    array, shape = checks.as_blocks(blocks, source)
+    streaming = _is_worth_streaming(out, 4 * math.prod(shape))
+    return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
+
+
+def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
+    """Count the stored codes, one per weight, in 16 bins."""
+    source = as_encodable(qtype)
+    if not is_quantized(source):
+        raise BadValueError(f"{source.name} stores floats, not codes, so it has no histogram.")
+    array, shape = checks.as_blocks(blocks, source)
+    read = piece_reader(array, source)
+    counts = np.zeros(16, np.int64)
+    for piece in pieces.pieces(shape):
+        counts += backend().histogram(read(piece), source)
+    return counts
+
+
+def _is_worth_streaming(out: object, float_bytes: int) -> bool:
+    """The system zeroes a new array's pages through the cache, so there it gains nothing."""
+    return out is not None and float_bytes >= STREAMING_BYTES
+
+
+def _convert(
+    array: NDArray[Any], conversion: Conversion, threads: int | None, out: NDArray[Any] | None
+) -> NDArray[Any]:
+    target, total = conversion.target, math.prod(conversion.shape)
+    shape, dtype = checks.stored_form(target, conversion.shape)
+    if out is None:
+        out = np.empty(shape, dtype)
+    else:
+        check_out(out, shape, dtype, array)
+    if total == 0:
+        return out
+    read, written = piece_reader(array, conversion.source), flat_bytes(out)
+
+    def work(piece: Piece) -> None:
+        part = written[nbytes(target, piece.start) : nbytes(target, piece.start + piece.size)]
+        conversion.convert(read(piece), piece, part)
+
+    if total <= pieces.PIECE_WEIGHTS and not conversion.by_matrix:
+        work(Piece(0, total))
+    else:
+        threads = threads or usable_cpus()
+        run_jobs(work, conversion.pieces(_piece_scale(array, conversion, threads)), threads)
+    return out
+
+
+def _piece_scale(array: NDArray[Any], conversion: Conversion, threads: int) -> int:
+    if not _is_read_in_place(array) or conversion.source in COPY_ONLY:
+        return 1
+    target, is_best = conversion.target, conversion.effort == checks.effort_number("best")
+    if target in CODEBOOKS or (is_best and target in SEARCHED):
+        scale = _SLOW_SEARCH_SCALE
+    elif target in ALWAYS_SEARCHED or (target in SEARCHED and conversion.importance is not None):
+        scale = _SEARCH_SCALE
+    else:
+        scale = _FORMULA_SCALE
+    if threads == 1:
+        return scale
+    share = math.prod(conversion.shape) // (threads * _PIECES_PER_THREAD * pieces.PIECE_WEIGHTS)
+    fewest = _LEAST_FORMULA_SCALE if scale == _FORMULA_SCALE else 1
+    return max(min(scale, share), fewest)
+
+
+def _is_read_in_place(array: NDArray[Any]) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
+
+
+def check_out(
+    out: object, shape: tuple[int, ...], dtype: np.dtype[Any], array: NDArray[Any]
+) -> None:
+    if not isinstance(out, np.ndarray) or out.dtype != dtype:
+        found = out.dtype if isinstance(out, np.ndarray) else f"a {type(out).__name__}"
+        raise BadTypeError(f"out must be a NumPy array of {dtype}, not {found}.")
+    check_class(out, "out")
+    if out.shape != shape:
+        raise BadValueError(f"out must have shape {shape}, not {out.shape}.")
+    if not (out.flags.c_contiguous and out.flags.writeable):
+        raise BadValueError("out must be C-contiguous and writable.")
+    if np.may_share_memory(out, array):
+        raise BadValueError("out must not overlap the input.")
+
+
+def flat_bytes(array: NDArray[Any]) -> Bytes:
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
+    """Pieces as little-endian bytes: views where the layout allows, else small copies."""
+    if _is_read_in_place(array):
+        data = flat_bytes(array)
+        return lambda p: data[nbytes(qtype, p.start) : nbytes(qtype, p.start + p.size)]
+
+    def gather(piece: Piece) -> Bytes:
+        items = np.empty(nbytes(qtype, piece.size) // array.itemsize, array.dtype.newbyteorder("="))
+        _copy_flat(np.atleast_1d(array), nbytes(qtype, piece.start) // array.itemsize, items)
+        return items.view(np.uint8)
+
+    return gather
+
+
+def _copy_flat(array: NDArray[Any], start: int, out: NDArray[Any]) -> None:
+    """Fill `out` from `array.flat[start:]`, at the speed of slicing."""
+    if array.ndim == 1:
+        out[:] = array[start : start + len(out)]
+        return
+    inner = array[0].size
+    first, skipped = divmod(start, inner)
+    if skipped:
+        _copy_flat(array[first], skipped, out[: inner - skipped])
+        out, first = out[inner - skipped :], first + 1
+    whole, rest = divmod(len(out), inner)
+    out[: whole * inner].reshape(whole, *array.shape[1:])[...] = array[first : first + whole]
+    if rest:
+        _copy_flat(array[first + whole], 0, out[whole * inner :])
+
+
+def fake_quantize_array(
+    x: ArrayLike,
+    scheme: Uniform | QType | str | int,
+    *,
+    importance: ArrayLike | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    out: Any = None,
+) -> Any:
+    """Move each value of `x` onto a grid. The result has its shape and dtype.
+
+    `scheme` is a `Uniform`, or a block type: then the result is what `quantize_array` stores,
+    decoded. `seed` fixes stochastic rounding, whatever the thread count. A torch tensor on the CPU
+    gives a torch tensor, without gradients; `ggmlq.training` has those.
+    """
+    check_threads(threads)
+    if out is None and lazy_module(x):
+        fake_quantize = partial(fake_quantize_array, threads=threads)
+        return lazy_results.fake_quantized(fake_quantize, x, scheme, importance, seed)
+    x = evaluated(x)
+    chosen = scheme if isinstance(scheme, Uniform) else as_encodable(scheme)
+    array, source = checks.as_weights(x, QType.F32 if isinstance(chosen, Uniform) else chosen)
+    seed = checked_seed(seed, chosen, importance)
+    weighting = None if importance is None else checks.as_importance(importance, array.shape)
+    result, its_array = _output(x, array, source, out)
+    if array.size == 0:
+        return result
+    read, written = piece_reader(array, source), flat_bytes(its_array)
+    if isinstance(chosen, Uniform):
+        streaming = out is not None and source is QType.F32 and written.size >= STREAMING_BYTES
+        UniformPass(chosen, array.shape, source, read, written, seed, threads, streaming).run()
+        return result
+
+    there = Conversion(array.shape, source, chosen, weighting)
+    back = Conversion(array.shape, chosen, source)
+
+    def work(piece: Piece) -> None:
+        blocks = there.convert(read(piece), piece)
+        part = written[nbytes(source, piece.start) : nbytes(source, piece.start + piece.size)]
+        if source is QType.F64:
+            part.view(np.float64)[:] = decode(blocks, chosen)
+        else:
+            back.convert(blocks, piece, part)
+
+    run_jobs(work, there.pieces(), threads)
+    return result
+
+
+def _output(x: Any, array: NDArray[Any], source: QType, out: Any) -> tuple[Any, NDArray[Any]]:
+    """What is returned, and the same memory as an array."""
+    if is_tensor(x) and (out is None or is_tensor(out)):
+        out = x.new_empty(x.shape) if out is None else out
+        if out.dtype != x.dtype:
+            raise BadTypeError(f"out must be a tensor of {x.dtype}, not {out.dtype}.")
+        if out.is_neg():  # its array would be a copy
+            raise BadTypeError("out is a negated view; pass a plain tensor.")
+        its_array, dtype = as_array(out, "out")[0], array.dtype
+    else:
+        is_ml_dtypes = source is QType.BF16 and not is_tensor(x)
+        dtype = np.asarray(x).dtype if is_ml_dtypes else array.dtype.newbyteorder("=")
+        its_array = out = np.empty(array.shape, dtype) if out is None else out
+    check_out(its_array, array.shape, dtype, array)
+    return out, its_array

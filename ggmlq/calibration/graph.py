@@ -1,0 +1,256 @@
+"""The nodes of a ggml graph, as llama.cpp's evaluation callback shows them.
+
+A running model's large matrix products, done by ggmlq's own kernel.
+
+They are most of a calibration's time. pip builds llama.cpp with no BLAS, and with AVX2 its products
+of float weights run at half the speed of those in 16-bit integers.
+"""
+
+import ctypes
+import ctypes.util
+import math
+import os
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import MissingExtraError
+from ..kernels import _kernels
+from ..kernels.codec import backend
+from ..qtype import QType
+
+_COMPUTE_FLAG = 16
+_WEIGHTS_USAGE = 1
+_LIBRARY_SUFFIXES = ([".so"], [".dylib"], [".dll"])
+_DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
+
+
+class _Tensor(ctypes.Structure):
+    """ggml_tensor, which the bindings do not declare."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("ne", ctypes.c_int64 * 4),
+        ("nb", ctypes.c_size_t * 4),
+        ("op", ctypes.c_int),
+        ("op_params", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("src", ctypes.c_void_p * 10),
+        ("view_src", ctypes.c_void_p),
+        ("view_offs", ctypes.c_size_t),
+        ("data", ctypes.c_void_p),
+        ("name", ctypes.c_char * 64),
+    )
+
+
+def _unknown_build(fault: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"This llama-cpp-python {fault}; upgrade ggmlq, or: pip install llama-cpp-python==0.3.38"
+    )
+
+
+@cache
+def _ggml() -> Any:
+    """Open the library that the bindings loaded: theirs, or else the system's."""
+    bundled = Path(str(import_module("llama_cpp").__file__)).parent / "lib"
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH", bundled))
+    paths = (path for path in folder.glob("*ggml-base.*") if path.suffixes in _LIBRARY_SUFFIXES)
+    found = next(map(str, paths), None) or ctypes.util.find_library("ggml-base")
+    if found is None:
+        raise _unknown_build("keeps ggml's library where ggmlq does not find it")
+    library = ctypes.CDLL(found)
+    address, size = ctypes.c_void_p, ctypes.c_size_t
+    for name, result, arguments in (
+        ("ggml_op_name", ctypes.c_char_p, [ctypes.c_int]),
+        ("ggml_get_name", address, [address]),
+        ("ggml_nbytes", size, [address]),
+        ("ggml_nelements", ctypes.c_int64, [address]),
+        ("ggml_is_contiguous", ctypes.c_bool, [address]),
+        ("ggml_backend_buffer_is_host", ctypes.c_bool, [address]),
+        ("ggml_backend_buffer_get_usage", ctypes.c_int, [address]),
+        ("ggml_backend_tensor_get", None, [address, address, size, size]),
+        ("ggml_backend_tensor_set", None, [address, address, size, size]),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@cache
+def _operation_name(number: int) -> str:
+    return str(_ggml().ggml_op_name(number).decode())
+
+
+class Node:
+    """Valid only during the callback that gave its address."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self._tensor = _Tensor.from_address(address)
+
+    def check_layout(self) -> None:
+        """The name is the last field and the shape one of the first, so they vouch for the rest."""
+        name_agrees = _ggml().ggml_get_name(self.address) == self.address + _Tensor.name.offset
+        if not name_agrees or _ggml().ggml_nelements(self.address) != np.prod(self.shape):
+            raise _unknown_build("lays out its tensors in a way that ggmlq does not know")
+
+    @property
+    def is_computed(self) -> bool:
+        """A graph also holds the branches that are not taken, with nothing valid in them."""
+        return bool(self._tensor.flags & _COMPUTE_FLAG)
+
+    @is_computed.setter
+    def is_computed(self, computed: bool) -> None:
+        others = self._tensor.flags & ~_COMPUTE_FLAG
+        self._tensor.flags = others | _COMPUTE_FLAG if computed else others
+
+    @property
+    def type(self) -> int:
+        return int(self._tensor.type)
+
+    @property
+    def operation(self) -> str:
+        return _operation_name(self._tensor.op)
+
+    @property
+    def name(self) -> str:
+        name: str = self._tensor.name.decode(errors="replace")
+        # A weight that was copied to another device is called DEVICE#NAME#NUMBER.
+        return name.split("#")[1] if name.count("#") == 2 else name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Four extents, in NumPy's order."""
+        return tuple(self._tensor.ne)[::-1]
+
+    def source(self, index: int) -> "Node":
+        return Node(self._tensor.src[index])
+
+    @property
+    def is_weight(self) -> bool:
+        """One of the model's own tensors, which neither change nor move."""
+        buffer = self._tensor.buffer
+        if not buffer or self.operation != "NONE":
+            return False
+        return bool(_ggml().ggml_backend_buffer_get_usage(buffer) == _WEIGHTS_USAGE)
+
+    @property
+    def is_plain_memory(self) -> bool:
+        """In one piece, on the CPU, and not repacked."""
+        buffer = self._tensor.buffer
+        on_host = buffer and _ggml().ggml_backend_buffer_is_host(buffer)
+        return bool(on_host and _ggml().ggml_is_contiguous(self.address))
+
+    def memory(self) -> NDArray[np.uint8]:
+        """The bytes themselves, if they are plain memory."""
+        size = _ggml().ggml_nbytes(self.address)
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(self._tensor.data), np.uint8)
+
+    def read(self) -> NDArray[Any]:
+        """A copy, from whichever device holds it."""
+        data = np.empty(_ggml().ggml_nbytes(self.address), np.uint8)
+        _ggml().ggml_backend_tensor_get(self.address, data.ctypes.data, 0, data.size)
+        strides = tuple(self._tensor.nb)[::-1]
+        return np.ndarray(self.shape, _DTYPES[self._tensor.type], data, strides=strides)
+
+    def overwrite(self, values: NDArray[Any]) -> None:
+        """For the results of products and look-ups, which are contiguous."""
+        data = np.ascontiguousarray(values, _DTYPES[self._tensor.type])
+        assert data.nbytes == _ggml().ggml_nbytes(self.address)
+        _ggml().ggml_backend_tensor_set(self.address, data.ctypes.data, 0, data.nbytes)
+
+    @property
+    def is_product(self) -> bool:
+        """Source 0 is then the weight, 1 its input, and for experts 2 has those chosen."""
+        return self.operation in ("MUL_MAT", "MUL_MAT_ID") and 0 not in self.shape
+
+
+class Watcher(ABC):
+    has_seen_enough = False  # so the rest of this run is skipped
+
+    def next_graph(self, first_tokens: int) -> None:  # noqa: B027
+        """Nodes' addresses are about to be used again. So many leading rows each start a text."""
+
+    @abstractmethod
+    def wants(self, node: Node) -> bool:
+        """Asked of every node that is about to be computed."""
+
+    @abstractmethod
+    def sees(self, node: Node) -> None:
+        """Called with a wanted node once it is computed, before any later node is."""
+
+
+_FLOAT_TYPES = {QType.F32.value, QType.F16.value, QType.BF16.value}
+_FEWEST_TOKENS = 16  # with fewer, converting the weights costs more than it saves
+_FEWEST_MULTIPLICATIONS = 1 << 22  # and with fewer of these, Python does
+_MULTIPLICATIONS_TO_START_A_THREAD = 1 << 20  # as many as take the same time
+
+
+def quicker_types(features: bytes) -> set[int]:
+    """The types of weights that are better multiplied here, given llama.cpp's system info."""
+    if backend().name not in ("avx2", "avx512"):
+        return set()
+    if b"AVX512_BF16 = 1" in features:
+        return _FLOAT_TYPES - {QType.BF16.value}
+    return _FLOAT_TYPES
+
+
+def unknown_steps(rows: int, columns: int) -> NDArray[np.float32]:
+    """Where the kernel notes a matrix's scales, for the next time."""
+    return np.zeros((rows, -(-columns // _kernels.LINEAR_PANEL)), np.float32)
+
+
+class Products:
+    def __init__(self, types: set[int], threads: int) -> None:
+        self._types, self._threads = types, threads
+        self._pool = ThreadPoolExecutor(threads)
+        self._steps: dict[int, NDArray[np.float32]] = {}  # by the weight's address
+
+    def can_compute(self, node: Node) -> bool:
+        if node.operation != "MUL_MAT":
+            return False
+        weight, inputs = node.source(0), node.source(1)
+        *stack, rows, columns = weight.shape
+        tokens = inputs.shape[-2]
+        return (
+            weight.is_weight
+            and weight.type in self._types
+            and inputs.type == QType.F32.value
+            and stack == [1, 1]
+            and columns % _kernels.LINEAR_COLUMNS == 0
+            and tokens >= _FEWEST_TOKENS
+            and tokens * rows * columns >= _FEWEST_MULTIPLICATIONS
+            and all(part.is_plain_memory for part in (node, weight, inputs))
+        )
+
+    def compute(self, node: Node) -> None:
+        weight = node.source(0)
+        *_, rows, columns = weight.shape
+        if weight.address not in self._steps:
+            self._steps[weight.address] = unknown_steps(rows, columns)
+        steps = self._steps[weight.address]
+        stored = weight.memory().reshape(rows, -1)
+        inputs = node.source(1).memory().view(np.float32).reshape(-1, columns)
+        outputs = node.memory().view(np.float32).reshape(-1, rows)
+        # Threads start one after another, so beyond this number more would finish later.
+        useful = math.isqrt(inputs.size * rows // _MULTIPLICATIONS_TO_START_A_THREAD)
+        threads = max(min(self._threads, useful), 1)
+
+        def compute_share(thread: int) -> None:
+            share = slice(thread * rows // threads, (thread + 1) * rows // threads)
+            _kernels.apply_linear(
+                backend(), stored[share], weight.type, steps[share], inputs, outputs[:, share]
+            )
+
+        others = self._pool.map(compute_share, range(1, threads))
+        try:
+            compute_share(0)
+        finally:
+            list(others)  # the node's memory must outlive them

@@ -1,0 +1,185 @@
+"""Models whose tensors keep their names: image and video models, and those of no known family."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..adapters.merging import BaseLayout, merge
+from ..adapters.reading import is_lone_file, read_adapter, read_lone_adapter
+from ..errors import BadValueError, GgmlqError, option, printable, quoted
+from ..files.folder import Folder
+from ..files.safetensors import Entry
+from ..model.metadata import Kind, Value
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor
+from ..remarks import note, warn
+from ..runtimes.image_architectures import ANY_TYPE_LOADER, PREFIX, ImageFamily, has_all
+from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
+from ..settings import Settings, shown
+from .description import described
+from .family import Checkpoint
+from .leftovers import LORA_FACTOR, renamed, unmerged_lora
+from .mapping import checked_name
+from .opened_source import OpenedSource
+from .registry import all_families
+from .weights import weights_name, weights_name_in
+
+UNKNOWN_ARCHITECTURE = "unknown"
+_PIPELINE_PARTS = ("transformer", "unet")
+_PREFIXES = ("", PREFIX, "diffusion_model.", "transformer.", "unet.", "model.", "net.")
+# Other keys of a header hold trainers' folders and captions, and ComfyUI's prompts.
+_PUBLIC_NOTE = re.compile(
+    r"format|modelspec\.(sai_model_spec|architecture|implementation|title|description|author|date"
+    r"|license|usage_hint|tags|trigger_phrase|resolution|prediction_type|timestep_range"
+    r"|encoder_layer)"
+)
+_OPENAI_WHISPER = {"encoder.conv1.weight", "decoder.blocks.0.cross_attn.key.weight"}
+
+
+def bare_model(source: OpenedSource, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
+    source.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
+    arch, images = source.options.arch, {family.architecture for family in _image_families()}
+    if arch is not None:
+        _check_architecture(checked_name(arch, option("arch")), images)
+    weights, stored = source.stored(checkpoint, name)
+    unmerged = unmerged_lora(source.path, stored)
+    refusal = source.deferred(unmerged) if unmerged else None
+    if found := recognise_image_model(stored):
+        stored = _as_loaders_name_them(stored, *found, arch)
+        arch = arch or found[0].architecture
+    tensors, adapters = {tensor.name: tensor for tensor in stored}, []
+    for path, strength in source.options.lora or ():
+        if arch in images and is_lone_file(path):
+            adapters.append(read_lone_adapter(path, strength, source.files, tensors))
+            layout = BaseLayout(stored_transposed=lambda _: False)
+        else:
+            adapters.append(read_adapter(path, strength, source.files))
+            layout = BaseLayout()
+        tensors |= merge(tensors, adapters[-1], layout)
+    texts = {"general.architecture": arch or UNKNOWN_ARCHITECTURE} | _public(weights.notes)
+    metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
+    model = LazyModel(
+        source.path, weights.format, list(tensors.values()), source.files, metadata, bare=True,
+        refusal=refusal,
+    )  # fmt: skip
+    if arch in (None, "whisper"):
+        model = replace(model, gguf_refusal=_no_runtime(model, checkpoint.config, images))
+    return described(model, checkpoint, adapters)
+
+
+def for_reading_only(
+    source: OpenedSource, refusal: GgmlqError, checkpoint: Checkpoint, name: str | None = None
+) -> LazyModel:
+    source.deferred(refusal)
+    return replace(bare_model(source, checkpoint, name), refusal=refusal)
+
+
+def _public(notes: dict[str, str]) -> dict[str, str]:
+    """The header's known keys, but for any whose value has a slash outside a web address."""
+    return {
+        f"safetensors.{key}": text
+        for key, text in sorted(notes.items())
+        if _PUBLIC_NOTE.fullmatch(key)
+        and not re.search(r"[/\\]", re.sub(r"https?://\S+", "", text))
+    }
+
+
+def _no_runtime(model: LazyModel, config: Settings, images: set[str]) -> GgmlqError:
+    """Says what weights of no known family are, where their names tell."""
+    names = {tensor.name for tensor in model.tensors}
+    if names >= _OPENAI_WHISPER:
+        problem = (
+            "is Whisper in OpenAI's own format, which lacks the vocabulary that whisper.cpp needs. "
+            "Give its Hugging Face checkpoint, such as hf://openai/whisper-small, or a ggml file "
+            "of whisper.cpp's"
+        )
+    elif any(map(LORA_FACTOR.fullmatch, names)):
+        problem = f"is a LoRA, not a model. Give its base model, and this as {option('lora')}"
+    else:
+        advice = "A model for llama.cpp needs its config.json and tokenizer beside it"
+        if model_type := config.get("model_type"):
+            advice = f"For llama.cpp, the model_type {shown(model_type)} needs {option('mapping')}"
+        problem = (
+            "holds weights of no family that ggmlq knows, so no runtime would load the file. "
+            f"{advice}. To keep the tensors' names, pass {option('arch', 'NAME')}: one of your "
+            f"own, or for an image model one of {', '.join(sorted(images))}"
+        )
+    return BadValueError(f"{printable(model.path)} {problem}.")
+
+
+def _image_families() -> list[ImageFamily]:
+    return [family for family in all_families() if isinstance(family, ImageFamily)]
+
+
+def _names_under(prefix: str, tensors: Sequence[LazyTensor | Entry]) -> set[str]:
+    return {t.name.removeprefix(prefix) for t in tensors if t.name.startswith(prefix)}
+
+
+def recognise_image_model(tensors: Sequence[LazyTensor | Entry]) -> tuple[ImageFamily, str] | None:
+    """Its family, and the prefix of its tensors' names."""
+    for prefix in _PREFIXES:
+        names = _names_under(prefix, tensors)
+        if prefix != PREFIX and len(names) < len(tensors):
+            continue
+        for family in _image_families():
+            if family.has_signs(names):
+                return family, prefix
+    return None
+
+
+def image_weights_name(folder: Folder, config: Settings) -> str | None:
+    """Where a folder that names an image model, or a pipeline around one, has its weights."""
+    classes = [name for family in _image_families() for name in family.classes]
+    if config.get("_class_name") in classes:
+        return weights_name(folder)
+    if "model_index.json" not in folder.names():
+        return None
+    for part in _PIPELINE_PARTS:
+        if folder.settings(f"{part}/config.json").get("_class_name") in classes:
+            where = printable(folder.path)
+            second = folder.settings("model_index.json").get("transformer_2")
+            if second and second != [None, None]:  # which is how a pipeline says it has none
+                raise BadValueError(
+                    f"The pipeline {where} needs two models, and a file holds one. Convert "
+                    f"{part}/ and transformer_2/ in it, each to a file of its own."
+                )
+            note(f"Of the pipeline {where}, only {part}/ is converted.")
+            return weights_name_in(folder, part)
+    return None
+
+
+def _as_loaders_name_them(
+    tensors: list[LazyTensor], family: ImageFamily, prefix: str, arch: str | None
+) -> list[LazyTensor]:
+    """An image model's tensors lose their prefix, unless a loader needs it."""
+    names = _names_under(prefix, tensors)
+    if arch not in (None, family.architecture, ANY_TYPE_LOADER):
+        raise BadValueError(
+            f"The tensors are those of {family.title}, whose architecture is "
+            f"{quoted(family.architecture)}, not {quoted(arch)}; leave out {option('arch')}."
+        )
+    if has_all(names, family.diffusers_signs) and not family.keeps_prefix:
+        note(
+            "The tensors have diffusers' names, so the file is for diffusers. For ComfyUI-GGUF and "
+            "stable-diffusion.cpp, start from the model's single file with its authors' names."
+        )
+    if len(names) < len(tensors):
+        warn(
+            f"{len(tensors) - len(names)} tensors beside {family.title}'s, such as a VAE's or a "
+            "text encoder's, are kept for stable-diffusion.cpp. ComfyUI-GGUF ignores them."
+        )
+        return tensors
+    if prefix == PREFIX and family.keeps_prefix:
+        return tensors
+    return renamed(tensors, (tensor.name.removeprefix(prefix) for tensor in tensors))
+
+
+def _check_architecture(arch: str, images: set[str]) -> None:
+    if arch in LLAMA_CPP_ARCHITECTURES:
+        raise BadValueError(
+            f"llama.cpp would not load this file: {option('arch', arch)} only sets the "
+            "architecture's name, and adds none of its settings, vocabulary or tensor names. Give "
+            f"the model's folder without it, or with {option('mapping', 'FILE')}. For another "
+            "runtime, choose a name of your own."
+        )
+    refuse_misspelling(arch, LLAMA_CPP_ARCHITECTURES | images)

@@ -1,0 +1,292 @@
+"""The YAML at the top of a model card, as far as it holds texts and lists of texts.
+
+The sampling defaults in generation_config.json, which llama.cpp's programs start from.
+
+Making a converted model say what it is, from its card, its name and its sampling defaults.
+"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from ..adapters.adapter import Adapter
+from ..errors import BadValueError, GgmlqError, option, printable
+from ..files.folder import Folder, refuse_impostors
+from ..files.hub import is_folder, split_location
+from ..inputs import MAX_TEXT_BYTES
+from ..model import naming as keys
+from ..model.local_paths import public_tags, without_local_paths
+from ..model.metadata import Kind, Value
+from ..model.model import Container, LazyModel
+from ..model.naming import (
+    PHI3,
+    SAMPLING,
+    SAMPLING_KINDS,
+    as_title,
+    counted_size_label,
+    last_name,
+    name_for_tokenizer,
+    parts_of,
+)
+from ..remarks import warn
+from ..settings import Settings, is_number, shown
+from .family import Checkpoint
+from .model_names import as_text, folder_name, is_telling, reference_to, repository_of
+
+_FENCED = re.compile(r"\s*(---[ \t]*\n.*?)^(?:---|\.\.\.)[ \t]*$", re.S | re.M)
+_NOTHING = ("", "~", "null", "Null", "NULL")
+
+
+class UnreadableError(ValueError):
+    """It is not YAML, or is more than texts and lists of them."""
+
+
+class FrontMatter:
+    """Nothing becomes a number or a boolean: `no` is Norwegian, and `1.10` a version."""
+
+    def __init__(self, card: str) -> None:
+        fenced = _FENCED.match(card)
+        if not fenced and re.match(r"\s*---[ \t]*\n\w[\w-]*:", card):
+            raise UnreadableError("it has no closing ---")
+        self._values = _parsed(fenced[1]) if fenced else {}
+
+    def texts(self, key: str) -> list[str]:
+        """Return a key's texts, without the nulls. One text counts as a list of one."""
+        value = self._values.get(key, [])
+        items: list[Any] = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
+            raise UnreadableError("it is neither a text nor a list of texts")
+        # JSON's writers escape the two halves of a large character one by one.
+        texts = (
+            item.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for item in items
+        )
+        return [text.strip() for text in texts if text.strip() not in _NOTHING]
+
+
+def _parsed(text: str) -> dict[str, object]:
+    import yaml  # late, since only a source with a card needs it
+
+    try:
+        values = yaml.load(text, yaml.BaseLoader) or {}
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise UnreadableError(f"it is not valid YAML{place}") from None
+    if not isinstance(values, dict):
+        raise UnreadableError("it holds no keys")
+    return values
+
+
+# The others have the same name in both. Of two names, the first wins.
+_NAMES_IN_CONFIG = {
+    "temp": ("temperature",),
+    "penalty_repeat": ("penalty_repeat", "repetition_penalty"),
+}
+# What GGUF has no key for, and the value at which each does nothing.
+_NOT_HELD = {
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "min_new_tokens": 0,
+}
+
+
+def generation_settings(folder: Folder) -> Settings:
+    """A damaged file is refused, since it may name stop tokens."""
+    try:
+        return folder.settings("generation_config.json")
+    except BadValueError as error:
+        raise BadValueError(f"{error} Correct it, or download it again.") from None
+
+
+def sampling_keys(folder: Folder) -> dict[str, Value]:
+    config = generation_settings(folder)
+    keys = {}
+    for key, kind in SAMPLING_KINDS.items():
+        given = [name for name in _NAMES_IN_CONFIG.get(key, (key,)) if config.get(name) is not None]
+        if given:
+            keys[SAMPLING + key] = _value(config, given[0], kind)
+    lost = [name for name, idle in _NOT_HELD.items() if config.get(name, idle) != idle]
+    if lost:
+        settings = ", ".join(f"{name} = {shown(config.get(name))}" for name in lost)
+        warn(f"{printable(config.origin)}: GGUF cannot hold {settings}; set that in the runtime.")
+    return keys
+
+
+def _value(config: Settings, name: str, kind: Kind) -> Value:
+    given = config.get(name)
+    if kind is Kind.STRING and isinstance(given, str) and given.isprintable():
+        return Value.of(kind, given)
+    if kind is Kind.F32 and is_number(given):
+        return Value.of(kind, given)
+    if kind is Kind.I32 and is_number(given) and given == int(given) and abs(given) < 2**31:
+        return Value.of(kind, int(given))
+    raise config.wrong(
+        name, {Kind.STRING: "a string", Kind.F32: "a number"}.get(kind, "an integer")
+    )
+
+
+CARD = "README.md"
+_TEXT_ONLY = "ggmlq.text_only"
+_MULTIMODAL_TAG = re.compile(
+    r"(?<![a-z])(images?|vision|visual|video|audio|speech|voice|multi-?modal|omni|vlm?|vqa|ocr|asr"
+    r"|any-to-any)(?![a-z])",
+    re.I,
+)
+
+# A key under `general.`, and what cards call it.
+_CARD_TEXTS = {
+    "author": ("author", "model_author", "model_creator"),
+    "organization": ("organization", "model_organization"),
+    "description": ("description", "model_description"),
+    "license": ("license",),
+    "license.name": ("license_name",),
+    "license.link": ("license_link",),
+}
+
+
+class Card:
+    """What cannot be read counts as absent, with a warning, since the model runs without it."""
+
+    def __init__(self, folder: Folder | None) -> None:
+        self._front, self.exists = FrontMatter(""), bool(folder and folder.find(CARD))
+        self.near: list[str] = []  # the folders that a relative path in it may start from
+        if folder and not repository_of(folder.path):
+            self.near = [os.curdir, folder.path, os.path.join(folder.path, os.pardir)]
+        self._origin = printable(os.path.join(folder.path, CARD)) if folder else ""
+        try:
+            if folder and self.exists:
+                self._front = FrontMatter(_card_text(folder))
+        except UnreadableError as error:
+            self._warn(f"{self._origin}: the front matter is left out, since {error}.")
+        except (GgmlqError, OSError) as error:
+            self._warn(f"The model card is left out: {printable(error)}")
+
+    def texts(self, *names: str) -> list[str]:
+        """Of all these keys, without repeats."""
+        found = []
+        for name in names:
+            try:
+                found += self._front.texts(name)
+            except UnreadableError as error:
+                self._warn(f"{self._origin}: {name} is left out, since {error}.")
+        return list(dict.fromkeys(found))
+
+    def first(self, *names: str) -> str:
+        """Of the first of these keys that is set. A list, as of two licences, is joined."""
+        return next((",".join(texts) for name in names if (texts := self.texts(name))), "")
+
+    def _warn(self, problem: str) -> None:
+        warn(f"{problem} Correct it, or set the keys with {option('metadata', 'FILE')}.")
+
+
+def _card_text(folder: Folder) -> str:
+    """A stray byte in the prose below must not cost the front matter."""
+    with closing(folder.open(CARD)) as file:
+        data = file.head(MAX_TEXT_BYTES)
+        if data.startswith(b"version https://git-lfs"):
+            refuse_impostors(file)
+    text = data.decode(json.detect_encoding(data), "replace")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> LazyModel:
+    if model.container is not Container.GGUF:
+        return model
+    folder, config = checkpoint.folder, checkpoint.config
+    file = None if is_folder(model.path) else split_location(model.path)[1]
+    # What lies beside a lone file may be about anything.
+    own_folder = folder if file is None or config.values else None
+    card = Card(own_folder)
+    name = _name(card, own_folder, config, file)
+    if not name and model.architecture != "unknown":
+        name = str(config.get("model_type", model.architecture))
+    found = keys.text_values({keys.TYPE: "model"})
+    found |= name_keys(name, model.size, counted_size_label(model))
+    found |= card_keys(card)
+    if own_folder:
+        try:
+            found |= sampling_keys(own_folder)
+        except GgmlqError as refusal:  # the model can still be inspected
+            model = replace(model, refusal=model.refusal or refusal)
+    if model.setting(_TEXT_ONLY) and (tags := _text_tags(keys.texts_in(found, keys.TAGS))):
+        found[keys.TAGS] = Value.array(Kind.STRING, tags)
+    elif model.setting(_TEXT_ONLY):
+        found.pop(keys.TAGS, None)
+    metadata = {"general.architecture": model.metadata["general.architecture"]} | found
+    metadata |= model.metadata  # a mapping's own keys win
+    if name and model.setting(keys.NAME) in (None, PHI3):  # which Phi-3's tokenizer leaves there
+        title = name_for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
+        metadata[keys.NAME] = Value.of(Kind.STRING, title)
+    return with_merged_adapters(replace(model, metadata=metadata), adapters)
+
+
+def _text_tags(tags: list[str]) -> list[str]:
+    """Return the tags that still hold for a multimodal checkpoint's text model."""
+    tags = [re.sub(r"^(\w+-text-to-text|any-to-any)$", "text-generation", tag) for tag in tags]
+    return list(dict.fromkeys(tag for tag in tags if ":" in tag or not _MULTIMODAL_TAG.search(tag)))
+
+
+def _name(card: Card, folder: Folder | None, config: Settings, file: str | None) -> str:
+    """config.json comes last, because a fine-tune's names the model that it started from."""
+    stated = last_name(card.first("model_name", "name"))
+    if is_telling(stated, published=True):  # trainers put their output folder there
+        return stated
+    names = [folder_name(folder.path)] if folder else []
+    if file:
+        names.append(as_text(os.path.splitext(file.removesuffix(".index.json"))[0]))
+    names.append(as_text(last_name(str(config.get("_name_or_path", "")))))
+    return next((name for name in names if is_telling(name, published=card.exists)), "")
+
+
+def name_keys(name: str, weights: int, size_label: str) -> dict[str, Value]:
+    """`size_label` is for a name that has none."""
+    parts = parts_of(name, weights)
+    parts = parts._replace(size_label=parts.size_label or size_label)
+    texts = {"name": name if " " in name else as_title(name)} | parts._asdict()
+    return keys.text_values({f"general.{key}": text for key, text in texts.items()})
+
+
+def card_keys(card: Card) -> dict[str, Value]:
+    found = keys.text_values(
+        {f"general.{key}": card.first(*names) for key, names in _CARD_TEXTS.items()}
+    )
+    for prefix, mentions, section in (
+        (keys.BASE_MODEL, card.texts("base_model", "base_models"), ""),
+        (keys.DATASET, card.texts("datasets", "dataset"), "datasets/"),
+    ):
+        found |= keys.numbered_keys(prefix, [reference_to(x, section, card.near) for x in mentions])
+    lists = {
+        keys.TAGS: public_tags(card.texts("tags", "pipeline_tag"), card.near),
+        "general.languages": card.texts("languages", "language"),
+    }
+    found |= {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}
+    return without_local_paths(found)
+
+
+def with_merged_adapters(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel:
+    """They follow any that an earlier conversion merged."""
+    if not adapters:
+        return model
+    names = keys.texts_in(model.metadata, keys.MERGED_NAMES)
+    scales = model.setting(keys.MERGED_SCALES)
+    if not (isinstance(scales, list) and len(scales) == len(names)):
+        names, scales = [], []
+    names += [adapter.name for adapter in adapters]
+    scales += [adapter.strength for adapter in adapters]
+    merged = {
+        keys.MERGED_NAMES: Value.array(Kind.STRING, names),
+        keys.MERGED_SCALES: Value.array(Kind.F32, scales),
+    }
+    return replace(model, metadata=model.metadata | merged)

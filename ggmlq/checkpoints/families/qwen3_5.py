@@ -1,0 +1,227 @@
+"""Qwen3.5: gated delta networks, with gated full attention in every few layers."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...kernels.array_checks import Bytes
+from ...kernels.pieces import Piece
+from ...model.metadata import Kind, Value
+from ...model.model import LazyModel
+from ...model.tensor import LazyTensor, Role, Tags, TensorInfo, position_of
+from ...qtype import QType
+from ...runtimes.layers import LINEAR_ATTENTION
+from ...runtimes.tags import ggml_tags
+from ...settings import Settings
+from ..family import Checkpoint, Extras, Family, Step, Table
+from ..parts import rope as exact
+from ..parts.layer_kinds import FULL, LINEAR, full_attention_period, layer_count, with_period
+from ..parts.rope import partial_rope, rope_section
+from ..parts.tables import FEED_FORWARD, PLUS_ONE, PRE_NORM, module, regrouped, same_input, varied
+from ..tokenizers.vocabulary import TokenizerQuirks
+from .llama import llama_table
+
+_LAYER, _WIDTH = "model.layers.{n}", "hidden_size"
+_KEY_HEADS, _VALUE_HEADS = "linear_num_key_heads", "linear_num_value_heads"
+_INTERVAL = "full_attention_interval"
+_DEFAULTS: Table = {
+    "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
+    "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, _INTERVAL: 4,
+    "max_position_embeddings": 32768, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, _KEY_HEADS: 16, _VALUE_HEADS: 32,
+    "prediction_layers": 0, "all_layers": "num_hidden_layers + prediction_layers",
+}  # fmt: skip
+# The multi-token prediction head, whose layers llama.cpp numbers after the others.
+_PREDICTION = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]{1,4})\.)?(.*)", re.S)
+_LIKE = {"attn_gate.weight": Role.Q, "ssm_out.weight": Role.O}
+_LIKE |= {"ssm_alpha.weight": Role.K, "ssm_beta.weight": Role.K}
+
+
+def _tags(tensor: TensorInfo) -> Tags:
+    tags = ggml_tags(tensor)
+    return tags._replace(like=_LIKE.get(tags.part))
+
+
+def _is_full(config: Settings, layer: int) -> bool:
+    kinds = config.get("layer_types")
+    if layer >= layer_count(config):
+        return True
+    return kinds[layer] != LINEAR if kinds else (layer + 1) % config.count(_INTERVAL) == 0
+
+
+def _is_linear(config: Settings, layer: int) -> bool:
+    return not _is_full(config, layer)
+
+
+def _starts_prediction(config: Settings, layer: int) -> bool:
+    return layer == layer_count(config)
+
+
+def _each(function: Callable[[float], float], tensor: LazyTensor, config: Settings) -> LazyTensor:
+    def read(piece: Piece) -> Bytes:
+        values = [function(value) for value in tensor.read_floats(piece).tolist()]
+        with np.errstate(over="ignore"):
+            return np.array(values, np.float32).view(np.uint8)
+
+    return replace(tensor, qtype=QType.F32, read=read)
+
+
+def _without_middle_axis(tensor: LazyTensor, config: Settings) -> LazyTensor:
+    shape = tensor.shape
+    return replace(tensor, shape=shape[::2]) if len(shape) == 3 and shape[1] == 1 else tensor
+
+
+_DECAY = Step(partial(_each, lambda x: -exact.exp(x)), partial(_each, lambda x: exact.log(-x)))
+_KERNEL = Step(_without_middle_axis, lambda t, _: replace(t, shape=(t.shape[0], 1, t.columns)))
+
+
+def _linear_attention_rules() -> list[Table]:
+    """Value heads that share a key head lie together; llama.cpp wants them dealt out in turn."""
+    block = f"{_LAYER}.linear_attn"
+    queries_and_keys = f"2 * {_KEY_HEADS} * linear_key_head_dim"
+    values = f"{_VALUE_HEADS} * linear_value_head_dim"
+    channels = f"{queries_and_keys} + {values}"
+    dealt = partial(regrouped, _KEY_HEADS, f"{_VALUE_HEADS} / {_KEY_HEADS}")
+    rules = [
+        module(f"{block}.in_proj_qkv", "blk.{n}.attn_qkv", channels, _WIDTH,
+               steps=[dealt(after=queries_and_keys)]),
+        module(f"{block}.conv1d", "blk.{n}.ssm_conv1d", channels, "linear_conv_kernel_dim",
+               steps=[_KERNEL, dealt(after=queries_and_keys)], float32=True),
+        module(f"{block}.in_proj_z", "blk.{n}.attn_gate", values, _WIDTH, steps=[dealt()]),
+        module(f"{block}.in_proj_a", "blk.{n}.ssm_alpha", _VALUE_HEADS, _WIDTH, steps=[dealt()]),
+        module(f"{block}.in_proj_b", "blk.{n}.ssm_beta", _VALUE_HEADS, _WIDTH, steps=[dealt()]),
+        module(f"{block}.norm", "blk.{n}.ssm_norm", "linear_value_head_dim"),
+        module(f"{block}.out_proj", "blk.{n}.ssm_out", _WIDTH, values, steps=[dealt(columns=True)]),
+        {"from": f"{block}.dt_bias", "to": "blk.{n}.ssm_dt.bias", "shape": [_VALUE_HEADS],
+         "steps": [dealt()]},
+        {"from": f"{block}.A_log", "to": "blk.{n}.ssm_a", "shape": [_VALUE_HEADS],
+         "steps": [_DECAY, dealt()]},
+    ]  # fmt: skip
+    return [rule | {"in_layers": _is_linear} for rule in rules]
+
+
+def _prediction_rules() -> list[Table]:
+    block, target = f"{_LAYER}.mtp", "blk.{n}.nextn"
+    rules = [
+        module(f"{block}.fc", f"{target}.eh_proj", _WIDTH, f"2 * {_WIDTH}"),
+        module(f"{block}.pre_fc_norm_embedding", f"{target}.enorm", _WIDTH, steps=[PLUS_ONE]),
+        module(f"{block}.pre_fc_norm_hidden", f"{target}.hnorm", _WIDTH, steps=[PLUS_ONE]),
+        module(f"{block}.norm", f"{target}.shared_head_norm", _WIDTH, steps=[PLUS_ONE]),
+    ]
+    return [rule | {"in_layers": _starts_prediction} for rule in rules]
+
+
+def _table() -> Table:
+    table = llama_table(
+        reorder=False, head_norms=True, requires={"attention_bias": [False]}, **_DEFAULTS
+    )
+    full, norm = {"in_layers": _is_full}, {"steps": [PLUS_ONE]}
+    return varied(
+        table | {"layers": "all_layers", "rope": False},
+        changes={
+            "attn_q": full | {"shape": ["2 * num_attention_heads * head_dim", _WIDTH]},  # and gates
+            **dict.fromkeys(["attn_k", "attn_v", "attn_output"], full),
+            **dict.fromkeys(["attn_q_norm", "attn_k_norm"], full | norm),
+            **dict.fromkeys(["attn_norm", "output_norm"], norm),
+            "ffn_norm": norm | {"to": "blk.{n}.post_attention_norm.weight"},
+        },
+        rules=_linear_attention_rules() + _prediction_rules(),
+        metadata={
+            "block_count": "all_layers",
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "ssm.state_size": "linear_key_head_dim",
+            "ssm.group_count": _KEY_HEADS,
+            "ssm.time_step_rank": _VALUE_HEADS,
+            "ssm.inner_size": f"{_VALUE_HEADS} * linear_value_head_dim",
+        },
+    )
+
+
+def _period(config: Settings) -> int:
+    period = full_attention_period(config, LINEAR, config.count(_INTERVAL))
+    if not 1 < period <= layer_count(config):
+        raise config.error(f"the layers are alike, but llama.cpp needs both {LINEAR} and {FULL}")
+    return period
+
+
+def _extras(config: Settings) -> Extras:
+    key_size = config.count("linear_key_head_dim")
+    if config.count("linear_value_head_dim") != key_size:
+        raise config.wrong("linear_value_head_dim", f"{key_size}, as the keys', for llama.cpp")
+    rope, sections = rope_section(config), [11, 11, 10]
+    if rope.get("mrope_section") is not None:
+        sections = rope.indices("mrope_section")
+    if len(sections) not in (3, 4) or not 0 < sum(sections) < 1 << 16:
+        raise rope.wrong("mrope_section", "a list of three sizes")
+    values = partial_rope(config).values
+    values["rope.dimension_sections"] = Value.array(Kind.I32, [*sections, 0][:4])
+    values[_INTERVAL] = Value.of(Kind.U32, _period(config))
+    return Extras(values, [])
+
+
+def _number_prediction_layers(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+    first = layer_count(checkpoint.config)
+
+    def name_of(name: str) -> str:
+        match = _PREDICTION.fullmatch(name)
+        if match is None:
+            return name
+        layer, part = match.groups()
+        return f"model.layers.{first + int(layer or 0)}.{part if layer else f'mtp.{part}'}"
+
+    return [replace(tensor, name=name_of(tensor.name)) for tensor in stored]
+
+
+def _stored_name(name: str, model: LazyModel) -> str:
+    first = model.layer_count - model.count_setting("nextn_predict_layers")
+    position = position_of(name)
+    if position.layer is None or position.layer < first:
+        return name
+    if position.part.startswith("mtp."):
+        return position.part
+    return f"mtp.layers.{position.layer - first}.{position.part}"
+
+
+def _count_prediction_layers(config: Settings, stored: list[LazyTensor]) -> Settings:
+    """transformers drops the head on saving, and leaves it in config.json."""
+    present = any(".mtp." in tensor.name for tensor in stored)
+    stated = config.count("mtp_num_hidden_layers") if config.get("mtp_num_hidden_layers") else 1
+    return config.changed(prediction_layers=stated if present else 0)
+
+
+def _finish(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+    config, prefix = checkpoint.config, model.architecture
+    extra = config.count("prediction_layers", least=0)
+    recurrent = [not full for full in with_period(_period(config), layer_count(config))]
+    metadata = dict(model.metadata)
+    flags = Value.array(Kind.BOOL, recurrent + [False] * extra)
+    metadata[f"{prefix}.attention.recurrent_layers"] = flags
+    if extra:
+        metadata[f"{prefix}.nextn_predict_layers"] = Value.of(Kind.U32, extra)
+    return replace(model, metadata=metadata)
+
+
+QWEN3_5 = Family(
+    architecture="qwen35",
+    tag=_tags,
+    model_types=("qwen3_5_text",),
+    extras=_extras,
+    tokenizer=TokenizerQuirks(own_class=("Qwen3_5Tokenizer", "qwen35")),
+    stored_name=_stored_name,
+    prepare=_number_prediction_layers,
+    reconfigure=_count_prediction_layers,
+    table=_table(),
+    finish=_finish,
+    norm_before={
+        **PRE_NORM,
+        **same_input("attn_norm", "attn_gate", "attn_qkv_gate", "ssm_alpha", "ssm_beta"),
+        **same_input("post_attention_norm", "ffn_up", "ffn_gate"),
+    },
+    matrices_before=FEED_FORWARD,
+    can_lose_heads=lambda model: True,
+    layer_patterns=(LINEAR_ATTENTION._replace(adjustable=True),),
+)
+FAMILIES = [QWEN3_5]

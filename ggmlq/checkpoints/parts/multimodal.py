@@ -1,0 +1,81 @@
+"""The text model inside a multimodal checkpoint, as if it had been saved alone."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ...errors import printable
+from ...model.metadata import Kind, Value
+from ...model.model import LazyModel
+from ...remarks import note
+from ...settings import Settings
+from ..registry import with_model_type
+
+# From each layout's prefix to a text model's own. The first that fits wins.
+_TEXT_PREFIXES = {
+    "model.language_model.model.": "model.",
+    "model.language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "language_model.": "model.",
+}
+# These lie beside the text model and give its results, so a table must place or refuse them.
+_HEADS = ("lm_head.", "score.", "classifier.", "qa_outputs.", "mtp.", "model.mtp.")
+# What the whole checkpoint says of these holds for its text model.
+_SHARED_KEYS = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id")
+# The text model that transformers assumes where text_config names none.
+_USUAL_TEXT_MODELS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "llava": "llama",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+
+
+def is_multimodal(config: Settings) -> bool:
+    """A text model that was taken out of such a checkpoint may have kept the section."""
+    if not isinstance(config.get("text_config"), dict):
+        return False
+    return with_model_type(str(config.get("model_type"))).table is None
+
+
+def text_config(config: Settings) -> Settings:
+    if not is_multimodal(config):
+        return config
+    values = config.typed("text_config", dict)
+    values.setdefault("model_type", _USUAL_TEXT_MODELS.get(str(config.get("model_type"))))
+    for key in _SHARED_KEYS:
+        if config.get(key) is not None:
+            values[key] = config.get(key)
+    return Settings(values, config.origin, path="text_config.")
+
+
+def marked_text_only(model: LazyModel, whole: Settings) -> LazyModel:
+    """Lets a model's card say that it no longer sees or hears."""
+    if not is_multimodal(whole):
+        return model
+    return replace(model, metadata=model.metadata | {"ggmlq.text_only": Value.of(Kind.BOOL, True)})
+
+
+def text_names(names: Iterable[str], owner: str) -> dict[str, str]:
+    """The new name of each that belongs to the text model. Without such a part, all stay."""
+    names = list(names)
+    if not any(name.startswith(tuple(_TEXT_PREFIXES)) for name in names):
+        return {name: name for name in names}
+    renamed, left_out = {}, set()
+    for name in names:
+        prefix = next((prefix for prefix in _TEXT_PREFIXES if name.startswith(prefix)), None)
+        if prefix is not None:
+            renamed[name] = _TEXT_PREFIXES[prefix] + name.removeprefix(prefix)
+        elif f"{name}.".startswith(_HEADS):
+            renamed[name] = name
+        else:
+            left_out.add(name.removeprefix("model.").partition(".")[0])
+    if left_out:
+        parts = printable(", ".join(sorted(left_out)))
+        note(f"Only the text model of {printable(owner)} is converted. Left out: {parts}.")
+    return renamed

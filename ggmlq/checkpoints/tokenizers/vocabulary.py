@@ -1,0 +1,119 @@
+"""What a family knows about its tokenizer that the tokenizer's files do not say.
+
+What every kind of tokenizer is read into.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from itertools import islice
+from typing import NamedTuple
+
+from ...errors import BadValueError, printable
+from ...model.metadata import ARRAY_HEAD, Kind, Value
+from ...settings import Settings
+
+
+class Framing(NamedTuple):
+    """The tokens that a tokenizer puts around every text."""
+
+    first: str | None = None
+    last: str | None = None
+    doubles_last: bool = False  # between the two texts of a pair, as RoBERTa does
+
+
+class TokenizerQuirks(NamedTuple):
+    # Without tokenizer.json the tokenizer's class splits the text, and only a model's own class is
+    # trusted: its name, and llama.cpp's name for how it splits.
+    own_class: tuple[str, str] | None = None
+    # What that class puts around a text.
+    framing: Framing | None = None
+    # From a recognised pre-tokenizer to the name that llama.cpp gives it in this family.
+    renames: Mapping[str, str] = {}
+    # From a role such as "bos" or "eot" to a token's text, for roles that no file fills.
+    special_tokens: Mapping[str, str] = {}
+    # Gemma 4: llama.cpp merges these SentencePiece tokens by a list, and not by their scores.
+    keeps_merges: bool = False
+
+
+MAX_TOKENS = 1 << 22
+SPACE_MARK = "\u2581"
+
+
+class Algorithm(StrEnum):
+    """The values are those of tokenizer.ggml.model."""
+
+    BYTE_LEVEL = "gpt2"
+    SENTENCEPIECE = "llama"
+    SENTENCEPIECE_MERGES = "gemma4"
+    WORDPIECE = "bert"
+    UNIGRAM = "t5"
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass
+class Vocabulary:
+    origin: str
+    algorithm: Algorithm
+    texts: list[str | None] = field(default_factory=list)  # by number, with None in the gaps
+    types: dict[int, int] = field(default_factory=dict)  # where they are not NORMAL
+    scores: list[float] | None = None  # may stop short of `texts`
+    pre_tokenizer: str = "default"
+    merges: Value | None = None
+    adds_space: bool | None = None  # None where the algorithm has no such choice
+    keys: dict[str, Value] = field(default_factory=dict)  # any others under tokenizer.ggml.
+    # The two that follow count only where the other files are silent.
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    framing: Framing | None = None
+
+    def put(self, numbered: Iterable[tuple[int, str]]) -> None:
+        texts = self.texts
+        for number, text in numbered:
+            if number == len(texts):
+                texts.append(text)
+                continue
+            if number >= MAX_TOKENS:
+                raise BadValueError(
+                    f"{printable(self.origin)} has a token numbered {number}, and the limit is "
+                    f"{MAX_TOKENS}. Use the model's own tokenizer."
+                )
+            texts += [None] * (number + 1 - len(texts))
+            texts[number] = text
+
+    def respell(self, tokens: list[str]) -> None:
+        """Changes the finished list to what llama.cpp looks for, where that is not the text."""
+
+    def set_flag(self, name: str, flag: bool) -> None:
+        self.keys[name] = Value.of(Kind.BOOL, flag)
+
+
+def string_array(texts: Iterable[str]) -> Value:
+    """Packed a few at a time, which takes a fraction of the memory."""
+    remaining, parts, count = iter(texts), [], 0
+    while batch := list(islice(remaining, 4096)):
+        parts.append(Value.array(Kind.STRING, batch).raw[ARRAY_HEAD.size :])
+        count += len(batch)
+    return Value(Kind.ARRAY, b"".join([ARRAY_HEAD.pack(Kind.STRING, count), *parts]))
+
+
+def tokens_by_number(vocab: Settings) -> dict[int, str]:
+    numbers = vocab.values.values()
+    valid = set(map(type, numbers)) == {int} and min(numbers) >= 0
+    texts = dict(zip(numbers, vocab.values, strict=True)) if valid else {}
+    if not valid or len(texts) != len(numbers):
+        raise vocab.error("the vocabulary must give each token a number of its own")
+    return texts
+
+
+def token_text(token: object) -> str | None:
+    """Settings give a token as its text, or as an object that holds it."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

@@ -1,0 +1,1 @@
+"""Turning weights that another tool has packed into tensors of GGML's types."""

@@ -1,0 +1,179 @@
+"""Standard streams that may be closed, or whose reader may have left.
+
+Progress on a terminal: one bar at a time, for the stage that is under way.
+
+Text for terminals: tables of at most 80 columns, sizes and histograms.
+"""
+
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any, TextIO
+from unicodedata import east_asian_width
+
+from ..errors import printable
+from ..inputs import size_text as size_text
+from ..remarks import watching
+from ..run.passes import Progress
+from ..run.report import JSON_VERSION, plain_data
+
+
+def prepare_streams() -> None:
+    """A closed stream's number would otherwise go to a model's file, and text into that."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            _point_at_nothing(number)
+            setattr(sys, name, open(number, "r" if number == 0 else "w", closefd=False))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+
+
+def _point_at_nothing(number: int) -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    if nothing != number:
+        os.dup2(nothing, number)
+        os.close(nothing)
+
+
+def give_up_on(stream: TextIO) -> None:
+    """So that what it still holds raises no second error when Python exits."""
+    with suppress(OSError):
+        _point_at_nothing(stream.fileno())
+
+
+def say(kind: str, text: str = "") -> None:
+    """On stderr. A terminal gets short lines, and a log one line for each message."""
+    line = printable(f"ggmlq: {kind}: {text}" if text else f"ggmlq: {kind}")
+    if sys.stderr.isatty():
+        line = textwrap.fill(
+            line, 80, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except OSError:
+        give_up_on(sys.stderr)
+
+
+def print_remarks(notices: Iterable[str], warnings: Iterable[str]) -> None:
+    with suppress(OSError):  # the last flush reports it
+        sys.stdout.flush()
+    for notice in notices:
+        say("note", notice)
+    for warning in warnings:
+        say("warning", warning)
+
+
+_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt}, ETA {remaining}"
+
+
+class _Bars:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._stage = ""
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        from tqdm import tqdm
+
+        if stage != self._stage:
+            self.close()
+            self._bar = tqdm(
+                desc=stage,
+                total=total,
+                initial=done,
+                unit_scale=total > 9999,
+                bar_format=_LAYOUT,
+                leave=False,
+            )
+            self._stage = stage
+        self._bar.update(done - self._bar.n)
+
+    def show_weights(self, done: int, total: int) -> None:
+        if done or not self._stage:  # other stages report no weights done, as a sign of life
+            self.show("quantizing", done, total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextmanager
+def progress_bars(wanted: bool) -> Iterator[Progress | None]:
+    if not wanted:
+        yield None
+        return
+    with closing(_Bars()) as bars, watching(bars.show):
+        yield bars.show_weights
+
+
+WIDTH = 80
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps({"version": JSON_VERSION, **plain_data(data)}, indent=1, allow_nan=False))
+
+
+def print_wrapped(text: str, indent: int = 0) -> None:
+    """A long path stays on one line, so that it can be copied."""
+    lines = textwrap.wrap(
+        printable(text), WIDTH, subsequent_indent=" " * indent, break_long_words=False,
+        break_on_hyphens=False,
+    )  # fmt: skip
+    print("\n".join(lines))
+
+
+def print_fields(title: str, fields: Mapping[str, str]) -> None:
+    print_wrapped(title, 2)
+    width = max(map(len, fields)) + 2
+    for label, text in fields.items():
+        print_wrapped(f"  {label:<{width}}{text}", width + 2)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def sparkline(counts: Sequence[int]) -> str:
+    unicode = "utf" in (getattr(sys.stdout, "encoding", None) or "").lower()
+    bars = " ▁▂▃▄▅▆▇█" if unicode else " .:-=+*#@"
+    return "".join(bars[-(-8 * count // max(*counts, 1))] for count in counts)
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns, of which a CJK character takes two."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (east_asian_width(character) in "WF") for character in text)
+
+
+def _fitted(text: str, width: int, right: bool) -> str:
+    """Padded, or else shortened in the middle, since names differ at both ends."""
+    shown, kept = text, width - 2
+    while _width(shown) > width:
+        shown, kept = f"{text[: kept // 2]}..{text[kept // 2 - kept :]}", kept - 1
+    padding = " " * (width - _width(shown))
+    return padding + shown if right else shown + padding
+
+
+def print_table(
+    heads: Sequence[str], rows: Sequence[Sequence[str]], *, right: str = "", wrap_last: bool = False
+) -> None:
+    """Empty columns are left out, and the widest are shortened to fit. `right` names, separated by
+    commas, those to align right."""
+    cells = [list(heads), *([printable(cell) for cell in row] for row in rows)]
+    shown = [i for i in range(len(heads)) if any(row[i] for row in cells[1:])]
+    widths = {i: min(max(_width(row[i]) for row in cells), WIDTH) for i in shown}
+    while sum(widths.values()) + 2 * (len(shown) - 1) > WIDTH:
+        widths[max(widths, key=widths.__getitem__)] -= 1
+    for *start, last in cells if shown else []:
+        for part in textwrap.wrap(last, widths[shown[-1]]) if wrap_last and last else [last]:
+            row, start = [*start, part], [""] * len(start)
+            fitted = (_fitted(row[i], widths[i], heads[i] in right.split(",")) for i in shown)
+            print("  ".join(fitted).rstrip())

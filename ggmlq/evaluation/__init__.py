@@ -1,0 +1,1 @@
+"""`evaluate`: measuring what quantized files have lost, by running them."""

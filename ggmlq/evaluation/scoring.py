@@ -1,0 +1,138 @@
+"""The jobs of an evaluation: record what the original does, then score each file against that."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..errors import BadValueError, printable
+from ..measuring.child import Tally
+from ..measuring.divergence import compress, cosine, expand, kl_divergence, log_probabilities
+from ..measuring.runner import Floats, ModelFile, Runner, Tokens
+from ..measuring.texts import Text, cut_into_chunks, cut_into_pairs
+
+Unit = Literal["token", "passage", "pair"]  # what a model gives one output for
+Figures = dict[str, float]  # under the names that the report has for them
+
+_PASSAGE = 128  # tokens in a text that is embedded or scored
+_MOST_RIVALS = 64  # whose scores each pair's is ranked against
+_KINDS = {"token": "a language model", "passage": "an embedding model", "pair": "a classifier"}
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: str  # of the original's outputs: compressed logits, embeddings or scores
+    chunks: list[Tokens]
+    unit: Unit
+    width: int  # of one output
+    scored: int
+    perplexity: float | None
+
+
+def check_loads(file: ModelFile, tally: Tally) -> None:
+    Runner(file, repack=False).prepare()
+
+
+def record(text: Text, tokens: int, path: str, file: ModelFile, tally: Tally) -> Recording:
+    runner = Runner(file)
+    unit = _unit(runner)
+    size = min(runner.chunk_size, _PASSAGE if runner.embeds else tokens)
+    if unit == "pair":
+        chunks = cut_into_pairs(runner, text, tokens, size)
+    else:
+        chunks = cut_into_chunks(runner, [text], tokens, size)
+    tally.expect(sum(map(len, chunks)))
+    runner.prepare(pooled=True)
+    surprises: list[float] = []
+    with open(path, "wb") as saved:
+        for chunk in chunks:
+            outputs = _scored_outputs(runner, chunk)
+            if unit == "token":
+                saved.writelines(compress(logits).tobytes() for logits in outputs)
+                surprises += _surprises(outputs, chunk)
+            else:
+                saved.write(outputs.tobytes())
+            tally.add(len(chunk))
+    perplexity = _perplexity(surprises) if surprises else None
+    return Recording(path, chunks, unit, runner.width, len(surprises or chunks), perplexity)
+
+
+def score(recording: Recording, file: ModelFile, tally: Tally) -> Figures:
+    tally.expect(sum(map(len, recording.chunks)))
+    runner = Runner(file)
+    if (_unit(runner), runner.width) != (recording.unit, recording.width):
+        raise BadValueError(
+            f"{printable(file.name)} is {_KINDS[_unit(runner)]} with {runner.width} outputs, and "
+            f"the original is {_KINDS[recording.unit]} with {recording.width}; convert it again."
+        )
+    runner.prepare(pooled=True)
+    if recording.unit == "token":
+        return _compare_predictions(runner, recording, tally)
+    originals = np.fromfile(recording.path, np.float32).reshape(-1, recording.width)
+    outputs = np.empty_like(originals)
+    for output, chunk in zip(outputs, recording.chunks, strict=True):
+        output[:] = _scored_outputs(runner, chunk)[0]
+        tally.add(len(chunk))
+    if recording.unit == "pair":
+        return _compare_scores(originals, outputs)
+    cosines = list(map(cosine, originals, outputs))
+    return {"mean_cosine": float(np.mean(cosines)), "min_cosine": min(cosines)}
+
+
+def _unit(runner: Runner) -> Unit:
+    return "pair" if runner.file.has_scores else "passage" if runner.embeds else "token"
+
+
+def _compare_predictions(runner: Runner, recording: Recording, tally: Tally) -> Figures:
+    divergences, same_top, surprises = [], [], []
+    with open(recording.path, "rb") as saved:
+        for chunk in recording.chunks:
+            outputs = _scored_outputs(runner, chunk)
+            for output in outputs:
+                original = expand(np.fromfile(saved, np.uint16, output.size))
+                divergences.append(kl_divergence(original, output))
+                same_top.append(original.argmax() == output.argmax())
+            surprises += _surprises(outputs, chunk)
+            tally.add(len(chunk))
+    return {
+        "mean_kld": float(np.mean(divergences)),
+        "mean_kld_error": float(np.std(divergences, ddof=1) / len(divergences) ** 0.5),
+        "median_kld": float(np.median(divergences)),
+        "p99_kld": float(np.quantile(divergences, 0.99)),
+        "same_top": float(np.mean(same_top)),
+        "perplexity": _perplexity(surprises),
+    }
+
+
+def _compare_scores(originals: Floats, scores: Floats) -> Figures:
+    """Each row has a pair's scores, by label. llama-server ranks by the first label."""
+    changes = np.abs(scores - originals)
+    figures = {"mean_score_change": changes.mean(), "max_score_change": changes.max()}
+    if shifts := range(1, min(len(scores), _MOST_RIVALS)):
+        before, after = (
+            np.sign([first - np.roll(first, shift) for shift in shifts])
+            for first in (originals[:, 0], scores[:, 0])
+        )
+        figures["same_order"] = np.mean(before == after)
+    if scores.shape[1] > 1:
+        figures["same_top"] = np.mean(originals.argmax(axis=1) == scores.argmax(axis=1))
+    return {name: float(figure) for name, figure in figures.items()}
+
+
+def _scored_outputs(runner: Runner, chunk: Tokens) -> Floats:
+    """The chunk's one output, or the logits of its second half whose next token is known."""
+    outputs = runner.run(chunk) if runner.embeds else runner.run(chunk, len(chunk) // 2)[:-1]
+    return runner.finite(outputs)
+
+
+def _surprises(outputs: Floats, chunk: Tokens) -> list[float]:
+    following = chunk[-len(outputs) :]
+    return [
+        -float(log_probabilities(logits)[token])
+        for logits, token in zip(outputs, following, strict=True)
+    ]
+
+
+def _perplexity(surprises: list[float]) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(np.mean(surprises)))

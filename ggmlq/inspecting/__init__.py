@@ -1,0 +1,1 @@
+"""`inspect`, `compare` and `open_model`: looking at models without writing any."""

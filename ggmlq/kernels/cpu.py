@@ -1,0 +1,65 @@
+"""Choosing the instruction set.
+
+How many threads are worth starting.
+"""
+
+import math
+import os
+import sys
+from functools import cache
+
+from ..errors import BadValueError, quoted
+from . import _kernels
+
+
+@cache
+def backend() -> _kernels.Backend:
+    """The fastest that this CPU runs, unless GGMLQ_ISA names another."""
+    available = {kernels.name: kernels for kernels in _kernels.backends()}
+    wanted = os.environ.get("GGMLQ_ISA", "").strip().lower() or next(iter(available))
+    if wanted not in available:
+        raise BadValueError(
+            f"GGMLQ_ISA is {quoted(wanted)}, but this CPU runs only {' and '.join(available)}."
+        )
+    return available[wanted]
+
+
+def usable_cpus() -> int:
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(visible or 1, cpu_quota() or sys.maxsize)
+
+
+@cache
+def cpu_quota(root: str = "/") -> int | None:
+    """The tightest limit of this process's cgroups, rounded up. A container sees all the CPUs."""
+    quotas = []
+    for membership in _read(root, "proc/self/cgroup").splitlines():
+        controllers, _, group = membership.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container has only the last part of its group's path mounted, so try each ancestor.
+        parts = group.split("/")
+        for depth in range(len(parts)):
+            folder = os.path.join(root, "sys/fs/cgroup", controllers, *parts[: depth + 1])
+            if quota := _quota_in(folder):
+                quotas.append(quota)
+    return min(quotas, default=None)
+
+
+def _quota_in(folder: str) -> int | None:
+    words = _read(folder, "cpu.max").split()
+    if not words:  # cgroup version 1
+        words = [_read(folder, f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+    try:
+        quota, period = map(int, words)
+    except ValueError:  # "max", or no such files
+        return None
+    return math.ceil(quota / period) if quota > 0 and period > 0 else None
+
+
+def _read(folder: str, name: str) -> str:
+    try:
+        with open(os.path.join(folder, name), encoding="utf-8", errors="surrogateescape") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,134 @@
+"""Error feedback: what is prepared once for a matrix's inputs, and used for all of its rows."""
+
+import math
+import threading
+from collections import deque
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import BadValueError
+from ..qtype import CODEBOOKS, SEARCHED, QType, nbytes
+from . import _kernels
+from .array_checks import EFFORTS, Floats
+from .cpu import backend
+
+# Calibration sees few tokens, so each column's own share of the inputs is raised: by a part of its
+# importance, and by a part of the median's, which keeps huge shifts off nearly silent columns.
+DAMPING = 0.1
+MEDIAN_DAMPING = 0.05
+# Feedback within a tile disturbs the roundings that its scales were chosen for, and takes time.
+# Below this predicted gain, it gains nothing on held-out inputs.
+LEAST_GAIN_WITHIN_TILE = 1.03
+THOROUGH = len(EFFORTS)  # the kernels' effort between "normal" and "best"
+THOROUGH_TYPES = frozenset({QType.Q2_K, QType.Q3_K, QType.Q4_K, QType.Q5_K, QType.Q6_K})
+
+
+def effort_with_feedback(qtype: QType, effort: int) -> int:
+    """Feedback takes far longer than a K-quant's search, so more trials then cost little."""
+    return THOROUGH if effort == EFFORTS.index("normal") and qtype in THOROUGH_TYPES else effort
+
+
+def damping_floor(importance: Floats) -> float:
+    middle = len(importance) // 2
+    return MEDIAN_DAMPING * float(np.partition(importance, middle)[middle])
+
+
+class _Slot:
+    """A plan that one thread makes while the others wait for it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.plan: _kernels.FeedbackPlan | None = None
+
+
+class Feedback:
+    """`importance` is normalised, with one row per expert. `correlations` is (columns, rank).
+
+    It prepares itself on first use. Of many experts, only those in use stay prepared.
+    """
+
+    def __init__(self, importance: Floats, correlations: NDArray[Any]) -> None:
+        self.importance, self.correlations = importance, correlations
+        self._lock = threading.Lock()
+        self._slots: WeakValueDictionary[tuple[int, bool], _Slot] = WeakValueDictionary()
+        self._recent: deque[_Slot] = deque(maxlen=2)
+
+    def plan_for(self, qtype: QType, expert: int = 0) -> _kernels.FeedbackPlan:
+        grouped = qtype in CODEBOOKS
+        with self._lock:
+            slot = self._slots.setdefault((expert, grouped), _Slot())
+            if slot not in self._recent:
+                self._recent.append(slot)
+        with slot.lock:
+            if slot.plan is None:
+                importance = self.importance[expert]
+                slot.plan = _kernels.FeedbackPlan(
+                    backend(),
+                    importance,
+                    np.ascontiguousarray(self.correlations, np.float32),
+                    DAMPING,
+                    damping_floor(importance),
+                    LEAST_GAIN_WITHIN_TILE,
+                    grouped,
+                )
+            return slot.plan
+
+    def remaining_error(self, rows: Floats, qtype: QType, effort: int, expert: int = 0) -> float:
+        """The relative squared error of these whole rows' products with the inputs.
+
+        Without correlations, it would be the importance-weighted error. Types with no search are
+        encoded without feedback.
+        """
+        rows = np.ascontiguousarray(rows, np.float32)
+        source, decoded = rows.reshape(-1).view(np.uint8), np.empty_like(rows)
+        blocks = np.empty(nbytes(qtype, rows.size), np.uint8)
+        try:
+            if qtype in SEARCHED:
+                effort = effort_with_feedback(qtype, effort)
+                self.plan_for(qtype, expert).convert(source, QType.F32, blocks, qtype, effort)
+            else:
+                backend().convert(source, QType.F32, blocks, qtype)
+        except _kernels.RefusedValue as refusal:
+            value = rows.flat[refusal.args[0]]
+            raise BadValueError(f"{value} cannot be stored in {qtype.name}.") from None
+        backend().convert(blocks, qtype, decoded.reshape(-1).view(np.uint8), QType.F32)
+        return self._relative_error(rows, rows - decoded, self.importance[expert])
+
+    def _relative_error(self, rows: Floats, errors: Floats, importance: Floats) -> float:
+        """With the kernels' sums, so that a plan made from it is the same everywhere."""
+        factors = np.sqrt(importance)[:, None] * self.correlations.astype(np.float32)
+        ones = np.ones(factors.shape[1], np.float32)
+        diagonal = importance * np.float32(1 + DAMPING) + np.float32(damping_floor(importance))
+        projected = np.zeros((len(rows), factors.shape[1]), np.float32)
+        backend().add_product(projected, errors, np.ascontiguousarray(factors))
+        own = diagonal - _row_energies(factors, ones)
+        noise = math.fsum(_row_energies(errors, own)) + math.fsum(_row_energies(projected, ones))
+        signal = math.fsum(_row_energies(rows, diagonal))
+        return noise / signal if signal else float(noise > 0)
+
+
+class SharedFeedback:
+    """Matrices with one input, such as Q, K and V, prepare once while one of them is in use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._in_use = WeakSet[Feedback]()
+
+    def get(self, importance: Floats, correlations: Floats) -> Feedback:
+        with self._lock:
+            for feedback in self._in_use:
+                same_importance = np.array_equal(feedback.importance, importance)
+                if same_importance and np.array_equal(feedback.correlations, correlations):
+                    return feedback
+            feedback = Feedback(importance, correlations)
+            self._in_use.add(feedback)
+            return feedback
+
+
+def _row_energies(matrix: Floats, weights: Floats) -> Floats:
+    energies = np.empty(len(matrix), np.float32)
+    backend().row_energies(np.ascontiguousarray(matrix), weights, energies)
+    return energies

@@ -1,1 +1,0 @@
-"""Reading what people type, or save from an editor."""

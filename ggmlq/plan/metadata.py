@@ -1,0 +1,113 @@
+"""The keys that quantizing adds to a GGUF file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import BadValueError, option, quoted
+from ..files.gguf import SPLIT_KEYS
+from ..files.imatrix import Imatrix
+from ..files.input_file import MAX_KEYS
+from ..model.local_paths import without_local_paths
+from ..model.metadata import Kind, Value, encode_name, set_last
+from ..model.naming import last_name
+from ..qtype import QType
+from ..runtimes.layers import KeepLayers
+from .metadata_edits import MetadataEdits
+from .plan import Inputs
+from .presets import Preset, find_preset
+
+_QUANTIZATION_VERSION = 2
+_GUESSED_FILE_TYPE = 1024
+_IMATRIX_STRING_BYTES = 127
+_OVERRIDE_TYPES: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "bool": {"true": True, "false": False}.__getitem__,
+    "str": str,
+}
+
+
+def parse_overrides(pairs: Sequence[tuple[str, Any]], source: dict[str, Value]) -> dict[str, Value]:
+    """A value is `TYPE:VALUE` text, or a Python number or bool."""
+    values: dict[str, Any] = {}
+    for key, given in pairs:
+        if not key or key in SPLIT_KEYS:
+            raise BadValueError(f"{option('override_kv')} cannot set the key {quoted(key)}.")
+        if isinstance(given, (list, tuple)):
+            raise BadValueError(
+                f"{option('override_kv')} takes single values; give a list, as for "
+                f"{quoted(key)}, to {option('metadata')}."
+            )
+        values.pop(key, None)  # a key that is set again moves to the end
+        try:
+            kind, text = given.split(":", 1) if isinstance(given, str) else (None, None)
+            values[key] = given if kind is None else _OVERRIDE_TYPES[kind](text)
+            if type(values[key]) not in (int, float, bool, str):
+                raise ValueError
+        except (KeyError, ValueError):
+            raise BadValueError(
+                f"{option('override_kv')} takes KEY=TYPE:VALUE, where TYPE is int, float, bool "
+                f"(true or false) or str; not {quoted(f'{key}={given}')}."
+            ) from None
+    edits = MetadataEdits(tuple(values.items()), keyword="override_kv")
+    edits.warn_of_slips(source)
+    return {key: value for key, value in edits.resolved(source).items() if value}
+
+
+def output_metadata(
+    inputs: Inputs,
+    preset: Preset,
+    types: Sequence[QType],
+    overrides: dict[str, Value],
+    edits: dict[str, Value | None],
+) -> dict[str, Value]:
+    """The keys are set in llama-quantize's order, so that equal files have equal bytes."""
+    source, imatrix = inputs.model.metadata, inputs.importances.imatrix
+    metadata = without_local_paths(source)
+    set_last(metadata, "general.quantization_version", Value.of(Kind.U32, _QUANTIZATION_VERSION))
+    set_last(metadata, "general.file_type", _file_type(source, preset, types))
+    for key, value in (overrides | _imatrix_keys(imatrix)).items():
+        set_last(metadata, key, value)
+    if any(isinstance(edit, KeepLayers) for edit in inputs.spec.edits):
+        key = f"{inputs.model.architecture}.block_count"
+        set_last(metadata, key, source[key])
+    for key, edit in edits.items():
+        if edit is None and key not in overrides:
+            metadata.pop(key, None)
+        elif edit is not None and key not in overrides:
+            metadata[key] = edit
+    if len(metadata) > (most := MAX_KEYS - len(SPLIT_KEYS)):
+        raise BadValueError(
+            f"The file would have {len(metadata)} metadata keys, and the limit is {most}. Set "
+            f"fewer with {option('metadata')}, or remove some there with null."
+        )
+    return metadata
+
+
+def _file_type(source: dict[str, Value], preset: Preset, types: Sequence[QType]) -> Value:
+    if preset.number is not None:
+        return Value.of(Kind.U32, preset.number)
+    if "general.file_type" in source:
+        return source["general.file_type"]
+    commonest = find_preset(Counter(types).most_common(1)[0][0].name) if types else None
+    number = commonest.number if commonest else None
+    return Value.of(Kind.U32, _GUESSED_FILE_TYPE + (number or 0))
+
+
+def _imatrix_keys(imatrix: Imatrix | None) -> dict[str, Value]:
+    if imatrix is None:
+        return {}
+
+    def text(path: str) -> Value:
+        """Unlike llama-quantize's, it has no folders: they would be published with the file."""
+        name = encode_name(last_name(path))[:_IMATRIX_STRING_BYTES]
+        return Value.of(Kind.STRING, name.decode(errors="ignore"))
+
+    keys = {"file": text(imatrix.path)}
+    if imatrix.dataset:
+        keys["dataset"] = text(imatrix.dataset)
+    keys["entries_count"] = Value.of(Kind.U32, len(imatrix.entries))
+    if imatrix.chunks > 0:
+        keys["chunks_count"] = Value.of(Kind.U32, imatrix.chunks)
+    return {f"quantize.imatrix.{key}": value for key, value in keys.items()}

@@ -1,0 +1,145 @@
+"""Flags and a recipe's rules as one ordered list, and a finished plan as a recipe."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from ..errors import BadValueError, option, printable, quoted, suggestion
+from ..inputs import compile_pattern, format_layers, layer_spans
+from ..model.model import Container, LazyModel
+from ..model.tensor import LazyTensor, TensorInfo
+from ..qtype import QType
+from ..runtimes.layers import KeepLayers
+from ..runtimes.tags import EMBEDDINGS, OUTPUT
+from .options import Options
+from .plan import Plan
+from .recipes import KEEP, Recipe, Rule, rule_type
+from .refusals import is_for_llama_cpp
+
+
+class ActiveRule(NamedTuple):
+    origin: str  # as the report shows it
+    pattern: re.Pattern[str]
+    qtype: QType | None  # None keeps the tensor as it is
+    layers: Sequence[range] | None = None
+
+    def matches(self, tensor: TensorInfo) -> bool:
+        if self.pattern.search(tensor.name) is None:
+            return False
+        if self.layers is None:
+            return True
+        layer = tensor.tags.layer
+        return layer is not None and any(layer in span for span in self.layers)
+
+
+def exact_pattern(name: str) -> str:
+    """Printable, so that it can be saved whatever the name holds."""
+    escaped = (re.escape(c) if c.isprintable() else printable(c) for c in name)
+    return f"^{''.join(escaped)}$"
+
+
+def pattern_in_any_layer(tensor: TensorInfo) -> str:
+    if tensor.tags.block is None:
+        return exact_pattern(tensor.name)
+    return r"^blk\.\d+\." + exact_pattern(tensor.tags.part).removeprefix("^")
+
+
+def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRule:
+    pattern = re.compile("|".join(map(exact_pattern, names)))
+    return ActiveRule(flag, pattern, qtype)
+
+
+def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> list[ActiveRule]:
+    """The first rule that matches a tensor decides its type."""
+    rules = [
+        ActiveRule(option("exclude", pattern), compile_pattern(pattern, option("exclude")), None)
+        for pattern in options.exclude
+    ]
+    if options.leave_output_tensor and not tied:
+        rules.append(_flag_rule(option("leave_output_tensor", True), [OUTPUT], None))
+    if options.token_embedding_type is not None:
+        rules.append(
+            _flag_rule(option("token_embedding_type"), EMBEDDINGS, options.token_embedding_type)
+        )
+    if options.output_tensor_type is not None and not tied:
+        rules.append(_flag_rule(option("output_tensor_type"), [OUTPUT], options.output_tensor_type))
+    for pattern, qtype in options.tensor_type:
+        compiled = compile_pattern(pattern, option("tensor_type"), re.IGNORECASE)
+        rules.append(ActiveRule(option("tensor_type", pattern), compiled, rule_type(qtype)))
+    if tied and options.leave_output_tensor:
+        rules.append(_flag_rule(option("leave_output_tensor", True), EMBEDDINGS[:1], None))
+    if tied and options.output_tensor_type is not None:
+        rules.append(
+            _flag_rule(option("output_tensor_type"), EMBEDDINGS, options.output_tensor_type)
+        )
+    for number, rule in enumerate(recipe.rules, start=1):
+        layers = None if rule.layers is None else layer_spans(rule.layers, "layers")
+        pattern_of_rule = compile_pattern(rule.pattern, "pattern")
+        rules.append(ActiveRule(f"rule {number}", pattern_of_rule, rule_type(rule.type), layers))
+    return rules
+
+
+def first_match(rules: Sequence[ActiveRule], tensor: TensorInfo) -> ActiveRule | None:
+    return next((rule for rule in rules if rule.matches(tensor)), None)
+
+
+def unselected_tensors(
+    model: LazyModel,
+    recipe: Recipe,
+    options: Options,
+    rules: Sequence[ActiveRule],
+) -> dict[LazyTensor, str]:
+    """Those that stay as they are, with the reason. Also refuses rules that would do nothing."""
+    includes = [
+        ActiveRule(option("include", pattern), compile_pattern(pattern, option("include")), None)
+        for pattern in (*options.include, *recipe.include)
+    ]
+    unselected = {
+        tensor: tensor.tags.kept
+        for tensor in model.tensors
+        if tensor.tags.kept and (tensor.tags.locked or first_match(includes, tensor) is None)
+    }
+    for rule in (*includes, *rules):
+        _check_matches(rule, model, unselected)
+    return unselected
+
+
+def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTensor, str]) -> None:
+    matched = [tensor for tensor in model.tensors if rule.matches(tensor)]
+    shown = printable(rule.origin)
+    if rule.pattern.pattern not in rule.origin:
+        shown += f" ({quoted(rule.pattern.pattern)})"
+    if not matched:
+        where = "" if rule.layers is None else f" in layers {format_layers(chain(*rule.layers))}"
+        near = suggestion(
+            re.sub(r"[\\^$]", "", rule.pattern.pattern),
+            (t.name for t in model.tensors),
+            always=True,
+        )
+        raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
+    changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)
+    if changes and all(tensor in unselected for tensor in matched):
+        may_force = not (is_for_llama_cpp(model) or model.container is Container.LEGACY)
+        remedy = f"To convert them anyway, add {option('include')}" if may_force else "Leave it out"
+        raise BadValueError(
+            f"{shown} matches only tensors that are never converted, such as {matched[0].label} "
+            f"({unselected[matched[0]]}). {remedy}."
+        )
+
+
+def plan_as_recipe(plan: Plan, include: Sequence[str]) -> Recipe:
+    """Every selected tensor gets a rule, so the types do not depend on presets or an imatrix."""
+    groups: dict[tuple[str, QType | str], list[int]] = {}
+    for decision in plan.decisions:
+        if decision.selected:
+            tensor, qtype = decision.tensor, decision.qtype if decision.converts else KEEP
+            layers = groups.setdefault((pattern_in_any_layer(tensor), qtype), [])
+            if tensor.tags.block is not None:
+                layers.append(tensor.tags.block)
+    rules = [
+        Rule(pattern, qtype, format_layers(sorted(layers)) or None)
+        for (pattern, qtype), layers in sorted(groups.items(), key=lambda item: item[0][0])
+    ]
+    kept = [edit.layers for edit in plan.inputs.edits if isinstance(edit, KeepLayers)]
+    return Recipe(plan.base.lower(), rules, kept[0] if kept else None, include)

@@ -1,1 +1,0 @@
-"""llama-quantize's presets."""

@@ -1,1 +1,0 @@
-"""Choosing types by rule: recipes, flags and training configs."""

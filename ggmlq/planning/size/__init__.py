@@ -1,1 +1,0 @@
-"""Choosing types to fit a size."""

@@ -1,0 +1,119 @@
+"""A TARGET in any of its forms, as a recipe."""
+
+import os
+from collections.abc import Mapping
+from enum import Enum
+from numbers import Integral
+from typing import Any
+
+from ..errors import BadTypeError, BadValueError, GgmlqError, printable, quoted
+from ..files.hub import HUB
+from ..inputs import StrPath, parse_json, read_text
+from ..model.model import Container, LazyModel
+from ..plan.presets import as_preset, find_preset, parse_size, refuse_mistyped_size, usual_name
+from ..plan.recipes import Recipe, read_recipe, recipe_from_mapping
+from ..qtype import QType
+
+Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
+
+
+def target_text(target: object) -> str:
+    if isinstance(target, Enum):  # by name, since each kind of enum has its own numbering
+        return target.name.removeprefix("MOSTLY_").removeprefix("ALL_")
+    if isinstance(target, (Recipe, Mapping)):
+        return "recipe"
+    if isinstance(target, (str, os.PathLike)):
+        return str(os.fspath(target)).strip()
+    if isinstance(target, Integral) and not isinstance(target, bool):
+        return str(target)
+    raise BadTypeError(
+        f"A target is a type, a preset, a size such as '4.5bpw' or a recipe, not {target!r}."
+    )
+
+
+def is_named_target(text: str) -> bool:
+    return bool(find_preset(text) or parse_size(text))
+
+
+def recipe_path(target: Target) -> str | None:
+    text = target_text(target)
+    if isinstance(target, (Recipe, Mapping)) or is_named_target(text):
+        return None
+    return text if text.lower().endswith((".toml", ".json")) or os.path.isfile(text) else None
+
+
+def check_spelling(target: Target) -> None:
+    """What can be told without the model."""
+    text, path = target_text(target), recipe_path(target)
+    if path is not None:
+        os.stat(path)
+    elif not (isinstance(target, (Recipe, Mapping)) or is_named_target(text) or text.isdigit()):
+        refuse_mistyped_size(text)
+        as_preset(text)
+
+
+def check_order(destination: str, target: Target) -> None:
+    """A target where the destination belongs."""
+    if isinstance(target, (Recipe, Mapping)):
+        return
+    text = target_text(target)
+    names_model = text.lower().endswith((".gguf", ".bin"))
+    names_recipe = destination.lower().endswith((".toml", ".json"))
+    if not (is_named_target(destination) or (names_recipe and names_model)):
+        return
+    is_target = is_named_target(text) or text.isdigit() or recipe_path(target) is not None
+    if names_model or not is_target:
+        raise BadValueError(
+            "The order is swapped: the destination comes before the target. Write "
+            f"{printable(text)} and then {printable(destination)}."
+        )
+    raise BadValueError(
+        f"{quoted(destination)} and {quoted(text)} are both targets. For several at once, use "
+        f"`ggmlq release`; for a file of that name, write {os.path.join(os.curdir, destination)}."
+    )
+
+
+def as_recipe(target: Target, model: LazyModel) -> Recipe:
+    if model.refusal:
+        raise model.refusal
+    if isinstance(target, Recipe):
+        return target
+    if isinstance(target, Mapping):
+        return _from_document(target, None, model)
+    path = recipe_path(target)
+    if path is None:
+        refuse_mistyped_size(target_text(target))
+        return Recipe(target_text(target))
+    if not path.lower().endswith(".json"):
+        return read_recipe(path)
+    return _from_document(parse_json(read_text(path), path, unique_keys=True), path, model)
+
+
+def _from_document(document: Mapping[str, Any], path: str | None, model: LazyModel) -> Recipe:
+    if "compression_training" in document or "qat" in document:
+        from ..training_configs import translate  # late, since it loads the checkpoint code
+
+        return translate(document, path or "the training config", model)
+    if path is None:
+        return recipe_from_mapping(document)
+    if document.keys().isdisjoint(("version", "base", "rules")):
+        raise BadValueError(
+            f"{printable(path)} has neither DeepSpeed's compression_training, nor Paddle's qat, "
+            "nor a recipe's version and base."
+        )
+    try:
+        return recipe_from_mapping(document)
+    except GgmlqError as error:
+        raise BadValueError(f"{printable(path)}: {error}") from None
+
+
+def default_destination(source: StrPath, model: LazyModel, target: Target) -> str:
+    """llama-quantize's: beside the source, named for the target."""
+    text, path = target_text(target), recipe_path(target)
+    if path is not None:
+        label = os.path.splitext(os.path.basename(path))[0]
+    else:
+        label = text.upper() if model.container is Container.LEGACY else usual_name(text) or text
+    folder = os.fspath(source) if os.path.isdir(source) else os.path.dirname(source)
+    folder = "" if os.fspath(source).startswith(HUB) else folder
+    return os.path.join(folder, f"ggml-model-{label}.{model.container.value}")

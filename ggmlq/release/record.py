@@ -1,0 +1,251 @@
+"""What a release has written in its folder, so that it keeps that, and harms nothing else.
+
+The record is a hidden file in the folder. It has digests of the inputs, and no paths. A product
+is made in a hidden work folder, and waits there until it is published under its name.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..errors import BadValueError, ExistsError, option, printable
+from ..files.output_file import save_bytes
+from ..inputs import parse_json, read_text
+from ..model.naming import last_name
+from ..remarks import note
+from ..settings import Settings
+
+NAME, WORK = ".ggmlq-release.json", ".ggmlq-work"
+_VERSION = 1
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def stamp(path: str) -> list[int]:
+    """Returns a file's size and time, or nothing if it is absent."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return []
+    return [status.st_size, status.st_mtime_ns]
+
+
+def checksum(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(eq=False)
+class Product:
+    """One target's file or shards, the calibration, the chart or a licence."""
+
+    folder: str  # where it lies now
+    inputs: str  # a digest of what all of a run's products are made from
+    own_inputs: str  # and of what only this one is
+    stamps: dict[str, list[int]]  # by name
+    checksums: list[str]  # in that order; ggmlq 0.1.0 recorded none
+    facts: dict[str, float | str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """The name of its first file."""
+        return next(iter(self.stamps))
+
+    @property
+    def paths(self) -> list[str]:
+        return [os.path.join(self.folder, name) for name in self.stamps]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size for size, _ in self.stamps.values())
+
+    def is_unchanged(self, name: str, *, trust_time: bool = False) -> bool:
+        """A copy has another time, so the contents decide."""
+        path, known = os.path.join(self.folder, name), self.stamps[name]
+        if stamp(path) == known and (trust_time or not self.checksums):
+            return True
+        if stamp(path)[:1] != known[:1] or not self.checksums:
+            return False
+        if checksum(path) != self.checksums[list(self.stamps).index(name)]:
+            return False
+        self.stamps[name] = stamp(path)
+        return True
+
+    def is_intact(self) -> bool:
+        return all(self.is_unchanged(name, trust_time=True) for name in self.stamps)
+
+    def may_be_unchanged(self, name: str) -> bool:
+        """Whether the size agrees, where there is no checksum that could tell more."""
+        size = stamp(os.path.join(self.folder, name))[:1]
+        return not self.checksums and size == self.stamps[name][:1]
+
+
+class Record:
+    """The files in `inputs` are never replaced or deleted, even with `force`."""
+
+    def __init__(self, folder: str, inputs: Iterable[str], *, force: bool) -> None:
+        self.folder, self.work, self.force = folder, os.path.join(folder, WORK), force
+        self._inputs = [os.stat(path) for path in inputs]
+        self.model = ""  # a digest of some of its weights
+        self.products: dict[str, Product] = {}  # published
+        self.waiting: dict[str, Product] = {}  # finished, and still in the work folder
+        with suppress(FileNotFoundError):
+            self._read(self.path(NAME))
+        self._forget_missing()
+
+    def _read(self, path: str) -> None:
+        try:
+            document = Settings(parse_json(read_text(path), path), path)
+            if document.get("version") != _VERSION:
+                raise document.wrong("version", f"{_VERSION}, the one that this ggmlq reads")
+            self.model = document.typed("model", str, "")
+            self.products = _products(document.section("products"), self.folder)
+            self.waiting = _products(document.section("waiting"), self.work)
+        except BadValueError as error:
+            raise BadValueError(
+                f"{error} Delete it, and the files that it lists, to start afresh."
+            ) from None
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def finished(self, key: str, inputs: str, own_inputs: str = "") -> Product | None:
+        for product in filter(None, (self.waiting.get(key), self.products.get(key))):
+            if (product.inputs, product.own_inputs) == (inputs, own_inputs) and product.is_intact():
+                return product
+        return None
+
+    def is_input(self, name: str) -> bool:
+        path = self.path(name)
+        return os.path.exists(path) and any(
+            os.path.samestat(os.stat(path), status) for status in self._inputs
+        )
+
+    def _owner(self, name: str) -> Product | None:
+        return next((product for product in self.products.values() if name in product.stamps), None)
+
+    def check_replaceable(self, names: Iterable[str]) -> None:
+        for name in names:
+            path, owner = self.path(name), self._owner(name)
+            if self.is_input(name) or os.path.isdir(path):
+                what = "an input of this release" if self.is_input(name) else "a folder"
+                raise ExistsError(
+                    f"{printable(path)} is in the way, and is {what}; move it, or choose another "
+                    "folder."
+                )
+            if self.force or not os.path.lexists(path):
+                continue
+            if not (owner and (owner.may_be_unchanged(name) or owner.is_unchanged(name))):
+                why = "has changed since it was released" if owner else "no release wrote it"
+                raise ExistsError(
+                    f"{printable(path)} is in the way, and {why}. Move it, choose another folder, "
+                    f"or pass {option('force', True)} to replace it."
+                )
+
+    def add(self, key: str, inputs: str, own_inputs: str, paths: Sequence[str]) -> Product:
+        """Records files that were just written in the work folder."""
+        stamps = {os.path.basename(path): stamp(path) for path in paths}
+        checksums = list(map(checksum, paths))
+        self.waiting[key] = Product(self.work, inputs, own_inputs, stamps, checksums)
+        return self.waiting[key]
+
+    def add_bytes(self, key: str, name: str, data: bytes) -> Product:
+        path = os.path.join(self.work, name)
+        save_bytes(path, data)
+        return self.add(key, "", "", [path])
+
+    def publish_if_new(self, key: str) -> None:
+        """What would replace an earlier file waits until the whole release has succeeded."""
+        product = self.waiting[key]
+        if key not in self.products and not any(
+            map(os.path.lexists, map(self.path, product.stamps))
+        ):
+            self.publish(key, product)
+        self.save()
+
+    def publish(self, key: str, product: Product, names: Sequence[str] = ()) -> None:
+        """Gives it its place in the folder, under other names if those are given."""
+        moves = dict(zip(names or product.stamps, product.paths, strict=True))
+        if all(path == self.path(name) for name, path in moves.items()):
+            return
+        for name, path in moves.items():
+            self.check_replaceable([name])  # again, since hours may have passed
+            if self._is_unproven(name) and checksum(self.path(name)) != checksum(path):
+                os.replace(self.path(name), os.path.join(self._aside, name))
+        for name, path in moves.items():
+            os.replace(path, self.path(name))
+        product.folder = self.folder
+        product.stamps = {name: stamp(self.path(name)) for name in moves}
+        if self.products.get(key) is not product:
+            self.remove(key, but=list(moves))
+        self.products[key] = product
+        self.waiting.pop(key, None)
+        self.save()
+
+    def remove(self, key: str, but: Sequence[str] = ()) -> None:
+        """A file that somebody has changed, or uses as an input, stays and is theirs."""
+        if older := self.products.get(key):
+            for name in older.stamps:
+                if name not in but and not self.is_input(name) and older.is_unchanged(name):
+                    os.unlink(self.path(name))
+            del self.products[key]
+
+    def _is_unproven(self, name: str) -> bool:
+        """In a copy of a folder without checksums, a file may or may not have been edited."""
+        owner = self._owner(name)
+        if self.force or owner is None:
+            return False
+        return owner.may_be_unchanged(name) and not owner.is_unchanged(name)
+
+    @cached_property
+    def _aside(self) -> str:
+        folder = tempfile.mkdtemp(prefix="earlier-", dir=self.folder)
+        note(
+            "The record cannot tell whether some earlier files were edited, so those were moved to "
+            f"{printable(folder)} and not replaced. Delete it if they were not."
+        )
+        return folder
+
+    def _forget_missing(self) -> None:
+        """A file which later takes such a name must not be mistaken for a release's."""
+        for products in (self.products, self.waiting):
+            for key, product in list(products.items()):
+                if not any(map(stamp, product.paths)):
+                    del products[key]
+
+    def save(self) -> None:
+        self._forget_missing()
+        document: dict[str, object] = {"version": _VERSION, "model": self.model}
+        for section, products in (("products", self.products), ("waiting", self.waiting)):
+            document[section] = {
+                key: {name: value for name, value in vars(product).items() if name != "folder"}
+                for key, product in products.items()
+            }
+        save_bytes(self.path(NAME), json.dumps(document, indent=1).encode())
+
+
+def _products(section: Settings, folder: str) -> dict[str, Product]:
+    return {key: _product(section.section(key), folder) for key in section.values}
+
+
+def _product(entry: Settings, folder: str) -> Product:
+    stamps, facts = entry.section("stamps"), entry.typed("facts", dict)
+    if not stamps.values or not all(n == last_name(n) and n.isprintable() for n in stamps.values):
+        raise entry.wrong("stamps", "names of files in its own folder")
+    if not all(isinstance(fact, (int, float, str)) for fact in facts.values()):
+        raise entry.wrong("facts", "numbers and strings")
+    by_name = {name: stamps.typed(name, list) for name in stamps.values}
+    if any(list(map(type, known)) != [int, int] for known in by_name.values()):
+        raise entry.wrong("stamps", "pairs of a size and a time")
+    checksums = entry.strings("checksums", [])
+    if len(checksums) not in (0, len(by_name)):
+        raise entry.wrong("checksums", "one for each file")
+    inputs, own_inputs = entry.typed("inputs", str), entry.typed("own_inputs", str)
+    return Product(folder, inputs, own_inputs, by_name, checksums, facts)

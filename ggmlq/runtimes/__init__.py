@@ -1,0 +1,1 @@
+"""The programs that load ggmlq's files: their limits, their tensor order and their layouts."""

@@ -1,0 +1,76 @@
+"""Tags from tensors' names, by ggml's conventions."""
+
+import math
+import re
+
+from ..model.tensor import Role, Tags, TensorInfo, position_of
+from ..qtype import INTEGERS
+
+OUTPUT = "output.weight"
+EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+_NEVER_CONVERTED = re.compile(
+    r"^(position_embd|token_types)\.weight$|_norm\.weight|ffn_gate_inp\.weight|altup|laurel"
+    r"|per_layer_model_proj|ssm_conv1d|shortconv\.conv\.weight|attn_rel_b\.weight|\.position_embd"
+    r"|sam\.pos_embd|sam\.neck\.|sam\.net_|\.rel_pos|\.patch_embd|\.patch_merger"
+    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
+    r"|(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[qk]_proj)\.weight|conv_dw"
+    r"|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd"
+)
+
+
+# The first role with a fragment in the name wins.
+_ROLES = {
+    Role.QKV: ("attn_qkv.weight",),
+    Role.V: ("attn_kv_b.weight", "attn_v.weight"),
+    Role.K: ("attn_k.weight",),
+    Role.Q: ("attn_q.weight",),
+    Role.O: ("attn_output.weight",),
+    Role.UP: ("ffn_up",),
+    Role.GATE: ("ffn_gate",),
+    Role.DOWN: ("ffn_down",),
+}
+
+
+def _role_of(name: str) -> Role:
+    if name == OUTPUT:
+        return Role.OUTPUT
+    if name in EMBEDDINGS:
+        return Role.EMBEDDING
+    for role, fragments in _ROLES.items():
+        if any(fragment in name for fragment in fragments):
+            return role
+    return Role.OTHER
+
+
+def bare_tags(tensor: TensorInfo) -> Tags:
+    """Any matrix of floats may be converted."""
+    tags = position_of(tensor.name)._replace(role=_role_of(tensor.name))
+    if tensor.qtype in INTEGERS:
+        return tags._replace(kept="integers", locked=True)
+    if math.prod(tensor.shape[:-1]) == 1:
+        return tags._replace(kept="not a matrix")
+    if tensor.name.endswith("mask"):  # no quantized type holds its infinities
+        return tags._replace(kept="a mask")
+    return tags
+
+
+def ggml_tags(tensor: TensorInfo, also_kept: str = "") -> Tags:
+    """`also_kept` finds the names that one architecture needs unquantized."""
+    tags = bare_tags(tensor)
+    if tags.kept:
+        return tags
+    if not tensor.name.endswith("weight"):
+        return tags._replace(kept="not a weight")
+    if _NEVER_CONVERTED.search(tensor.name) or (also_kept and re.search(also_kept, tensor.name)):
+        return tags._replace(kept="llama.cpp needs it unquantized")
+    return tags
+
+
+def legacy_tags(selection: str, tensor: TensorInfo) -> Tags:
+    """`selection` matches the whole name of each matrix that the loader takes quantized."""
+    tags = position_of(tensor.name)
+    if len(tensor.shape) != 2 or tensor.qtype in INTEGERS:
+        return tags._replace(kept="not a matrix", locked=tensor.qtype in INTEGERS)
+    if not re.fullmatch(selection, tensor.name, re.S):
+        return tags._replace(kept="the loader needs floats")
+    return tags

@@ -1,1 +1,0 @@
-"""Removing neurons and heads from a model, and zeroing weights and channels."""
