@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (safetensors needs it to load BF16)
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -12,6 +13,7 @@ from testkit.builders import write_gguf
 from testkit.cache import download
 from testkit.calibrations import calibration
 from testkit.checkpoints import adapter, checkpoint, random_tensors
+from testkit.encoders import qwen3_checkpoint
 from testkit.image_models import flux_tensors
 from testkit.oracles import logit_error, random_model
 from testkit.support import float_tensors, metadata_of
@@ -67,6 +69,12 @@ def test_a_bare_file(follow):
     save_file(random_tensors({"w": (4, 32)}), Path("weights.safetensors"))
     follow("checkpoints.md", "--arch")
     assert types_in("weights.gguf") == {"w": "Q8_0"}
+
+
+def test_a_reranker(follow):
+    qwen3_checkpoint(Path("my-reranker"), 1, architectures=["Qwen3ForSequenceClassification"])
+    follow("checkpoints.md", "my-reranker")
+    assert "cls.output.weight" in types_in("reranker.gguf")
 
 
 def test_an_image_model(follow):
