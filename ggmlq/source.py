@@ -1,5 +1,6 @@
 """A source as plain data, and opening it. Its kind is recognised from its bytes."""
 
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from .checkpoints.options import ConversionOptions
@@ -9,6 +10,7 @@ from .files.folder import refuse_impostors, starts_like_torch
 from .files.hub import HUB, as_location, folder_at, is_folder, refuse_mistaken_path, split_location
 from .files.input_file import InputFiles
 from .model.model import LazyModel
+from .model.tensor import LazyTensor
 from .remarks import warn
 from .runtimes.architectures import legacy_dialects, tagged
 
@@ -54,6 +56,17 @@ class SourceSpec:
         if model is not None:
             return converter.of_converted_file(model)
         return converter.of_folder() if is_folder(self.path) else converter.of_weights_file()
+
+
+def open_with_tensors(path: str, tensors: list[LazyTensor]) -> LazyModel:
+    """Open the folder or weights file at `path` as if `tensors` were its weights."""
+    from .checkpoints.opening import Converter
+    from .checkpoints.weights import Weights
+
+    with closing(InputFiles()) as files:
+        stored = Weights("safetensors", {}, []), tensors
+        converter = Converter(path, files, ConversionOptions(), stored)
+        return tagged(converter.of_folder() if is_folder(path) else converter.of_weights_file())
 
 
 def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
