@@ -1,17 +1,9 @@
-"""Paths as arguments.
-
-Sizes such as 3.8GB.
-
-Lists of layers, such as "0-3,7".
-
-Regular expressions that users write.
-
-Text and JSON files, however an editor saved them.
-"""
+"""Checking and parsing what users give: arguments, sizes, layers, patterns and text files."""
 
 import json
 import os
 import re
+import tomllib
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -22,6 +14,14 @@ from typing import Any
 from .errors import BadTypeError, BadValueError, printable, quoted
 
 StrPath = str | os.PathLike[str]
+Paths = StrPath | Iterable[StrPath]
+
+MAX_LAYERS = 1 << 16
+MAX_TEXT_BYTES = 16 << 20
+_LAYER_SPAN = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+_BYTE_SIZE = re.compile(
+    r"([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *(?:([kmgt])(i?)b?|b)", re.I
+)
 
 
 def as_path(value: object, what: str) -> str:
@@ -34,13 +34,53 @@ def as_path(value: object, what: str) -> str:
     raise BadValueError(f"{what} is not a usable path: {quoted(path)}.")
 
 
-_BYTE_SIZE = re.compile(
-    r"([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *(?:([kmgt])(i?)b?|b)", re.I
-)
+def as_list(value: object) -> list[Any]:
+    """Return the items of an iterable. Anything else, or a string, stands for a list of one."""
+    if isinstance(value, Iterable) and not isinstance(value, (str, bytes)):
+        return list(value)
+    return [value]
+
+
+def as_paths(value: Paths, what: str) -> list[str]:
+    return [as_path(item, what) for item in as_list(value)]
+
+
+def as_strings(value: str | Iterable[str] | None, keyword: str) -> list[str]:
+    items = [] if value is None else as_list(value)
+    if not all(isinstance(item, str) for item in items):
+        raise BadTypeError(f"{keyword} takes a string or a list of strings, not {value!r}.")
+    return items
+
+
+def as_pairs(
+    value: Mapping[str, Any] | str | Iterable[str] | None, flag: str, form: str
+) -> list[tuple[str, Any]]:
+    """Return the items of a mapping, or of strings of the form `left=right`."""
+    if isinstance(value, Mapping):
+        return list(zip(as_strings(value.keys(), flag), value.values(), strict=True))
+    pairs: list[tuple[str, Any]] = []
+    for item in as_strings(value, flag):
+        left, _, right = item.partition("=")
+        if not (left and right):
+            raise BadValueError(f"{flag} takes {form}, not {quoted(item)}.")
+        pairs.append((left, right))
+    return pairs
+
+
+def check_whole_number(value: object, what: str, least: int, most: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise BadTypeError(f"{what} must be a whole number, not {value!r}.")
+    if not least <= int(value) <= most:
+        raise BadValueError(f"{what} must be from {least} to {most}, not {value}.")
+
+
+def check_progress(progress: object, unit: str) -> None:
+    if progress is not None and not callable(progress):
+        raise BadTypeError(f"progress must be a function of the {unit} done and their total.")
 
 
 def parse_byte_size(text: str) -> int | None:
-    """`3.8GB` and `500M` count in thousands, `3.5GiB` in 1024s."""
+    """Return the bytes in a size: `3.8GB` and `500M` count in thousands, `3.5GiB` in 1024s."""
     match = _BYTE_SIZE.fullmatch(text.strip())
     if not match:
         return None
@@ -49,7 +89,7 @@ def parse_byte_size(text: str) -> int | None:
 
 
 def size_text(count: float) -> str:
-    """In thousands, as size targets and the Hub count."""
+    """Return a size such as `3.8 GB`, counted in thousands as size targets and the Hub do."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95 or unit == "GB":
             break
@@ -57,14 +97,11 @@ def size_text(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
-MAX_LAYERS = 1 << 16
-
-_LAYER_SPAN = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
-
-
 def layer_spans(value: object, what: str) -> list[range]:
+    """Return the ranges in a list of layers, which may be written as "0-3,7"."""
+    items = [value] if isinstance(value, Mapping) else as_list(value)
     spans, count = [], 0
-    for item in value.split(",") if isinstance(value, str) else _items(value):
+    for item in value.split(",") if isinstance(value, str) else items:
         ends = _LAYER_SPAN.fullmatch(str(item)) if isinstance(item, (str, Integral)) else None
         span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
         count += len(span)
@@ -78,10 +115,6 @@ def parse_layers(value: object, what: str) -> list[int]:
     return [layer for span in layer_spans(value, what) for layer in span]
 
 
-def _items(value: object) -> Iterable[object]:
-    return value if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
-
-
 def format_layers(layers: Iterable[int]) -> str:
     spans: list[list[int]] = []
     for layer in layers:
@@ -92,18 +125,7 @@ def format_layers(layers: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
 
 
-_ATOM = r"(?:\\.|\[[^]]{1,99}\]|[^\\()[])"
-_REPEATED_REPEAT = re.compile(
-    rf"(?<!\\)\((?:\?:)?{_ATOM}[*+]\??(?>(?:{_ATOM}[*?])*)\)[*+]"
-)  # as (.*)+
-
-
 def compile_pattern(pattern: str, origin: str, flags: int = 0) -> re.Pattern[str]:
-    if nested := _REPEATED_REPEAT.search(pattern):
-        raise BadValueError(
-            f"{origin}: {quoted(nested[0])} repeats a repetition, which can take years to match "
-            "against one name; drop the outer one."
-        )
     try:
         with warnings.catch_warnings(action="ignore"):
             return re.compile(pattern, flags)
@@ -114,24 +136,43 @@ def compile_pattern(pattern: str, origin: str, flags: int = 0) -> re.Pattern[str
         ) from None
 
 
-MAX_TEXT_BYTES = 16 << 20
+def decode_text(data: bytes, origin: object) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and unify line endings."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        place = len(data) - len(error.object) + error.start  # the codec may have dropped the mark
+        raise BadValueError(
+            f"{printable(origin)} is not text: byte {place} is not Unicode. Save it as UTF-8."
+        ) from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: StrPath, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, with any line endings."""
+    """Return a file's text. The limit stops a model that was given in a text's place."""
     with open(path, "rb") as file:
         data = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
     if len(data) > limit:
         raise BadValueError(f"{printable(path)} is over {limit >> 20} MiB, too large for its kind.")
+    return decode_text(data, path)
+
+
+def read_document(path: StrPath) -> dict[str, Any]:
+    """Return the table that a TOML or JSON file holds. A key that appears twice is refused."""
+    text = read_text(path)
+    if os.fspath(path).lower().endswith(".json") or text.lstrip().startswith("{"):
+        return parse_json(text, path, unique_keys=True)
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise BadValueError(f"{printable(path)} is not text; save it as UTF-8.") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = " Write patterns in single quotes." if "\\" in str(error) else ""
+        raise BadValueError(
+            f"{printable(path)} is not valid TOML: {printable(error)}.{hint}"
+        ) from None
 
 
 def read_words(path: StrPath) -> list[str]:
-    """A word that starts with # begins a comment, and white space around = is dropped."""
+    """Return a file's words, without # comments and without white space around =."""
     text = re.sub(r"(?<!\S)#.*", "", read_text(path))
     return re.sub(" ?= ?", "=", " ".join(text.split())).split()
 

@@ -1,7 +1,4 @@
-"""What can be known about a destination before any work.
-
-A file without a name, for what one pass hands to the next. Not even a kill leaves it behind.
-"""
+"""The checks on a destination that come before any work."""
 
 import errno
 import os
@@ -18,18 +15,17 @@ import numpy as np
 
 from ..errors import (
     BadValueError,
-    ExistsError,
     MissingPathError,
     NoSpaceError,
     UnwritableError,
-    option,
     printable,
 )
 from ..kernels.array_checks import Bytes
 from .output_file import FileLayout
+from .output_file import own_descriptor as own_descriptor
+from .output_file import refuse_existing as refuse_existing
 from .scratch import space_held
 
-_MOST_LINKS = 40
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json", "params.json")
 _CHECKPOINT_FILE = re.compile(
     r"(?!ggml).*\.(safetensors|bin|pt|pth|ckpt|json|jinja|model|txt|md|py)$|licen[cs]e|notice",
@@ -38,7 +34,7 @@ _CHECKPOINT_FILE = re.compile(
 
 
 def check_folder(path: str) -> str:
-    """Returns the folder that the file is written in, after following links."""
+    """Return the folder that the file is written in, after following links, if it is writable."""
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder) or not os.path.isdir(os.path.dirname(path) or "."):
         raise MissingPathError(f"The folder of {printable(path)} does not exist; create it first.")
@@ -48,12 +44,12 @@ def check_folder(path: str) -> str:
 
 
 def try_folder(path: str) -> None:
-    """Permissions do not tell all, so before long planning, or in place of a run, make a file."""
-    from tempfile import TemporaryFile
-
-    folder = check_folder(path)
+    """Make and remove a file beside `path`, since permissions do not tell all."""
+    # tempfile would try two billion names in a folder that Windows does not let it write.
+    probe = os.path.join(check_folder(path), f".ggmlq-{os.urandom(6).hex()}")
     try:
-        TemporaryFile(dir=folder).close()
+        open(probe, "xb").close()
+        os.unlink(probe)
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT):
             raise
@@ -67,7 +63,10 @@ def _unwritable(path: str) -> UnwritableError:
 def check_destinations(
     layouts: Sequence[FileLayout], inputs: Iterable[str], *, force: bool = False
 ) -> None:
-    """Only `force` replaces a file, and nothing replaces an input or a part of its checkpoint."""
+    """Refuse files that cannot or must not be written.
+
+    Only `force` replaces a file, and nothing replaces an input or a part of its checkpoint.
+    """
     inputs = [path for path in inputs if os.path.exists(path)]
     sources = [os.stat(path) for path in inputs]
     checkpoints = {_folder_of(path) for path in inputs if os.path.basename(path) in _CONFIGS}
@@ -96,7 +95,7 @@ def check_destinations(
 
 
 def _folder_of(path: str) -> str:
-    """Of the name itself, since the Hub's cache holds links to files that lie elsewhere."""
+    """Return the folder of the name itself, since the Hub's cache links to files elsewhere."""
     return os.path.normcase(os.path.realpath(os.path.dirname(path)))
 
 
@@ -112,28 +111,6 @@ def check_space(layouts: Sequence[FileLayout]) -> None:
             raise NoSpaceError(
                 f"{shown} needs {needed_by_disk[disk]} bytes of space, and its disk has "
                 f"{usage.free} free; make room, or choose another folder."
-            )
-
-
-def own_descriptor(path: str) -> int | None:
-    """The number of an open file that is named as /dev/stdout or /dev/fd/3 are."""
-    for _ in range(_MOST_LINKS):
-        folder, name = os.path.split(path)
-        is_table = os.path.realpath(folder) in ("/dev/fd", f"/proc/{os.getpid()}/fd")
-        if is_table and name.isascii() and name.isdigit():
-            return int(name)
-        if not os.path.islink(path):
-            break
-        path = os.path.join(folder, os.readlink(path))
-    return None
-
-
-def refuse_existing(paths: Iterable[str]) -> None:
-    for path in paths:
-        if os.path.exists(path) and own_descriptor(path) is None:
-            raise ExistsError(
-                f"{printable(path)} exists; choose another name, or pass {option('force', True)} "
-                "to replace it."
             )
 
 

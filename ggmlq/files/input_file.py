@@ -1,7 +1,4 @@
-"""Reading a file at any offset from any thread, and parsing headers within its bounds.
-
-Telling whether a source is the same one, without reading all of it.
-"""
+"""Reading a file at any offset, parsing headers within its bounds, and telling if it changed."""
 
 import hashlib
 import os
@@ -9,7 +6,7 @@ import stat
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,31 +31,42 @@ MAX_STRINGS = 1 << 23
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
 
-
-def _open_for_reading(path: str) -> int:
-    with open(path, "rb", buffering=0) as file:
-        return os.dup(file.fileno())
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns
+def quick_stamp(file: str | int) -> list[int]:
+    """Return a file's size and time of change as JSON keeps them, or [] if it is absent."""
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return []
+    return [status.st_size, status.st_mtime_ns]
 
 
-def _check_identity(path: str, status: os.stat_result, identity: tuple[int, ...]) -> None:
-    if _identity(status) != identity:
+def checksum(path: str) -> str:
+    """Return the SHA-256 of a whole file, which tells a copy of it where the time cannot."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check_stamp(path: str, now: list[int], before: list[int] | None) -> None:
+    if now and before and now != before:
         raise BadValueError(
             f"{printable(path)} changed while it was being read; run again when it is complete."
         )
 
 
-def _reopen(path: str, identity: tuple[int, ...]) -> int:
+def _open(path: str, stamp: list[int] | None = None) -> int:
     with open(path, "rb", buffering=0) as file:
-        _check_identity(path, os.fstat(file.fileno()), identity)
+        _check_stamp(path, quick_stamp(file.fileno()), stamp)
         return os.dup(file.fileno())
 
 
 class InputFile:
-    """Never memory-mapped: mapped pages count as memory, and crash when a file shrinks."""
+    """A file that any thread may read at any offset.
+
+    It is never memory-mapped: mapped pages count as memory, and crash when a file shrinks.
+    """
 
     is_local = True
     commit: str | None = None  # of a file from the Hub
@@ -67,22 +75,20 @@ class InputFile:
         self.path = os.fspath(path)
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise self.error("is not a regular file; a model cannot be read from a pipe or folder")
-        number = _open_for_reading(self.path)
-        status = os.fstat(number)
+        number = _open(self.path)
+        self.size, self.modified = self._stamp = quick_stamp(number)
         self._real_path = os.path.realpath(path)
-        reopen = partial(_reopen, self._real_path, _identity(status))
+        reopen = partial(_open, self._real_path, self._stamp)
         self._descriptor = Descriptor(number, reopen, budget or DescriptorBudget())
         self._lock = threading.Lock()
-        self.size, self.modified = status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
         self._descriptor.close()
 
     def check_unchanged(self) -> None:
-        """A file that was deleted while open was still read whole."""
+        """Refuse a file that has changed. One that was deleted while open was still read whole."""
         if self.is_local and not self._descriptor.closed:
-            with suppress(FileNotFoundError):
-                _check_identity(self.path, os.stat(self._real_path), (self.size, self.modified))
+            _check_stamp(self.path, quick_stamp(self._real_path), self._stamp)
 
     def error(self, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self.path)} {problem}.")
@@ -128,7 +134,7 @@ class InputFile:
 
 
 class InputFiles:
-    """All the files of one source."""
+    """The open files of one source, which are closed together."""
 
     def __init__(self, *, headers_only: bool = False, stream: bool = False) -> None:
         self.headers_only = headers_only  # so weights are not worth downloading
@@ -208,18 +214,18 @@ class Cursor:
         return value
 
     def name(self, length: int) -> str:
-        """Bytes that are not UTF-8 survive the trip back through `encode_name`."""
+        """Read a name. Bytes that are not UTF-8 survive the trip back through `encode_name`."""
         data = self.take(self.bounded(length, MAX_NAME_BYTES, "a name's length"))
         return data.decode("utf-8", "surrogateescape")
 
     def skip(self, count: int, what: str) -> int:
-        """Returns the offset of what was skipped."""
+        """Skip some bytes, and return their offset."""
         self.file.require(self.position + count, what)
         self.position += count
         return self.position - count
 
     def take_strings(self, count: int, width: int, what: str) -> bytes:
-        """The raw bytes of `count` strings, each after a length of `width` bytes."""
+        """Return the raw bytes of `count` strings, each after a length of `width` bytes."""
         start = self.position
         self.bounded(count, MAX_STRINGS, f"the length of {what}")
         while count:
@@ -231,7 +237,7 @@ class Cursor:
         return self.take(size, what)
 
     def check_shape(self, shape: tuple[int, ...], qtype: QType, label: str) -> int:
-        """Returns the size of the data."""
+        """Refuse a shape that no tensor can have, and return the size of its data in bytes."""
         elements = 1
         for extent in shape:  # zeros aside, so that an empty tensor's shape is sane too
             elements *= self.bounded(extent, MAX_ELEMENTS, f"a dimension of {label}") or 1
@@ -243,10 +249,12 @@ class Cursor:
         return 0 if 0 in shape else nbytes(qtype, elements)
 
 
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-
 class Stamp(NamedTuple):
+    """What tells a file from another in a later run or on another machine, at little cost.
+
+    Resume states hold digests of its repr, so its name and fields are part of their format.
+    """
+
     name: str
     size: int
     version: str  # the Hub's commit, or the time of the last change

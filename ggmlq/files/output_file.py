@@ -1,25 +1,26 @@
-"""Where each byte of an output file goes.
-
-Destinations that end up complete or untouched: temporary file, fsync, rename.
-"""
+"""Output files: where each byte goes, and the writer that leaves them complete or untouched."""
 
 import os
-import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from ..errors import ExistsError, option, printable
 from ..kernels.array_checks import Bytes
 from ..model.tensor import TensorInfo
 from ..qtype import QType, nbytes
 from .descriptors import Descriptor, DescriptorBudget
-from .scratch import marked_as_live, remove_leftovers, temporary_names
+from .scratch import temporary_names, unwinding_on_termination
+
+# Windows sizes a file by writing zeros, and so would write all of it twice.
+_SIZED_FIRST = sys.platform != "win32"
+_WRITE_BACK_BYTES = 16 << 20
+_MOST_LINKS = 40
 
 
 @dataclass
@@ -35,7 +36,7 @@ class OutputTensor:
 
 @dataclass
 class FileLayout:
-    """What is neither fixed bytes nor a tensor is zero."""
+    """The places of a file's tensors and fixed bytes, such as headers. All else is zero."""
 
     path: str
     size: int = 0
@@ -62,7 +63,7 @@ class Writable(Protocol):
 
 
 class TensorSlot(NamedTuple):
-    """Of a tensor."""
+    """The place in an output file where one tensor's blocks go."""
 
     file: Writable
     offset: int
@@ -72,12 +73,9 @@ class TensorSlot(NamedTuple):
         return self.offset + nbytes(self.qtype, weight)
 
 
-# Windows sizes a file by writing zeros, and so would write all of it twice.
-_SIZED_FIRST = sys.platform != "win32"
-_WRITE_BACK_BYTES = 16 << 20
-
-
 class OutputFile:
+    """A file that is being written under a temporary name. Any thread may `write` to it."""
+
     def __init__(
         self, layout: FileLayout, temporary: str, budget: DescriptorBudget, *, kept: bool = False
     ) -> None:
@@ -92,15 +90,13 @@ class OutputFile:
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
+        """Make errors name the destination, and not the temporary file."""
         try:
             yield
         except OSError as error:
-            self._name(error)
+            if error.errno is not None:
+                error.filename = self.layout.path
             raise
-
-    def _name(self, error: OSError) -> None:
-        if error.errno is not None:
-            error.filename = self.layout.path
 
     def create(self) -> None:
         flags = os.O_WRONLY | getattr(os, "O_BINARY", 0)
@@ -116,17 +112,13 @@ class OutputFile:
                 self._descriptor.call(os.ftruncate, self.layout.size)
 
     def write(self, offset: int, data: bytes | Bytes) -> None:
-        """From any thread."""
         assert self._descriptor is not None
-        try:
+        with self.naming_errors():
             self._descriptor.call(self._write, offset, data)
-            self._unsynced = True
-        except OSError as error:
-            self._name(error)
-            raise
+        self._unsynced = True
 
-    def _write(self, number: int, offset: int, rest: Any) -> None:
-        """`rest` is bytes, or a flat array of them."""
+    def _write(self, number: int, offset: int, data: bytes | Bytes) -> None:
+        rest = memoryview(data) if isinstance(data, bytes) else data.data
         while len(rest):
             if hasattr(os, "pwrite"):
                 count = os.pwrite(number, rest, offset)
@@ -134,7 +126,7 @@ class OutputFile:
                 with self._lock:
                     os.lseek(number, offset, os.SEEK_SET)
                     count = os.write(number, rest)
-            offset, rest = offset + count, rest[count:] if count < len(rest) else b""
+            offset, rest = offset + count, rest[count:]
         self._write_back(number, offset)
 
     def _write_back(self, number: int, offset: int) -> None:
@@ -146,7 +138,7 @@ class OutputFile:
                 os.posix_fadvise(number, 0, offset, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
-        """Every `write` that has returned is then on the disk."""
+        """Put every `write` that has returned on the disk."""
         assert self._descriptor is not None
         if self._unsynced:
             self._unsynced = False
@@ -158,7 +150,7 @@ class OutputFile:
                 raise
 
     def finish(self) -> None:
-        """The headers come last, since some systems fill all before a write with zeros."""
+        """Write the headers and sync, last, since some systems fill a gap before a write."""
         assert self._descriptor is not None
         for offset, data in self.layout.fixed:
             self.write(offset, data)
@@ -172,13 +164,10 @@ class OutputFile:
         self._take_older_mode()
         os.fsync(number)
 
-    def discard(self) -> None:
+    def close(self) -> None:
         with suppress(OSError):
             if self._descriptor is not None:
                 self._descriptor.close()
-        if not self.kept:
-            with suppress(OSError):
-                os.unlink(self.temporary)
 
     def _take_older_mode(self, extra_bits: int = 0) -> None:
         with suppress(OSError):  # there may be no older file, or no permissions to keep
@@ -187,48 +176,63 @@ class OutputFile:
 
 @contextmanager
 def writing(
-    layouts: Sequence[FileLayout], kept: Mapping[str, str] | None = None
+    layouts: Sequence[FileLayout], kept: Mapping[str, str] | None = None, *, force: bool = True
 ) -> Iterator[list[OutputFile]]:
-    """The files take their names when the block ends without an error.
+    """Yield temporary files, which are synced and renamed if the block ends without an error.
 
+    Without `force`, a file that has appeared at one of the paths by then is refused.
     `kept` gives some paths a temporary file of the caller's, which an error does not remove.
     """
-    kept = kept or {}
-    budget, names = DescriptorBudget(), temporary_names([os.path.realpath(x.path) for x in layouts])
-    files = [
-        OutputFile(layout, kept.get(layout.path, name), budget, kept=layout.path in kept)
-        for layout, name in zip(layouts, names, strict=True)
-    ]
-    # The first to be made and the last to be renamed show, between them, that the run is alive.
-    first_in_folder = {os.path.dirname(file.path): file for file in reversed(files)}
-    last_in_folder = {os.path.dirname(file.path): file for file in files}
-    with _cleanup_before_termination(), ExitStack() as marks:
-        try:
-            for file in first_in_folder.values():
-                remove_leftovers(file.path)
-            for file in files:
-                file.create()
-                if file in (*first_in_folder.values(), *last_in_folder.values()):
-                    marks.enter_context(marked_as_live(file.temporary))
-            yield files
-            for file in files:
-                file.finish()
-            if files:
-                _rename_all(files)
-        finally:
-            for file in files:
-                file.discard()
+    kept, budget = kept or {}, DescriptorBudget()
+    paths = [layout.path for layout in layouts]
+    with unwinding_on_termination(), temporary_names(paths) as names, ExitStack() as stack:
+        files = [
+            OutputFile(layout, kept.get(layout.path, name), budget, kept=layout.path in kept)
+            for layout, name in zip(layouts, names, strict=True)
+        ]
+        for file in files:
+            stack.callback(file.close)
+            file.create()
+        yield files
+        for file in files:
+            file.finish()
+        if not force:
+            refuse_existing(paths)
+        if files:
+            _rename_all(files)
 
 
-def save_bytes(path: str, data: bytes) -> None:
+def save_bytes(path: str, data: bytes, *, force: bool = True) -> None:
     layout = FileLayout(path)
     layout.add_bytes(data)
-    with writing([layout]):
+    with writing([layout], force=force):
         pass
 
 
+def own_descriptor(path: str) -> int | None:
+    """Return the number of the open file that a path such as /dev/stdout or /dev/fd/3 names."""
+    for _ in range(_MOST_LINKS):
+        folder, name = os.path.split(path)
+        is_table = os.path.realpath(folder) in ("/dev/fd", f"/proc/{os.getpid()}/fd")
+        if is_table and name.isascii() and name.isdigit():
+            return int(name)
+        if not os.path.islink(path):
+            break
+        path = os.path.join(folder, os.readlink(path))
+    return None
+
+
+def refuse_existing(paths: Iterable[str]) -> None:
+    for path in paths:
+        if os.path.exists(path) and own_descriptor(path) is None:
+            raise ExistsError(
+                f"{printable(path)} exists; choose another name, or pass {option('force', True)} "
+                "to replace it."
+            )
+
+
 def _keep_aside(path: str, backup: str) -> None:
-    """A second link leaves the older file in place too, should the process be killed."""
+    """Back up a file by a second link if possible, so that a kill leaves it in place."""
     try:
         os.link(path, backup)
     except OSError:
@@ -236,7 +240,7 @@ def _keep_aside(path: str, backup: str) -> None:
 
 
 def _rename_all(files: Sequence[OutputFile]) -> None:
-    """The last rename commits. Until then, older files are kept aside so they can come back."""
+    """Rename all the files or none. Until the last rename, older files are kept aside."""
     backups = {file: file.temporary.removesuffix("tmp") + "old" for file in files[:-1]}
     try:
         for file in files:
@@ -264,32 +268,3 @@ def sync_folder(folder: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-class _Terminated(BaseException):
-    pass
-
-
-@contextmanager
-def _cleanup_before_termination() -> Iterator[None]:
-    """Signals that would end the process at once still do, after the block has unwound."""
-    caught: list[int] = []
-
-    def unwind(number: int, frame: FrameType | None) -> None:
-        caught.append(number)
-        if len(caught) == 1:
-            raise _Terminated
-
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    numbers = [n for n in numbers if in_main and signal.getsignal(n) == signal.SIG_DFL]
-    try:
-        for number in numbers:
-            signal.signal(number, unwind)
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-        if caught:
-            signal.raise_signal(caught[0])
-            raise SystemExit(128 + caught[0])  # process 1 of a container ignores the default

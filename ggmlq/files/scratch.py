@@ -1,97 +1,181 @@
-"""Naming a run's hidden files, and removing those that a killed run left.
+"""A run's hidden files: locks, temporary files, scratch folders, and work kept for resuming.
 
-The hidden folder in which a run that can be resumed keeps its unfinished files.
+A lock ends with its process, which is how a later run tells a killed run's files from a live one's.
 """
 
 import errno
 import os
 import re
-import stat
+import shutil
+import signal
 import sys
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import IO
+from glob import escape, glob
+from tempfile import gettempdir
+from types import FrameType
 
-from ..errors import BadValueError, option, printable
+from ..errors import BadValueError, NoSpaceError, option, printable
 
-KEPT_CHARACTERS = 40  # of the destination's name, which may be as long as a name can be
+STATE, _LOCK = "state.json", "lock"
+_KEPT_CHARACTERS = 40  # of the destination's name, which may be as long as a name can be
 # After the name come eight digits for the run, and four for the file.
-_TEMPORARY = re.compile(r"\.(.+)\.([0-9a-f]{8})[0-9a-f]{4}\.tmp", re.S)
+_TEMPORARY = re.compile(r"\.(.+)\.([0-9a-f]{8})([0-9a-f]{4}|lock)\.tmp", re.S)
 _SHARD_ENDING = "-00000-of-00000.gguf"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_held = ContextVar["KeptFolder | None"]("held", default=None)
 
 
-def temporary_names(paths: Sequence[str]) -> list[str]:
-    run = os.urandom(4).hex()
-    return [
-        os.path.join(folder, f".{name[:KEPT_CHARACTERS]}.{run}{number % 0x10000:04x}.tmp")
-        for number, (folder, name) in enumerate(map(os.path.split, paths))
-    ]
+class _Terminated(BaseException):
+    pass
 
 
 @contextmanager
-def marked_as_live(temporary: str) -> Iterator[None]:
-    """One file in a folder speaks for its run. The mark goes when the process does."""
-    with ExitStack() as stack:
-        if sys.platform != "win32":  # where being open is the mark
-            with suppress(OSError):
-                _lock(stack.enter_context(open(temporary, "r+b")))
-        yield
+def unwinding_on_termination() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP unwind the block, as Ctrl-C does, before they end the process."""
+    caught: list[int] = []
 
+    def unwind(number: int, frame: FrameType | None) -> None:
+        caught.append(number)
+        if len(caught) == 1:
+            raise _Terminated
 
-def _lock(file: IO[bytes]) -> None:
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _may_be_live(temporary: str) -> bool:
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [n for n in numbers if in_main and signal.getsignal(n) == signal.SIG_DFL]
     try:
-        if sys.platform == "win32":
-            os.rename(temporary, temporary)  # which fails while it is open
-        else:
-            with open(temporary, "r+b") as file:
-                _lock(file)
-    except OSError:
-        return True
-    return False
+        for number in numbers:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
+            raise SystemExit(128 + caught[0])  # process 1 of a container ignores the default
+
+
+@contextmanager
+def locked(path: str, busy: str = "", *, wait: float = 0) -> Iterator[None]:
+    """Hold a lock on a file that exists only meanwhile.
+
+    If another run holds it, raise a BadValueError that says `busy`. If the file system has no
+    locks, raise an OSError.
+    """
+    from filelock import FileLock, Timeout  # late, since it takes 25 ms and reading needs no lock
+
+    lock = FileLock(path, thread_local=False)
+    try:
+        lock.acquire(timeout=wait)
+    except Timeout:
+        raise BadValueError(busy) from None
+    except NotImplementedError:
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK), path) from None
+    try:
+        yield
+    finally:
+        if sys.platform == "win32":  # which removes no open file
+            lock.release()
+        _remove(path)
+        lock.release()
+
+
+@contextmanager
+def temporary_names(paths: Sequence[str]) -> Iterator[list[str]]:
+    """Yield a hidden name beside each path, and at the end remove whatever has such a name."""
+    run, places = os.urandom(4).hex(), [os.path.split(os.path.realpath(path)) for path in paths]
+    with ExitStack() as stack:
+        for folder, name in dict(places).items():  # one lock in each folder speaks for the run
+            remove_leftovers(os.path.join(folder, name))
+            lock = _temporary_name(folder, name, run + _LOCK)
+            stack.callback(_remove, lock)
+            try:
+                stack.enter_context(locked(lock, wait=5))  # a later run may be trying it
+            except (BadValueError, OSError):
+                # no later run can lock it either, so the file alone protects the run
+                with suppress(OSError):
+                    open(lock, "ab").close()
+        names = [
+            _temporary_name(folder, name, f"{run}{number % 0x10000:04x}")
+            for number, (folder, name) in enumerate(places)
+        ]
+        for name in names:
+            stack.callback(_remove, name)
+        yield names
+
+
+@contextmanager
+def scratch_folder(parent: str | None = None, *, catch_signals: bool = True) -> Iterator[str]:
+    """Yield a hidden folder, by default in TMPDIR, and remove those that killed runs left there.
+
+    A folder that stays while the caller's own code runs should leave the signals to that code.
+    """
+    place = parent or gettempdir()
+    try:
+        with (
+            unwinding_on_termination() if catch_signals else nullcontext(),
+            temporary_names([os.path.join(place, "ggmlq-scratch")]) as [folder],
+        ):
+            os.mkdir(folder, 0o700)
+            yield folder
+    except OSError as error:
+        if parent or not (isinstance(error, NoSpaceError) or error.errno in _NO_ROOM):
+            raise
+        raise NoSpaceError(
+            f"The temporary folder {printable(place)} lacks the space; make room, or name another "
+            f"in TMPDIR. {printable(error.strerror or error)}"
+        ) from None
 
 
 def remove_leftovers(path: str) -> None:
-    """Those of this destination, and of its shards."""
+    """Remove the temporary files that killed runs left for this destination or its shards."""
     folder, name = os.path.split(os.path.realpath(path))
     by_run: dict[str, list[re.Match[str]]] = {}
     with suppress(OSError):
         for match in filter(None, map(_TEMPORARY.fullmatch, os.listdir(folder))):
             by_run.setdefault(match[2], []).append(match)
-    for matches in by_run.values():
+    for run, matches in by_run.items():
         if not any(_belongs_to(name, match[1]) for match in matches):
             continue
-        leftovers = [os.path.join(folder, match[0]) for match in matches]
-        if all(os.path.isfile(found) and not _may_be_live(found) for found in leftovers):
-            for leftover in leftovers:
-                with suppress(OSError):
-                    os.unlink(leftover)
+        # The lock is made first and removed last, so files without one are no live run's.
+        locks = glob(os.path.join(escape(folder), f".*.{run}{_LOCK}.tmp"))
+        with suppress(BadValueError, OSError), locked(locks[0]) if locks else nullcontext():
+            for match in matches:
+                if match[3] != _LOCK:
+                    _remove(os.path.join(folder, match[0]))
+
+
+def _temporary_name(folder: str, name: str, digits: str) -> str:
+    return os.path.join(folder, f".{name[:_KEPT_CHARACTERS]}.{digits}.tmp")
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        if os.path.isdir(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
 
 
 def _belongs_to(destination: str, shortened: str) -> bool:
     stem = destination.removesuffix(".gguf")
     as_shard = shortened[: len(stem)] + re.sub("[0-9]", "0", shortened[len(stem) :])
-    whole, shard = destination[:KEPT_CHARACTERS], (stem + _SHARD_ENDING)[:KEPT_CHARACTERS]
+    whole, shard = destination[:_KEPT_CHARACTERS], (stem + _SHARD_ENDING)[:_KEPT_CHARACTERS]
     return shortened == whole or as_shard == shard
 
 
-STATE, _LOCK = "state.json", "lock"
-_held = ContextVar["KeptFolder | None"]("held", default=None)
-
-
 class KeptFolder:
+    """The hidden folder in which a run that can be resumed keeps its unfinished files."""
+
     def __init__(self, destination: str) -> None:
         self.destination = destination
         folder, name = os.path.split(os.path.realpath(destination))
         checksum = zlib.crc32(os.fsencode(name))  # long names may differ only at their ends
-        self.path = os.path.join(folder, f".{name[:KEPT_CHARACTERS]}.{checksum:08x}.resume")
+        self.path = os.path.join(folder, f".{name[:_KEPT_CHARACTERS]}.{checksum:08x}.resume")
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -115,68 +199,32 @@ class KeptFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """By one run at a time. The folder goes if that run leaves it empty."""
-        number = None
-        while number is None:
-            number = self._try_to_hold()
-        token = _held.set(self)
-        try:
-            yield
-        finally:
-            _held.reset(token)
-            if sys.platform == "win32":  # which removes no open file
-                os.close(number)
-            with suppress(OSError):
-                if not self._files():
-                    os.unlink(self.file(_LOCK))
-            if sys.platform != "win32":
-                os.close(number)
-            with suppress(OSError):
-                os.rmdir(self.path)
-
-    def _try_to_hold(self) -> int | None:
-        """None if the run before removed the folder just then."""
+        """Make the folder and lock it. It is removed if the run leaves it empty."""
+        shown, flag = printable(self.destination), option("resume", True)
         with suppress(FileExistsError):
             os.mkdir(self.path, 0o700)
-        try:
-            if not stat.S_ISDIR(os.lstat(self.path).st_mode):
-                raise BadValueError(f"{printable(self.path)} is in the way; move it.")
-            number = os.open(self.file(_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            return None
-        try:
-            _lock_number(number)
-        except OSError as error:
-            os.close(number)
-            raise self._refusal(error) from None
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(number), os.stat(self.file(_LOCK))):
-                return number
-        os.close(number)
-        return None
+        if os.path.islink(self.path) or os.path.isfile(self.path):
+            raise BadValueError(f"{printable(self.path)} is in the way; move it.")
+        busy = f"Another run with {flag} is writing {shown}; wait for it."
+        with ExitStack() as stack:
+            stack.callback(self._remove_if_empty)
+            try:
+                stack.enter_context(locked(self.file(_LOCK), busy))
+            except OSError as error:
+                raise BadValueError(
+                    f"A file beside {shown} cannot be locked ({printable(error.strerror)}), which "
+                    f"{flag} needs; choose another folder or file system."
+                ) from None
+            stack.callback(_held.reset, _held.set(self))
+            yield
 
-    def _refusal(self, error: OSError) -> BadValueError:
-        shown, flag = printable(self.destination), option("resume", True)
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return BadValueError(f"Another run with {flag} is writing {shown}; wait for it.")
-        return BadValueError(
-            f"The file system of {shown} cannot lock files, which {flag} needs; choose another."
-        )
-
-
-def _lock_number(number: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(number, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(number, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
 
 
 def space_held(folder: str) -> int:
-    """On this folder's disk, by unfinished files that the present run will finish or remove."""
+    """Return the bytes on this folder's disk that the present run's kept files already take."""
     kept = _held.get()
     if kept is None or os.stat(kept.path).st_dev != os.stat(folder).st_dev:
         return 0
@@ -184,7 +232,7 @@ def space_held(folder: str) -> int:
 
 
 def remove_kept_work(destination: str) -> bool:
-    """Whether there was any, which no run was using."""
+    """Remove a destination's kept files unless a run is using them, and say whether any went."""
     folder = KeptFolder(destination)
     if not os.path.isdir(folder.path):
         return False

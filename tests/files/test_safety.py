@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -115,7 +116,8 @@ def fail_call(monkeypatch, name, number, error):
     real, calls, failed = getattr(os, name), itertools.count(), []
 
     def failing(*arguments):
-        if next(calls) == number:
+        is_for_lock = sys._getframe(1).f_globals["__name__"].startswith("filelock")
+        if not is_for_lock and next(calls) == number:
             failed.append(arguments)
             raise error
         return real(*arguments)
@@ -198,7 +200,7 @@ def test_signals_part_way(model, name):
     expected = (130, "ggmlq: interrupted\n") if name == "SIGINT" else (-number, "")
     assert (done.returncode, done.stderr) == expected
     assert before.items() <= contents(".").items()
-    assert len(contents(".")) == len(before) + (name == "SIGKILL")
+    assert len(contents(".")) == len(before) + 2 * (name == "SIGKILL")  # with its lock
     quantize_file(model, "out.gguf", "q8_0", force=True)
     assert contents(".").keys() == before.keys()
 
