@@ -1,1 +1,1 @@
-"""Steps that turn one lazy model into another."""
+"""LoRA adapters: reading them, merging them into a model, and writing one as a GGUF file."""

@@ -7,8 +7,13 @@ from dataclasses import dataclass, field, replace
 from ..errors import BadValueError, printable
 from ..files.folder import Folder
 from ..inputs import compile_pattern
-from ..model.tensor import LazyTensor
+from ..model.tensor import LazyTensor, Tensors
+from ..qtype import INTEGERS
 from ..settings import Settings
+
+# The roles of the factors A and B, for a linear layer and for an embedding.
+LINEAR_FACTORS = ("lora_A", "lora_B")
+EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
 
 
 @dataclass(frozen=True)
@@ -18,14 +23,14 @@ class Adapter:
     name: str  # its folder's, or a lone file's
     config: Settings
     strength: float
-    modules: dict[str, dict[str, LazyTensor]]  # by module, then by role, such as lora_A or weight
+    modules: dict[str, Tensors]  # by module, then by role, such as lora_A or weight
     # A lone file's rank and alpha for each module, which win over the config.
     stated: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     # The modules' names as they were saved, which the config's patterns mean.
     _saved_names: Mapping[str, str] = field(default_factory=dict)
 
     def renamed(self, new_names: Mapping[str, str]) -> "Adapter":
-        """Modules that get no name are left out."""
+        """Rename the modules, and leave out those that get no new name."""
         modules = {new: self.modules[old] for old, new in new_names.items()}
         saved = {new: self._saved_names.get(old, old) for old, new in new_names.items()}
         return replace(self, modules=modules, _saved_names=saved)
@@ -33,8 +38,23 @@ class Adapter:
     def error(self, tensor: LazyTensor, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self.path)}: {tensor.label} {problem}")
 
+    def parts(self, module: str) -> Tensors:
+        """Return a module's tensors by role, in a dict that the caller may change."""
+        for part in self.modules[module].values():
+            if part.qtype in INTEGERS or not part.size:
+                raise self.error(part, "is empty or holds integers, not weights.")
+        return dict(self.modules[module])
+
+    def check_rank(self, module: str, a: LazyTensor, b: LazyTensor) -> None:
+        rank = self.rank(module)
+        for factor, axis in ((a, 0), (b, 1)):
+            if len(factor.shape) < 2 or factor.shape[axis] != rank:
+                raise self.error(
+                    factor, f"has shape {factor.shape}, but adapter_config.json says r = {rank:g}."
+                )
+
     def _target_name(self, module: str, parameter: str) -> str:
-        """What the patterns are matched with: the module's name, or that of its parameter."""
+        """Return what the config's patterns are matched with: a module's or a parameter's name."""
         module = self._saved_names.get(module, module)
         name = f"{module.replace('.base_layer', '')}.{parameter}"
         targets = self.config.strings("target_parameters", [])
@@ -42,6 +62,7 @@ class Adapter:
         return name if is_target or parameter != "weight" else module
 
     def _setting(self, name: str, table: str, key: str) -> tuple[Settings, str]:
+        """Return the section and the key of a value that a table of patterns may override."""
         patterns = self.config.section(table)
         for pattern in patterns.values:
             where = f"{printable(self.config.origin)}: {table}"

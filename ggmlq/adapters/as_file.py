@@ -1,9 +1,7 @@
-"""An adapter's factors, unmerged, under the names and in the order of the converted model.
+"""An adapter as a source: it becomes a GGUF adapter, which llama.cpp applies as it runs.
 
 llama.cpp adds alpha / rank times B A to a matrix. Whatever a mapping does to the matrix's rows is
 done to B, and what it does to its columns is done to A.
-
-A PEFT folder as a source: it becomes a GGUF adapter, which llama.cpp applies as it runs.
 """
 
 import os
@@ -30,11 +28,92 @@ from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.naming import REPOSITORY, counted_size_label, last_name
 from ..model.tensor import LazyTensor
-from ..qtype import INTEGERS, QType
+from ..qtype import QType
 from ..settings import shown
-from .adapter import Adapter
+from .adapter import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter
 
 _EMBEDDING = "token_embd.weight"
+
+
+_BASE = "base_model_name_or_path"
+_REMEDY = (
+    "Copy the base model's config.json into the adapter's folder; nothing else of it is needed"
+)
+
+
+def is_lone_adapter(folder: Folder) -> bool:
+    return "adapter_config.json" in folder.names() and not names_weights(folder)
+
+
+def base_of(adapter: Adapter) -> Checkpoint:
+    """Find the base model's config.json: beside the adapter, or where its config points."""
+    folder = adapter.folder
+    if folder.find("config.json"):
+        return Checkpoint(folder, folder.settings("config.json"))
+    named, revision = adapter.config.typed(_BASE, str, ""), adapter.config.get("revision")
+    if not named:
+        raise BadValueError(
+            f"{printable(folder.path)} is an adapter that names no base. {_REMEDY}."
+        )
+    # An adapter from the Hub has no say over what is read on this machine.
+    nearby = (named, os.path.join(folder.path, named), os.path.join(folder.path, os.pardir, named))
+    places = [] if folder.path.startswith(HUB) else list(filter(os.path.isdir, nearby))
+    if not places and (is_repository(named) or REPOSITORY.fullmatch(f"x/{named}")):
+        places = [HUB + (f"{named}@{revision}" if revision else named)]
+    try:
+        if not places:
+            raise MissingPathError("There is no such folder.")
+        base = folder_at(places[0], folder.files)
+        return Checkpoint(base, base.settings("config.json", required=True))
+    except GgmlqError as error:
+        raise MissingPathError(
+            f"{printable(folder.path)} is an adapter for {quoted(named)}, which cannot be read. "
+            f"{error} {_REMEDY}."
+        ) from None
+
+
+def adapter_model(path: str, adapter: Adapter, base: Checkpoint, family: Family) -> LazyModel:
+    mapping = None if family.loader else mapping_of(family)
+    if mapping is None:
+        raise BadValueError(
+            f"{printable(path)} is an adapter for the model_type "
+            f"{shown(base.config.get('model_type'))}, for which ggmlq cannot write an adapter "
+            f"file. Merge it instead: give the base model, and this folder as {option('lora')}."
+        )
+    config = mapping.configured(family.configure(Checkpoint(base.folder, text_config(base.config))))
+    config = mapping.configured(family.reconfigure(config, []))
+    mapping.check(config)
+    alpha = adapter.config.number("lora_alpha", 8) or 1  # to llama.cpp, 0 means no scaling
+    tensors = _FactorPlacer(adapter, Mapper(mapping, config, adapter.path), alpha).tensors()
+    metadata = keys.text_values(
+        {
+            "general.architecture": mapping.architecture,
+            keys.TYPE: keys.ADAPTER,
+            "adapter.type": "lora",
+        }
+    )
+    metadata["adapter.lora.alpha"] = Value.of(Kind.F32, alpha)
+    model = LazyModel(path, "adapter", tensors, adapter.folder.files, metadata, bare=True)
+    metadata |= _description(adapter, base, model)
+    return model
+
+
+def _description(adapter: Adapter, base: Checkpoint, model: LazyModel) -> dict[str, Value]:
+    card, named = Card(adapter.folder), adapter.config.typed(_BASE, str, "")
+    found = name_keys(adapter.name, model.size, counted_size_label(model)) | card_keys(card)
+    if not named:
+        return found
+    # Only reading it from the Hub shows that `owner/name` is no folder of the trainer's.
+    is_private = bool(REPOSITORY.fullmatch(named)) and not base.folder.path.startswith(HUB)
+    bases = card.texts("base_model", "base_models")  # PEFT copies the name there, and to a tag
+    if not bases or (is_private and named in bases):
+        found = {key: value for key, value in found.items() if not key.startswith(keys.BASE_MODEL)}
+        mention = last_name(named) if is_private else named
+        found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(mention)])
+    tags = found.pop(keys.TAGS).decode() if keys.TAGS in found else []
+    if tags := [tag for tag in tags if not (is_private and named in tag)]:
+        found[keys.TAGS] = Value.array(Kind.STRING, tags)
+    return found
 
 
 class _Factors(NamedTuple):
@@ -43,10 +122,12 @@ class _Factors(NamedTuple):
     b: LazyTensor
     a: LazyTensor
     scale: float
-    of_lookup: bool
+    is_embedding: bool
 
 
-class FactorPlacer:
+class _FactorPlacer:
+    """Gives an adapter's factors the names and the row order of the converted model."""
+
     def __init__(self, adapter: Adapter, mapper: Mapper, alpha: float) -> None:
         self._adapter, self._mapper, self._alpha = adapter, mapper, alpha
 
@@ -70,32 +151,27 @@ class FactorPlacer:
         )
 
     def _factors(self, module: str) -> _Factors | None:
-        parts = dict(self._adapter.modules[module])
-        for part in parts.values():
-            if part.qtype in INTEGERS or not part.size:
-                raise self._adapter.error(part, "is empty or holds integers, not weights.")
+        parts = self._adapter.parts(module)
         if "weight" in parts and self._is_unchanged_copy(parts["weight"]):
             del parts["weight"]
         if not parts:
             return None
-        of_lookup = "lora_embedding_A" in parts
-        roles = ("lora_embedding_A", "lora_embedding_B") if of_lookup else ("lora_A", "lora_B")
+        is_embedding = "lora_embedding_A" in parts
+        roles = EMBEDDING_FACTORS if is_embedding else LINEAR_FACTORS
         for role, part in parts.items():
             if role not in roles:
                 raise self._only_merged(part, "is no LoRA factor")
         if len(parts) < 2:
             raise self._adapter.error(next(iter(parts.values())), "lacks its other factor.")
-        a, b, rank = parts[roles[0]], parts[roles[1]], self._adapter.rank(module)
+        a, b = (parts[role] for role in roles)
         if self._adapter.config.flag("use_dora"):
             raise self._only_merged(a, "is DoRA's")
-        for factor, axis in ((a, 0), (b, 1)):
-            if len(factor.shape) != 2 or factor.shape[axis] != rank:
-                raise self._adapter.error(
-                    factor, f"has shape {factor.shape}, but adapter_config.json says r = {rank:g}."
-                )
-        if of_lookup:
+        self._adapter.check_rank(module, a, b)
+        if len(a.shape) + len(b.shape) > 4:
+            raise self._only_merged(a, "changes no plain matrix of the base model")
+        if is_embedding:
             a, b = views.transposed(b), views.transposed(a)
-        return _Factors(b, a, self._adapter.scale(module), of_lookup)
+        return _Factors(b, a, self._adapter.scale(module), is_embedding)
 
     def _is_unchanged_copy(self, weight: LazyTensor) -> bool:
         """PEFT saves the frozen embeddings beside their factors, in case they were resized."""
@@ -103,19 +179,18 @@ class FactorPlacer:
         return frozen and weight.shape[:1] == (self._mapper.config.get("vocab_size"),)
 
     def _placements(self, module: str, factor: LazyTensor) -> tuple[str, list[Placement]]:
-        for name in (f"{module}.weight", f"{self._mapper.mapping.optional_prefix}{module}.weight"):
-            if self._mapper.has_rule_for(name):
-                ties = self._mapper.ties()
-                if name in ties or name in ties.values():
-                    raise self._only_merged(factor, "changes one of two tied embeddings")
-                return name, self._mapper.claims(name)
-        raise self._only_merged(factor, "changes no plain matrix of the base model")
+        name, ties = self._mapper.full_name(f"{module}.weight"), self._mapper.ties()
+        if name is None:
+            raise self._only_merged(factor, "changes no plain matrix of the base model")
+        if name in ties or name in ties.values():
+            raise self._only_merged(factor, "changes one of two tied embeddings")
+        return name, self._mapper.claims(name)
 
     def _placed(self, placement: Placement, found: dict[str, _Factors]) -> list[LazyTensor]:
         if not placement.targets:
             return []
         first = next(iter(found.values()))
-        if first.of_lookup != (placement.targets == (_EMBEDDING,)):
+        if first.is_embedding != (placement.targets == (_EMBEDDING,)):
             raise self._only_merged(first.a, f"changes {quoted(placement.targets[0])}")
         for factors in found.values():
             if factors.a.columns != first.a.columns:
@@ -130,7 +205,7 @@ class FactorPlacer:
             raise self._only_merged(first.a, "changes no plain matrix of the base model")
         if expected and expected != (b.shape[0], a.columns):
             raise self._misfit(first.a if expected[-1] != a.columns else first.b, placement)
-        if first.of_lookup:  # llama.cpp looks a token up in lora_a
+        if first.is_embedding:  # llama.cpp looks a token up in lora_a
             a, b = b, views.transposed(a)
         return [
             replace(factor, name=f"{target}.{ending}")
@@ -183,84 +258,3 @@ def _widened(matrix: LazyTensor, start: int, width: int) -> LazyTensor:
     if matrix.columns == width:
         return matrix
     return views.from_rows(matrix, (matrix.shape[0], width), QType.F32, rows)
-
-
-_BASE = "base_model_name_or_path"
-_REMEDY = (
-    "Copy the base model's config.json into the adapter's folder; nothing else of it is needed"
-)
-
-
-def is_lone_adapter(folder: Folder) -> bool:
-    return "adapter_config.json" in folder.names() and not names_weights(folder)
-
-
-def base_of(adapter: Adapter) -> Checkpoint:
-    """Its config.json: beside the adapter, or else where the adapter's own config points."""
-    folder = adapter.folder
-    if folder.find("config.json"):
-        return Checkpoint(folder, folder.settings("config.json"))
-    named, revision = adapter.config.typed(_BASE, str, ""), adapter.config.get("revision")
-    if not named:
-        raise BadValueError(
-            f"{printable(folder.path)} is an adapter that names no base. {_REMEDY}."
-        )
-    # An adapter from the Hub has no say over what is read on this machine.
-    nearby = (named, os.path.join(folder.path, named), os.path.join(folder.path, os.pardir, named))
-    places = [] if folder.path.startswith(HUB) else list(filter(os.path.isdir, nearby))
-    if not places and (is_repository(named) or REPOSITORY.fullmatch(f"x/{named}")):
-        places = [HUB + (f"{named}@{revision}" if revision else named)]
-    try:
-        if not places:
-            raise MissingPathError("There is no such folder.")
-        base = folder_at(places[0], folder.files)
-        return Checkpoint(base, base.settings("config.json", required=True))
-    except GgmlqError as error:
-        raise MissingPathError(
-            f"{printable(folder.path)} is an adapter for {quoted(named)}, which cannot be read. "
-            f"{error} {_REMEDY}."
-        ) from None
-
-
-def adapter_model(path: str, adapter: Adapter, base: Checkpoint, family: Family) -> LazyModel:
-    mapping = None if family.loader else mapping_of(family)
-    if mapping is None:
-        raise BadValueError(
-            f"{printable(path)} is an adapter for the model_type "
-            f"{shown(base.config.get('model_type'))}, for which ggmlq cannot write an adapter "
-            f"file. Merge it instead: give the base model, and this folder as {option('lora')}."
-        )
-    config = mapping.configured(family.configure(Checkpoint(base.folder, text_config(base.config))))
-    config = mapping.configured(family.reconfigure(config, []))
-    mapping.check(config)
-    alpha = adapter.config.number("lora_alpha", 8) or 1  # to llama.cpp, 0 means no scaling
-    tensors = FactorPlacer(adapter, Mapper(mapping, config, adapter.path), alpha).tensors()
-    metadata = keys.text_values(
-        {
-            "general.architecture": mapping.architecture,
-            keys.TYPE: keys.ADAPTER,
-            "adapter.type": "lora",
-        }
-    )
-    metadata["adapter.lora.alpha"] = Value.of(Kind.F32, alpha)
-    model = LazyModel(path, "adapter", tensors, adapter.folder.files, metadata, bare=True)
-    metadata |= _description(adapter, base, model)
-    return model
-
-
-def _description(adapter: Adapter, base: Checkpoint, model: LazyModel) -> dict[str, Value]:
-    card, named = Card(adapter.folder), adapter.config.typed(_BASE, str, "")
-    found = name_keys(adapter.name, model.size, counted_size_label(model)) | card_keys(card)
-    if not named:
-        return found
-    # Only reading it from the Hub shows that `owner/name` is no folder of the trainer's.
-    is_private = bool(REPOSITORY.fullmatch(named)) and not base.folder.path.startswith(HUB)
-    bases = card.texts("base_model", "base_models")  # PEFT copies the name there, and to a tag
-    if not bases or (is_private and named in bases):
-        found = {key: value for key, value in found.items() if not key.startswith(keys.BASE_MODEL)}
-        mention = last_name(named) if is_private else named
-        found |= keys.numbered_keys(keys.BASE_MODEL, [reference_to(mention)])
-    tags = found.pop(keys.TAGS).decode() if keys.TAGS in found else []
-    if tags := [tag for tag in tags if not (is_private and named in tag)]:
-        found[keys.TAGS] = Value.array(Kind.STRING, tags)
-    return found

@@ -20,7 +20,7 @@ from ..model import views
 from ..model.tensor import LazyTensor, Tensors
 from ..qtype import INTEGERS, QType
 from .adapter import Adapter
-from .merging import BaseLayout, computed, merge
+from .merging import NEVER_TRANSPOSED, BaseLayout, computed, merge
 
 _SINGLE = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,8})\.(\w+)", re.S)
 _FUSED = re.compile(r"(.*\.experts)(?:\.base_layer)*", re.S)  # one wrapper for each parameter
@@ -28,11 +28,12 @@ _BEFORE_PEFT_0_19 = re.compile(r"0\.(1[0-8]|[0-9])\b")
 _BAND_WEIGHTS = 1 << 20
 _BANDS_KEPT = 3
 
-Factors = Callable[[int], tuple[Floats, Floats]]  # an expert's (outputs, rank) and (rank, inputs)
+# From an expert's number to its two factors: outputs by rank, and rank by inputs.
+_ExpertFactors = Callable[[int], tuple[Floats, Floats]]
 
 
 def merge_with_experts(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -> Tensors:
-    """The tensors that the adapter changes."""
+    """Return the tensors that the adapter changes, as `merge` does, stacks of experts included."""
 
     def stack_named(name: str) -> LazyTensor | None:
         stack = tensors.get(name) or tensors.get(layout.optional_prefix + name)
@@ -67,19 +68,15 @@ def _merge_singles(stack: LazyTensor, adapter: Adapter, modules: dict[int, str])
         name = f"{module}.weight"
         base = {name: replace(experts[number], name=name)} if number < len(experts) else {}
         of_expert = replace(adapter, modules={module: adapter.modules[module]})
-        experts[number] = merge(base, of_expert, BaseLayout(stored_transposed=_never))[name]
+        experts[number] = merge(base, of_expert, NEVER_TRANSPOSED)[name]
     merged = views.stacked(experts)
     return replace(stack, qtype=merged.qtype, read=merged.read)
-
-
-def _never(name: str) -> bool:
-    return False
 
 
 def _merge_fused(
     stacks: list[LazyTensor], adapter: Adapter, module: str, alternate: bool
 ) -> Tensors:
-    """The factors' shapes say which of the two parameters they are for."""
+    """Merge the factors of gate_up_proj or of down_proj; only their shapes say which."""
     gate, up, down = stacks
     a, b = (adapter.modules[module][role] for role in ("lora_A", "lora_B"))
     experts, inner, width = gate.shape
@@ -111,7 +108,7 @@ def _merge_fused(
     )
 
 
-def _factors(a: LazyTensor, b: LazyTensor, experts: int, exchanged: bool) -> Factors:
+def _factors(a: LazyTensor, b: LazyTensor, experts: int, exchanged: bool) -> _ExpertFactors:
     """An expert has consecutive rows of A, but one column in each `experts` of B."""
     rank, height = a.shape[0] // experts, b.shape[0]
     per_band = max(1, _BAND_WEIGHTS // (height * rank))
@@ -135,7 +132,9 @@ def _factors(a: LazyTensor, b: LazyTensor, experts: int, exchanged: bool) -> Fac
     return factors
 
 
-def _plus_products(stack: LazyTensor, outputs: slice, factors: Factors, scale: float) -> LazyTensor:
+def _plus_products(
+    stack: LazyTensor, outputs: slice, factors: _ExpertFactors, scale: float
+) -> LazyTensor:
     def merged(expert: int) -> LazyTensor:
         weight = views.matrix_of(stack, expert)
 

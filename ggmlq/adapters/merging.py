@@ -17,7 +17,7 @@ from ..kernels.threads import shared_recent
 from ..model.tensor import LazyTensor, Tensors
 from ..model.views import float_rows, from_rows, row_width, transposed, with_shortcut
 from ..qtype import INTEGERS, QType
-from .adapter import Adapter
+from .adapter import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter
 
 _ROWS_PER_SUM = 128  # fixed, so that the order of additions never changes
 _FACTORS_KEPT = 4
@@ -26,7 +26,7 @@ _TOKEN_INDICES = "trainable_token_indices"
 
 @dataclass(frozen=True)
 class BaseLayout:
-    """What a mapping knows about the base model; a bare file has none."""
+    """What a mapping knows about the base model. The defaults are for bare weights."""
 
     optional_prefix: str = ""
     ties: Mapping[str, str] = field(default_factory=dict)
@@ -35,12 +35,15 @@ class BaseLayout:
     experts_alternate: bool = False  # as in Family
 
 
+NEVER_TRANSPOSED = BaseLayout(stored_transposed=lambda name: False)
+
+
 def merge(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -> Tensors:
-    """The tensors that the adapter changes."""
+    """Return the tensors that the adapter changes, with its changes added."""
     changed: Tensors = {}
     shared = []
     for module, parts in adapter.modules.items():
-        merger = _ModuleMerger(adapter, module, dict(parts), tensors, layout)
+        merger = _ModuleMerger(adapter, module, tensors, layout)
         changed |= merger.merged()
         if "trainable_tokens_delta" in parts or adapter.config.flag("ensure_weight_tying"):
             shared.append(merger.name_of("weight"))
@@ -52,12 +55,10 @@ def merge(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -> Tensors:
 
 
 class _ModuleMerger:
-    """Each step takes its tensors out of `parts`, so what remains was not used."""
+    """Merges one module. Each step takes its tensors out of `_parts`, so none stays unused."""
 
-    def __init__(
-        self, adapter: Adapter, module: str, parts: Tensors, base: Tensors, layout: BaseLayout
-    ) -> None:
-        self._adapter, self._module, self._parts = adapter, module, parts
+    def __init__(self, adapter: Adapter, module: str, base: Tensors, layout: BaseLayout) -> None:
+        self._adapter, self._module, self._parts = adapter, module, adapter.parts(module)
         self._base, self._layout = base, layout
         self._changed: Tensors = {}
 
@@ -66,16 +67,13 @@ class _ModuleMerger:
         return name if name in self._base else prefix + name
 
     def merged(self) -> Tensors:
-        for part in self._parts.values():
-            if part.qtype in INTEGERS or not part.size:
-                raise self._adapter.error(part, "is empty or holds integers, not weights.")
         for role in [role for role in self._parts if self.name_of(role) in self._base]:
             self._replace(role)
         if "trainable_tokens_delta" in self._parts:
             self._replace_rows()
-        if {"lora_A", "lora_B"} <= self._parts.keys():
+        if set(LINEAR_FACTORS) <= self._parts.keys():
             self._adapt_linear()
-        elif {"lora_embedding_A", "lora_embedding_B"} <= self._parts.keys():
+        elif set(EMBEDDING_FACTORS) <= self._parts.keys():
             self._adapt_embedding()
         if self._parts:
             raise self._adapter.error(
@@ -138,12 +136,7 @@ class _ModuleMerger:
 
     def _factors(self, a_role: str, b_role: str) -> tuple[LazyTensor, LazyTensor, float]:
         a, b = self._parts.pop(a_role), self._parts.pop(b_role)
-        rank = self._adapter.rank(self._module)
-        for factor, axis in ((a, 0), (b, 1)):
-            if len(factor.shape) < 2 or factor.shape[axis] != rank:
-                raise self._adapter.error(
-                    factor, f"has shape {factor.shape}, but adapter_config.json says r = {rank:g}."
-                )
+        self._adapter.check_rank(self._module, a, b)
         return a, b, self._adapter.scale(self._module)
 
     def _magnitudes(self, count: int, a: LazyTensor, weight: LazyTensor) -> LazyTensor | None:
@@ -167,7 +160,7 @@ class _ModuleMerger:
         return self._adapter.config.flag("fan_in_fan_out")
 
     def _adapt_linear(self) -> None:
-        a, b, scale = self._factors("lora_A", "lora_B")
+        a, b, scale = self._factors(*LINEAR_FACTORS)
         stored = self._current("weight", a)
         flip = self._is_transposed(stored, b.shape[0])
         weight = transposed(stored) if flip else stored
@@ -186,7 +179,7 @@ class _ModuleMerger:
             self._changed[bias.name] = _plus_vector(bias, extra, scale)
 
     def _adapt_embedding(self) -> None:
-        a, b, scale = self._factors("lora_embedding_A", "lora_embedding_B")
+        a, b, scale = self._factors(*EMBEDDING_FACTORS)
         weight = self._current("weight", a)
         if a.shape[1:] != weight.shape[:1]:
             raise self._misfit(a, weight)
@@ -199,6 +192,8 @@ class _ModuleMerger:
 
 
 def computed(like: LazyTensor, rows: Callable[[int, int], Floats]) -> LazyTensor:
+    """Return a float tensor whose rows are computed as they are read."""
+
     def quietly(first: int, stop: int) -> Floats:
         with np.errstate(all="ignore"):  # the encoder refuses what is not finite
             return rows(first, stop)

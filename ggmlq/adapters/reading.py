@@ -1,6 +1,6 @@
-"""An image model's LoRA as one file, in PEFT's or kohya's names, with no adapter_config.json.
+"""Reading adapters, and refusing those that are no plain merge.
 
-Reading PEFT adapters, and refusing those that are no plain merge.
+An adapter is a folder of PEFT's, or for an image model one file in PEFT's or kohya's names.
 """
 
 import os
@@ -16,11 +16,12 @@ from ..errors import printable
 from ..files.hub import folder_at, is_folder, split_location
 from ..files.input_file import InputFiles
 from ..inputs import parse_json
+from ..model.tensor import LazyTensor
 from ..runtimes.image_architectures import PREFIX
 from ..settings import Settings, shown
 from .adapter import Adapter
 
-_FACTOR_KEY = re.compile(
+_LONE_KEY = re.compile(
     r"(?:base_model\.model\.)?"
     r"(?:(?:model\.)?diffusion_model\.|transformer\.|unet\.|lora_unet_+|lora_transformer_)?"
     r"(.+)\.(?:lora[._](A|B|down|up)(?:\.default)?\.weight|(alpha))",
@@ -32,80 +33,10 @@ _DIFFUSERS_CONFIG = "lora_adapter_metadata"  # PEFT's settings, each after its m
 _REMEDY = "Quantize the model alone, and apply this LoRA in the loader."
 
 
-def is_lone_file(path: str) -> bool:
-    return not is_folder(path) and not split_location(path)[1].startswith(
-        ("adapter_model.", "adapter_config.")
-    )
-
-
-def read_lone_adapter(
-    path: str, strength: float, files: InputFiles, base: Iterable[str]
-) -> Adapter:
-    """`base` has the model's tensor names, since kohya's do not say where the dots were."""
-    place, name = split_location(path)
-    folder = folder_at(place, files)
-    file = folder.open(name)
-    weights = read_file(file)
-    stated = parse_json(weights.notes.get(_DIFFUSERS_CONFIG, "{}"), f"The header of {file.path}")
-    values = {
-        key.partition(".")[2]: value
-        for key, value in stated.items()
-        if not key.startswith(_TEXT_ENCODER)
-    }
-    config = Settings(values, file.path) if values else folder.settings("adapter_config.json")
-    refuse_variants(config)
-    adapter = Adapter(folder, file.path, as_text(os.path.splitext(name)[0]), config, strength, {})
-    modules = {
-        _joined(weight.removeprefix(PREFIX).removesuffix(".weight")): weight.removesuffix(".weight")
-        for weight in base
-        if weight.endswith(".weight")
-    }
-    for tensor in as_tensors(weights.entries, config):
-        key = _FACTOR_KEY.fullmatch(tensor.name)
-        if tensor.name.startswith(_TEXT_ENCODER):
-            raise adapter.error(
-                tensor, f"is for a text encoder, which ggmlq cannot adapt. {_REMEDY}"
-            )
-        if key is None:
-            raise adapter.error(tensor, f"is no factor of a plain LoRA. {_REMEDY}")
-        if _joined(key[1]) not in modules:
-            raise adapter.error(
-                tensor,
-                "fits no layer of the model. Give the model that it was made for, under the same "
-                "kind of names: diffusers' or the authors'.",
-            )
-        parts = adapter.modules.setdefault(modules[_joined(key[1])], {})
-        if parts.setdefault(_ROLES[key[2] or key[3]], tensor) is not tensor:
-            raise adapter.error(tensor, "is stored twice, under two spellings.")
-    if not adapter.modules:
-        raise file.error("holds no tensors; save the adapter again")
-    return replace(adapter, stated=_ranks_and_alphas(adapter))
-
-
-def _joined(module: str) -> str:
-    return module.replace(".", "_")
-
-
-def _ranks_and_alphas(adapter: Adapter) -> dict[str, tuple[float, float]]:
-    """Takes the alphas out of the modules. With none stated, the loaders apply no scale."""
-    found: dict[str, tuple[float, float]] = {}
-    for module, parts in adapter.modules.items():
-        down = parts.get("lora_A")
-        if down is None or not down.shape:
-            continue  # merging refuses it
-        if alpha := parts.pop("alpha", None):
-            if alpha.size != 1:
-                raise adapter.error(alpha, "is not one number.")
-            found[module] = down.shape[0], float(alpha.read_floats()[0])
-        elif not adapter.config.values:
-            found[module] = down.shape[0], down.shape[0]
-    return found
-
-
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED_WEIGHTS = "adapter_model.bin"
-_PREFIX = "base_model.model."
-_KEY = re.compile(
+_PEFT_PREFIX = "base_model.model."
+_PEFT_KEY = re.compile(
     r"(.+?)\.(?:(lora_A|lora_B)\.weight|(lora_B\.bias|lora_embedding_[AB])"
     r"|(lora_magnitude_vector)(?:\.weight)?|(?:token_adapter\.)?(trainable_tokens_delta)"
     r"|(?:token_adapter\.)?(?:base_layer\.|modules_to_save\.)?([^.]+))",
@@ -126,28 +57,103 @@ _PLAIN_KEYS = frozenset(
 
 
 def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
+    """Read a PEFT adapter, given its folder or either of its files."""
     place, name = (path, _WEIGHTS) if is_folder(path) else split_location(path)
     name = _WEIGHTS if name == "adapter_config.json" else name
     folder = folder_at(place, files)
     config = folder.settings("adapter_config.json", required=True)
-    refuse_variants(config)
+    _refuse_variants(config)
     if not folder.find(name) and folder.find(_PICKLED_WEIGHTS):
         name = _PICKLED_WEIGHTS
     file = folder.open(name)
     adapter = Adapter(folder, file.path, folder_name(folder.path), config, strength, {})
     for tensor in without_wrappers(as_tensors(read_file(file).entries, config)):
-        key = _KEY.fullmatch(tensor.name.removeprefix(_PREFIX))
+        key = _PEFT_KEY.fullmatch(tensor.name.removeprefix(_PEFT_PREFIX))
         if key is None:
             raise adapter.error(tensor, "is not named as PEFT names its tensors.")
-        parts = adapter.modules.setdefault(key[1], {})
-        if parts.setdefault(key[key.lastindex or 0], tensor) is not tensor:
-            raise adapter.error(tensor, "is stored twice, under two spellings.")
+        _add(adapter, key[1], key[key.lastindex or 0], tensor)
     if not adapter.modules:
         raise file.error("holds no tensors; save the adapter again")
     return adapter
 
 
-def refuse_variants(config: Settings) -> None:
+def is_lone_file(path: str) -> bool:
+    return not is_folder(path) and not split_location(path)[1].startswith(
+        ("adapter_model.", "adapter_config.")
+    )
+
+
+def read_lone_adapter(
+    path: str, strength: float, files: InputFiles, base: Iterable[str]
+) -> Adapter:
+    """Read an image model's LoRA from one file.
+
+    `base` has the model's tensor names, since kohya's do not say where the dots were.
+    """
+    place, name = split_location(path)
+    folder = folder_at(place, files)
+    file = folder.open(name)
+    weights = read_file(file)
+    stated = parse_json(weights.notes.get(_DIFFUSERS_CONFIG, "{}"), f"The header of {file.path}")
+    values = {
+        key.partition(".")[2]: value
+        for key, value in stated.items()
+        if not key.startswith(_TEXT_ENCODER)
+    }
+    config = Settings(values, file.path) if values else folder.settings("adapter_config.json")
+    _refuse_variants(config)
+    adapter = Adapter(folder, file.path, as_text(os.path.splitext(name)[0]), config, strength, {})
+    modules = {
+        _joined(weight.removeprefix(PREFIX).removesuffix(".weight")): weight.removesuffix(".weight")
+        for weight in base
+        if weight.endswith(".weight")
+    }
+    for tensor in as_tensors(weights.entries, config):
+        key = _LONE_KEY.fullmatch(tensor.name)
+        if tensor.name.startswith(_TEXT_ENCODER):
+            raise adapter.error(
+                tensor, f"is for a text encoder, which ggmlq cannot adapt. {_REMEDY}"
+            )
+        if key is None:
+            raise adapter.error(tensor, f"is no factor of a plain LoRA. {_REMEDY}")
+        if _joined(key[1]) not in modules:
+            raise adapter.error(
+                tensor,
+                "fits no layer of the model. Give the model that it was made for, under the same "
+                "kind of names: diffusers' or the authors'.",
+            )
+        _add(adapter, modules[_joined(key[1])], _ROLES[key[2] or key[3]], tensor)
+    if not adapter.modules:
+        raise file.error("holds no tensors; save the adapter again")
+    return replace(adapter, stated=_ranks_and_alphas(adapter))
+
+
+def _add(adapter: Adapter, module: str, role: str, tensor: LazyTensor) -> None:
+    if adapter.modules.setdefault(module, {}).setdefault(role, tensor) is not tensor:
+        raise adapter.error(tensor, "is stored twice, under two spellings.")
+
+
+def _joined(module: str) -> str:
+    return module.replace(".", "_")
+
+
+def _ranks_and_alphas(adapter: Adapter) -> dict[str, tuple[float, float]]:
+    """Take each module's alpha out of its tensors. With none stated, loaders apply no scale."""
+    found: dict[str, tuple[float, float]] = {}
+    for module, parts in adapter.modules.items():
+        down = parts.get("lora_A")
+        if down is None or not down.shape:
+            continue  # merging refuses it
+        if alpha := parts.pop("alpha", None):
+            if alpha.size != 1:
+                raise adapter.error(alpha, "is not one number.")
+            found[module] = down.shape[0], float(alpha.read_floats()[0])
+        elif not adapter.config.values:
+            found[module] = down.shape[0], down.shape[0]
+    return found
+
+
+def _refuse_variants(config: Settings) -> None:
     remedy = "merge it with PEFT's merge_and_unload, and quantize the result"
     if config.get("peft_type", "LORA") != "LORA":
         raise config.error(f"peft_type is {shown(config.get('peft_type'))}, not LORA; {remedy}")

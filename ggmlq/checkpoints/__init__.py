@@ -1,1 +1,1 @@
-"""Opening a model of any kind."""
+"""Converting a Hugging Face checkpoint to a runtime's model. `opening.py` is the way in."""

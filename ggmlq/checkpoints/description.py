@@ -1,8 +1,6 @@
-"""The YAML at the top of a model card, as far as it holds texts and lists of texts.
+"""The general.* keys, by which a converted model says what it is.
 
-The sampling defaults in generation_config.json, which llama.cpp's programs start from.
-
-Making a converted model say what it is, from its card, its name and its sampling defaults.
+They come from its model card, its name, and the sampling defaults in generation_config.json.
 """
 
 import json
@@ -41,12 +39,85 @@ _FENCED = re.compile(r"\s*(---[ \t]*\n.*?)^(?:---|\.\.\.)[ \t]*$", re.S | re.M)
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
+# What generation_config.json calls a sampling key, if not as GGUF does. The first name wins.
+_NAMES_IN_CONFIG = {
+    "temp": ("temperature",),
+    "penalty_repeat": ("penalty_repeat", "repetition_penalty"),
+}
+# What GGUF has no key for, and the value at which each does nothing.
+_NOT_HELD = {
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "min_new_tokens": 0,
+}
+CARD = "README.md"
+_TEXT_ONLY = "ggmlq.text_only"
+_MULTIMODAL_TAG = re.compile(
+    r"(?<![a-z])(images?|vision|visual|video|audio|speech|voice|multi-?modal|omni|vlm?|vqa|ocr|asr"
+    r"|any-to-any)(?![a-z])",
+    re.I,
+)
+# A key under `general.`, and what cards call it.
+_CARD_TEXTS = {
+    "author": ("author", "model_author", "model_creator"),
+    "organization": ("organization", "model_organization"),
+    "description": ("description", "model_description"),
+    "license": ("license",),
+    "license.name": ("license_name",),
+    "license.link": ("license_link",),
+}
+
+
+def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> LazyModel:
+    """Add the general.* keys to a model that will be written as GGUF."""
+    if model.container is not Container.GGUF:
+        return model
+    folder, config = checkpoint.folder, checkpoint.config
+    file = None if is_folder(model.path) else split_location(model.path)[1]
+    # What lies beside a lone file may be about anything.
+    own_folder = folder if file is None or config.values else None
+    card = Card(own_folder)
+    name = _name(card, own_folder, config, file)
+    if not name and model.architecture != "unknown":
+        name = str(config.get("model_type", model.architecture))
+    found = keys.text_values({keys.TYPE: "model"})
+    found |= name_keys(name, model.size, counted_size_label(model))
+    found |= card_keys(card)
+    if own_folder:
+        try:
+            found |= _sampling_keys(own_folder)
+        except GgmlqError as refusal:  # the model can still be inspected
+            model = replace(model, refusal=model.refusal or refusal)
+    if model.setting(_TEXT_ONLY):
+        if tags := _text_tags(keys.texts_in(found, keys.TAGS)):
+            found[keys.TAGS] = Value.array(Kind.STRING, tags)
+        else:
+            found.pop(keys.TAGS, None)
+    metadata = {"general.architecture": model.metadata["general.architecture"]} | found
+    metadata |= model.metadata  # a mapping's own keys win
+    if name and model.setting(keys.NAME) in (None, PHI3):  # which Phi-3's tokenizer leaves there
+        title = name_for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
+        metadata[keys.NAME] = Value.of(Kind.STRING, title)
+    return with_merged_adapters(replace(model, metadata=metadata), adapters)
+
+
 class UnreadableError(ValueError):
-    """It is not YAML, or is more than texts and lists of them."""
+    """The front matter is not YAML, or a value is neither a text nor a list of texts."""
 
 
 class FrontMatter:
-    """Nothing becomes a number or a boolean: `no` is Norwegian, and `1.10` a version."""
+    """The YAML at the top of a model card, as far as it holds texts and lists of texts.
+
+    Nothing becomes a number or a boolean: `no` is Norwegian, and `1.10` a version.
+    """
 
     def __init__(self, card: str) -> None:
         fenced = _FENCED.match(card)
@@ -81,50 +152,30 @@ def _parsed(text: str) -> dict[str, object]:
     return values
 
 
-# The others have the same name in both. Of two names, the first wins.
-_NAMES_IN_CONFIG = {
-    "temp": ("temperature",),
-    "penalty_repeat": ("penalty_repeat", "repetition_penalty"),
-}
-# What GGUF has no key for, and the value at which each does nothing.
-_NOT_HELD = {
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "min_new_tokens": 0,
-}
-
-
 def generation_settings(folder: Folder) -> Settings:
-    """A damaged file is refused, since it may name stop tokens."""
+    """Read generation_config.json. A damaged one is refused, since it may name stop tokens."""
     try:
         return folder.settings("generation_config.json")
     except BadValueError as error:
         raise BadValueError(f"{error} Correct it, or download it again.") from None
 
 
-def sampling_keys(folder: Folder) -> dict[str, Value]:
+def _sampling_keys(folder: Folder) -> dict[str, Value]:
+    """Return the sampling defaults that llama.cpp's programs start from."""
     config = generation_settings(folder)
-    keys = {}
+    found = {}
     for key, kind in SAMPLING_KINDS.items():
         given = [name for name in _NAMES_IN_CONFIG.get(key, (key,)) if config.get(name) is not None]
         if given:
-            keys[SAMPLING + key] = _value(config, given[0], kind)
+            found[SAMPLING + key] = _sampling_value(config, given[0], kind)
     lost = [name for name, idle in _NOT_HELD.items() if config.get(name, idle) != idle]
     if lost:
         settings = ", ".join(f"{name} = {shown(config.get(name))}" for name in lost)
         warn(f"{printable(config.origin)}: GGUF cannot hold {settings}; set that in the runtime.")
-    return keys
+    return found
 
 
-def _value(config: Settings, name: str, kind: Kind) -> Value:
+def _sampling_value(config: Settings, name: str, kind: Kind) -> Value:
     given = config.get(name)
     if kind is Kind.STRING and isinstance(given, str) and given.isprintable():
         return Value.of(kind, given)
@@ -137,33 +188,13 @@ def _value(config: Settings, name: str, kind: Kind) -> Value:
     )
 
 
-CARD = "README.md"
-_TEXT_ONLY = "ggmlq.text_only"
-_MULTIMODAL_TAG = re.compile(
-    r"(?<![a-z])(images?|vision|visual|video|audio|speech|voice|multi-?modal|omni|vlm?|vqa|ocr|asr"
-    r"|any-to-any)(?![a-z])",
-    re.I,
-)
-
-# A key under `general.`, and what cards call it.
-_CARD_TEXTS = {
-    "author": ("author", "model_author", "model_creator"),
-    "organization": ("organization", "model_organization"),
-    "description": ("description", "model_description"),
-    "license": ("license",),
-    "license.name": ("license_name",),
-    "license.link": ("license_link",),
-}
-
-
 class Card:
-    """What cannot be read counts as absent, with a warning, since the model runs without it."""
+    """A folder's model card. What cannot be read is left out with a warning."""
 
     def __init__(self, folder: Folder | None) -> None:
         self._front, self.exists = FrontMatter(""), bool(folder and folder.find(CARD))
-        self.near: list[str] = []  # the folders that a relative path in it may start from
-        if folder and not repository_of(folder.path):
-            self.near = [os.curdir, folder.path, os.path.join(folder.path, os.pardir)]
+        # A relative path in the card may start from here.
+        self.local_folder = folder.path if folder and not repository_of(folder.path) else None
         self._origin = printable(os.path.join(folder.path, CARD)) if folder else ""
         try:
             if folder and self.exists:
@@ -174,7 +205,7 @@ class Card:
             self._warn(f"The model card is left out: {printable(error)}")
 
     def texts(self, *names: str) -> list[str]:
-        """Of all these keys, without repeats."""
+        """Return the texts under all these keys, without repeats."""
         found = []
         for name in names:
             try:
@@ -184,7 +215,7 @@ class Card:
         return list(dict.fromkeys(found))
 
     def first(self, *names: str) -> str:
-        """Of the first of these keys that is set. A list, as of two licences, is joined."""
+        """Return the text under the first key that is set. A list, as of licences, is joined."""
         return next((",".join(texts) for name in names if (texts := self.texts(name))), "")
 
     def _warn(self, problem: str) -> None:
@@ -192,44 +223,13 @@ class Card:
 
 
 def _card_text(folder: Folder) -> str:
-    """A stray byte in the prose below must not cost the front matter."""
+    """Decode the card leniently, since a stray byte in its prose must not cost the YAML."""
     with closing(folder.open(CARD)) as file:
         data = file.head(MAX_TEXT_BYTES)
         if data.startswith(b"version https://git-lfs"):
             refuse_impostors(file)
     text = data.decode(json.detect_encoding(data), "replace")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> LazyModel:
-    if model.container is not Container.GGUF:
-        return model
-    folder, config = checkpoint.folder, checkpoint.config
-    file = None if is_folder(model.path) else split_location(model.path)[1]
-    # What lies beside a lone file may be about anything.
-    own_folder = folder if file is None or config.values else None
-    card = Card(own_folder)
-    name = _name(card, own_folder, config, file)
-    if not name and model.architecture != "unknown":
-        name = str(config.get("model_type", model.architecture))
-    found = keys.text_values({keys.TYPE: "model"})
-    found |= name_keys(name, model.size, counted_size_label(model))
-    found |= card_keys(card)
-    if own_folder:
-        try:
-            found |= sampling_keys(own_folder)
-        except GgmlqError as refusal:  # the model can still be inspected
-            model = replace(model, refusal=model.refusal or refusal)
-    if model.setting(_TEXT_ONLY) and (tags := _text_tags(keys.texts_in(found, keys.TAGS))):
-        found[keys.TAGS] = Value.array(Kind.STRING, tags)
-    elif model.setting(_TEXT_ONLY):
-        found.pop(keys.TAGS, None)
-    metadata = {"general.architecture": model.metadata["general.architecture"]} | found
-    metadata |= model.metadata  # a mapping's own keys win
-    if name and model.setting(keys.NAME) in (None, PHI3):  # which Phi-3's tokenizer leaves there
-        title = name_for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
-        metadata[keys.NAME] = Value.of(Kind.STRING, title)
-    return with_merged_adapters(replace(model, metadata=metadata), adapters)
 
 
 def _text_tags(tags: list[str]) -> list[str]:
@@ -239,7 +239,7 @@ def _text_tags(tags: list[str]) -> list[str]:
 
 
 def _name(card: Card, folder: Folder | None, config: Settings, file: str | None) -> str:
-    """config.json comes last, because a fine-tune's names the model that it started from."""
+    """Choose the model's name. config.json comes last, since a fine-tune's names its base."""
     stated = last_name(card.first("model_name", "name"))
     if is_telling(stated, published=True):  # trainers put their output folder there
         return stated
@@ -251,7 +251,7 @@ def _name(card: Card, folder: Folder | None, config: Settings, file: str | None)
 
 
 def name_keys(name: str, weights: int, size_label: str) -> dict[str, Value]:
-    """`size_label` is for a name that has none."""
+    """Return the name and its parts as keys. `size_label` is used if the name has none."""
     parts = parts_of(name, weights)
     parts = parts._replace(size_label=parts.size_label or size_label)
     texts = {"name": name if " " in name else as_title(name)} | parts._asdict()
@@ -266,9 +266,11 @@ def card_keys(card: Card) -> dict[str, Value]:
         (keys.BASE_MODEL, card.texts("base_model", "base_models"), ""),
         (keys.DATASET, card.texts("datasets", "dataset"), "datasets/"),
     ):
-        found |= keys.numbered_keys(prefix, [reference_to(x, section, card.near) for x in mentions])
+        found |= keys.numbered_keys(
+            prefix, [reference_to(x, section, card.local_folder) for x in mentions]
+        )
     lists = {
-        keys.TAGS: public_tags(card.texts("tags", "pipeline_tag"), card.near),
+        keys.TAGS: public_tags(card.texts("tags", "pipeline_tag"), card.local_folder),
         "general.languages": card.texts("languages", "language"),
     }
     found |= {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}
@@ -276,7 +278,7 @@ def card_keys(card: Card) -> dict[str, Value]:
 
 
 def with_merged_adapters(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel:
-    """They follow any that an earlier conversion merged."""
+    """Record the adapters' names and scales, after any that an earlier conversion merged."""
     if not adapters:
         return model
     names = keys.texts_in(model.metadata, keys.MERGED_NAMES)

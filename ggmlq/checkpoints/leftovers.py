@@ -29,6 +29,7 @@ def renamed(tensors: Sequence[LazyTensor], names: Iterable[str]) -> list[LazyTen
 
 
 def without_wrappers(tensors: list[LazyTensor]) -> list[LazyTensor]:
+    """Take out of the names what training frameworks put there, unless two would clash."""
     names = [_INNER_WRAPPERS.sub("", tensor.name) for tensor in tensors]
     for _ in range(_MOST_PREFIXES):
         for prefix in _OUTER_WRAPPERS:
@@ -38,7 +39,7 @@ def without_wrappers(tensors: list[LazyTensor]) -> list[LazyTensor]:
 
 
 def without_value_head(tensors: list[LazyTensor]) -> list[LazyTensor]:
-    """TRL saves one beside the model that it trains by reinforcement."""
+    """Drop the value head that TRL saves beside a model that it trains by reinforcement."""
     kept = [tensor for tensor in tensors if not tensor.name.startswith("v_head.summary.")]
     if len(kept) < len(tensors):
         note("The value head, v_head, served only in training and is left out.")
@@ -46,7 +47,7 @@ def without_value_head(tensors: list[LazyTensor]) -> list[LazyTensor]:
 
 
 def without_averages(tensors: list[LazyTensor]) -> list[LazyTensor]:
-    """Stable Diffusion's training keeps a moving average of each weight, which no loader reads."""
+    """Drop the moving averages that Stable Diffusion's training keeps, which no loader reads."""
     kept = [tensor for tensor in tensors if not tensor.name.startswith("model_ema.")]
     if 0 < len(kept) < len(tensors):
         note("The copies under model_ema served only in training and are left out.")
@@ -54,7 +55,7 @@ def without_averages(tensors: list[LazyTensor]) -> list[LazyTensor]:
 
 
 def _attempt(place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTensor]) -> Result:
-    """What a failed attempt remarked on is forgotten."""
+    """Call `place`, and keep its warnings and notices only if it succeeds."""
     with collecting() as remarks:
         result = place(tensors)
     current = current_remarks()
@@ -67,7 +68,10 @@ def _attempt(place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTens
 def under_any_prefix(
     place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTensor]
 ) -> Result:
-    """A script's own module may hold the model under any name, so try without what all share."""
+    """Call `place`, and if that fails, again without each prefix that all the names share.
+
+    A script's own module may hold the model under any name.
+    """
     try:
         return _attempt(place, tensors)
     except GgmlqError:
@@ -88,7 +92,7 @@ def under_any_prefix(
 
 
 def unmerged_lora(path: str, tensors: Sequence[LazyTensor]) -> GgmlqError | None:
-    """The refusal, if a weight has LoRA factors beside it."""
+    """Return the refusal for a model in which a weight has LoRA factors beside it."""
     names = {tensor.name for tensor in tensors}
     for tensor in tensors:
         factor = LORA_FACTOR.fullmatch(tensor.name)

@@ -40,6 +40,8 @@ def _placements_of(name: str, rules: Iterable[TensorRule]) -> list[Placement]:
 
 
 class Mapper:
+    """A mapping together with the config that its formulas and flags refer to."""
+
     def __init__(self, mapping: TensorMapping, config: Settings, origin: str) -> None:
         self.mapping, self.config, self._origin = mapping, config, origin
         self._rules = [r for r in mapping.rules if r.when is None or config.flag(r.when)]
@@ -47,13 +49,16 @@ class Mapper:
     def _error(self, name: str, problem: str) -> BadValueError:
         return BadValueError(f"{printable(self._origin)}: tensor {quoted(name)} {problem}")
 
+    def full_name(self, name: str) -> str | None:
+        """Return the name that a rule knows, with the optional prefix if it takes that."""
+        spellings = (name, self.mapping.optional_prefix + name)
+        return next((each for each in spellings if _placements_of(each, self._rules)), None)
+
     def by_full_name(self, tensors: Iterable[LazyTensor]) -> Tensors:
-        """Named as in the model's class, with both names of tensors that are tied."""
+        """Name the tensors as the model's class does. One that is tied gets both its names."""
         named: Tensors = {}
         for tensor in sorted(tensors, key=lambda tensor: tensor.name):
-            name, longer = tensor.name, self.mapping.optional_prefix + tensor.name
-            if not _placements_of(name, self._rules) and _placements_of(longer, self._rules):
-                name = longer
+            name = self.full_name(tensor.name) or tensor.name
             if name in named:
                 raise self._error(name, "is stored twice, with and without its prefix.")
             named[name] = replace(tensor, name=name)
@@ -64,6 +69,7 @@ class Mapper:
         return named
 
     def ties(self) -> dict[str, str]:
+        """Return, for each tied output, the name of the embedding that it is tied to."""
         tied = self.config.flag("tie_word_embeddings")
         return {rule.sources[0]: rule.tied_to for rule in self._rules if tied and rule.tied_to}
 
@@ -71,6 +77,7 @@ class Mapper:
         return any(found.rule.transpose for found in _placements_of(name, self._rules))
 
     def place(self, tensors: Tensors) -> list[LazyTensor]:
+        """Make all the converted tensors, and refuse a checkpoint that has too few or too many."""
         placements = list(dict.fromkeys(p for name in tensors for p in self.claims(name)))
         self._check_complete(placements, tensors)
         placed: Tensors = {}
@@ -88,6 +95,7 @@ class Mapper:
         return list(placed.values())
 
     def is_shared(self, placement: Placement, tensors: Tensors) -> bool:
+        """Say whether the target is left out because it equals the tensor that it is tied to."""
         name = placement.sources[0]
         twin = self.ties().get(name)
         if twin is None or twin not in tensors:
@@ -97,10 +105,8 @@ class Mapper:
         warn(f"{quoted(name)} differs from {quoted(twin)}, so they are no longer tied.")
         return False
 
-    def has_rule_for(self, name: str) -> bool:
-        return bool(_placements_of(name, self._rules))
-
     def claims(self, name: str) -> list[Placement]:
+        """Return the placements that use this checkpoint tensor, and refuse it if none does."""
         matches, title = _placements_of(name, self._rules), printable(self.mapping.origin)
         found = [p for p in matches if self._exists(p.rule, p.captures.layer)]
         if matches and not found:
@@ -150,6 +156,7 @@ class Mapper:
             )
 
     def build(self, placement: Placement, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
+        """Make one converted tensor from its sources."""
         rule, config = placement.rule, self.config
         parts = [tensors[name] for name in placement.sources]
         for part in parts:
@@ -182,7 +189,7 @@ class Mapper:
         return replace(tensor, checkpoint_names=placement.sources)
 
     def unbuild(self, placement: Placement, tensor: LazyTensor) -> Tensors:
-        """The inverse of `build`, for the built-in tables. Rows that were cut off become zeros."""
+        """Undo `build`, for the built-in tables. Rows that were cut off become zeros."""
         rule, config, count = placement.rule, self.config, len(placement.sources)
         ranks = (2,) if rule.transpose or rule.rows else (1, 2, len(rule.shape or ()))
         if len(tensor.shape) not in ranks or not tensor.size or tensor.shape[0] % count:
@@ -211,7 +218,7 @@ class Mapper:
         return heads
 
     def _shaped(self, tensor: LazyTensor, placement: Placement) -> LazyTensor:
-        """A vector may become a column; nothing else is reshaped."""
+        """Check the shape that the rule expects. Only a vector may change, into a column."""
         formulas = placement.rule.shape
         if formulas is None:
             return tensor

@@ -25,6 +25,8 @@ _MAX_STARS = 2  # matching takes the name's length to this power
 
 @dataclass(frozen=True)
 class Captures:
+    """What a pattern's wildcards matched in a name."""
+
     layer: int | None = None
     stars: tuple[str, ...] = ()
 
@@ -53,7 +55,7 @@ def captures_of(pattern: str, name: str) -> Captures | None:
 
 @dataclass(frozen=True, eq=False)
 class TensorRule:
-    """The operations apply in the order of these fields."""
+    """One row of a mapping. Its operations apply in the order of these fields."""
 
     sources: tuple[str, ...]  # several are stacked
     targets: tuple[str, ...]  # none drops the tensor
@@ -84,9 +86,11 @@ class TensorMapping:
     rules: Sequence[TensorRule]
 
     def configured(self, config: Settings, **changes: Any) -> Settings:
+        """Return the config with this mapping's defaults, and with `changes`."""
         return Settings({**config.values, **changes}, config.origin, self.defaults, config.path)
 
     def check(self, config: Settings) -> None:
+        """Refuse a config that has another value than the mapping requires."""
         for key, allowed in self.requires.items():
             if config.get(key) is not None and config.get(key) not in allowed:
                 raise config.error(
@@ -95,6 +99,8 @@ class TensorMapping:
                 )
 
     def values(self, config: Settings) -> dict[str, Value]:
+        """Compute the metadata, under keys that lack the architecture's prefix."""
+
         def value(kind: Kind, given: Any) -> Any:
             if kind is Kind.U32:
                 return config.count(given, least=0 if given == 0 else 1)
@@ -198,7 +204,7 @@ def _metadata(table: Settings, prefix: str = "") -> Iterable[tuple[str, tuple[Ki
 
 
 def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
-    """A row with `bias` stands for two rules."""
+    """Read one row of `tensors`, which stands for two rules if it has `bias`."""
     drop, sources = row.flag("drop"), row.strings("from")
     targets = row.strings("to", [] if drop else None)
     if drop == bool(targets) or not sources or "" in (*sources, *targets):
@@ -252,6 +258,7 @@ def _rules(row: Settings, layers: Formula | None) -> list[TensorRule]:
 
 @cache
 def mapping_of(family: Family) -> TensorMapping | None:
+    """Parse a family's built-in table, if it has one."""
     if family.table is None:
         return None
     document = {"version": VERSION, "architecture": family.architecture, **family.table}

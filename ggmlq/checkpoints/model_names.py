@@ -1,8 +1,7 @@
-"""What a model is called, going by where it came from. No more of a path than its last name."""
+"""What a model is called, going by where it came from. Only a path's last name is ever used."""
 
 import os
 import re
-from collections.abc import Sequence
 
 from ..files.hub import HUB, parse_address
 from ..model.local_paths import is_repository
@@ -20,7 +19,7 @@ _IN_HUB_CACHE = re.compile(r"[/\\]models--([^/\\]+)[/\\]snapshots[/\\][^/\\]+(?:
 
 
 def _hub_place(path: str) -> tuple[str, str] | None:
-    """The repository, and the path within it."""
+    """Return the repository and the path within it, for an address or a path in the cache."""
     if path.startswith(HUB):
         return parse_address(path)[:2]
     for spelling in (os.path.abspath(path), os.path.realpath(path)):  # files there link to blobs
@@ -30,13 +29,13 @@ def _hub_place(path: str) -> tuple[str, str] | None:
 
 
 def repository_of(path: str) -> str | None:
-    """`owner/name`, for an address on the Hub or a path in its cache."""
+    """Return `owner/name` for an address on the Hub or a path in its cache."""
     place = _hub_place(path)
     return place[0] if place and REPOSITORY.fullmatch(place[0]) else None
 
 
 def folder_name(path: str) -> str:
-    """The same for an address, its folder in the Hub's cache, and a clone of it."""
+    """Return a name that is the same for an address, its folder in the cache, and a clone."""
     place = _hub_place(path)
     name = last_name(place[1] or place[0]) if place else last_name(os.path.realpath(path))
     return as_text(name)
@@ -48,24 +47,24 @@ def as_text(name: str) -> str:
 
 
 def is_telling(name: str, *, published: bool = False) -> bool:
-    """People keep a model under a hash, `checkpoint-500` or a plain word without meaning its name.
+    """Say whether a name is the model's, and not a hash, `checkpoint-500` or a plain word.
 
-    One that is published, and so has a card, may well be called by one word.
+    A model that is published, and so has a card, may well be called by one word.
     """
     if not name or is_hash(name) or is_working_name(name):
         return False
     return published or not re.fullmatch("[a-z]+", name)
 
 
-def reference_to(mention: str, section: str = "", near: Sequence[str] = ()) -> dict[str, str]:
-    """The fields for a base model or a dataset that is given by its id, its URL or a local path.
+def reference_to(mention: str, section: str = "", folder: str | None = None) -> dict[str, str]:
+    """Return the fields for a base model or a dataset, given its id, its URL or a local path.
 
-    `near` has the folders that a relative path may start from.
+    `folder` is that of the model whose card mentions it.
     """
     pages = HUB_PAGES + section
     repository = mention.removeprefix(pages).rstrip("/")
     is_page = mention.startswith(pages) and REPOSITORY.fullmatch(repository)
-    if is_page or is_repository(mention, near):
+    if is_page or is_repository(mention, folder):
         owner, name = repository.split("/")
         return {
             "name": as_title(name),

@@ -1,7 +1,4 @@
-"""Finding a checkpoint's weights: one file, or shards and their index; safetensors or torch's.
-
-A checkpoint's tensors as they are stored, for showing one that cannot be opened as a model.
-"""
+"""Finding a checkpoint's weights: one file, or shards and their index; safetensors or torch's."""
 
 import os
 import posixpath
@@ -39,7 +36,7 @@ class Weights(NamedTuple):
 
 
 def read_file(file: InputFile) -> Weights:
-    """By its bytes, whatever its name."""
+    """Read the header of a file of weights, whose format is told by its bytes."""
     if starts_like_safetensors(file):
         return Weights("safetensors", *read_header(file))
     if not starts_like_torch(file):
@@ -73,7 +70,7 @@ def _only_name(folder: Folder, names: list[str], endings: tuple[str, ...]) -> st
 
 
 def weights_name(folder: Folder) -> str:
-    """The name of the one file, or of the index. Safetensors wins where there are both."""
+    """Return the name of the one file, or of the index. Safetensors wins where there are both."""
     if usual := _usual_name(folder, _USUAL_SAFETENSORS):
         return usual
     names = [name for name in folder.names() if "/" not in name and not _NOT_THE_MODEL.match(name)]
@@ -110,7 +107,7 @@ def is_usual_name(name: str) -> bool:
 
 
 def index_of(folder: Folder, name: str) -> str | None:
-    """The index that lists this file as one of its shards."""
+    """Return the name of the index that lists this file as one of its shards."""
     ending = os.path.splitext(name)[1] + INDEX_ENDING
     for index in (x for x in folder.names() if x.endswith(ending) and "/" not in x):
         if name in folder.settings(index).section("weight_map").values.values():
@@ -119,7 +116,7 @@ def index_of(folder: Folder, name: str) -> str | None:
 
 
 def part_of_a_model(folder: Folder, name: str) -> GgmlqError | None:
-    """The refusal, if a file that no index lists is only a part by its name."""
+    """Return the refusal for a file that no index lists, if its name says it is only a part."""
     where = printable(os.path.join(folder.path, name))
     if _SHARD_NAME.fullmatch(name):
         return MissingPathError(
@@ -135,7 +132,7 @@ def part_of_a_model(folder: Folder, name: str) -> GgmlqError | None:
 
 
 def names_weights(folder: Folder) -> bool:
-    """Whether any file is named like a model's weights, usable or not. None is fetched."""
+    """Say whether any file is named like a model's weights, usable or not. None is fetched."""
     names = (name for name in folder.names() if "/" not in name and not _NOT_THE_MODEL.match(name))
     return any(name.endswith((".safetensors", *_PICKLE_ENDINGS)) for name in names)
 

@@ -1,6 +1,6 @@
-"""The values of config.json that go with a model's tensors, after layers or units were removed.
+"""The config.json that goes with a safetensors destination, after layers or units were removed.
 
-The config.json that goes with a safetensors destination: written if possible, or else said.
+It is written where that is possible. Otherwise a notice says what it must hold.
 """
 
 import json
@@ -8,10 +8,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..adapters.into_gguf import config_in_metadata
-from ..checkpoints.backwards import CheckpointOrigin
-from ..checkpoints.mapping import TensorMapping, mapping_of
-from ..checkpoints.registry import family_of
+from ..checkpoints.backwards import CheckpointOrigin, mapping_behind
+from ..checkpoints.mapping import TensorMapping
 from ..errors import BadValueError, GgmlqError, printable
 from ..files.output_file import FileLayout
 from ..inputs import parse_json, read_text
@@ -22,7 +20,7 @@ from ..qtype import QType
 from ..remarks import note
 from ..runtimes.layers import KeepLayers
 from ..runtimes.tags import OUTPUT
-from ..settings import Settings, shown
+from ..settings import shown
 
 _LAYERS, _HEADS, _HEAD_SIZE = "block_count", "attention.head_count", "attention.key_length"
 _SIZE_KEYS = (
@@ -37,17 +35,53 @@ _LAYER_COUNTS = {
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
 
 
-def config_of(model: LazyModel, mapping: TensorMapping) -> Settings:
-    """What the mapping needs to run backwards."""
-    stated = config_in_metadata(model, mapping, tied=False)
-    if not isinstance(model.origin, CheckpointOrigin):
-        return stated
-    values = {key: value for key, value in stated.values.items() if type(value) in (int, float)}
-    return model.origin.config.changed(**values)
+_LOADED_BY_TRANSFORMERS = "model.safetensors"
+_DTYPES = {QType.F32: "float32", QType.F16: "float16", QType.BF16: "bfloat16"}
+_CHECK_HEADS = ("llama", "gemma2", "gemma3_text")
+_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "use_cache")
 
 
-def sizes_of(model: LazyModel, mapping: TensorMapping) -> dict[str, int]:
-    """By the keys of config.json."""
+def config_layouts(path: str, inputs: Inputs, qtype: QType) -> list[FileLayout]:
+    """Lay out config.json for weights that must be loaded as `qtype`, unless one exists."""
+    model, origin = inputs.model, inputs.model.origin
+    folder, name = os.path.split(path)
+    layout = FileLayout(os.path.join(folder, "config.json"))
+    meets_config = name == _LOADED_BY_TRANSFORMERS and os.path.lexists(layout.path)
+    if not isinstance(origin, CheckpointOrigin):
+        mapping = mapping_behind(model)
+        if sizes := mapping and _sizes_of(model, mapping):
+            note(f"Take config.json from the model's checkpoint. It must have {_listed(sizes)}.")
+            if meets_config:
+                present = _present(layout.path)
+                present |= present.get("text_config") or {}
+                stated = {key: size for key, size in sizes.items() if present.get(key) is not None}
+                _refuse_differences(layout.path, present, stated)
+        return []
+    layers = next((e.layers for e in inputs.spec.edits if isinstance(e, KeepLayers)), None)
+    changes = _changed_settings(inputs.source, model, origin, layers)
+    if others := _other_changes(inputs.source, model, changes):
+        raise BadValueError(
+            f"{printable(model.path)}: {printable(', '.join(others))} would change, and ggmlq "
+            "cannot say that in config.json. Write a GGUF file, or keep other layers."
+        )
+    _refuse_odd_heads(model.path, origin, changes)
+    config = _changed(origin.config_file.values, changes, _DTYPES[qtype])
+    if changes:
+        note(f"These values of config.json change: {_listed(changes)}.")
+    if name != _LOADED_BY_TRANSFORMERS or not origin.config_file.values:
+        return []
+    if meets_config:
+        _refuse_differences(
+            layout.path, _present(layout.path), {"quantization_config": None} | config
+        )
+        return []
+    layout.add_bytes(json.dumps(config, indent=2).encode() + b"\n")
+    note("config.json is written too. For a whole checkpoint, add the tokenizer's files.")
+    return [layout]
+
+
+def _sizes_of(model: LazyModel, mapping: TensorMapping) -> dict[str, int]:
+    """Return the model's sizes under their keys in config.json."""
     sizes = {}
     for key in _SIZE_KEYS:
         name, size = mapping.metadata.get(key, (None, None))[1], model.count_setting(key)
@@ -59,11 +93,11 @@ def sizes_of(model: LazyModel, mapping: TensorMapping) -> dict[str, int]:
     return sizes
 
 
-def changed_settings(
+def _changed_settings(
     source: LazyModel, model: LazyModel, origin: CheckpointOrigin, layers: tuple[int, ...] | None
 ) -> dict[str, Any]:
-    """`layers` are those that were kept, if any were not."""
-    before, after = sizes_of(source, origin.mapping), sizes_of(model, origin.mapping)
+    """Return the values of config.json that change. `layers` are those kept, if any were not."""
+    before, after = _sizes_of(source, origin.mapping), _sizes_of(model, origin.mapping)
     changes: dict[str, Any] = {key: size for key, size in after.items() if size != before.get(key)}
     if model.count_setting(_HEADS) != source.count_setting(_HEADS):
         changes["head_dim"] = model.count_setting(_HEAD_SIZE)  # which would follow from them
@@ -83,8 +117,8 @@ def changed_settings(
     return changes
 
 
-def other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any]) -> list[str]:
-    """Metadata that changed, and for which no key of config.json is known."""
+def _other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any]) -> list[str]:
+    """Return the metadata keys that changed, and for which no key of config.json is known."""
     prefix = f"{model.architecture}."
     known = {*_SIZE_KEYS, "attention.recurrent_layers", "nextn_predict_layers"}
     known |= {key for name, key in _LAYER_COUNTS.items() if name in changes}
@@ -100,51 +134,6 @@ def other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any]) 
         and key.removeprefix(prefix) not in known
         and value != source.metadata.get(key)
     ]
-
-
-_LOADED_BY_TRANSFORMERS = "model.safetensors"
-_DTYPES = {QType.F32: "float32", QType.F16: "float16", QType.BF16: "bfloat16"}
-_CHECK_HEADS = ("llama", "gemma2", "gemma3_text")
-_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "use_cache")
-
-
-def config_layouts(path: str, inputs: Inputs, qtype: QType) -> list[FileLayout]:
-    """A config.json that exists is never replaced. The weights must be loaded as `qtype`."""
-    model, origin = inputs.model, inputs.model.origin
-    folder, name = os.path.split(path)
-    layout = FileLayout(os.path.join(folder, "config.json"))
-    meets_config = name == _LOADED_BY_TRANSFORMERS and os.path.lexists(layout.path)
-    if not isinstance(origin, CheckpointOrigin):
-        mapping = None if model.bare else mapping_of(family_of(model))
-        if sizes := mapping and sizes_of(model, mapping):
-            note(f"Take config.json from the model's checkpoint. It must have {_listed(sizes)}.")
-            if meets_config:
-                present = _present(layout.path)
-                present |= present.get("text_config") or {}
-                stated = {key: size for key, size in sizes.items() if present.get(key) is not None}
-                _refuse_differences(layout.path, present, stated)
-        return []
-    layers = next((e.layers for e in inputs.spec.edits if isinstance(e, KeepLayers)), None)
-    changes = changed_settings(inputs.source, model, origin, layers)
-    if others := other_changes(inputs.source, model, changes):
-        raise BadValueError(
-            f"{printable(model.path)}: {printable(', '.join(others))} would change, and ggmlq "
-            "cannot say that in config.json. Write a GGUF file, or keep other layers."
-        )
-    _refuse_odd_heads(model.path, origin, changes)
-    config = _changed(origin.config_file.values, changes, _DTYPES[qtype])
-    if changes:
-        note(f"These values of config.json change: {_listed(changes)}.")
-    if name != _LOADED_BY_TRANSFORMERS or not origin.config_file.values:
-        return []
-    if meets_config:
-        _refuse_differences(
-            layout.path, _present(layout.path), {"quantization_config": None} | config
-        )
-        return []
-    layout.add_bytes(json.dumps(config, indent=2).encode() + b"\n")
-    note("config.json is written too. For a whole checkpoint, add the tokenizer's files.")
-    return [layout]
 
 
 def _listed(values: Mapping[str, Any]) -> str:

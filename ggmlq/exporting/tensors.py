@@ -1,13 +1,19 @@
-"""A model's tensors under the checkpoint's own names, by running its mapping backwards."""
+"""A model's tensors under the names and in the forms that a checkpoint stores them in."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-from ..checkpoints.backwards import CheckpointOrigin, placement_of
-from ..checkpoints.mapper import Mapper, Placement
-from ..checkpoints.mapping import TensorMapping, mapping_of
+from ..checkpoints.backwards import (
+    CheckpointOrigin,
+    Unmapped,
+    backward_mapper,
+    mapping_behind,
+    placement_of,
+    unmapped,
+)
+from ..checkpoints.mapper import Mapper
+from ..checkpoints.mapping import TensorMapping
 from ..checkpoints.registry import family_of
 from ..errors import BadValueError, printable, quoted
 from ..model import views
@@ -15,35 +21,31 @@ from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor, Role, Tensors
 from ..remarks import note
 from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES
-from .config import config_of
 
 _ONE_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
 _FROM_THE_CONFIG = "rope_"  # tables of frequencies, which no checkpoint stores
 _IN_OWN_FOLDERS = "dense_"  # the modules that sentence-transformers adds to a checkpoint
 
 
-class Exported(NamedTuple):
-    tensor: LazyTensor
-    sources: tuple[int, ...]  # the indices of the model's tensors that it is made from
+Exported = Unmapped
 
 
-def exported_tensors(model: LazyModel) -> list[Exported]:
+def exported_tensors(model: LazyModel) -> list[Unmapped]:
     origin = model.origin if isinstance(model.origin, CheckpointOrigin) else None
-    mapping = origin.mapping if origin else None if model.bare else mapping_of(family_of(model))
+    mapping = mapping_behind(model)
     if mapping is None:
         is_renamed = model.blocks or model.architecture in LLAMA_CPP_ARCHITECTURES
         if model.container is Container.LEGACY or (is_renamed and not model.bare):
             kind = quoted(model.architecture or model.format)
             raise _refusal(model, f"no checkpoint's names are known for {kind}")
-        exported = [Exported(tensor, (index,)) for index, tensor in enumerate(model.tensors)]
+        exported = [Unmapped(tensor, (index,)) for index, tensor in enumerate(model.tensors)]
     elif family_of(model).experts_alternate:
         raise _refusal(model, "ggmlq does not pack its experts again as its checkpoints do")
     else:
-        mapper = Mapper(mapping, config_of(model, mapping), model.path)
-        unbuilt = _unbuilt(model, mapper, origin)
-        exported = list(
-            _as_stored(unbuilt, mapper, origin) if origin else _as_usual(unbuilt, model)
-        )
+        _check_reversible(model, mapping, origin)
+        mapper = backward_mapper(model, mapping)
+        parts = unmapped(model.tensors, mapper)
+        exported = list(_as_stored(parts, mapper, origin) if origin else _as_usual(parts, model))
     names = set()
     for tensor, _ in exported:
         if tensor.name in names or tensor.name == "__metadata__":
@@ -59,52 +61,28 @@ def _refusal(model: LazyModel, reason: str) -> BadValueError:
     )
 
 
-def _unbuilt(
-    model: LazyModel, mapper: Mapper, origin: CheckpointOrigin | None
-) -> dict[str, Exported]:
-    """Named as in the model's class. `former_name` is that name before layers were renumbered."""
-    parts: dict[str, Exported] = {}
-    seen: set[Placement] = set()
+def _check_reversible(
+    model: LazyModel, mapping: TensorMapping, origin: CheckpointOrigin | None
+) -> None:
     elsewhere = (_FROM_THE_CONFIG, _IN_OWN_FOLDERS) if origin else _FROM_THE_CONFIG
-    for index, tensor in enumerate(model.tensors):
-        placement = placement_of(tensor.name, mapper.mapping)
-        if placement is None and tensor.name.startswith(elsewhere):
-            continue
+    for tensor in model.tensors:
+        placement = placement_of(tensor.name, mapping)
         if placement is None:
-            raise _refusal(model, f"{tensor.label} has no place in a checkpoint of its family")
-        if origin and not origin.is_built_in and (placement.rule.rows or placement.sources[1:]):
+            if not tensor.name.startswith(elsewhere):
+                raise _refusal(model, f"{tensor.label} has no place in a checkpoint of its family")
+        elif origin and not origin.is_built_in and (placement.rule.rows or placement.sources[1:]):
             raise _refusal(model, f"its mapping cuts or joins tensors to make {tensor.label}")
-        if placement in seen:  # one source, with several targets
-            continue
-        seen.add(placement)
-        former = _former_sources(tensor, placement, mapper.mapping)
-        if tensor.name.endswith("bias") and tensor.shape[1:] == (1,):  # it was made a column
-            tensor = replace(tensor, shape=tensor.shape[:1])
-        for (name, part), old in zip(
-            mapper.unbuild(placement, tensor).items(), former, strict=True
-        ):
-            sources: tuple[int, ...] = (index,)
-            if name in parts:  # each gives its own rows, and zeros for the others
-                part, sources = views.added(parts[name].tensor, part), (*parts[name].sources, index)
-            parts[name] = Exported(replace(part, former_name=old), sources)
-    return parts
 
 
-def _former_sources(
-    tensor: LazyTensor, placement: Placement, mapping: TensorMapping
-) -> tuple[str, ...]:
-    return (placement_of(tensor.former_name or tensor.name, mapping) or placement).sources
-
-
-def _as_usual(parts: dict[str, Exported], model: LazyModel) -> Iterator[Exported]:
-    """As the family's checkpoints name them, with the experts one by one."""
+def _as_usual(parts: dict[str, Unmapped], model: LazyModel) -> Iterator[Unmapped]:
+    """Name the tensors as the family's checkpoints do, with the experts one by one."""
     stored_name = family_of(model).stored_name
     for name, (tensor, sources) in parts.items():
         singles = [replace(tensor, name=name)]
         if len(tensor.shape) == 3 and ".experts." in name and name.endswith(".weight"):
             singles = _one_by_one(tensor, name.replace(".experts.", ".experts.0."))
         for single in singles:
-            yield Exported(replace(single, name=stored_name(single.name, model)), sources)
+            yield Unmapped(replace(single, name=stored_name(single.name, model)), sources)
 
 
 def _one_by_one(stack: LazyTensor, first_name: str) -> list[LazyTensor]:
@@ -115,28 +93,28 @@ def _one_by_one(stack: LazyTensor, first_name: str) -> list[LazyTensor]:
 
 
 def _as_stored(
-    parts: dict[str, Exported], mapper: Mapper, origin: CheckpointOrigin
-) -> Iterator[Exported]:
-    """As this very checkpoint names them, with what converting had left out."""
+    parts: dict[str, Unmapped], mapper: Mapper, origin: CheckpointOrigin
+) -> Iterator[Unmapped]:
+    """Name the tensors as their own checkpoint did, and add what converting left out."""
     named = mapper.by_full_name(origin.prepared)
     own_names = {name: tensor.checkpoint_names[0] for name, tensor in named.items()}
     for name, twin in Mapper(origin.mapping, origin.config, "").ties().items():
         if own_names.get(name) == own_names.get(twin):  # only one of them was stored
             own_names.pop(name, None)
-    by_own_name: dict[str, list[Exported]] = {}
+    by_own_name: dict[str, list[Unmapped]] = {}
     for name, (tensor, sources) in parts.items():
         former = tensor.former_name or name
         own = _renumbered(own_names.get(former, former), former, name)
         tensor = _with_cut_rows(replace(tensor, name=name), mapper, named)
-        by_own_name.setdefault(own, []).append(Exported(tensor, sources))
+        by_own_name.setdefault(own, []).append(Unmapped(tensor, sources))
     for own, (first, *others) in by_own_name.items():
         if others and len(first.tensor.shape) == 3:
             yield _fused(own, first, *others)
         elif len(first.tensor.shape) == 3 and _ONE_EXPERT.search(own):
-            yield from (Exported(t, first.sources) for t in _one_by_one(first.tensor, own))
+            yield from (Unmapped(t, first.sources) for t in _one_by_one(first.tensor, own))
         else:
-            yield from (Exported(replace(t, name=own), s) for t, s in (first, *others))
-    yield from (Exported(tensor, ()) for tensor in _left_out(origin, named, parts))
+            yield from (Unmapped(replace(t, name=own), s) for t, s in (first, *others))
+    yield from (Unmapped(tensor, ()) for tensor in _left_out(origin, named, parts))
 
 
 def _renumbered(own: str, former: str, present: str) -> str:
@@ -147,7 +125,7 @@ def _renumbered(own: str, former: str, present: str) -> str:
 
 
 def _with_cut_rows(tensor: LazyTensor, mapper: Mapper, named: Tensors) -> LazyTensor:
-    """The first rows of some position embeddings have no place in a GGUF file."""
+    """Put back the first rows of a position embedding, which a GGUF file has no place for."""
     rows = next((rule.rows for rule in mapper.mapping.rules if tensor.name in rule.sources), None)
     if not rows or tensor.name not in named:
         return tensor
@@ -156,21 +134,24 @@ def _with_cut_rows(tensor: LazyTensor, mapper: Mapper, named: Tensors) -> LazyTe
     return views.stacked([views.sliced(named[tensor.name], 0, cut), kept])
 
 
-def _fused(name: str, *halves: Exported) -> Exported:
-    """Each expert's gate, and then its up projection."""
+def _fused(name: str, *halves: Unmapped) -> Unmapped:
+    """Join two stacks of experts into one, with each expert's gate before its up projection."""
     stacks = sorted((half.tensor for half in halves), key=lambda t: t.tags.role is not Role.GATE)
 
     def expert(number: int) -> LazyTensor:
         return views.stacked([views.matrix_of(stack, number) for stack in stacks])
 
     sources = tuple(index for half in halves for index in half.sources)
-    return Exported(replace(views.stack_of(stacks[0].shape[0], expert), name=name), sources)
+    return Unmapped(replace(views.stack_of(stacks[0].shape[0], expert), name=name), sources)
 
 
 def _left_out(
-    origin: CheckpointOrigin, named: Tensors, parts: dict[str, Exported]
+    origin: CheckpointOrigin, named: Tensors, parts: dict[str, Unmapped]
 ) -> list[LazyTensor]:
-    """Such as a vision tower. Not a second name of the embedding, which would now be stale."""
+    """Return the stored tensors that were not converted, such as a vision tower.
+
+    A second name of the embedding is not among them, since it would now be stale.
+    """
     used = {_ONE_EXPERT.sub(".experts.0.", t.checkpoint_names[0]) for t in origin.prepared}
     embeddings = [
         named[name]

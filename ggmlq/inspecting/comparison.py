@@ -42,7 +42,7 @@ class Comparison:
 
 
 def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """ggml's writer drops them."""
+    """Drop the leading dimensions of size 1, as ggml's writer does."""
     return _without_leading_ones(shape[1:]) if shape[:1] == (1,) else shape
 
 

@@ -31,14 +31,14 @@ class Tensor:
         self.section: str | None = tensor.section
 
     def read(self) -> NDArray[np.float32]:
-        """The weights as float32."""
+        """Return the weights as float32."""
         out = np.empty(self._tensor.size, np.float32)
         for piece in pieces(self.shape):
             out[piece.start : piece.start + piece.size] = self._tensor.read_floats(piece)
         return out.reshape(self.shape)
 
     def read_raw(self) -> NDArray[Any]:
-        """The stored form, shaped as `quantize_array` returns it."""
+        """Return the stored bytes, shaped as `quantize_array` returns them."""
         out = np.empty(self.nbytes, np.uint8)
         for piece in pieces(self.shape):
             data = self._tensor.read(piece)
@@ -51,7 +51,7 @@ class Tensor:
 
 
 class _Metadata(Mapping[str, Any]):
-    """Values are decoded on access, since a vocabulary is large."""
+    """A model's keys. Values are decoded on access, since a vocabulary is large."""
 
     def __init__(self, values: dict[str, Value]) -> None:
         self._values = values

@@ -32,8 +32,12 @@ _FILE_ENDING = re.compile(
 )
 
 
-def is_repository(mention: str, near: Sequence[str] = ()) -> bool:
-    """Tell the Hub's `owner/name` from a relative path, by its words or by lying in `near`."""
+def is_repository(mention: str, folder: str | None = None) -> bool:
+    """Tell the Hub's `owner/name` from a relative path, by its words or by lying in `folder`.
+
+    `folder` is the model's own. Looking anywhere else would make a file's bytes depend on where the
+    command is run, or on where the model is kept.
+    """
     if not REPOSITORY.fullmatch(mention):
         return False
     owner, name = mention.split("/")
@@ -42,20 +46,20 @@ def is_repository(mention: str, near: Sequence[str] = ()) -> bool:
         or is_working_name(owner.removesuffix("s"))
         or re.fullmatch(r"checkpoint-[0-9]+", name)
         or _FILE_ENDING.fullmatch(name)
-        or any(os.path.exists(os.path.join(folder, mention)) for folder in near)
+        or (folder is not None and os.path.exists(os.path.join(folder, mention)))
     )
 
 
-def is_local_path(mention: str, near: Sequence[str] = ()) -> bool:
+def _is_local_path(mention: str, folder: str | None = None) -> bool:
     has_folders = "/" in mention or "\\" in mention
     is_address = mention.startswith(("https://", "http://", "hf://", "doi:"))
-    return has_folders and not is_address and not is_repository(mention, near)
+    return has_folders and not is_address and not is_repository(mention, folder)
 
 
-def public_tags(tags: Sequence[str], near: Sequence[str] = ()) -> list[str]:
+def public_tags(tags: Sequence[str], folder: str | None = None) -> list[str]:
     """Drop the tags that hold a local path, as PEFT's `base_model:adapter:/home/me/base` does."""
     labels = r"^(?:(?!https?:|hf:|doi:)\w{2,}:)+"
-    return [tag for tag in tags if not is_local_path(re.sub(labels, "", tag), near)]
+    return [tag for tag in tags if not _is_local_path(re.sub(labels, "", tag), folder)]
 
 
 def without_local_paths(metadata: Mapping[str, Value]) -> dict[str, Value]:
@@ -82,7 +86,7 @@ def _public_text(key: str, text: str) -> str:
         return text
     is_name = key == NAME or re.fullmatch(r"general\.(basename|(base_model|dataset)\..*)", key)
     starts_as_path = re.match(_ROOT, text) and not key.endswith("description")
-    is_path = starts_as_path or (is_name and " " not in text and is_local_path(text))
+    is_path = starts_as_path or (is_name and " " not in text and _is_local_path(text))
     if is_path or key.startswith("quantize.imatrix."):
         public = last_name(text)
     else:

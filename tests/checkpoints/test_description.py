@@ -164,7 +164,7 @@ def test_sampling_settings_that_are_lost_are_named_and_damaged_ones_refused(publ
     ],
 )  # fmt: skip
 def test_a_cards_local_path_is_neither_stored_nor_made_an_address(path, published, out):
-    (published.parent / "anne" / "base").mkdir(parents=True)
+    (published / "anne" / "base").mkdir(parents=True)
     (published / "README.md").write_text(
         f"---\nbase_model: {path}\ndatasets: [{path}]\nmodel_name: {path}\n"
         "description: Tuned from /home/anne/base, see https://example.org/a/b\n"
@@ -176,6 +176,17 @@ def test_a_cards_local_path_is_neither_stored_nor_made_an_address(path, publishe
     assert keys["tags"] == ["base_model:org/name", "doi:10.1/hf/2"]
     assert keys["description"] == "Tuned from base, see https://example.org/a/b"
     assert "anne" not in str(keys).lower() and "huggingface" not in str(keys)
+
+
+def test_a_cards_repository_does_not_depend_on_the_folders_around(published, out, monkeypatch):
+    (published / "README.md").write_text("---\nbase_model: org/base\ntags: [org/base]\n---\n")
+    ggmlq.quantize_file(published, out, "f16")
+    expected = out.read_bytes()
+    assert general(out)["base_model.0.repo_url"] == "https://huggingface.co/org/base"
+    (published.parent / "org" / "base").mkdir(parents=True)
+    monkeypatch.chdir(published.parent)
+    ggmlq.quantize_file(published, out, "f16", force=True)
+    assert out.read_bytes() == expected
 
 
 def test_a_text_model_is_not_tagged_with_what_it_lost(published):
