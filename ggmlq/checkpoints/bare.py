@@ -13,7 +13,8 @@ from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..remarks import note, warn
-from ..runtimes.image_architectures import ANY_TYPE_LOADER, PREFIX, ImageFamily, has_all
+from ..runtimes.architectures import ARCHITECTURES
+from ..runtimes.image_architectures import ANY_TYPE_LOADER, PREFIX, ImageFamily
 from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
 from ..settings import Settings, shown
 from .description import described
@@ -21,10 +22,12 @@ from .family import Checkpoint
 from .leftovers import LORA_FACTOR, renamed, unmerged_lora
 from .mapping import checked_name
 from .opened_source import OpenedSource
-from .registry import all_families
 from .weights import weights_name, weights_name_in
 
 UNKNOWN_ARCHITECTURE = "unknown"
+_IMAGE_ARCHITECTURES = {
+    name: row for name, row in ARCHITECTURES.items() if isinstance(row, ImageFamily)
+}
 _PIPELINE_PARTS = ("transformer", "unet")
 _PREFIXES = ("", PREFIX, "diffusion_model.", "transformer.", "unet.", "model.", "net.")
 # Other keys of a header hold trainers' folders and captions, and ComfyUI's prompts.
@@ -38,18 +41,18 @@ _OPENAI_WHISPER = {"encoder.conv1.weight", "decoder.blocks.0.cross_attn.key.weig
 
 def bare_model(source: OpenedSource, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
     source.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
-    arch, images = source.options.arch, {family.architecture for family in _image_families()}
+    arch = source.options.arch
     if arch is not None:
-        _check_architecture(checked_name(arch, option("arch")), images)
+        _check_architecture(checked_name(arch, option("arch")))
     weights, stored = source.stored(checkpoint, name)
     unmerged = unmerged_lora(source.path, stored)
     refusal = source.deferred(unmerged) if unmerged else None
     if found := recognise_image_model(stored):
         stored = _as_loaders_name_them(stored, *found, arch)
-        arch = arch or found[0].architecture
+        arch = arch or found[0]
     tensors, adapters = {tensor.name: tensor for tensor in stored}, []
     for path, strength in source.options.lora or ():
-        if arch in images and is_lone_file(path):
+        if arch in _IMAGE_ARCHITECTURES and is_lone_file(path):
             adapters.append(read_lone_adapter(path, strength, source.files, tensors))
             layout = BaseLayout(stored_transposed=lambda _: False)
         else:
@@ -63,7 +66,7 @@ def bare_model(source: OpenedSource, checkpoint: Checkpoint, name: str | None = 
         refusal=refusal,
     )  # fmt: skip
     if arch in (None, "whisper"):
-        model = replace(model, gguf_refusal=_no_runtime(model, checkpoint.config, images))
+        model = replace(model, gguf_refusal=_no_runtime(model, checkpoint.config))
     return described(model, checkpoint, adapters)
 
 
@@ -84,7 +87,7 @@ def _public(notes: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _no_runtime(model: LazyModel, config: Settings, images: set[str]) -> GgmlqError:
+def _no_runtime(model: LazyModel, config: Settings) -> GgmlqError:
     """Says what weights of no known family are, where their names tell."""
     names = {tensor.name for tensor in model.tensors}
     if names >= _OPENAI_WHISPER:
@@ -102,34 +105,30 @@ def _no_runtime(model: LazyModel, config: Settings, images: set[str]) -> GgmlqEr
         problem = (
             "holds weights of no family that ggmlq knows, so no runtime would load the file. "
             f"{advice}. To keep the tensors' names, pass {option('arch', 'NAME')}: one of your "
-            f"own, or for an image model one of {', '.join(sorted(images))}"
+            f"own, or for an image model one of {', '.join(sorted(_IMAGE_ARCHITECTURES))}"
         )
     return BadValueError(f"{printable(model.path)} {problem}.")
-
-
-def _image_families() -> list[ImageFamily]:
-    return [family for family in all_families() if isinstance(family, ImageFamily)]
 
 
 def _names_under(prefix: str, tensors: Sequence[LazyTensor | Entry]) -> set[str]:
     return {t.name.removeprefix(prefix) for t in tensors if t.name.startswith(prefix)}
 
 
-def recognise_image_model(tensors: Sequence[LazyTensor | Entry]) -> tuple[ImageFamily, str] | None:
-    """Its family, and the prefix of its tensors' names."""
+def recognise_image_model(tensors: Sequence[LazyTensor | Entry]) -> tuple[str, str] | None:
+    """Returns an image model's architecture and the prefix of its tensors' names, if it is one."""
     for prefix in _PREFIXES:
         names = _names_under(prefix, tensors)
         if prefix != PREFIX and len(names) < len(tensors):
             continue
-        for family in _image_families():
-            if family.has_signs(names):
-                return family, prefix
+        for architecture, row in _IMAGE_ARCHITECTURES.items():
+            if row.has_signs(names):
+                return architecture, prefix
     return None
 
 
 def image_weights_name(folder: Folder, config: Settings) -> str | None:
     """Where a folder that names an image model, or a pipeline around one, has its weights."""
-    classes = [name for family in _image_families() for name in family.classes]
+    classes = [name for row in _IMAGE_ARCHITECTURES.values() for name in row.classes]
     if config.get("_class_name") in classes:
         return weights_name(folder)
     if "model_index.json" not in folder.names():
@@ -149,32 +148,32 @@ def image_weights_name(folder: Folder, config: Settings) -> str | None:
 
 
 def _as_loaders_name_them(
-    tensors: list[LazyTensor], family: ImageFamily, prefix: str, arch: str | None
+    tensors: list[LazyTensor], architecture: str, prefix: str, arch: str | None
 ) -> list[LazyTensor]:
     """An image model's tensors lose their prefix, unless a loader needs it."""
-    names = _names_under(prefix, tensors)
-    if arch not in (None, family.architecture, ANY_TYPE_LOADER):
+    row, names = _IMAGE_ARCHITECTURES[architecture], _names_under(prefix, tensors)
+    if arch not in (None, architecture, ANY_TYPE_LOADER):
         raise BadValueError(
-            f"The tensors are those of {family.title}, whose architecture is "
-            f"{quoted(family.architecture)}, not {quoted(arch)}; leave out {option('arch')}."
+            f"The tensors are those of {row.title}, whose architecture is "
+            f"{quoted(architecture)}, not {quoted(arch)}; leave out {option('arch')}."
         )
-    if has_all(names, family.diffusers_signs) and not family.keeps_prefix:
+    if row.has_diffusers_signs(names) and not row.keeps_prefix:
         note(
             "The tensors have diffusers' names, so the file is for diffusers. For ComfyUI-GGUF and "
             "stable-diffusion.cpp, start from the model's single file with its authors' names."
         )
     if len(names) < len(tensors):
         warn(
-            f"{len(tensors) - len(names)} tensors beside {family.title}'s, such as a VAE's or a "
+            f"{len(tensors) - len(names)} tensors beside {row.title}'s, such as a VAE's or a "
             "text encoder's, are kept for stable-diffusion.cpp. ComfyUI-GGUF ignores them."
         )
         return tensors
-    if prefix == PREFIX and family.keeps_prefix:
+    if prefix == PREFIX and row.keeps_prefix:
         return tensors
     return renamed(tensors, (tensor.name.removeprefix(prefix) for tensor in tensors))
 
 
-def _check_architecture(arch: str, images: set[str]) -> None:
+def _check_architecture(arch: str) -> None:
     if arch in LLAMA_CPP_ARCHITECTURES:
         raise BadValueError(
             f"llama.cpp would not load this file: {option('arch', arch)} only sets the "
@@ -182,4 +181,4 @@ def _check_architecture(arch: str, images: set[str]) -> None:
             f"the model's folder without it, or with {option('mapping', 'FILE')}. For another "
             "runtime, choose a name of your own."
         )
-    refuse_misspelling(arch, LLAMA_CPP_ARCHITECTURES | images)
+    refuse_misspelling(arch, LLAMA_CPP_ARCHITECTURES.union(_IMAGE_ARCHITECTURES))

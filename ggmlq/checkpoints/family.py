@@ -120,3 +120,7 @@ class Family:
     # What llama-quantize's mixtures ask. `is_70b` gets the layers, and whether heads share keys.
     is_falcon: bool = False
     is_70b: Callable[[int, bool], bool] = lambda layers, shared_keys: False
+
+    @property
+    def name(self) -> str:
+        return self.model_types[0]

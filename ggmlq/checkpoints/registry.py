@@ -1,12 +1,9 @@
 """Finding a model's family."""
 
-from dataclasses import replace
 from functools import cache, lru_cache
 from importlib import import_module
 
-from ..errors import BadValueError, printable
 from ..files.legacy import Dialect
-from ..inputs import MAX_LAYERS
 from ..model.model import Container, LazyModel
 from ..runtimes.tags import bare_tags
 from .family import MODEL_TYPE_KEY, Family
@@ -16,11 +13,10 @@ _UNKNOWN = Family()
 
 
 _MODULES = """
-    ..runtimes.bark .families.bert .families.deepseek .families.gemma .families.gemma4 .families.glm
+    .families.bert .families.deepseek .families.gemma .families.gemma4 .families.glm
     .families.gpt2 .families.gpt_neox .families.gpt_oss .families.granite .families.llama
     .families.ministral .families.mixtral .families.opt .families.phi .families.qwen
     .families.qwen3_5 .families.qwen_moe .families.smollm3 .families.t5 .families.whisper
-    ..runtimes.image_architectures ..runtimes.llama_cpp_architectures
 """
 
 
@@ -51,13 +47,9 @@ def _by_dialect() -> dict[Dialect, Family]:
     return {f.loader.dialect: f for f in all_families() if f.loader}
 
 
-def legacy_dialects() -> list[Dialect]:
-    return list(_by_dialect())
-
-
 def family_of(model: LazyModel) -> Family:
     if model.container is Container.LEGACY:
-        return next(f for dialect, f in _by_dialect().items() if dialect.name == model.format)
+        return next((f for d, f in _by_dialect().items() if d.name == model.format), _UNKNOWN)
     candidates = with_architecture(model.architecture)
     if model.bare:
         suited = (f for f in candidates if not f.for_llama_cpp)
@@ -67,20 +59,3 @@ def family_of(model: LazyModel) -> Family:
         if stated or (family.recognises and family.recognises(model)):
             return family
     return next((family for family in candidates if not family.recognises), _UNKNOWN)
-
-
-def tagged(model: LazyModel) -> LazyModel:
-    tag = family_of(model).tag
-    model = replace(model, tensors=[replace(t, tags=tag(t)) for t in model.tensors])
-    count = max(model.layer_count, max(model.blocks, default=0) + 1)
-    if count > MAX_LAYERS:
-        raise BadValueError(
-            f"{printable(model.path)} has {count} layers, and the limit is {MAX_LAYERS}."
-        )
-    return model
-
-
-def predicts_tokens(model: LazyModel) -> bool:
-    causal = model.setting(f"{model.architecture}.attention.causal", True)
-    pooled = model.count_setting("pooling_type") > 0
-    return family_of(model).predicts_tokens and bool(causal) and not pooled

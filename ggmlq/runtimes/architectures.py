@@ -1,6 +1,265 @@
-"""What the runtimes do with each architecture."""
+"""What the runtimes do with each architecture, whoever converted the file.
 
-from ..checkpoints.registry import family_of as architecture_of
-from ..checkpoints.registry import legacy_dialects, predicts_tokens, tagged
+An architecture without a row is quantized all the same, but gets no estimated importance.
+"""
 
-__all__ = ["architecture_of", "legacy_dialects", "predicts_tokens", "tagged"]
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ..errors import BadValueError, printable
+from ..files.legacy import Dialect
+from ..inputs import MAX_LAYERS
+from ..model.model import Container, LazyModel
+from ..model.tensor import Role, Tags, TensorInfo
+from . import image_architectures as images
+from . import layer_rules
+from .architecture import Architecture, LayerPattern
+from .layer_rules import LINEAR_ATTENTION, sliding_window
+from .legacy_loaders import LOADERS
+from .tags import bare_tags, classifier_tags, ggml_tags, gpt_oss_tags
+
+
+def _fed_by(norm: str, *matrices: str) -> dict[str, str]:
+    return {f"{matrix}.weight": f"{norm}.weight" for matrix in matrices}
+
+
+_PRE_NORM = {
+    **_fed_by("attn_norm", "attn_q", "attn_k", "attn_v", "attn_qkv"),
+    **_fed_by("ffn_norm", "ffn_up", "ffn_gate", "ffn_up_exps", "ffn_gate_exps"),
+    **_fed_by("output_norm", "output"),
+}
+_FEED_FORWARD = {"ffn_down.weight": ("ffn_up.weight", "ffn_gate.weight")}
+_FEED_FORWARD_INPUTS = [
+    f"ffn_{x}{kind}" for x in ("up", "gate") for kind in ("", "_exps", "_shexp")
+]
+_EXPERTS = _FEED_FORWARD | {
+    f"ffn_down_{kind}.weight": (f"ffn_up_{kind}.weight", f"ffn_gate_{kind}.weight")
+    for kind in ("exps", "shexp")
+}
+_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
+_INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
+
+
+def _always(model: LazyModel) -> bool:
+    return True
+
+
+def _has_layers(count: int) -> Callable[[int, bool], bool]:
+    return lambda layers, shared_keys: layers == count
+
+
+def _windowed(period: int, *, first: bool = False) -> Architecture:
+    """Returns a row with the period of full attention that llama.cpp assumes."""
+    return Architecture(layer_patterns=(sliding_window(period, first=first),))
+
+
+def _keeping(pattern: str) -> Architecture:
+    """Returns a row whose small steering matrices stay unquantized, as in llama-quantize."""
+    return Architecture(tag=partial(ggml_tags, also_kept=pattern))
+
+
+def _tags_like(roles: dict[str, Role]) -> Callable[[TensorInfo], Tags]:
+    """Returns a tagger under which these matrices, which have no role, count as having these."""
+
+    def tag(tensor: TensorInfo) -> Tags:
+        tags = ggml_tags(tensor)
+        return tags._replace(like=roles.get(tags.part.removesuffix(".weight")))
+
+    return tag
+
+
+def _norm_before_bert_attention(tags: Tags) -> str | None:
+    """BERT normalises after each block, so attention reads the layer before's last norm."""
+    if tags.layer is None or tags.part not in ("attn_q.weight", "attn_k.weight", "attn_v.weight"):
+        return None
+    if tags.layer == 0:
+        return "token_embd_norm.weight"
+    return f"blk.{tags.layer - 1}.layer_output_norm.weight"
+
+
+def _norm_before_cross_attention(tags: Tags) -> str | None:
+    reads_encoder = tags.part in ("cross_attn_k.weight", "cross_attn_v.weight")
+    return "enc.output_norm.weight" if reads_encoder else None
+
+
+# An ordinary decoder normalises before attention and before its feed-forward block.
+DECODER = Architecture(norm_before=_PRE_NORM, matrices_before=_FEED_FORWARD)
+MIXTURE_OF_EXPERTS = Architecture(
+    norm_before=_PRE_NORM | _fed_by("ffn_norm", *_FEED_FORWARD_INPUTS), matrices_before=_EXPERTS
+)
+_POST_ATTENTION_NORM = _PRE_NORM | _fed_by("post_attention_norm", *_FEED_FORWARD_INPUTS)
+_GEMMA = replace(
+    DECODER,
+    can_lose_heads=layer_rules.gemma_scale_ignores_heads,
+    before_layer_edit=layer_rules.keep_gemma_attention_scale,
+)
+_QWEN3_5 = Architecture(
+    tag=_tags_like(
+        {"attn_gate": Role.Q, "ssm_out": Role.O, "ssm_alpha": Role.K, "ssm_beta": Role.K}
+    ),
+    norm_before=_POST_ATTENTION_NORM
+    | _fed_by("attn_norm", "attn_gate", "attn_qkv_gate", "ssm_alpha", "ssm_beta"),
+    matrices_before=_EXPERTS,
+    can_lose_heads=_always,
+    layer_patterns=(LINEAR_ATTENTION._replace(adjustable=True),),
+)
+_T5 = Architecture(
+    tag=_tags_like({"attn_o": Role.O, "cross_attn_o": Role.O}),
+    norm_before=_PRE_NORM
+    | _fed_by("cross_attn_norm", "cross_attn_q")
+    | _fed_by("dec.output_norm", "output"),
+    norm_elsewhere=_norm_before_cross_attention,
+    matrices_before=_FEED_FORWARD,
+    # T5's gains mostly undo a very uneven residual stream. Taken at face value, they doubled the
+    # error of some of t5-small's query and key matrices.
+    damps_estimates=True,
+    # In t5-small and flan-t5-small its errors cost a fifth to a quarter of all the layers'.
+    embedding_sensitivity=8,
+    stacks={"enc.blk": "block_count", "dec.blk": "decoder_block_count"},
+    shared_from_first_layer=("attn_rel_b.weight",),
+)
+
+# The keys are the values of general.architecture.
+ARCHITECTURES: dict[str, Architecture] = {
+    "afmoe": _windowed(4),
+    "bert": Architecture(
+        tag=classifier_tags,
+        norm_before=_fed_by("attn_output_norm", "ffn_up"),
+        norm_elsewhere=_norm_before_bert_attention,
+        matrices_before=_FEED_FORWARD,
+        predicts_tokens=False,
+    ),
+    "cohere2": _windowed(4),
+    "cohere2moe": _windowed(4, first=True),
+    "deci": Architecture(is_70b=_has_layers(80)),
+    "deepseek2": Architecture(
+        tag=_tags_like(
+            dict.fromkeys(["attn_q_a", "attn_q_b"], Role.Q)
+            | {"attn_k_b": Role.K, "attn_kv_a_mqa": Role.V, "attn_v_b": Role.V}
+        ),
+        norm_before={
+            **MIXTURE_OF_EXPERTS.norm_before,
+            **_fed_by("attn_norm", "attn_q_a", "attn_kv_a_mqa"),
+            **_fed_by("attn_q_a_norm", "attn_q_b"),
+            **_fed_by("attn_kv_a_norm", "attn_kv_b", "attn_v_b"),
+        },
+        matrices_before=_EXPERTS,
+        before_layer_edit=layer_rules.state_deepseek_guesses,
+    ),
+    "exaone-moe": _windowed(4),
+    "exaone4": _windowed(4),
+    "falcon": Architecture(is_falcon=True),
+    "gemma-embedding": replace(
+        DECODER, predicts_tokens=False, can_lose_heads=_always, layer_patterns=(sliding_window(6),)
+    ),
+    "gemma2": replace(_GEMMA, layer_patterns=(sliding_window(2, adjustable=True),)),
+    "gemma3": replace(
+        _GEMMA,
+        layer_patterns=(sliding_window(6, adjustable=True, switch="attention.sliding_window"),),
+    ),
+    "gemma3n": _windowed(5),
+    "gemma4": replace(
+        DECODER,
+        norm_before=_PRE_NORM | _fed_by("pre_ffw_norm_2", "ffn_gate_up_exps"),
+        before_layer_edit=layer_rules.follow_gemma4_layers,
+    ),
+    "glm4moe": Architecture(norm_before=_POST_ATTENTION_NORM, matrices_before=_EXPERTS),
+    "glm5-next": _keeping(
+        rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
+        r"|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight"
+    ),
+    # Its ffn_down gets no estimate, because that input has biases and an offset.
+    "gpt-oss": Architecture(
+        tag=gpt_oss_tags, norm_before=_POST_ATTENTION_NORM, layer_patterns=(sliding_window(2),)
+    ),
+    "gpt2": DECODER,
+    "gptneox": DECODER,
+    "granite": replace(DECODER, can_lose_heads=_always),
+    "inkling2": _keeping(_INKLING),
+    "inkling2_loop": _keeping(_INKLING),
+    "jais2": Architecture(is_70b=_has_layers(68)),
+    "kimi-k31": _keeping(_INDEXER),
+    "limite": _keeping(r"attn_(ve_)?gate\.weight|mudd_"),
+    "llama": replace(
+        DECODER,
+        matrices_before=_EXPERTS,  # Mixtral is a Llama with experts.
+        can_lose_heads=_always,
+        is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
+    ),
+    "llama4": _windowed(4),
+    "metis16": _keeping(r"^depth_mem_|^cont_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_"),
+    "mistral3": replace(DECODER, can_lose_heads=_always),
+    "modern-bert": _windowed(3, first=True),
+    "olmo": Architecture(is_70b=_has_layers(80)),
+    "olmo2": _windowed(4),
+    "phi3": DECODER,
+    "plamo3": _windowed(8),
+    "qwen2": replace(DECODER, is_70b=_has_layers(80)),
+    "qwen2moe": MIXTURE_OF_EXPERTS,
+    "qwen3": replace(DECODER, tag=classifier_tags, can_lose_heads=_always),
+    "qwen35": _QWEN3_5,
+    "qwen35moe": _QWEN3_5,
+    "qwen3moe": MIXTURE_OF_EXPERTS,
+    "qwen3next": Architecture(layer_patterns=(LINEAR_ATTENTION,)),
+    "smallthinker": _windowed(4, first=True),
+    "smollm3": replace(
+        DECODER, can_lose_heads=_always, layer_patterns=(LayerPattern("no rotary positions", 4),)
+    ),
+    "t5": _T5,
+    "t5encoder": replace(_T5, predicts_tokens=False, stacks={"enc.blk": "block_count"}),
+    "vllm-decision2": _keeping(r"^decision\."),
+    "xing4_0": _keeping(r"hc_"),
+    "zaya1": _keeping(r"ffn_router_|cca_conv_grp"),
+    # Image and video models.
+    "aura": images.only_by_name("aura"),
+    "cosmos": images.only_by_name("cosmos"),
+    "flux": images.FLUX,
+    "hidream": images.only_by_name("hidream"),
+    "hyvid": images.only_by_name("hyvid"),
+    "ltxv": images.only_by_name("ltxv"),
+    "lumina2": images.LUMINA_2,
+    "qwen_image": images.QWEN_IMAGE,
+    "sd1": images.only_by_name("sd1"),
+    "sd3": images.SD3,
+    "sdxl": images.SDXL,
+    "stable-diffusion.cpp": images.ANY_MODEL,
+    "wan": images.WAN,
+}
+_UNKNOWN = Architecture()
+_BARE = Architecture(tag=bare_tags, for_llama_cpp=False)
+_LEGACY = {name: Architecture(loader=loader, tag=loader.tag) for name, loader in LOADERS.items()}
+
+
+def architecture_of(model: LazyModel) -> Architecture:
+    if model.container is Container.LEGACY:
+        return _LEGACY[model.format]
+    row = ARCHITECTURES.get(model.architecture, _UNKNOWN)
+    if isinstance(row, images.ImageFamily):
+        # Without a linear layer, the tensors' names are not torch's and say nothing.
+        if any(map(images.is_linear, model.tensors)):
+            return row
+        row = _UNKNOWN
+    return _BARE if model.bare else row
+
+
+def legacy_dialects() -> list[Dialect]:
+    return [loader.dialect for loader in LOADERS.values()]
+
+
+def tagged(model: LazyModel) -> LazyModel:
+    """Returns the model with each tensor's layer and role, and why it must be kept if it must."""
+    tag = architecture_of(model).tag
+    model = replace(model, tensors=[replace(t, tags=tag(t)) for t in model.tensors])
+    count = max(model.layer_count, max(model.blocks, default=0) + 1)
+    if count > MAX_LAYERS:
+        raise BadValueError(
+            f"{printable(model.path)} has {count} layers, and the limit is {MAX_LAYERS}."
+        )
+    return model
+
+
+def predicts_tokens(model: LazyModel) -> bool:
+    causal = model.setting(f"{model.architecture}.attention.causal", True)
+    pooled = model.count_setting("pooling_type") > 0
+    return architecture_of(model).predicts_tokens and bool(causal) and not pooled

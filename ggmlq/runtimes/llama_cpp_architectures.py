@@ -1,16 +1,10 @@
-"""The architectures that llama.cpp knows, for catching a wrong or misspelled name.
-
-Architectures that ggmlq does not convert, but whose GGUF files need some care.
-"""
+"""The architectures that llama.cpp knows, for catching a wrong or misspelled name."""
 
 import re
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
+from difflib import get_close_matches
 
-from ..checkpoints.family import Family
 from ..errors import BadValueError, quoted
-from .layers import LINEAR_ATTENTION, sliding_window
-from .tags import ggml_tags
 
 LLAMA_CPP_ARCHITECTURES = frozenset(
     """
@@ -36,10 +30,9 @@ LLAMA_CPP_ARCHITECTURES = frozenset(
 
 
 def refuse_misspelling(name: str, known: Collection[str]) -> None:
-    """A name that is like none of these may be another runtime's, or a newer one."""
+    """Refuses a name that is nearly a known one. Any other may be a newer or another runtime's."""
     if name in known:
         return
-    from difflib import get_close_matches
 
     def digits(text: str) -> str:
         return re.sub(r"[^0-9]", "", text)
@@ -57,50 +50,3 @@ def refuse_misspelling(name: str, known: Collection[str]) -> None:
                 f"{quoted(same_version[near])} may be meant. For a runtime of your own, choose a "
                 "name that is less like it."
             )
-
-
-# The periods of sliding-window attention that llama.cpp assumes.
-_FULL_ATTENTION_LAST = {
-    "afmoe": 4, "cohere2": 4, "exaone-moe": 4, "exaone4": 4, "gemma3n": 5,
-    "llama4": 4, "olmo2": 4, "plamo3": 8,
-}  # fmt: skip
-_FULL_ATTENTION_FIRST = {"cohere2moe": 4, "modern-bert": 3, "smallthinker": 4}
-_LAYERS_OF_70B = {"olmo": 80, "deci": 80, "jais2": 68}
-_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
-_INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
-# Small matrices that steer these architectures, and that llama-quantize leaves alone.
-_ALSO_UNQUANTIZED = {
-    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
-    r"|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight",
-    "inkling2": _INKLING,
-    "inkling2_loop": _INKLING,
-    "kimi-k31": _INDEXER,
-    "limite": r"attn_(ve_)?gate\.weight|mudd_",
-    "metis16": r"^depth_mem_|^cont_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
-    "vllm-decision2": r"^decision\.",
-    "xing4_0": r"hc_",
-    "zaya1": r"ffn_router_|cca_conv_grp",
-}
-
-
-def _has_layers(count: int) -> Callable[[int, bool], bool]:
-    return lambda layers, shared_keys: layers == count
-
-
-FAMILIES = [
-    Family(architecture="falcon", is_falcon=True),
-    *(
-        Family(architecture=name, tag=partial(ggml_tags, also_kept=pattern))
-        for name, pattern in _ALSO_UNQUANTIZED.items()
-    ),
-    *(Family(architecture=name, is_70b=_has_layers(n)) for name, n in _LAYERS_OF_70B.items()),
-    *(
-        Family(architecture=name, layer_patterns=(sliding_window(period),))
-        for name, period in _FULL_ATTENTION_LAST.items()
-    ),
-    *(
-        Family(architecture=name, layer_patterns=(sliding_window(period, first=True),))
-        for name, period in _FULL_ATTENTION_FIRST.items()
-    ),
-    Family(architecture="qwen3next", layer_patterns=(LINEAR_ATTENTION,)),
-]

@@ -1,12 +1,13 @@
-"""Tags from tensors' names, by ggml's conventions."""
+"""Tags from tensors' names, by llama.cpp's conventions."""
 
 import math
 import re
 
 from ..model.tensor import Role, Tags, TensorInfo, position_of
-from ..qtype import INTEGERS
+from ..qtype import INTEGERS, QType
 
 OUTPUT = "output.weight"
+SCORES = "cls.output.weight"
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _NEVER_CONVERTED = re.compile(
     r"^(position_embd|token_types)\.weight$|_norm\.weight|ffn_gate_inp\.weight|altup|laurel"
@@ -16,8 +17,6 @@ _NEVER_CONVERTED = re.compile(
     r"|(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[qk]_proj)\.weight|conv_dw"
     r"|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd"
 )
-
-
 # The first role with a fragment in the name wins.
 _ROLES = {
     Role.QKV: ("attn_qkv.weight",),
@@ -43,19 +42,19 @@ def _role_of(name: str) -> Role:
 
 
 def bare_tags(tensor: TensorInfo) -> Tags:
-    """Any matrix of floats may be converted."""
+    """Tags a tensor of no known runtime, where any matrix of floats may be converted."""
     tags = position_of(tensor.name)._replace(role=_role_of(tensor.name))
     if tensor.qtype in INTEGERS:
         return tags._replace(kept="integers", locked=True)
     if math.prod(tensor.shape[:-1]) == 1:
         return tags._replace(kept="not a matrix")
-    if tensor.name.endswith("mask"):  # no quantized type holds its infinities
+    if tensor.name.endswith("mask"):  # No quantized type holds its infinities.
         return tags._replace(kept="a mask")
     return tags
 
 
 def ggml_tags(tensor: TensorInfo, also_kept: str = "") -> Tags:
-    """`also_kept` finds the names that one architecture needs unquantized."""
+    """Tags a tensor for llama.cpp. `also_kept` matches further names that stay unquantized."""
     tags = bare_tags(tensor)
     if tags.kept:
         return tags
@@ -64,6 +63,17 @@ def ggml_tags(tensor: TensorInfo, also_kept: str = "") -> Tags:
     if _NEVER_CONVERTED.search(tensor.name) or (also_kept and re.search(also_kept, tensor.name)):
         return tags._replace(kept="llama.cpp needs it unquantized")
     return tags
+
+
+def classifier_tags(tensor: TensorInfo) -> Tags:
+    """Keeps a classifier's few rows: quantizing saves nothing, and every score depends on them."""
+    tags = ggml_tags(tensor)
+    return tags._replace(kept="a classifier's scores") if tensor.name == SCORES else tags
+
+
+def gpt_oss_tags(tensor: TensorInfo) -> Tags:
+    """Marks MXFP4 experts as native, since they were trained in that type."""
+    return ggml_tags(tensor)._replace(native=tensor.qtype is QType.MXFP4 and len(tensor.shape) == 3)
 
 
 def legacy_tags(selection: str, tensor: TensorInfo) -> Tags:

@@ -10,7 +10,7 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, Role, Tags, TensorInfo, position_of
 from ...remarks import note
-from ...runtimes.layers import layer_refusal
+from ...runtimes.layer_rules import layer_refusal
 from ...runtimes.tags import ggml_tags
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table

@@ -12,7 +12,7 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...qtype import is_quantized
-from ...runtimes.layers import sliding_window
+from ...runtimes.layer_rules import sliding_window
 from ...runtimes.tags import OUTPUT
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table

@@ -11,7 +11,7 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...model.views import constant
-from ...runtimes.layers import layer_refusal
+from ...runtimes.layer_rules import layer_refusal
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table
 from ..parts.experts import check_expert_counts

@@ -14,7 +14,7 @@ from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, Tags, TensorInfo, Tensors
 from ...qtype import QType
 from ...remarks import note
-from ...runtimes.layers import sliding_window
+from ...runtimes.layer_rules import sliding_window
 from ...runtimes.tags import ggml_tags
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table

@@ -13,7 +13,7 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, Role, Tags, TensorInfo, position_of
 from ...qtype import QType
-from ...runtimes.layers import LINEAR_ATTENTION
+from ...runtimes.layer_rules import LINEAR_ATTENTION
 from ...runtimes.tags import ggml_tags
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
