@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..checkpoints.leftovers import without_wrappers
 from ..checkpoints.model_names import as_text, folder_name
-from ..checkpoints.unpack.fp8 import as_tensors
+from ..checkpoints.unpack.stage import unpacked
 from ..checkpoints.weights import read_file
 from ..errors import printable
 from ..files.hub import folder_at, is_folder, split_location
@@ -67,7 +67,7 @@ def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
         name = _PICKLED_WEIGHTS
     file = folder.open(name)
     adapter = Adapter(folder, file.path, folder_name(folder.path), config, strength, {})
-    for tensor in without_wrappers(as_tensors(read_file(file).entries, config)):
+    for tensor in without_wrappers(unpacked(read_file(file).entries, config)):
         key = _PEFT_KEY.fullmatch(tensor.name.removeprefix(_PEFT_PREFIX))
         if key is None:
             raise adapter.error(tensor, "is not named as PEFT names its tensors.")
@@ -108,7 +108,7 @@ def read_lone_adapter(
         for weight in base
         if weight.endswith(".weight")
     }
-    for tensor in as_tensors(weights.entries, config):
+    for tensor in unpacked(weights.entries, config):
         key = _LONE_KEY.fullmatch(tensor.name)
         if tensor.name.startswith(_TEXT_ENCODER):
             raise adapter.error(

@@ -12,7 +12,7 @@ from ..model.tensor import LazyTensor
 from .family import Checkpoint
 from .leftovers import adapter_beside, without_averages, without_wrappers
 from .options import ConversionOptions
-from .unpack.fp8 import as_tensors
+from .unpack.stage import unpacked
 from .weights import Weights, read_weights, weights_name
 
 
@@ -44,7 +44,7 @@ class OpenedSource:
                 if refusal := adapter_beside(folder, merged):
                     self.flaw = self.deferred(refusal)
             weights = read_weights(folder, name or weights_name(folder))
-            tensors = as_tensors(weights.entries, checkpoint.config)
+            tensors = unpacked(weights.entries, checkpoint.config)
             is_local = all(entry.file.is_local for entry in weights.entries)
             if self.files.headers_only and not is_local:
                 tensors = [replace(tensor, remote=True) for tensor in tensors]

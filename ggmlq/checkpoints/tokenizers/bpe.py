@@ -1,6 +1,6 @@
-"""Recognising how byte-level BPE splits text, which a GGUF file can only name.
+"""Byte-level BPE, from tokenizer.json or from vocab.json and merges.txt.
 
-Byte-level BPE, from tokenizer.json or from vocab.json and merges.txt.
+A GGUF file can only name the way in which text is split, so that has to be recognised.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LOWER_WORD, _UPPER_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
-# Those that split with one pattern, which matches every character.
+# The pre-tokenizers that split with one pattern, which matches every character.
 SPLIT_PATTERNS = {
     "llama-bpe": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
     "qwen2": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
@@ -38,20 +38,20 @@ _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 # DeepSeek V2 goes on to list every letter that has a case, which takes some 200 characters more.
 _CASED_LETTERS = "\\s?[A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293"
 
-Step = tuple[Any, ...]
+_Definition = tuple[Any, ...]  # a step's type, and the settings that decide its pieces
 _GPT2, _BYTES, _DIGITS = ("ByteLevel", False, True), ("ByteLevel", False, False), ("Digits", True)
 
 
-def _splits(*patterns: str) -> list[Step]:
+def _splits(*patterns: str) -> list[_Definition]:
     return [("Split", pattern, "Isolated", False) for pattern in patterns]
 
 
-def _keeps_matches(pattern: str) -> Step:
-    """Another way to write the same split, as converters from tiktoken do."""
+def _keeps_matches(pattern: str) -> _Definition:
+    """Write a split as converters from tiktoken do, which gives the same pieces."""
     return ("Split", pattern, "Removed", True)
 
 
-_KNOWN: list[tuple[str, list[Step]]] = [
+_KNOWN: list[tuple[str, list[_Definition]]] = [
     ("gpt-2", [_GPT2]),
     ("smollm", [_DIGITS, _GPT2]),
     *((name, [*_splits(pattern), _BYTES]) for name, pattern in SPLIT_PATTERNS.items()),
@@ -83,7 +83,7 @@ def override_hint() -> str:
     return f"if llama.cpp has a name for it, pass that as {option('pre_tokenizer', 'NAME')}"
 
 
-def recognise(tokenizer: Settings) -> str:
+def _pre_tokenizer_name(tokenizer: Settings) -> str:
     for step in steps(tokenizer, "normalizer"):
         if step.get("type") != "NFC":  # which leaves nearly all text as it is
             raise step.error(f"the normalizer {shown(step.values)} is unknown; {override_hint()}")
@@ -95,7 +95,7 @@ def recognise(tokenizer: Settings) -> str:
     raise tokenizer.error(f"the pre-tokenizer {shown(found)} is none of {names}; {override_hint()}")
 
 
-def _definition(step: Settings) -> Step:
+def _definition(step: Settings) -> _Definition:
     kind = step.typed("type", str)
     settings = [step.get(key, default) for key, default in _SETTINGS.get(kind, {}).items()]
     if kind != "Split":
@@ -108,7 +108,7 @@ def _definition(step: Settings) -> Step:
 
 
 def byte_letters() -> dict[int, str]:
-    """The letter that stands for each byte: itself if that is visible, else one from U+0100 on."""
+    """Return the letter for each byte: itself if that is visible, else one from U+0100 on."""
     hidden = [*range(33), *range(127, 161), 173]
     letters = {byte: chr(byte) for byte in range(256)}
     return letters | {byte: chr(256 + index) for index, byte in enumerate(hidden)}
@@ -121,7 +121,7 @@ def is_byte_level(tokenizer: Settings) -> bool:
 def from_json(tokenizer: Settings, override: str | None) -> Vocabulary:
     model = tokenizer.section("model")
     vocabulary = bpe_tokens(model, Algorithm.BYTE_LEVEL)
-    vocabulary.pre_tokenizer = override or recognise(tokenizer)
+    vocabulary.pre_tokenizer = override or _pre_tokenizer_name(tokenizer)
     vocabulary.merges = string_array(read_merges(model))
     return vocabulary
 

@@ -1,7 +1,4 @@
-"""Reading a SentencePiece model, which is a protocol buffer.
-
-SentencePiece's BPE, from its own model or from tokenizer.json.
-"""
+"""SentencePiece: reading its model, which is a protocol buffer, and its BPE as a vocabulary."""
 
 import struct
 from collections.abc import Iterator
@@ -25,6 +22,13 @@ _CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACE = 2, 3, 4
 _UNIGRAM, _BPE = 1, 2
 _TEXT_TAG, _SCORE_TAG = 0x0A, 0x15
 _FLOAT = struct.Struct("<f")
+
+
+_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+_USUAL_SPECIAL_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_NEVER_MERGED = -1e9
+_UNUSED_SCORE = -1000.0
+_SPACE = {"String": " "}
 
 
 @dataclass
@@ -108,13 +112,6 @@ def read_sentencepiece(file: InputFile) -> SentencePieceModel:
     return model
 
 
-_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
-_USUAL_SPECIAL_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
-_NEVER_MERGED = -1e9
-_UNUSED_SCORE = -1000.0
-_SPACE = {"String": " "}
-
-
 class _ModelVocabulary(Vocabulary):
     def respell(self, tokens: list[str]) -> None:
         """llama.cpp looks for user-defined tokens before it turns spaces into marks."""
@@ -133,7 +130,7 @@ class _ModelVocabulary(Vocabulary):
 
 
 def from_model(model: SentencePieceModel, tokenizer: Settings | None) -> Vocabulary:
-    """`tokenizer` is tokenizer.json, whose normalizer is the one that transformers applies."""
+    """Convert a BPE model. If there is a tokenizer.json, transformers applies its normalizer."""
     vocabulary = _ModelVocabulary(
         model.origin, Algorithm.SENTENCEPIECE, model.texts, model.types, model.scores
     )

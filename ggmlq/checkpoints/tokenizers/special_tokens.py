@@ -1,9 +1,4 @@
-"""Which tokens go around a text.
-
-The tokens that have a role, such as beginning or ending a text.
-
-Making llama.cpp stop at every token at which transformers stops, and avoid those it avoids.
-"""
+"""The tokens that have a role: those that go around a text, and those that stop generation."""
 
 import re
 from collections.abc import Container, Mapping
@@ -17,44 +12,7 @@ from ...settings import Settings
 from .tokenizer_json import steps
 from .vocabulary import Algorithm, Framing, TokenizerQuirks, TokenType, Vocabulary, token_text
 
-
-def read_framing(tokenizer: Settings, known: Container[str | None]) -> Framing | None:
-    """What tokenizer.json's post-processor adds; None if there is no post-processor to ask."""
-    processors = steps(tokenizer, "post_processor")
-    framing = Framing() if processors else None
-    for step in processors:
-        kind = step.get("type")
-        if kind == "TemplateProcessing":
-            framing = _from_template(step, known)
-        elif kind in ("BertProcessing", "RobertaProcessing"):
-            first, last = _named_token(step, "cls", known), _named_token(step, "sep", known)
-            framing = Framing(first, last, doubles_last=kind == "RobertaProcessing")
-    return framing
-
-
-def _named_token(step: Settings, key: str, known: Container[str | None]) -> str:
-    text = token_text(next(iter(step.typed(key, list)), None))
-    if text is None or text not in known:
-        raise step.wrong(key, "a known token and its number")
-    return text
-
-
-def _from_template(step: Settings, known: Container[str | None]) -> Framing:
-    def items(key: str) -> list[str | None]:
-        """None stands for a text."""
-        return [token_text(item.section("SpecialToken").get("id")) for item in step.sections(key)]
-
-    single = items("single")
-    middle = single.index(None) if None in single else len(single)
-    before, after = single[:middle], single[middle + 1 :]
-    for added in (before, after):
-        if len(added) > 1 or any(text is None or text not in known for text in added):
-            raise step.wrong("single", "at most one known token on each side, for llama.cpp")
-    doubles_last = bool(after) and items("pair") == [*before, None, *after, *after, None, *after]
-    return Framing(next(iter(before), None), next(iter(after), None), doubles_last)
-
-
-# transformers' name for each role, and GGUF's, with its misspelling
+# GGUF's names for the roles that transformers calls otherwise. The misspelling is GGUF's.
 _KEY_NAMES = {"unk": "unknown", "pad": "padding", "sep": "seperator"}
 _ROLES = ("bos", "eos", "unk", "pad")
 _MASKING = (Algorithm.WORDPIECE, Algorithm.UNIGRAM, Algorithm.SENTENCEPIECE_MERGES)
@@ -64,6 +22,22 @@ _ASSUMED = {
     Algorithm.BYTE_LEVEL: {"eos": 11},
     Algorithm.SENTENCEPIECE: {"unk": 0, "bos": 1, "eos": 2},
 }
+# llama.cpp stops at these by their text, so they need no key.
+_KNOWN_BY_TEXT = frozenset(
+    "<|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <|return|> <|call|> "
+    "<end_of_turn> <eos> <turn|> <|tool_response>".split()
+)
+# It also stops at the tokens with these roles. It gives the last three to these texts by itself.
+_SPARE_ROLES = {
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+# For a model that fills in code, it puts the tokens with these roles into the prompt.
+_PROMPT_ROLES = ("fim_rep", "fim_sep")
+_FILLS_IN = re.compile(r"\W*(\w*:?fim.(prefix|begin)|(code_)?prefix|PRE)\W*")
 
 
 @dataclass
@@ -91,7 +65,7 @@ class SpecialTokens:
 
 @dataclass
 class SpecialTokenFinder:
-    """Also makes a control token of each ordinary one that the tokenizer's files call special."""
+    """Finds each role's token, and makes a control token of any that the files call special."""
 
     folder: Folder
     vocabulary: Vocabulary
@@ -137,9 +111,9 @@ class SpecialTokenFinder:
         return is_llama and self.numbers.get(text) == _ASSUMED[Algorithm.SENTENCEPIECE].get(role)
 
     def _frame(self) -> None:
-        """tokenizer.json decides what is added to a text, as it does in transformers."""
+        """Decide what is added to every text. As in transformers, tokenizer.json comes first."""
         algorithm, added = self.vocabulary.algorithm, self.found.added
-        framing = read_framing(self.tokenizer, self.numbers)
+        framing = _read_framing(self.tokenizer, self.numbers)
         if framing is None and (not self.tokenizer.values or algorithm is Algorithm.WORDPIECE):
             framing = self.vocabulary.framing
         if self._class_adds_bos():
@@ -199,6 +173,42 @@ class SpecialTokenFinder:
                 )
 
 
+def _read_framing(tokenizer: Settings, known: Container[str | None]) -> Framing | None:
+    """Return what tokenizer.json's post-processor adds to a text, or None if it has none."""
+    processors = steps(tokenizer, "post_processor")
+    framing = Framing() if processors else None
+    for step in processors:
+        kind = step.get("type")
+        if kind == "TemplateProcessing":
+            framing = _from_template(step, known)
+        elif kind in ("BertProcessing", "RobertaProcessing"):
+            first, last = _named_token(step, "cls", known), _named_token(step, "sep", known)
+            framing = Framing(first, last, doubles_last=kind == "RobertaProcessing")
+    return framing
+
+
+def _named_token(step: Settings, key: str, known: Container[str | None]) -> str:
+    text = token_text(next(iter(step.typed(key, list)), None))
+    if text is None or text not in known:
+        raise step.wrong(key, "a known token and its number")
+    return text
+
+
+def _from_template(step: Settings, known: Container[str | None]) -> Framing:
+    def items(key: str) -> list[str | None]:
+        """Return a template's tokens, with None in the place of a text."""
+        return [token_text(item.section("SpecialToken").get("id")) for item in step.sections(key)]
+
+    single = items("single")
+    middle = single.index(None) if None in single else len(single)
+    before, after = single[:middle], single[middle + 1 :]
+    for added in (before, after):
+        if len(added) > 1 or any(text is None or text not in known for text in added):
+            raise step.wrong("single", "at most one known token on each side, for llama.cpp")
+    doubles_last = bool(after) and items("pair") == [*before, None, *after, *after, None, *after]
+    return Framing(next(iter(before), None), next(iter(after), None), doubles_last)
+
+
 def refuse_assumed_numbers(special: SpecialTokens, vocabulary: Vocabulary, count: int) -> None:
     """GGUF cannot say that there is no such token, so a missing EOS needs a stand-in."""
     texts = vocabulary.texts
@@ -229,26 +239,8 @@ def _eos_stand_in(special: SpecialTokens, vocabulary: Vocabulary, count: int) ->
     return next(iter(ends + fillers + idle), None)
 
 
-# llama.cpp stops at these by their text, so they need no key.
-_KNOWN_BY_TEXT = frozenset(
-    "<|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <|return|> <|call|> "
-    "<end_of_turn> <eos> <turn|> <|tool_response>".split()
-)
-# It also stops at the tokens with these roles. It gives the last three to these texts by itself.
-_SPARE_ROLES = {
-    "eot": (),
-    "eom": (),
-    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
-    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    "fim_sep": ("<|file_sep|>",),
-}
-# For a model that fills in code, it puts the tokens with these roles into the prompt.
-_PROMPT_ROLES = ("fim_rep", "fim_sep")
-_FILLS_IN = re.compile(r"\W*(\w*:?fim.(prefix|begin)|(code_)?prefix|PRE)\W*")
-
-
 def listed_stops(vocabulary: Vocabulary, config: Settings, generation: Settings) -> list[int]:
-    """Those of generation_config.json, or else of config.json."""
+    """Return the stop tokens of generation_config.json, or else those of config.json."""
     holder = config if generation.get("eos_token_id") is None else generation
     listed, texts = holder.get("eos_token_id", []), vocabulary.texts
     numbers = listed if isinstance(listed, list) else [listed]
@@ -276,6 +268,7 @@ def stop_strings(
 
 
 def give_stops_roles(special: SpecialTokens, vocabulary: Vocabulary) -> None:
+    """Give each stop token a role at which llama.cpp stops, since GGUF has no list of them."""
     numbers, texts = special.numbers, vocabulary.texts
     if special.stops and "eos" not in numbers:
         numbers["eos"] = special.stops[0]

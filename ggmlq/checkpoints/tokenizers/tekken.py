@@ -1,6 +1,6 @@
-"""The chat template for a tekken.json, which names only the version of Mistral's chat format.
+"""Mistral's tekken.json: byte-level BPE that ranks its tokens and lists no merges.
 
-Mistral's tekken.json: byte-level BPE that ranks its tokens and lists no merges.
+It names only the version of its chat format, so the chat templates are here too.
 """
 
 from base64 import b64decode
@@ -74,6 +74,15 @@ _V13 = _V7 | {
 _VERSIONS = {"v3": _V3, "v7": _V7, "v11": _V11, "v13": _V13}
 
 
+# Files up to version 7 do not list their special tokens, which are these.
+_EARLY_SPECIAL_TOKENS = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
+    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
+    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+).split()
+_MAX_TOKEN_BYTES = 1024  # finding a token's merges takes time with the square of its length
+
+
 def mistral_template(config: Settings) -> str:
     """Return the template for the `config` section of a tekken.json."""
     parts = _VERSIONS.get(str(config.get("version")))
@@ -85,17 +94,8 @@ def mistral_template(config: Settings) -> str:
     return _FRAME.substitute(parts).strip()
 
 
-# Files up to version 7 do not list their special tokens, which are these.
-_EARLY_SPECIAL_TOKENS = (
-    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
-    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
-    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
-).split()
-_MAX_TOKEN_BYTES = 1024  # finding a token's merges takes time with the square of its length
-
-
 def read_tekken(folder: Folder, override: str | None) -> Vocabulary:
-    """The special tokens come first, and then as many ranked ones as the size allows."""
+    """Read the special tokens, and after them as many ranked ones as the size allows."""
     tekken = folder.settings("tekken.json")
     config = tekken.section("config")
     special = _special_tokens(tekken, config)

@@ -1,7 +1,4 @@
-"""The parts of tokenizer.json that every algorithm shares.
-
-The tokens that were added to a trained vocabulary, and their types.
-"""
+"""The parts of tokenizer.json that every algorithm shares: steps, merges and added tokens."""
 
 from collections.abc import Iterator
 
@@ -12,8 +9,18 @@ from .vocabulary import Algorithm, TokenType, Vocabulary, tokens_by_number
 APPLY_IT_YOURSELF = "Remove it from that file, and apply it to each text before llama.cpp gets it"
 
 
+# llama.cpp's converter takes these for control tokens, whether or not they are marked as special.
+_CONTROL_NAMES = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
+_CONTROL_BRACKETS = (("<|", "|>"), ("<\uff5c", "\uff5c>"), ("<unused", ">"))
+# Control tokens are not printed, and llama.cpp must see these to parse Gemma 4's replies.
+_PRINTED_FOR_GEMMA_4 = (
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>",
+    "<tool_response|>", '<|"|>',
+)  # fmt: skip
+
+
 def steps(tokenizer: Settings, stage: str) -> list[Settings]:
-    """The parts of the normalizer, the pre-tokenizer or the post-processor, in their order."""
+    """Return the parts of the normalizer, the pre-tokenizer or the post-processor, in order."""
     step = tokenizer.section(stage)
     if step.get("type") != "Sequence":
         return [step] if step.values else []
@@ -22,7 +29,7 @@ def steps(tokenizer: Settings, stage: str) -> list[Settings]:
 
 
 def read_tokens(model: Settings, vocabulary: Vocabulary) -> None:
-    """From `model.vocab`, where that is an object that gives each token its number."""
+    """Read `model.vocab`, where that is an object that gives each token its number."""
     vocabulary.put(tokens_by_number(model.section("vocab")).items())
 
 
@@ -38,7 +45,7 @@ def bpe_tokens(model: Settings, algorithm: Algorithm) -> Vocabulary:
 
 
 def read_merges(model: Settings) -> Iterator[str]:
-    """Each merge is its two tokens with a space between them."""
+    """Yield each merge as its two tokens with a space between them."""
     merges = model.typed("merges", list)
     try:  # newer files store pairs
         yield from (merge if type(merge) is str else " ".join(merge) for merge in merges)
@@ -46,21 +53,12 @@ def read_merges(model: Settings) -> Iterator[str]:
         raise model.wrong("merges", "a list of pairs of tokens") from None
 
 
-# llama.cpp's converter takes these for control tokens, whether or not they are marked as special.
-_CONTROL_NAMES = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
-_CONTROL_BRACKETS = (("<|", "|>"), ("<\uff5c", "\uff5c>"), ("<unused", ">"))
-# Control tokens are not printed, and llama.cpp must see these to parse Gemma 4's replies.
-_PRINTED_FOR_GEMMA_4 = (
-    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>",
-    "<tool_response|>", '<|"|>',
-)  # fmt: skip
-
-
 def add_tokens(
     vocabulary: Vocabulary, folder: Folder, tokenizer: Settings, options: Settings
 ) -> None:
+    """Put in the tokens that were added to the trained vocabulary, and give them their types."""
     types = vocabulary.types
-    for number, text, special in _listed(folder, tokenizer, options):
+    for number, text, special in _added_tokens(folder, tokenizer, options):
         was_control = types.get(number) == TokenType.CONTROL and vocabulary.texts[number] == text
         vocabulary.put([(number, text)])
         if types.get(number) in (TokenType.UNKNOWN, TokenType.BYTE):
@@ -71,10 +69,13 @@ def add_tokens(
         types[number] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
 
-def _listed(
+def _added_tokens(
     folder: Folder, tokenizer: Settings, options: Settings
 ) -> Iterator[tuple[int, str, bool]]:
-    """Three generations of files list them; the newest comes last, and so has the last word."""
+    """Yield each added token's number and text, and whether it is special.
+
+    Three generations of files list them. The newest comes last, and so has the last word.
+    """
     if not tokenizer.values and (oldest := folder.settings("added_tokens.json")).values:
         for number, text in tokens_by_number(oldest).items():
             yield number, text, False
@@ -93,10 +94,3 @@ def _looks_like_control(text: str) -> bool:
         text.startswith(left) and text.endswith(right) for left, right in _CONTROL_BRACKETS
     )
     return text in _CONTROL_NAMES or any(bracketed)
-
-
-def strips_spaces_as_phi_3(tokenizer: Settings, options: Settings) -> bool:
-    """Whether a token that ends a turn swallows the white space after it."""
-    listed = options.section("added_tokens_decoder")
-    tokens = tokenizer.sections("added_tokens") + [listed.section(key) for key in listed.values]
-    return any(token.get("content") == "<|end|>" and token.flag("rstrip") for token in tokens)

@@ -1,7 +1,4 @@
-"""What a family knows about its tokenizer that the tokenizer's files do not say.
-
-What every kind of tokenizer is read into.
-"""
+"""What every kind of tokenizer is read into."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +9,9 @@ from typing import NamedTuple
 from ...errors import BadValueError, printable
 from ...model.metadata import ARRAY_HEAD, Kind, Value
 from ...settings import Settings
+
+MAX_TOKENS = 1 << 22
+SPACE_MARK = "\u2581"
 
 
 class Framing(NamedTuple):
@@ -25,6 +25,8 @@ class Framing(NamedTuple):
 class TokenizerQuirks(NamedTuple):
     # Without tokenizer.json the tokenizer's class splits the text, and only a model's own class is
     # trusted: its name, and llama.cpp's name for how it splits.
+    """What a family knows about its tokenizer that the tokenizer's files do not say."""
+
     own_class: tuple[str, str] | None = None
     # What that class puts around a text.
     framing: Framing | None = None
@@ -36,12 +38,8 @@ class TokenizerQuirks(NamedTuple):
     keeps_merges: bool = False
 
 
-MAX_TOKENS = 1 << 22
-SPACE_MARK = "\u2581"
-
-
 class Algorithm(StrEnum):
-    """The values are those of tokenizer.ggml.model."""
+    """The kinds of tokenizer, by their names in tokenizer.ggml.model."""
 
     BYTE_LEVEL = "gpt2"
     SENTENCEPIECE = "llama"
@@ -89,14 +87,14 @@ class Vocabulary:
             texts[number] = text
 
     def respell(self, tokens: list[str]) -> None:
-        """Changes the finished list to what llama.cpp looks for, where that is not the text."""
+        """Change the finished list to what llama.cpp looks for, where that is not the text."""
 
     def set_flag(self, name: str, flag: bool) -> None:
         self.keys[name] = Value.of(Kind.BOOL, flag)
 
 
 def string_array(texts: Iterable[str]) -> Value:
-    """Packed a few at a time, which takes a fraction of the memory."""
+    """Pack texts as a GGUF array, a few at a time, which takes a fraction of the memory."""
     remaining, parts, count = iter(texts), [], 0
     while batch := list(islice(remaining, 4096)):
         parts.append(Value.array(Kind.STRING, batch).raw[ARRAY_HEAD.size :])
@@ -114,6 +112,6 @@ def tokens_by_number(vocab: Settings) -> dict[int, str]:
 
 
 def token_text(token: object) -> str | None:
-    """Settings give a token as its text, or as an object that holds it."""
+    """Return the text of a token, which a file gives alone or inside an object."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
