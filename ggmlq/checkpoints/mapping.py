@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ..errors import BadValueError, printable, quoted, suggestion
-from ..inputs import parse_json, read_text
+from ..inputs import read_document
 from ..model.metadata import Kind, Value
 from ..settings import Settings, is_formula, shown
 from .family import Family, Step
@@ -116,16 +116,7 @@ class TensorMapping:
 
 
 def read_mapping(path: str) -> TensorMapping:
-    import tomllib
-
-    text = read_text(path)
-    if text.lstrip().startswith("{"):
-        return parse_mapping(parse_json(text, path, unique_keys=True), path)
-    try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadValueError(f"{printable(path)} is not valid TOML: {printable(error)}.") from None
-    return parse_mapping(document, path)
+    return parse_mapping(read_document(path), path)
 
 
 def parse_mapping(
