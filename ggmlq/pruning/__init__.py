@@ -1,1 +1,1 @@
-"""From a recipe's prunings to edits: what is pruned, whether that loads, and what stays."""
+"""Pruning: removing or zeroing a model's neurons, heads, rows, channels or single weights."""

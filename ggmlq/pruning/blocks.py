@@ -1,4 +1,4 @@
-"""Which tensors must lose a neuron, or a key-value group of heads, together."""
+"""Find the tensors that must lose a neuron, or a key-value group of heads, together."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -24,7 +24,10 @@ class Unit(StrEnum):
 
 
 class Block(NamedTuple):
-    """Each unit is some rows of the `producers` and their biases, and columns of the `consumer`."""
+    """A layer's feed-forward or attention matrices.
+
+    Each unit is some rows of the `producers` and their biases, and some columns of the `consumer`.
+    """
 
     unit: Unit
     units: int
@@ -35,8 +38,8 @@ class Block(NamedTuple):
     def layer(self) -> Layer:
         return self.consumer.tags.stack, self.consumer.tags.layer or 0
 
-    def places(self, chosen: Indices, length: int) -> Indices:
-        """Where these units lie along an axis of that length."""
+    def positions(self, chosen: Indices, length: int) -> Indices:
+        """Return the rows or columns that the chosen units take up, along an axis so long."""
         each = length // self.units
         if self.unit is Unit.NEURONS:  # where gate and up are one tensor, they follow each other
             return (np.arange(each)[:, None] * self.units + chosen).reshape(-1)
@@ -44,7 +47,7 @@ class Block(NamedTuple):
 
 
 def biases_of(model: LazyModel) -> dict[LazyTensor, LazyTensor]:
-    """By their weights. Legacy GPT files write `/w` and `/b`."""
+    """Return the bias of each weight that has one. Legacy GPT files write `/w` and `/b`."""
     by_name = {(tensor.section, tensor.name): tensor for tensor in model.tensors}
     biases = {}
     for tensor in model.tensors:
@@ -56,7 +59,7 @@ def biases_of(model: LazyModel) -> dict[LazyTensor, LazyTensor]:
 
 
 def feed_forward_blocks(model: LazyModel) -> list[Block]:
-    """The dense ones. There are none where the family does not say what feeds a matrix."""
+    """Return the dense feed-forward blocks, if the architecture says what feeds each matrix."""
     before, blocks = architecture_of(model).matrices_before, []
     for tensors in _by_layer(model):
         for down in tensors:
@@ -68,7 +71,7 @@ def feed_forward_blocks(model: LazyModel) -> list[Block]:
 
 
 def attention_blocks(model: LazyModel) -> list[Block]:
-    """For a family that can lose heads."""
+    """Return the attention blocks, whose units are key-value groups of heads."""
     heads = model.count_setting("attention.head_count")
     groups, blocks = model.count_setting("attention.head_count_kv", heads), []
     for tensors in _by_layer(model):

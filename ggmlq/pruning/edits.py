@@ -1,6 +1,6 @@
-"""Removing neurons or heads, so that the tensors and the metadata become smaller.
+"""The edits that prune a model: `Shrink` makes tensors smaller, and the others write zeros.
 
-Pruning that keeps every shape: rows, columns or single weights become zero.
+Resume state holds a digest of their `repr`, so a renamed class or field ends interrupted runs.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import ColumnChoice, LazyTensor
+from ..plan.recipes import Unit
 from ..qtype import is_quantized
-from .blocks import Block, Indices, Layer, Unit, attention_blocks, biases_of, feed_forward_blocks
+from .blocks import Block, Indices, Layer, attention_blocks, biases_of, feed_forward_blocks
 from .scores import weight_ranks
 
 
 class Shrink(NamedTuple):
+    """An edit that removes neurons or heads from the tensors, and from the metadata's counts."""
+
     unit: Unit  # neurons, or heads
     kept: tuple[tuple[Layer, tuple[int, ...]], ...]  # neurons or key-value groups, in order
 
@@ -33,9 +36,9 @@ class Shrink(NamedTuple):
         biases, changed = biases_of(model), {}
         for block in blocks:
             units, consumer = kept[block.layer], block.consumer
-            changed[consumer] = _with_columns(consumer, block.places(units, consumer.columns))
+            changed[consumer] = _with_columns(consumer, block.positions(units, consumer.columns))
             for tensor in [*block.producers, *filter(None, map(biases.get, block.producers))]:
-                changed[tensor] = _with_rows(tensor, block.places(units, tensor.shape[0]))
+                changed[tensor] = _with_rows(tensor, block.positions(units, tensor.shape[0]))
         counts = {layer: len(units) for layer, units in kept.items()}
         if of_neurons:
             sizes = _feed_forward_sizes(model, counts)
@@ -56,7 +59,7 @@ def _feed_forward_sizes(model: LazyModel, counts: dict[Layer, int]) -> dict[str,
 
 
 def _attention_sizes(model: LazyModel, block: Block, groups: int) -> dict[str, Value]:
-    """The heads' size is stated, since llama.cpp would otherwise derive it from their number."""
+    """Return the new head counts, and the heads' size, which llama.cpp would derive from them."""
     heads = model.count_setting("attention.head_count")
     head_size = block.consumer.columns // heads
     sizes = {"attention.head_count": heads // block.units * groups}
@@ -85,7 +88,7 @@ def _with_rows(tensor: LazyTensor, kept: Indices) -> LazyTensor:
 
 
 def _with_columns(tensor: LazyTensor, kept: Indices) -> LazyTensor:
-    matrix = as_floats(tensor)
+    matrix = _as_floats(tensor)
     band = max(1, PIECE_WEIGHTS // matrix.columns)
     element = np.dtype(f"u{matrix.qtype.block_bytes}")
 
@@ -100,7 +103,7 @@ def _with_columns(tensor: LazyTensor, kept: Indices) -> LazyTensor:
     return replace(view, former_columns=ColumnChoice(matrix.columns, tuple(kept.tolist())))
 
 
-def as_floats(tensor: LazyTensor) -> LazyTensor:
+def _as_floats(tensor: LazyTensor) -> LazyTensor:
     if not is_quantized(tensor.qtype):
         return tensor
     return replace(views.as_float32(tensor), decoded_from=tensor.qtype)
@@ -113,12 +116,14 @@ class Slices(NamedTuple):
 
 
 class ZeroSlices(NamedTuple):
+    """An edit that zeroes whole rows or columns."""
+
     slices: tuple[Slices, ...]
 
     def apply(self, model: LazyModel) -> LazyModel:
         tensors = list(model.tensors)
         for index, axis, dropped in self.slices:
-            tensors[index] = _without_slices(as_floats(tensors[index]), axis, dropped)
+            tensors[index] = _without_slices(_as_floats(tensors[index]), axis, dropped)
         return replace(model, tensors=tensors)
 
 
@@ -138,7 +143,7 @@ def _without_slices(tensor: LazyTensor, axis: int, dropped: Sequence[int]) -> La
 
 
 class Threshold(NamedTuple):
-    """It stands for a mask, which would be as large as the tensor."""
+    """The rank at which single weights stay. A mask would be as large as the tensor."""
 
     tensor: int  # its index
     start: int  # of the weights that it judges, in the flat tensor
@@ -149,6 +154,8 @@ class Threshold(NamedTuple):
 
 
 class ZeroWeights(NamedTuple):
+    """An edit that zeroes single weights."""
+
     thresholds: tuple[Threshold, ...]
 
     def apply(self, model: LazyModel) -> LazyModel:
@@ -157,7 +164,7 @@ class ZeroWeights(NamedTuple):
             by_tensor.setdefault(threshold.tensor, []).append(threshold)
         tensors = list(model.tensors)
         for index, thresholds in by_tensor.items():
-            tensors[index] = _without_weights(as_floats(tensors[index]), thresholds)
+            tensors[index] = _without_weights(_as_floats(tensors[index]), thresholds)
         return replace(model, tensors=tensors)
 
 

@@ -1,8 +1,7 @@
-"""How much each unit of a matrix matters, and which units stay. Plain arrays, as in training.
+"""Score how much each unit of a matrix matters, and find the best ones.
 
-Sums are NumPy's own, in float64 and without BLAS, so that every CPU ranks the units alike.
-
-Scores of whole tensors, read a band at a time. The bands never depend on the threads.
+Tensors are read in bands that never depend on the threads. Sums are NumPy's own, in float64 and
+without BLAS. So every CPU ranks the units alike.
 """
 
 import math
@@ -22,32 +21,25 @@ from ..model.tensor import LazyTensor
 Scores = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+_HALF_BITS = 16
+_BINS = 1 << _HALF_BITS
+
 
 def kept_count(dense_ratio: float, units: int) -> int:
-    """DeepSpeed's rule, with its floating-point product."""
+    """Return how many units stay, by DeepSpeed's rule with its floating-point product."""
     return math.ceil(dense_ratio * units)
 
 
-def kept_mask(scores: NDArray[Any], dense_ratio: float) -> Mask:
-    return best_mask(scores, kept_count(dense_ratio, scores.size))
-
-
 def best_mask(scores: NDArray[Any], count: int) -> Mask:
-    """True for the best of `scores`, of any shape. Of equal scores, the first ones stay."""
+    """Return a mask of the `count` highest scores. Of equal scores, the first ones stay."""
     best_first = np.argsort(-scores.reshape(-1), kind="stable")
     mask = np.zeros(scores.size, np.bool_)
     mask[best_first[:count]] = True
     return mask.reshape(scores.shape)
 
 
-def l1_scores(weights: NDArray[Any]) -> Scores:
-    """One for each row, or for each filter of a convolution. A single weight's is its magnitude."""
-    magnitudes = np.abs(weights.reshape(len(weights), -1)).astype(np.float64, order="C")
-    return np.asarray(magnitudes.sum(axis=1))
-
-
 def weight_ranks(values: NDArray[np.float32], start: int, gains: bytes) -> NDArray[np.uint32]:
-    """Integers in the order of the weights' magnitudes, times their columns' gains if any.
+    """Return integers in the order of the weights' magnitudes, times their columns' gains if any.
 
     `values` are flat, and begin at `start` in their tensor.
     """
@@ -59,37 +51,21 @@ def weight_ranks(values: NDArray[np.float32], start: int, gains: bytes) -> NDArr
     return magnitudes.view(np.uint32)
 
 
-_HALF_BITS = 16
-_BINS = 1 << _HALF_BITS
-
-
-def _bands(tensor: LazyTensor) -> Iterator[Floats]:
-    step, rows = max(1, PIECE_WEIGHTS // views.row_width(tensor.shape)), tensor.shape[0]
-    for first in range(0, rows, step):
-        stop_if_abandoned()
-        band = views.float_rows(tensor, first, min(first + step, rows))
-        if not np.isfinite(band).all():
-            row = first + int(np.argmin(np.isfinite(band).all(axis=1)))
-            raise BadValueError(
-                f"{tensor.label} has a NaN or an infinity in row {row}, so it cannot be scored "
-                "for pruning. Start from undamaged weights."
-            )
-        yield band
-
-
 def row_l1(tensor: LazyTensor) -> Scores:
-    return np.concatenate([l1_scores(band) for band in _bands(tensor)])
+    """Return the L1 norm of each row, or of each filter of a convolution."""
+    magnitudes = (np.abs(band).astype(np.float64, order="C") for band in _bands(tensor))
+    return np.concatenate([band.sum(axis=1) for band in magnitudes])
 
 
 def row_energies(tensor: LazyTensor, importance: Scores | None) -> Scores:
-    """The mean square of each row's output, if the inputs are independent."""
+    """Return the mean square of each row's output, if the inputs are independent."""
     weights = 1.0 if importance is None else importance
     squares = (np.square(band, dtype=np.float64) * weights for band in _bands(tensor))
     return np.concatenate([band.sum(axis=1) for band in squares])
 
 
 def column_sums(matrix: LazyTensor, *, squared: bool) -> Scores:
-    """Of the magnitudes, or of their squares."""
+    """Return each column's sum of magnitudes, or of squares."""
     sums = np.zeros(matrix.columns)
     for band in _bands(matrix):
         terms = np.square(band, dtype=np.float64) if squared else np.abs(band, dtype=np.float64)
@@ -97,14 +73,8 @@ def column_sums(matrix: LazyTensor, *, squared: bool) -> Scores:
     return sums
 
 
-def _ranks(tensor: LazyTensor, gains: bytes) -> Iterator[tuple[int, NDArray[np.uint32]]]:
-    for piece in pieces(tensor.shape):
-        stop_if_abandoned()
-        yield piece.start, weight_ranks(tensor.read_floats(piece), piece.start, gains)
-
-
 def last_to_stay(tensor: LazyTensor, gains: bytes, kept: int) -> tuple[int, int, int]:
-    """The rank of the worst weight that stays, the place just after it, and the nonzero count.
+    """Return the worst kept weight's rank, the position after it, and the nonzero count.
 
     Sorting would hold the tensor. So one pass counts the ranks' upper halves, one counts the lower
     halves within the bin that matters, and one finds the last tie that stays.
@@ -128,8 +98,28 @@ def last_to_stay(tensor: LazyTensor, gains: bytes, kept: int) -> tuple[int, int,
     return rank, tensor.size, nonzero
 
 
+def _bands(tensor: LazyTensor) -> Iterator[Floats]:
+    step, rows = max(1, PIECE_WEIGHTS // views.row_width(tensor.shape)), tensor.shape[0]
+    for first in range(0, rows, step):
+        stop_if_abandoned()
+        band = views.float_rows(tensor, first, min(first + step, rows))
+        if not np.isfinite(band).all():
+            row = first + int(np.argmin(np.isfinite(band).all(axis=1)))
+            raise BadValueError(
+                f"{tensor.label} has a NaN or an infinity in row {row}, so it cannot be scored "
+                "for pruning. Start from undamaged weights."
+            )
+        yield band
+
+
+def _ranks(tensor: LazyTensor, gains: bytes) -> Iterator[tuple[int, NDArray[np.uint32]]]:
+    for piece in pieces(tensor.shape):
+        stop_if_abandoned()
+        yield piece.start, weight_ranks(tensor.read_floats(piece), piece.start, gains)
+
+
 def _bin_of(counts: NDArray[np.int64], wanted: int) -> tuple[int, int]:
-    """The bin that has the `wanted`th highest item, and how many of its items are wanted."""
+    """Return the bin that has the `wanted`th highest item, and how many of its items are wanted."""
     from_top = np.cumsum(counts[::-1])
     steps = int(np.searchsorted(from_top, wanted))
     found = len(counts) - 1 - steps

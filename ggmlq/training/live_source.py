@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +10,13 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.opening import Converter
-from ..checkpoints.options import conversion_options
-from ..checkpoints.weights import Weights
 from ..errors import BadTypeError, quoted
-from ..files.input_file import InputFiles
 from ..kernels.array_checks import Bytes
 from ..kernels.pieces import Piece
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType
-from ..runtimes.architectures import tagged
-from ..source import SourceSpec
+from ..source import SourceSpec, open_with_tensors
 
 Reader = Callable[[Piece], Bytes]
 
@@ -34,14 +28,13 @@ _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
 class LiveSource:
-    """Its folder has the model's present config, and no weights."""
+    """A scratch folder with the model's present config and tokenizer, but without weights."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="ggmlq-")
-        self._folder, self._title = Path(self._scratch.name), type(model).__name__
+    def __init__(self, model: torch.nn.Module, folder: str) -> None:
+        self._folder, self._title = Path(folder), type(model).__name__
         config = getattr(model, "config", None)
         self._is_bare = not hasattr(config, "to_json_string")
-        self.spec = SourceSpec(str(self._folder), conversion_options(None, None, None, None))
+        self.spec = SourceSpec(folder)
         if config is None or self._is_bare:
             return
         # The vocabulary counts towards a size, and is part of a legacy file's header.
@@ -53,28 +46,20 @@ class LiveSource:
         (self._folder / "config.json").write_text(json.dumps(values), "utf-8")
 
     def open(self, tensors: list[LazyTensor]) -> LazyModel:
-        """Views keep what they have read, so changed weights need a new opening."""
+        """Convert these tensors. Views cache what they read, so open again after a change."""
         path = self._folder / "model.safetensors" if self._is_bare else self._folder
-        files, stored = InputFiles(), (Weights("safetensors", {}, []), tensors)
-        converter = Converter(str(path), files, self.spec.conversion, stored)
-        try:
-            model = converter.of_weights_file() if self._is_bare else converter.of_folder()
-        finally:
-            files.close()
+        model = open_with_tensors(str(path), tensors)
         if model.refusal and (model.bare or has_vocabulary(model)):
             reason = str(model.refusal).replace(str(self._folder), self._title)
             raise type(model.refusal)(reason)
-        return tagged(replace(model, path=self._title, refusal=None, gguf_refusal=None))
+        return replace(model, path=self._title, refusal=None, gguf_refusal=None)
 
     def forget_vocabulary(self, model: LazyModel) -> None:
-        """Reading it would be most of the time of an opening."""
+        """Delete the tokenizer's files, since reading them is most of the time of an opening."""
         if model.container is Container.GGUF:
             for path in self._folder.iterdir():
                 if path.name != "config.json":
                     path.unlink()
-
-    def close(self) -> None:
-        self._scratch.cleanup()
 
 
 def has_vocabulary(model: LazyModel) -> bool:
@@ -82,7 +67,7 @@ def has_vocabulary(model: LazyModel) -> bool:
 
 
 def lazy_tensors(weights: Mapping[str, torch.Tensor]) -> list[LazyTensor]:
-    """Tied weights share a reader, by which they are known to be equal without reading them."""
+    """Wrap torch weights. Tied ones share a reader, which shows them equal without reading."""
     readers = {id(weight): _reader(weight) for weight in weights.values()}
     for name, weight in weights.items():
         if weight.dtype not in _TYPES or weight.is_meta:
@@ -106,7 +91,7 @@ def _reader(weight: torch.Tensor) -> Reader:
 
 
 def _local_folder(name: str) -> Path | None:
-    """Of a path, or of a Hub model that is in the cache."""
+    """Return the folder that a model was loaded from: a path, or a Hub model in the cache."""
     if name and Path(name).is_dir():
         return Path(name)
     hub: Any = sys.modules.get("huggingface_hub")

@@ -1,36 +1,33 @@
-"""Finding the modules that a config names, and keeping state on them.
-
-Standing other tensors in for a model's parameters during its forward pass.
-
-A stand-in goes into the module's __dict__, which hides the parameter and leaves it registered. So
-the state dict, ties and optimizers are as they were.
-"""
+"""Helpers for torch modules: finding those that a config names, extra state, and gradients."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import BadValueError, quoted, suggestion
-from ..training_configs.compression import Group
+from ..training_configs.deepspeed_config import ModuleGroup
+from ..training_configs.translator import spellings
 
-AnyGroup = TypeVar("AnyGroup", bound=Group)
+AnyGroup = TypeVar("AnyGroup", bound=ModuleGroup)
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
-def has_matrix(module: nn.Module) -> bool:
+def _has_matrix(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     return weight is not None and weight.dim() > 1
 
 
 def output_axis(module: nn.Module) -> int:
-    """Of its weight. GPT-2's Conv1D is a linear layer that is stored transposed."""
+    """Return the axis of the weight's outputs. GPT-2's Conv1D stores its matrix transposed."""
     return int(type(module).__name__ == "Conv1D" or getattr(module, "transposed", False))
 
 
-class Modules:
-    """Named as a config sees them: with a student's layer numbers."""
+class NamedModules:
+    """A model's modules under the names that a config sees, with the student's layer numbers."""
 
     def __init__(self, model: nn.Module, kept_layers: Sequence[int] | None, layers: int) -> None:
         self.dropped: list[nn.Module] = []
@@ -61,17 +58,17 @@ class Modules:
         self.by_name = renamed
 
     def matrices(self) -> dict[str, nn.Module]:
-        return {name: module for name, module in self.by_name.items() if has_matrix(module)}
+        return {name: module for name, module in self.by_name.items() if _has_matrix(module)}
 
     def matching(
-        self, group: Group, pattern: str, *, norms_too: bool = False
+        self, group: ModuleGroup, pattern: str, *, norms_too: bool = False
     ) -> dict[str, nn.Module]:
         search, matrices = group.compiled(pattern).search, self.matrices()
         found = {
             name: module
             for name, module in self.by_name.items()
             if name in matrices or (norms_too and isinstance(module, nn.BatchNorm2d))
-            if search(name) or search(re.sub(r"^(model|transformer)\.", "", name))
+            if any(map(search, spellings(name)))
         }
         if not found:
             near = suggestion(pattern, matrices, always=True)[:-1]
@@ -80,21 +77,18 @@ class Modules:
             )
         return found
 
-    def claimed(self, groups: Iterable[AnyGroup]) -> Iterator[tuple[nn.Module, AnyGroup]]:
-        claims: dict[str, str] = {}
+    def claimed(self, groups: Iterable[AnyGroup]) -> dict[nn.Module, AnyGroup]:
+        """Return the group of each module that one of the groups matches."""
+        claims, by_module = dict[str, str](), {}
         for group in groups:
-            for pattern in group.modules:
-                for name, module in self.matching(group, pattern).items():
-                    if name in claims:
-                        raise group.table.error(
-                            f"{quoted(name)} is matched by both {quoted(claims[name])} and "
-                            f"{quoted(pattern)}, which DeepSpeed refuses too; narrow one of them"
-                        )
-                    claims[name] = pattern
-                    yield module, group
+            for pattern in group.patterns:
+                found = self.matching(group, pattern)
+                group.claim(pattern, found, claims)
+                by_module |= dict.fromkeys(found.values(), group)
+        return by_module
 
 
-class State:
+class ExtraState:
     """Tensors that are saved and loaded with the model, until they are removed."""
 
     def __init__(self) -> None:
@@ -117,105 +111,31 @@ class State:
         self._added = []
 
 
-def pass_input_on(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
-    """A forward hook that skips a layer."""
-    return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]
-
-
-class Place(NamedTuple):
-    path: str  # of the module
-    module: nn.Module
-    attribute: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.path}.{self.attribute}".lstrip(".")
-
-    @property
-    def parameter(self) -> nn.Parameter:
-        return cast(nn.Parameter, self.module._parameters[self.attribute])
-
-
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, source: Tensor, value: Tensor) -> Tensor:
         return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
-def straight_through(source: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Exactly `value`, whose gradient goes to `source`."""
-    result: torch.Tensor = _StraightThrough.apply(source, value)  # type: ignore[no-untyped-call]
+def straight_through(source: Tensor, value: Tensor) -> Tensor:
+    """Return exactly `value`, whose gradient goes to `source`."""
+    result: Tensor = _StraightThrough.apply(source, value)  # type: ignore[no-untyped-call]
     return result
 
 
-def fingerprint(tensor: torch.Tensor) -> object:
-    """A value that changes with the tensor's contents, computed on its own device.
+def checksum(tensor: Tensor) -> object:
+    """Return a value that changes with the tensor's contents, from sums on its own device.
 
     A tensor's version would miss fused optimizers and writes through `.data`.
     """
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     rows = tensor.detach().flatten(1) if tensor.dim() > 1 else tensor.detach().reshape(1, -1)
-    bits = rows.view(integers[tensor.element_size()])
-    sums = torch.cat([bits.sum(0), bits.sum(1)])
-    return tensor.dtype, tensor.device, hash(sums.cpu().numpy().tobytes())
-
-
-class Substitution:
-    """The outermost running module brings in all stand-ins below it.
-
-    Any module can be that one: a parent may read its child's weight, and gradient checkpointing
-    runs a layer alone.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        places: Sequence[Place],
-        stand_ins: Callable[[Sequence[Place]], list[torch.Tensor]],
-    ) -> None:
-        self._model, self._stand_ins = model, stand_ins
-        self._outermost: nn.Module | None = None
-        self._below: dict[nn.Module, list[Place]] = {}
-        for place in places:
-            steps = place.path.split(".") if place.path else []
-            for depth in range(len(steps) + 1):
-                ancestor = model.get_submodule(".".join(steps[:depth]))
-                self._below.setdefault(ancestor, []).append(place)
-        self._hooks = [module.register_forward_pre_hook(self._enter) for module in self._below]
-        self._hooks += [m.register_forward_hook(self._leave, always_call=True) for m in self._below]
-
-    def withdraw(self) -> None:
-        """Also after Ctrl-C, which runs no hook."""
-        if self._outermost is not None:
-            for place in self._below[self._outermost]:
-                vars(place.module).pop(place.attribute, None)
-        self._outermost = None
-
-    def remove(self) -> None:
-        self.withdraw()
-        for hook in self._hooks:
-            hook.remove()
-
-    def _enter(self, module: nn.Module, inputs: object) -> None:
-        if module is self._model or module is self._outermost:
-            self.withdraw()
-        if self._outermost is not None:
-            return
-        if module not in self._below:
-            raise RuntimeError(
-                "This is a replica of a prepared model; use DistributedDataParallel."
-            )
-        # Checkpointing counts the tensors that are saved, and these may lie on either side of it.
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-            stand_ins = self._stand_ins(self._below[module])
-        self._outermost = module
-        for place, stand_in in zip(self._below[module], stand_ins, strict=True):
-            vars(place.module)[place.attribute] = stand_in
-
-    def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
-        if module is self._outermost:
-            self.withdraw()
+    bits = rows.view(_INTEGERS[tensor.element_size()])
+    # Sums of the bits notice the smallest change, but wrap around, since widening them is ten times
+    # slower. So they can miss changes of sign or exponent, which sums of the values notice.
+    sums = [bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)] + [rows.sum(0), rows.sum(1)]
+    data = torch.cat([each.view(torch.uint8) for each in sums]).cpu().numpy().tobytes()
+    return tensor.dtype, tensor.device, hash(data)

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..errors import BadTypeError, BadValueError
-from ..inputs import StrPath, as_path
+from ..files.scratch import scratch_folder
+from ..inputs import StrPath, as_path, read_document
 from ..kernels.array_checks import Effort, effort_number
 from ..kernels.threads import check_threads
 from ..plan.options import Options
 from ..plan.recipes import Recipe
 from ..quantizing import targets
 from ..remarks import collecting
+from ..training_configs import TrainingConfig, parse
+from .effective_weights import EffectiveWeights, ParameterSlot, WeightHooks
 from .live_source import LiveSource, lazy_tensors
-from .modules import Modules, Place, Substitution, pass_input_on
-from .shipping import Shipment
-from .stand_ins import StandIns
+from .modules import NamedModules
+from .shipping import FileQuantizer
 from .techniques import Techniques
 
 _STEPS = "ggmlq_steps"  # a buffer of the model, if its config has schedules
@@ -75,28 +77,29 @@ class Quantization:
     """
 
     def __init__(self, model: nn.Module, target: targets.Target, options: Options) -> None:
-        places = [
-            Place(path, module, attribute)
+        slots = [
+            ParameterSlot(path, module, attribute)
             for path, module in model.named_modules(remove_duplicate=False)
             for attribute, parameter in module._parameters.items()
             if parameter is not None
         ]
-        weights = {place.name: place.parameter for place in places}
+        weights = {slot.name: slot.parameter for slot in slots}
         with ExitStack() as files:
-            live = LiveSource(model)
-            files.callback(live.close)
+            live = LiveSource(model, files.enter_context(scratch_folder(catch_signals=False)))
             source = live.open(lazy_tensors(weights))
             recipe = targets.as_recipe(target, source)
-            shipment = early = Shipment(live, weights, source, recipe, options, files)
+            quantizer = early = FileQuantizer(live, weights, source, recipe, options, files)
             kept = None if recipe.keep_layers is None else [int(n) for n in recipe.keep_layers]
-            modules = Modules(model, kept, source.layer_count)
-            self._techniques = Techniques(model, target, modules)
+            modules = NamedModules(model, kept, source.layer_count)
+            self._techniques = Techniques(model, _training_config(target), modules)
             if recipe.prune and self._techniques.pruned_from:
-                early = Shipment(live, weights, source, replace(recipe, prune=()), options, files)
+                early = FileQuantizer(
+                    live, weights, source, replace(recipe, prune=()), options, files
+                )
             live.forget_vocabulary(source)
-            self._stand_ins = StandIns(places, self._techniques, shipment, early)
+            self._weights = EffectiveWeights(slots, self._techniques, quantizer, early)
             self._close = weakref.finalize(self, files.pop_all().close)
-        self.recipe: Recipe = shipment.recipe
+        self.recipe: Recipe = quantizer.recipe
         self._model, self._steps = model, 0
         self._stepped = weakref.WeakSet[torch.optim.Optimizer]()  # in the step counted last
         self._attach(modules)
@@ -118,14 +121,14 @@ class Quantization:
         if not self._close.alive:
             return
         self._steps = steps = self.steps
-        self._substitution.remove()
-        self._stand_ins.write_masks(steps)
+        self._weight_hooks.remove()
+        self._weights.write_masks(steps)
         self._techniques.state.remove()
         for hook in self._hooks:
             hook.remove()
         _prepared.discard(self._model)
         self._close()
-        if self._stand_ins.unfinished(steps):
+        if self._weights.is_unfinished(steps):
             warnings.warn(
                 f"The config's schedules are not over after {steps} steps, so training has not "
                 "seen the weights that will be shipped.",
@@ -138,13 +141,13 @@ class Quantization:
             "state_dict()."
         )
 
-    def _attach(self, modules: Modules) -> None:
+    def _attach(self, modules: NamedModules) -> None:
         model, techniques = self._model, self._techniques
         if techniques.has_schedules:
             device = next(model.parameters()).device
             techniques.state.add(model, _STEPS, torch.zeros((), dtype=torch.int64, device=device))
         techniques.state.attach()
-        self._substitution = Substitution(model, self._stand_ins.places, self._tensors)
+        self._weight_hooks = WeightHooks(model, self._weights.slots, self._tensors)
         # The hook is for all optimizers, and must not keep the model alive.
         after_step = weakref.WeakMethod(self._after_step)
         counting = register_optimizer_step_post_hook(
@@ -155,22 +158,22 @@ class Quantization:
         self._hooks += [
             m.register_forward_pre_hook(self._quantize_input) for m in techniques.inputs
         ]
-        self._hooks += [layer.register_forward_hook(pass_input_on) for layer in modules.dropped]
+        self._hooks += [layer.register_forward_hook(_skip_layer) for layer in modules.dropped]
         _prepared.add(model)
 
-    def _tensors(self, places: Sequence[Place]) -> list[Tensor]:
-        return self._stand_ins.tensors(places, self.steps)
+    def _tensors(self, slots: Sequence[ParameterSlot]) -> list[Tensor]:
+        return self._weights.tensors(slots, self.steps)
 
     def _before_forward(self, module: nn.Module, inputs: object) -> None:
         if torch.is_grad_enabled():
             self._stepped.clear()
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Optimizers that share the model make one step together, after one forward pass."""
+        """Count a step. Optimizers that share the model make one together after a forward pass."""
         own = {id(parameter) for parameter in self._model.parameters()}
         if not any(id(each) in own for group in optimizer.param_groups for each in group["params"]):
             return
-        self._substitution.withdraw()
+        self._weight_hooks.withdraw()
         if optimizer in self._stepped or not self._stepped:
             self._stepped.clear()
             self.steps += 1
@@ -179,7 +182,21 @@ class Quantization:
         self._stepped.add(optimizer)
 
     def _quantize_input(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        grid = self._techniques.inputs[module]
-        if self.steps < grid.offset or not inputs or not inputs[0].numel():
+        quantizer = self._techniques.inputs[module]
+        if self.steps < quantizer.offset or not inputs or not inputs[0].numel():
             return inputs
-        return (grid.quantized(module, inputs[0]), *inputs[1:])
+        return (quantizer.quantized(module, inputs[0]), *inputs[1:])
+
+
+def _training_config(target: targets.Target) -> TrainingConfig | None:
+    if isinstance(target, Mapping):
+        return parse(target, "the training config")
+    path = targets.recipe_path(target)
+    if path is None or not path.lower().endswith(".json"):
+        return None
+    return parse(read_document(path), path)
+
+
+def _skip_layer(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+    """Pass a layer's input on in slot of its output, as a forward hook."""
+    return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]

@@ -27,16 +27,16 @@ from ..quantizing import targets
 from ..remarks import collecting, warn
 from ..run.tasks import Task, TaskEncoder
 from ..runtimes.layers import KeepLayers
-from . import origins
+from .index_maps import IndexMap, trace
 from .live_source import LiveSource, has_vocabulary, lazy_tensors
 
 Weights = Mapping[str, torch.Tensor]
 # A weight's first name, and whether this is the file's output matrix, which may be a second copy.
-Key = tuple[str, bool]
+WeightKey = tuple[str, bool]
 
 
-class Shipment:
-    """One plan, carried out again and again by the encoder of `quantize`."""
+class FileQuantizer:
+    """Encodes the live weights by one plan, as `quantize` would, and decodes them again."""
 
     def __init__(
         self,
@@ -64,16 +64,16 @@ class Shipment:
         unpruned = _edited(source, self._layer_edits).tensors
         self._decisions = [d for d in self._plan.decisions if _differs(d, inputs.model, unpruned)]
         self._shrunk = [d for d in self._decisions if d.tensor.shape != unpruned[d.index].shape]
-        self._origins = self._trace(weights, self._decisions)
-        self._decoded: dict[Key, torch.Tensor] = {}
+        self._maps = self._trace(weights, self._decisions)
+        self._decoded: dict[WeightKey, torch.Tensor] = {}
         self._estimates: dict[int, Floats] = {}
 
     @property
-    def keys(self) -> set[Key]:
+    def keys(self) -> set[WeightKey]:
         return self._keys_of(*self._decisions)
 
-    def decoded(self, weights: Weights, changed: Collection[str]) -> dict[Key, torch.Tensor]:
-        """`changed` names the weights that differ from the last call's."""
+    def decoded(self, weights: Weights, changed: Collection[str]) -> dict[WeightKey, torch.Tensor]:
+        """Return the file's weights. `changed` names those that differ from the last call's."""
         with collecting():  # all was said when it was planned
             inputs = self._inputs(weights)
             stale = (d for d in self._decisions if self._is_stale(d, inputs, changed))
@@ -98,24 +98,22 @@ class Shipment:
         shrinks = [edit for edit in edits if isinstance(edit, Shrink)]
         if shrinks != self._shrinks:
             self._shrinks = shrinks
-            self._origins |= self._trace(weights, self._shrunk)
+            self._maps |= self._trace(weights, self._shrunk)
         model = _edited(model, edits)
         return inputs._replace(model=model, importances=Importances(model, self._imatrix))
 
-    def _trace(
-        self, weights: Weights, decisions: list[Decision]
-    ) -> dict[int, list[origins.Origin]]:
+    def _trace(self, weights: Weights, decisions: list[Decision]) -> dict[int, list[IndexMap]]:
         def convert(probes: list[LazyTensor]) -> LazyModel:
             return _edited(self._live.open(probes), [*self._layer_edits, *self._shrinks])
 
         with collecting():
-            return origins.trace(weights, convert, [decision.index for decision in decisions])
+            return trace(weights, convert, [decision.index for decision in decisions])
 
-    def _keys_of(self, *decisions: Decision) -> set[Key]:
+    def _keys_of(self, *decisions: Decision) -> set[WeightKey]:
         return {
-            (origin.name, decision.tensor.tags.role is Role.OUTPUT)
+            (index_map.name, decision.tensor.tags.role is Role.OUTPUT)
             for decision in decisions
-            for origin in self._origins[decision.index]
+            for index_map in self._maps[decision.index]
         }
 
     def _is_stale(self, decision: Decision, inputs: Inputs, changed: Collection[str]) -> bool:
@@ -137,7 +135,7 @@ class Shipment:
         self,
         encoder: TaskEncoder,
         decisions: dict[int, Decision],
-        out: dict[Key, torch.Tensor],
+        out: dict[WeightKey, torch.Tensor],
         task: Task,
     ) -> None:
         decision = decisions[task.tensor]
@@ -146,10 +144,10 @@ class Shipment:
             raise BadValueError(f"{decision.tensor.label} has rows too long to train: {columns}.")
         [encoded] = encoder.encode(task)
         rows = decode(encoded.data, decision.qtype).reshape(-1, columns)
-        for origin in self._origins[task.tensor]:
-            if (origin.name, is_output) in out:
-                flat = out[origin.name, is_output].view(-1)
-                origin.put_back(rows, task.piece.start // columns, flat)
+        for index_map in self._maps[task.tensor]:
+            if (index_map.name, is_output) in out:
+                flat = out[index_map.name, is_output].view(-1)
+                index_map.put_back(rows, task.piece.start // columns, flat)
 
 
 def _edited(model: LazyModel, edits: Sequence[Edit]) -> LazyModel:
@@ -159,7 +157,7 @@ def _edited(model: LazyModel, edits: Sequence[Edit]) -> LazyModel:
 
 
 def _differs(decision: Decision, model: LazyModel, unpruned: list[LazyTensor]) -> bool:
-    """A vector that is fused from several has no single origin, and is left as it is."""
+    """A vector that is fused from several has no single index_map, and is left as it is."""
     tensor = model.tensors[decision.index]
     if not tensor.size or (len(tensor.shape) < 2 and len(tensor.checkpoint_names) > 1):
         return False

@@ -1,7 +1,4 @@
-"""DeepSpeed's four kinds of pruning, as a recipe's prunings.
-
-DeepSpeed's compression_training.
-"""
+"""Translate DeepSpeed's parsed settings into a recipe's layers, tensor types and prunings."""
 
 import re
 from collections.abc import Sequence
@@ -9,30 +6,36 @@ from dataclasses import replace
 
 from ..errors import quoted
 from ..inputs import format_layers
-from ..model.model import Container
+from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
-from ..plan.recipes import Prune, Score
+from ..plan.recipes import Prune, Score, Unit
 from ..plan.rules import exact_pattern, pattern_in_any_layer
-from ..pruning.blocks import Unit, feed_forward_blocks
+from ..pruning.blocks import feed_forward_blocks
 from ..runtimes.architectures import architecture_of
 from ..runtimes.layers import layers_to_keep
 from ..settings import Settings
-from .compression import (
-    Pruning,
+from .deepspeed_config import (
+    PRUNING_SECTIONS,
+    DeepSpeedConfig,
+    LayerReduction,
+    ModuleGroup,
     PruningGroup,
-    PruningKind,
-    WeightGroup,
-    pruning,
-    weight_quantization,
+    PruningSection,
+    WeightQuantization,
 )
-from .translator import APPLIED, APPROXIMATED, IGNORED, IN_TRAINING, Translator, module_of, type_for
+from .translator import (
+    APPLIED,
+    APPROXIMATED,
+    IGNORED,
+    IN_TRAINING,
+    Translator,
+    module_of,
+    note_setting,
+    note_the_rest,
+    type_for,
+)
 
-_UNITS = {
-    PruningKind.SPARSE: Unit.WEIGHTS,
-    PruningKind.ROW: Unit.ROWS,
-    PruningKind.HEAD: Unit.HEADS,
-    PruningKind.CHANNEL: Unit.CHANNELS,
-}
+_ENABLED = APPLIED, "by the settings that follow"
 _LEARNED = "training learns these scores, and importance from the imatrix stands in for them"
 _SNIP_KEYS = (
     "method", "block_pattern", "dense_ratio", "schedule_offset_stride", "schedule_offset_end",
@@ -40,31 +43,93 @@ _SNIP_KEYS = (
 )  # fmt: skip
 
 
-class PruningTranslator(Translator):
-    def _prune(self, pruning: Pruning) -> None:
+class DeepSpeedTranslator(Translator):
+    def __init__(self, model: LazyModel, config: DeepSpeedConfig) -> None:
+        super().__init__(model)
+        if config.layer_reduction:
+            self._reduce_layers(config.layer_reduction)
+        if config.weights:
+            self._quantize(config.weights)
+        for pruning in config.prunings:
+            self._prune(pruning)
+        self._is_for_training = config.quantizes_activations or any(p.snip for p in config.prunings)
+        for key in config.disabled:
+            note_setting(config.table, key, IGNORED, "it is not enabled")
+        handled = ["layer_reduction", "weight_quantization", *PRUNING_SECTIONS, *config.disabled]
+        note_the_rest(config.table, handled)
+
+    def _reduce_layers(self, reduction: LayerReduction) -> None:
+        table, prefix, self._layers = reduction
+        note_setting(table, "enabled", *_ENABLED)
+        in_a_layer = re.compile(rf"{re.escape(prefix)}\.[0-9]+\.")
+        self._matching(table, "module_name_prefix", prefix, in_a_layer.match)
+        if self._model.container is Container.LEGACY or self._model.bare:
+            raise table.error("layer_reduction needs a GGUF model whose layers are known")
+        if edit := layers_to_keep(self._model, self._layers):
+            self._model = edit.apply(self._model)
+        note_setting(table, "module_name_prefix", APPLIED, "it names the model's layers")
+        note_setting(table, "teacher_layer", APPLIED, "these layers are copied, not distilled")
+        note_the_rest(table, ["enabled", "module_name_prefix", "teacher_layer"])
+
+    def _quantize(self, weights: WeightQuantization) -> None:
+        shared = weights.table.section("shared_parameters")
+        note_setting(shared, "enabled", *_ENABLED)
+        if "quantization_type" in shared.values:
+            note_setting(shared, "quantization_type", APPLIED, "in the choice of each group's type")
+        if weights.stochastic:
+            reason = "it acts in ggmlq.training, and a file's weights go to the nearest level"
+            note_setting(shared, "rounding", APPROXIMATED, reason)
+        elif shared.get("rounding"):
+            note_setting(shared, "rounding", APPLIED, "weights go to the nearest level")
+        note_the_rest(shared, ["enabled", "quantization_type", "rounding"])
+        claims: dict[str, str] = {}
+        for group in weights.groups:
+            qtype, *verdict = type_for(group.target_bits, weights.symmetric)
+            modules = [module for found in self._claim(group, claims) for module in found]
+            self._types |= dict.fromkeys(modules, qtype)
+            params = group.table.section("params")
+            note_setting(group.table, "modules", APPLIED, f"to {len(modules)} modules")
+            note_setting(params, "target_bits", *verdict)
+            note_the_rest(params, ["target_bits"])
+            note_the_rest(group.table, ["params", "modules"])
+        note_the_rest(weights.table, ["shared_parameters", "different_groups"])
+
+    def _claim(self, group: ModuleGroup, claims: dict[str, str]) -> list[list[str]]:
+        """Return the modules that each of the group's patterns matches."""
+        by_pattern = []
+        for pattern in group.patterns:
+            found = self._matching(group.table, "modules", pattern, group.compiled(pattern).search)
+            group.claim(pattern, found, claims)
+            by_pattern.append(found)
+        return by_pattern
+
+    def _prune(self, pruning: PruningSection) -> None:
         shared, handled = pruning.table.section("shared_parameters"), ["enabled", "method"]
+        note_setting(shared, "enabled", *_ENABLED)
         if pruning.snip:
             reason = "it needs gradients, and the zeros that training leaves are kept"
             for key in (key for key in _SNIP_KEYS if key in shared.values):
-                self._note(shared, key, IN_TRAINING, reason)
+                note_setting(shared, key, IN_TRAINING, reason)
             handled += _SNIP_KEYS
         elif pruning.method == "topk":
-            self._note(shared, "method", APPROXIMATED, f"topk: {_LEARNED}")
+            note_setting(shared, "method", APPROXIMATED, f"topk: {_LEARNED}")
         else:
-            self._note(shared, "method", APPLIED, "the smallest sums of magnitudes go")
+            note_setting(shared, "method", APPLIED, "the smallest sums of magnitudes go")
         if pruning.heads:
-            self._note(shared, "num_heads", APPLIED, "dense_ratio is a share of these")
+            note_setting(shared, "num_heads", APPLIED, "dense_ratio is a share of these")
             handled.append("num_heads")
-        self._note_the_rest(shared, handled)
+        note_the_rest(shared, handled)
         claims: dict[str, str] = {}
         for group in pruning.groups:
             self._prune_group(pruning, group, claims)
-        self._note_the_rest(pruning.table, ["shared_parameters", "different_groups"])
+        note_the_rest(pruning.table, ["shared_parameters", "different_groups"])
 
-    def _prune_group(self, pruning: Pruning, group: PruningGroup, claims: dict[str, str]) -> None:
+    def _prune_group(
+        self, pruning: PruningSection, group: PruningGroup, claims: dict[str, str]
+    ) -> None:
         score = Score.L1 if pruning.method == "l1" else Score.IMPORTANCE
-        prune = Prune(_UNITS[pruning.kind], group.dense_ratio, score, heads=pruning.heads)
-        by_pattern = [self._claim(group, pattern, claims) for pattern in group.modules]
+        prune = Prune(pruning.unit, group.dense_ratio, score, heads=pruning.heads)
+        by_pattern = self._claim(group, claims)
         modules = {module for found in by_pattern for module in found}
         tensors, table, shrinks = self._tensors_of(modules), group.table, any(group.related)
         verdict = APPLIED, "all tensors that share them lose them, and the model shrinks"
@@ -84,20 +149,20 @@ class PruningTranslator(Translator):
         else:
             self._add_by_part(prune, tensors, modules)
         params, handled = table.section("params"), ["params", "modules"]
-        self._note(table, "modules", APPLIED, f"to {len(modules)} modules")
+        note_setting(table, "modules", APPLIED, f"to {len(modules)} modules")
         fate = "removed" if is_removed else "zeroed"
-        self._note(params, "dense_ratio", APPLIED, f"the other {prune.unit} are {fate}")
+        note_setting(params, "dense_ratio", APPLIED, f"the other {prune.unit} are {fate}")
         if shrinks and prune.unit is not Unit.WEIGHTS:
-            self._note(table, "related_modules", *verdict)
+            note_setting(table, "related_modules", *verdict)
             handled.append("related_modules")
-        self._note_the_rest(params, ["dense_ratio"])
-        self._note_the_rest(table, handled)
+        note_the_rest(params, ["dense_ratio"])
+        note_the_rest(table, handled)
 
     def _tensors_of(self, modules: set[str]) -> list[LazyTensor]:
         return [t for t in self._matrices() if not modules.isdisjoint(self._modules_of(t))]
 
     def _prune_rows(self, prune: Prune, table: Settings, modules: set[str], shrinks: bool) -> None:
-        """The rows of a gate or an up projection are neurons, which both must lose together."""
+        """Prune rows. Those of a gate or up projection are neurons, which both lose together."""
         is_dense = not self._model.count_setting("expert_count")
         blocks = feed_forward_blocks(self._model) if is_dense else []
         producers = {tensor for block in blocks for tensor in block.producers}
@@ -119,7 +184,7 @@ class PruningTranslator(Translator):
     def _prune_related_channels(
         self, prune: Prune, group: PruningGroup, by_pattern: Sequence[list[str]]
     ) -> None:
-        """The nth hit of a related pattern takes the mask of the nth convolution."""
+        """Prune channels, giving the nth hit of a related pattern the nth convolution's mask."""
         weights = [t for t in self._model.tensors if module_of(t.name) != t.name]
         for number, modules in enumerate(by_pattern):
             convolutions = _in_order(self._tensors_of(set(modules)))
@@ -138,7 +203,7 @@ class PruningTranslator(Translator):
                 self._add(replace(prune, related=names or None), [convolution])
 
     def _add_by_part(self, prune: Prune, tensors: Sequence[LazyTensor], modules: set[str]) -> None:
-        """Of modules that are fused into one tensor, only those that were named."""
+        """Add the pruning. In a tensor of fused modules, it applies only to the named ones."""
         by_parts: dict[str | None, list[LazyTensor]] = {}
         for tensor in tensors:
             own = self._modules_of(tensor)
@@ -149,7 +214,7 @@ class PruningTranslator(Translator):
             self._add(replace(prune, parts=key), alike)
 
     def _add(self, prune: Prune, tensors: Sequence[LazyTensor]) -> None:
-        """One pruning serves all layers where it can, so --prune-layers still works."""
+        """Add the pruning for the tensors, in all layers if it can, so --prune-layers works."""
         chosen, by_pattern = set(tensors), dict[str, list[LazyTensor]]()
         for tensor in self._model.tensors:
             by_pattern.setdefault(pattern_in_any_layer(tensor), []).append(tensor)
@@ -163,81 +228,9 @@ class PruningTranslator(Translator):
 
 
 def _in_order(tensors: list[LazyTensor]) -> list[LazyTensor]:
-    """Files do not keep the model's order, but its names count up."""
+    """Sort tensors by the numbers in their names, since files do not keep the model's order."""
 
     def numbered(tensor: LazyTensor) -> list[str]:
         return [word.zfill(9) if word.isdigit() else word for word in tensor.name.split(".")]
 
     return sorted(tensors, key=numbered)
-
-
-_ACTIVATIONS = "activation_quantization"
-
-
-class DeepSpeedTranslator(PruningTranslator):
-    def read(self, compression: Settings) -> None:
-        reduction = compression.section("layer_reduction")
-        if self._is_enabled(compression, "layer_reduction", reduction):
-            self._reduce_layers(reduction)
-        if self._is_enabled(compression, "weight_quantization"):
-            self._quantize(compression)
-        for kind in PruningKind:
-            settings = pruning(compression, kind)
-            if self._is_enabled(compression, kind.value) and settings:
-                self._is_for_training |= settings.snip is not None
-                self._prune(settings)
-        handled = ["layer_reduction", "weight_quantization", *(kind.value for kind in PruningKind)]
-        if compression.section(_ACTIVATIONS).section("shared_parameters").flag("enabled"):
-            self._is_for_training = True
-        elif not self._is_enabled(compression, _ACTIVATIONS):
-            handled.append(_ACTIVATIONS)
-        self._note_the_rest(compression, handled)
-
-    def _is_enabled(self, compression: Settings, name: str, switch: Settings | None = None) -> bool:
-        switch = switch or compression.section(name).section("shared_parameters")
-        if switch.flag("enabled"):
-            self._note(switch, "enabled", APPLIED, "by the settings that follow")
-        elif name in compression.values:
-            self._note(compression, name, IGNORED, "it is not enabled")
-        return switch.flag("enabled")
-
-    def _reduce_layers(self, section: Settings) -> None:
-        prefix = section.typed("module_name_prefix", str)
-        in_a_layer = re.compile(rf"{re.escape(prefix)}\.[0-9]+\.")
-        self._matching(section, "module_name_prefix", prefix, in_a_layer.match)
-        if self._model.container is Container.LEGACY or self._model.bare:
-            raise section.error("layer_reduction needs a GGUF model whose layers are known")
-        self._layers = section.indices("teacher_layer")
-        if edit := layers_to_keep(self._model, self._layers):
-            self._model = edit.apply(self._model)
-        self._note(section, "module_name_prefix", APPLIED, "it names the model's layers")
-        self._note(section, "teacher_layer", APPLIED, "these layers are copied, not distilled")
-        self._note_the_rest(section, ["enabled", "module_name_prefix", "teacher_layer"])
-
-    def _quantize(self, compression: Settings) -> None:
-        settings = weight_quantization(compression)
-        assert settings is not None
-        section = compression.section("weight_quantization")
-        shared = section.section("shared_parameters")
-        if "quantization_type" in shared.values:
-            self._note(shared, "quantization_type", APPLIED, "in the choice of each group's type")
-        if settings.stochastic:
-            reason = "it acts in ggmlq.training, and a file's weights go to the nearest level"
-            self._note(shared, "rounding", APPROXIMATED, reason)
-        elif shared.get("rounding"):
-            self._note(shared, "rounding", APPLIED, "weights go to the nearest level")
-        self._note_the_rest(shared, ["enabled", "quantization_type", "rounding"])
-        claims: dict[str, str] = {}
-        for group in settings.groups:
-            self._quantize_group(group, settings.symmetric, claims)
-        self._note_the_rest(section, ["shared_parameters", "different_groups"])
-
-    def _quantize_group(self, group: WeightGroup, symmetric: bool, claims: dict[str, str]) -> None:
-        qtype, *verdict = type_for(group.target_bits, symmetric)
-        modules = [m for pattern in group.modules for m in self._claim(group, pattern, claims)]
-        self._types |= dict.fromkeys(modules, qtype)
-        params = group.table.section("params")
-        self._note(group.table, "modules", APPLIED, f"to {len(modules)} modules")
-        self._note(params, "target_bits", *verdict)
-        self._note_the_rest(params, ["target_bits"])
-        self._note_the_rest(group.table, ["params", "modules"])

@@ -1,4 +1,4 @@
-"""What translating any training config needs: modules, their types, and a notice per setting."""
+"""What both translators share: matching modules, typing tensors, and a notice per setting."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -13,12 +13,11 @@ from ..plan.rules import pattern_in_any_layer
 from ..qtype import INTEGERS, QType
 from ..remarks import note, warn
 from ..settings import Settings, shown
-from .compression import Group
 
 APPLIED, APPROXIMATED, IGNORED = "applied", "approximated", "ignored"
 IN_TRAINING = "acts in ggmlq.training"
 
-# The types with the same levels as the simulated quantizer, by bits.
+# By bits, these types have the same levels as the frameworks' simulated quantizers.
 _SYMMETRIC = {
     1: QType.Q1_0, 2: QType.TQ2_0, 3: QType.Q3_K, 4: QType.Q4_0, 5: QType.Q5_0, 6: QType.Q6_K,
     8: QType.Q8_0,
@@ -44,7 +43,25 @@ _FIXED_VERDICTS = {
 _TIED_OUTPUTS = ("lm_head", "proj_out")
 
 
+def note_setting(table: Settings, key: str, verdict: str, reason: str) -> None:
+    value = table.get(key)
+    setting = table.name(key).removeprefix("compression_training.")
+    setting += "" if isinstance(value, Mapping) or value is None else f" = {shown(value)}"
+    note(f"{setting}: {verdict}, {reason}.")
+
+
+def note_the_rest(table: Settings, handled: Iterable[str]) -> None:
+    """Give each other key of the table its fixed verdict, or say that it is unknown."""
+    known = set(handled)
+    for key in table.values:
+        if key not in known:
+            near = suggestion(str(key), [*sorted(known), *_FIXED_VERDICTS])[:-1]
+            unknown = IGNORED, f"no such setting is read here.{near}"
+            note_setting(table, key, *_FIXED_VERDICTS.get(key, unknown))
+
+
 def type_for(bits: int, symmetric: bool) -> tuple[QType, str, str]:
+    """Return the GGML type for so many bits, with the verdict and the reason for its notice."""
     exact = _SYMMETRIC if symmetric else _ASYMMETRIC
     if bits in exact:
         return exact[bits], APPLIED, f"as {exact[bits].name}"
@@ -55,16 +72,18 @@ def type_for(bits: int, symmetric: bool) -> tuple[QType, str, str]:
 
 
 def module_of(name: str) -> str:
-    """Legacy GPT files write `a/b/w` for `a.b.weight`."""
+    """Return the name of a weight's module. Legacy GPT files write `a/b/w` for `a.b.weight`."""
     return re.sub(r"\.(weight|w)$", "", name.replace("/", "."))
 
 
-def _spellings(module: str) -> list[str]:
-    """A checkpoint saved without its head has no prefix."""
+def spellings(module: str) -> list[str]:
+    """Return a module's name with and without the prefix, which a headless checkpoint lacks."""
     return [module, re.sub(r"^(model|transformer)\.", "", module)]
 
 
 class Translator:
+    """A subclass gathers layers, types and prunings from its config, for `recipe` to return."""
+
     def __init__(self, model: LazyModel) -> None:
         self._model = with_checkpoint_names(model)
         self._layers: list[int] | None = None
@@ -72,22 +91,17 @@ class Translator:
         self._prunes: list[Prune] = []
         self._is_for_training = False  # it enables something that no file shows
 
-    def _note(self, table: Settings, key: str, verdict: str, reason: str) -> None:
-        value = table.get(key)
-        setting = table.name(key).removeprefix("compression_training.")
-        setting += "" if isinstance(value, Mapping) or value is None else f" = {shown(value)}"
-        note(f"{setting}: {verdict}, {reason}.")
-
-    def _note_the_rest(self, table: Settings, handled: Iterable[str]) -> None:
-        known = set(handled)
-        for key in table.values:
-            if key not in known:
-                near = suggestion(str(key), [*sorted(known), *_FIXED_VERDICTS])[:-1]
-                unknown = IGNORED, f"no such setting is read here.{near}"
-                self._note(table, key, *_FIXED_VERDICTS.get(key, unknown))
+    def recipe(self, config: Settings) -> Recipe:
+        prune = [pruning.stated() for pruning in self._prunes]
+        if self._model.container is Container.LEGACY:
+            return Recipe(self._legacy_type(config), prune=prune)
+        types = self._tensor_types()
+        if not types:
+            self._refuse_if_idle(config)
+        return Recipe("copy", _rules(types, self._model), self._layers, prune=prune)
 
     def _modules_of(self, tensor: LazyTensor) -> list[str]:
-        """With the student's layer numbers, which are those that DeepSpeed's patterns see."""
+        """Return its modules' names, with the student's layer numbers as DeepSpeed sees them."""
         old, new = position_of(tensor.former_name or "").block, tensor.tags.block
         return [module_of(n).replace(f".{old}.", f".{new}.", 1) for n in tensor.checkpoint_names]
 
@@ -100,28 +114,17 @@ class Translator:
     def _matching(
         self, table: Settings, key: str, pattern: str, matches: Callable[[str], object]
     ) -> list[str]:
+        """Return the modules that a setting's pattern matches. Matching none is an error."""
         modules = self._modules()
-        found = [module for module in modules if any(map(matches, _spellings(module)))]
+        found = [module for module in modules if any(map(matches, spellings(module)))]
         if not found and any(map(matches, _TIED_OUTPUTS)) and not self._model.bare:
             reason = f"for {quoted(pattern)}: the output is tied to the embedding and follows it"
-            self._note(table, key, IGNORED, reason)
+            note_setting(table, key, IGNORED, reason)
         elif not found:
             raise table.error(
                 f"{quoted(pattern)} in {table.name(key)} matches no module of "
                 f"{printable(self._model.path)}.{suggestion(pattern, modules, always=True)[:-1]}"
             )
-        return found
-
-    def _claim(self, group: Group, pattern: str, claims: dict[str, str]) -> list[str]:
-        """The modules that it matches. `claims` has the pattern that took each so far."""
-        found = self._matching(group.table, "modules", pattern, group.compiled(pattern).search)
-        for module in found:
-            if module in claims:
-                raise group.table.error(
-                    f"{quoted(module)} is matched by both {quoted(claims[module])} and "
-                    f"{quoted(pattern)}, which DeepSpeed refuses too; narrow one of them"
-                )
-            claims[module] = pattern
         return found
 
     def _tensor_types(self) -> dict[str, QType]:
@@ -147,17 +150,8 @@ class Translator:
             note(f"The bits for {printable(names[0])}{more}: {remark}.")
         return types
 
-    def recipe(self, config: Settings) -> Recipe:
-        prune = [pruning.stated() for pruning in self._prunes]
-        if self._model.container is Container.LEGACY:
-            return Recipe(self._legacy_type(config), prune=prune)
-        types = self._tensor_types()
-        if not types:
-            self._check_purpose(config)
-        return Recipe("copy", _rules(types, self._model), self._layers, prune=prune)
-
-    def _check_purpose(self, config: Settings) -> None:
-        """For a config that quantizes no weight."""
+    def _refuse_if_idle(self, config: Settings) -> None:
+        """Refuse a config that quantizes no weight, unless it does something else."""
         if self._prunes or self._layers is not None:
             return
         if not self._is_for_training:
@@ -171,7 +165,7 @@ class Translator:
 
     def _legacy_type(self, config: Settings) -> QType:
         if not self._types:
-            self._check_purpose(config)
+            self._refuse_if_idle(config)
             return next((t.qtype for t in self._matrices() if not t.tags.kept), QType.F16)
         qtype, *others = sorted(set(self._types.values()))
         if others:
@@ -187,7 +181,7 @@ class Translator:
 
 
 def _rules(types: dict[str, QType], model: LazyModel) -> list[Rule]:
-    """One rule serves a tensor in all layers where it can, so --prune-layers still works."""
+    """Return rules for the types. Each spans all layers if it can, so --prune-layers works."""
     by_pattern: dict[str, dict[QType | None, list[int]]] = {}
     for tensor in model.tensors:
         block, pattern = tensor.tags.block, pattern_in_any_layer(tensor)

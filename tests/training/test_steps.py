@@ -64,6 +64,7 @@ def test_optimizers_that_take_turns_each_count():
         lambda weight: weight.data.copy_(weight.data.flip(0)),
         lambda weight: weight.data.copy_(weight.data.flip(1)),
         lambda weight: setattr(weight, "data", 2 * weight.data),
+        lambda weight: weight.data.mul_(2**8),  # adds a multiple of 2**32 to each sum of bits
     ],
 )
 def test_weights_that_change_through_data(change, frozen):

@@ -1,4 +1,4 @@
-"""Where in the torch model each weight of the file comes from.
+"""Find where in the torch model each weight of the file comes from.
 
 A family's conversion fuses, splits, transposes, reorders and scales. Rather than invert each of
 those, run the real conversion on probes: tensors whose values are their own positions.
@@ -26,8 +26,11 @@ _ONES, _LOW_DIGIT, _HIGH_DIGIT = range(3)
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The file's [rows[i], j] is `scale` times the flat weight's [starts[i] + steps[j]]."""
+class IndexMap:
+    """Where some rows of a file's tensor lie in one torch weight.
+
+    The file's [rows[i], j] is `scale` times the flat weight's [starts[i] + steps[j]].
+    """
 
     name: str  # the first that the torch weight has
     rows: Positions  # ascending
@@ -36,7 +39,7 @@ class Origin:
     scale: float
 
     def put_back(self, values: Floats, first_row: int, flat: torch.Tensor) -> None:
-        """`values` are consecutive rows of the file's tensor."""
+        """Copy consecutive rows of the file's tensor to their positions in the flat weight."""
         low, high = np.searchsorted(self.rows, [first_row, first_row + len(values)])
         if low == high:
             return
@@ -62,8 +65,8 @@ def trace(
     weights: Mapping[str, torch.Tensor],
     convert: Callable[[list[LazyTensor]], LazyModel],
     indices: Iterable[int],
-) -> dict[int, list[Origin]]:
-    """Of the converted model's tensors with these indices."""
+) -> dict[int, list[IndexMap]]:
+    """Return the index maps of the converted model's tensors that have these indices."""
     first_names: dict[int, str] = {}
     for name, weight in weights.items():
         first_names.setdefault(id(weight), name)
@@ -79,7 +82,7 @@ def trace(
             for name, weight in weights.items()
         ]
         models.append(convert(probes))
-    return {i: _origins([model.tensors[i] for model in models], names, bases) for i in indices}
+    return {i: _index_maps([model.tensors[i] for model in models], names, bases) for i in indices}
 
 
 def _probe(kind: int, base: int, piece: Piece) -> Bytes:
@@ -90,7 +93,7 @@ def _probe(kind: int, base: int, piece: Piece) -> Bytes:
     return digits.astype(np.float32).view(np.uint8)
 
 
-def _origins(probed: list[LazyTensor], names: list[str], bases: Positions) -> list[Origin]:
+def _index_maps(probed: list[LazyTensor], names: list[str], bases: Positions) -> list[IndexMap]:
     ones, low, high = probed
     columns = ones.columns
 
@@ -112,7 +115,7 @@ def _origins(probed: list[LazyTensor], names: list[str], bases: Positions) -> li
     )
     if scale == 0:
         raise refusal
-    starts, origins = positions(first_column), []
+    starts, maps = positions(first_column), []
     owners = np.searchsorted(bases, starts, side="right") - 1
     for owner in np.unique(owners):
         rows = np.flatnonzero(owners == owner)
@@ -123,5 +126,5 @@ def _origins(probed: list[LazyTensor], names: list[str], bases: Positions) -> li
         alike = np.array_equal(top - top[0], bottom - bottom[0])
         if not (inside and alike and (row(ones, int(rows[-1])) == scale).all()):
             raise refusal
-        origins.append(Origin(names[owner], rows, starts[rows] - bases[owner], top - top[0], scale))
-    return origins
+        maps.append(IndexMap(names[owner], rows, starts[rows] - bases[owner], top - top[0], scale))
+    return maps
