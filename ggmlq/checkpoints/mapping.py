@@ -253,4 +253,4 @@ def mapping_of(family: Family) -> TensorMapping | None:
     if family.table is None:
         return None
     document = {"version": VERSION, "architecture": family.architecture, **family.table}
-    return parse_mapping(document, f"the {family.model_types[0]} mapping", built_in=True)
+    return parse_mapping(document, f"the {family.name} mapping", built_in=True)
