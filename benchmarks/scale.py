@@ -1,4 +1,4 @@
-"""Ray against local threads, resuming, and from those an estimate for larger clusters.
+"""Ray against local threads, and resuming.
 
     python -m benchmarks.scale [--source FILE] [--imatrix FILE] [--target PRESET]
 
@@ -28,10 +28,8 @@ from .files import scratch
 from .subjects import SUBJECTS
 from .tables import print_table
 
-_TARGET, _FAST_TARGET = "iq3_m", "q4_k_m"
+_TARGET = "iq3_m"
 _ROUNDS = 5
-_CORES_PER_MACHINE = 16
-_LINK_BYTES_PER_SECOND = 1.25e9  # 10 Gbit/s
 _KILLED = """
 import os, sys, ggmlq
 def kill(done, total):
@@ -92,23 +90,6 @@ def _cost_per_task(folder: Path, address: str) -> tuple[float, float]:
     return runs[-1].encoding / tasks, runs[-1].cpu / tasks
 
 
-def _print_estimate(runs: dict[str, Run], ceiling: float) -> None:
-    rows, limit = [], min(ceiling, _LINK_BYTES_PER_SECOND)
-    bound = "the driver's CPU" if ceiling == limit else "the driver's link"
-    for target, run in runs.items():
-        per_core = run.report.nbytes / run.cpu
-        for machines in (10, 100):
-            supply = per_core * _CORES_PER_MACHINE * machines
-            output = min(supply, limit)
-            read = output * run.report.source_nbytes / run.report.nbytes
-            figures = [f"{rate / 1e6:.0f}" for rate in (supply, output, read)]
-            limited_by = bound if supply > limit else "the workers"
-            rows.append([target, str(machines), *figures, limited_by, f"{limit / per_core:.0f}"])
-    heads = ["target", "machines", "workers' MB/s", "output MB/s", "source MB/s", "limited by"]
-    title = f"An ESTIMATE, for machines of {_CORES_PER_MACHINE} such cores and 10 Gbit/s"
-    print_table(title, [*heads, "cores to reach the limit"], rows)
-
-
 def _mean_wall(runs: list[Run]) -> float:
     return sum(run.wall for run in runs) / len(runs)
 
@@ -124,9 +105,7 @@ def _measure(source: Path, target: str, imatrix: Path | None) -> None:
                 runs[job].append(_timed(source, out, target, imatrix=path, **options))
                 _require_same(folder / job, out)
 
-        fast = _timed(source, out, _FAST_TARGET, threads=2)  # which also fills the page cache
-        out.unlink()
-        for job, path in jobs.items():
+        for job, path in jobs.items():  # which also fills the page cache
             ggmlq.quantize_file(source, folder / job, target, imatrix=path)
         write_gguf(folder / "small", *transformer(layers=40))
         with cluster_of(2) as cluster:
@@ -160,7 +139,6 @@ def _measure(source: Path, target: str, imatrix: Path | None) -> None:
         ["the driver's ceiling, MB of q8_0 a CPU second", f"{ceiling / 1e6:.0f}"],
     ]
     print_table("Ray's costs; the driver's leave out its node's raylet", ["cost", "value"], rows)
-    _print_estimate({target: local["no imatrix"][-1], _FAST_TARGET: fast}, ceiling)
 
 
 def on_a_cluster(

@@ -48,6 +48,7 @@ def test_a_folder_with_and_without_adapters(follow, capsys):
         adapter(Path(name), {"lm_head.lora_A.weight": (4, 64), "lm_head.lora_B.weight": (300, 4)})
     follow("checkpoints.md", "my-model model.gguf")
     assert ", 0 were not compared" in capsys.readouterr().out
+    follow("lora.md", "--lora")
     assert "output.weight" in types_in("model.gguf")
 
 
@@ -55,13 +56,13 @@ def test_an_adapter_as_a_file(follow):
     checkpoint(Path("my-model"), tie_word_embeddings=False)
     shapes = {"lm_head.lora_A.weight": (4, 64), "lm_head.lora_B.weight": (300, 4)}
     adapter(Path("my-adapter"), shapes, base_model_name_or_path="my-model")
-    follow("checkpoints.md", "adapter.gguf")
+    follow("lora.md", "adapter.gguf")
     assert types_in("adapter.gguf") == {f"output.weight.lora_{x}": "F16" for x in "ab"}
 
 
 def test_metadata(follow):
     checkpoint(Path("my-model"))
-    follow("checkpoints.md", "--metadata")
+    follow("metadata.md", "--metadata")
     assert metadata_of("pirate.gguf")["general.base_model.0.name"] == "SmolLM2 135M"
 
 
@@ -73,7 +74,7 @@ def test_a_bare_file(follow):
 
 def test_a_reranker(follow):
     qwen3_checkpoint(Path("my-reranker"), 1, architectures=["Qwen3ForSequenceClassification"])
-    follow("checkpoints.md", "my-reranker")
+    follow("embedders.md", "my-reranker")
     assert "cls.output.weight" in types_in("reranker.gguf")
 
 
@@ -88,12 +89,15 @@ def test_the_hub(follow):
     download("HuggingFaceTB/SmolLM2-135M-Instruct")
     follow("checkpoints.md", "hf://")
     assert metadata_of("smol.gguf")["tokenizer.ggml.pre"] == "smollm"
+    download("sentence-transformers/all-MiniLM-L6-v2")
+    follow("embedders.md", "hf://")
+    assert metadata_of("minilm.gguf")["bert.pooling_type"] == 1
 
 
 @pytest.mark.peer
 def test_the_mapping_gives_a_working_model(follow, out):
     model = random_model(Path("my-phi3"), "phi3", pad_token_id=1)
-    follow("checkpoints.md", "--mapping")
+    follow("mappings.md", "--mapping")
     assert types_in("phi3.gguf")["blk.1.attn_qkv.weight"] == "Q8_0"
     ggmlq.quantize_file("my-phi3", out, "f32", mapping="phi3.toml")
     assert logit_error(out, model) < 1e-3

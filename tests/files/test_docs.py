@@ -1,4 +1,4 @@
-"""The examples of docs/command-line.md and docs/recipes.md, run as they are written."""
+"""The commands' pages: their examples run as written, and they name every flag and JSON field."""
 
 import json
 import os
@@ -9,11 +9,13 @@ import pytest
 
 from ggmlq import open_model
 from testkit.builders import transformer, write_gguf
+from testkit.runnable import write_decoder
 from testkit.support import types_in
 
 DOCS = Path(__file__).parents[2] / "docs"
-REFERENCE, RECIPES = (
-    (DOCS / name).read_text("utf-8") for name in ("command-line.md", "recipes.md")
+REFERENCE, RECIPES, CONFIGS, CALIBRATION, RELEASING = (
+    (DOCS / f"{name}.md").read_text("utf-8")
+    for name in ("command-line", "recipes", "training-configs", "calibration", "releasing")
 )
 RESULT = Path("model.gguf")
 
@@ -68,18 +70,41 @@ def test_recipe_as_a_file_and_in_python(follow):
     assert RESULT.read_bytes() == from_file
 
 
-def test_deepspeed_config(follow):
-    types = follow(section("Training configs"))
-    names = ("blk.3.attn_q", "blk.3.attn_output", "blk.3.ffn_down", "token_embd")
+def test_deepspeed_config_on_a_gguf_source(follow):
+    types = follow(CONFIGS.split("\n## ")[0].replace("my-model", "model-f16.gguf"))
+    names = ("blk.1.attn_q", "blk.1.attn_output", "blk.1.ffn_down", "token_embd")
     assert [types[f"{name}.weight"] for name in names] == ["Q8_0", "Q8_0", "Q4_0", "F16"]
 
 
-def test_every_flag_and_json_field_is_documented(cli, model):
+def undocumented(words, page):
+    return [word for word in words if not re.search(f"`{word}[` ]", page)]
+
+
+def flags_of(cli, command):
+    flags = set(re.findall(r"^  (--[a-z-]+)", cli(command, "--help").out, re.M))
+    assert flags
+    return flags
+
+
+def test_every_flag_is_documented(cli):
     for command in ("quantize", "inspect", "compare"):
-        flags = re.findall(r"^  (--[a-z-]+)", cli(command, "--help").out, re.M)
-        assert [flag for flag in flags if flag not in REFERENCE] == []
+        assert undocumented(flags_of(cli, command), REFERENCE) == []
+    pages = {"calibrate": CALIBRATION, "evaluate": CALIBRATION, "release": RELEASING}
+    for command, page in pages.items():  # these refer to quantize for the flags that they share
+        assert undocumented(flags_of(cli, command) - flags_of(cli, "quantize"), page) == []
+
+
+def test_every_json_field_is_documented(cli, model):
     for command in ("quantize in.gguf q4_0", "inspect in.gguf", "compare in.gguf in.gguf"):
         result = json.loads(cli(command, "--json").out)
-        assert [
-            key for key in (*result, *result["tensors"][0]) if f"`{key}`" not in REFERENCE
-        ] == []
+        assert undocumented([*result, *result["tensors"][0]], REFERENCE) == []
+
+
+@pytest.mark.peer
+def test_calibrating_and_evaluating(cli):
+    write_decoder("model-f16.gguf")
+    calibrate, quantize, evaluate = blocks(CALIBRATION)[0][2].replace("ggmlq ", "").splitlines()
+    calibrated = json.loads(cli(calibrate, "--tokens 64 --threads 1 --json").out)
+    assert cli(quantize).status == 0
+    evaluated = json.loads(cli(evaluate, "--tokens 64 --threads 1 --json").out)
+    assert undocumented([*calibrated, *evaluated, *evaluated["models"][0]], CALIBRATION) == []

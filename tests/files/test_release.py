@@ -647,7 +647,6 @@ def test_the_page_is_true(cli):
     [command] = re.findall("^ggmlq (release my-model .*)", page, re.M)
     result = json.loads(cli(command, "--json").out)
     assert len(result["files"]) == 3 and all(name.startswith("Pirate-") for name in models())
-    flags = re.findall(r"^  (--[a-z-]+)", cli("release --help").out, re.M)
-    assert [word for word in (*flags, *result, *result["files"][0]) if f"`{word}" not in page] == []
+    assert [field for field in (*result, *result["files"][0]) if f"`{field}`" not in page] == []
     exec(re.search("```python\n(.*?)```", page, re.S)[1], {})
     assert "My-Model-112K-Q8_0.gguf" in models()
