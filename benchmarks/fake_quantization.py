@@ -21,6 +21,7 @@ SCALES = {"per row": {}, "groups of 32": {"group_size": 32}, "per tensor": {"gro
 
 
 def uniform_grids() -> None:
+    """One scale for a tensor beyond the cache takes two passes over it, and three if ternary."""
     x, rows = inputs()[0], []
     out = np.ones_like(x)
     run = partial(fake_quantize_array, x, seed=0, threads=1, out=out)

@@ -1,4 +1,8 @@
-"""The array functions, in million weights a second, on one thread unless stated."""
+"""The array functions, in million weights a second, on one thread unless stated.
+
+ggmlq and ggml reuse an output buffer, and the other peers allocate theirs. "reference" is
+`ggmlq.reference`, the baseline where no peer is installed.
+"""
 
 import statistics
 import time
@@ -70,6 +74,10 @@ def encoding(x: np.ndarray, qtype: QType, **options: object) -> Timed:
 
 
 def formulas() -> None:
+    """Compares each formula with its peers, and with the rate at which NumPy merely reads.
+
+    The float16 and bfloat16 columns give the speed from those inputs over that from float32.
+    """
     x, rows, shares = inputs()[0], [], {}
     narrow = {"float16": x.astype(np.float16)}
     with suppress(ImportError):
@@ -108,6 +116,10 @@ def formulas() -> None:
 
 
 def decoders() -> None:
+    """Compares each decoder with its peers, and with the rate of `out.fill`.
+
+    It can pass that rate, because a reused output of 32 MiB or more is written past the cache.
+    """
     out, rows, library = np.zeros_like(inputs()[0]), [], ggml_if_installed()
     for qtype in BLOCK_TYPES:
         few = quantize_array(sample(2048), qtype, effort="fast")
