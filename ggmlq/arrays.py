@@ -1,7 +1,4 @@
-"""The public functions on arrays.
-
-`fake_quantize_array`: floats in, and floats on a grid out.
-"""
+"""The public functions on arrays: quantizing, decoding, and fake quantization."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +11,15 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .errors import BadTypeError, BadValueError
 from .kernels import array_checks as checks
 from .kernels import lazy_results, pieces
-from .kernels.array_checks import Bytes, Effort
-from .kernels.array_likes import as_array, check_class, evaluated, is_tensor, lazy_module
+from .kernels.array_checks import (
+    Bytes,
+    Effort,
+    as_array,
+    check_class,
+    evaluated,
+    is_tensor,
+    lazy_module,
+)
 from .kernels.codec import Conversion, decode
 from .kernels.cpu import backend, usable_cpus
 from .kernels.feedback import Feedback
@@ -92,13 +96,61 @@ def dequantize_array(
     return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
 
 
+def fake_quantize_array(
+    x: ArrayLike,
+    scheme: Uniform | QType | str | int,
+    *,
+    importance: ArrayLike | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    out: Any = None,
+) -> Any:
+    """Move each value of `x` onto a grid. The result has its shape and dtype.
+
+    `scheme` is a `Uniform`, or a block type: then the result is what `quantize_array` stores,
+    decoded. `seed` fixes stochastic rounding, whatever the thread count. A torch tensor on the CPU
+    gives a torch tensor, without gradients; `ggmlq.training` has those.
+    """
+    check_threads(threads)
+    if out is None and lazy_module(x):
+        fake_quantize = partial(fake_quantize_array, threads=threads)
+        return lazy_results.fake_quantized(fake_quantize, x, scheme, importance, seed)
+    x = evaluated(x)
+    chosen = scheme if isinstance(scheme, Uniform) else as_encodable(scheme)
+    array, source = checks.as_weights(x, QType.F32 if isinstance(chosen, Uniform) else chosen)
+    seed = checked_seed(seed, chosen, importance)
+    weighting = None if importance is None else checks.as_importance(importance, array.shape)
+    result, its_array = _output(x, array, source, out)
+    if array.size == 0:
+        return result
+    read, written = _piece_reader(array, source), _flat_bytes(its_array)
+    if isinstance(chosen, Uniform):
+        streaming = source is QType.F32 and _is_worth_streaming(out, written.size)
+        UniformPass(chosen, array.shape, source, read, written, seed, threads, streaming).run()
+        return result
+
+    there = Conversion(array.shape, source, chosen, weighting)
+    back = Conversion(array.shape, chosen, source)
+
+    def work(piece: Piece) -> None:
+        blocks = there.convert(read(piece), piece)
+        part = written[nbytes(source, piece.start) : nbytes(source, piece.start + piece.size)]
+        if source is QType.F64:
+            part.view(np.float64)[:] = decode(blocks, chosen)
+        else:
+            back.convert(blocks, piece, part)
+
+    run_jobs(work, there.pieces(), threads)
+    return result
+
+
 def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
     """Count the stored codes, one per weight, in 16 bins."""
     source = as_encodable(qtype)
     if not is_quantized(source):
         raise BadValueError(f"{source.name} stores floats, not codes, so it has no histogram.")
     array, shape = checks.as_blocks(blocks, source)
-    read = piece_reader(array, source)
+    read = _piece_reader(array, source)
     counts = np.zeros(16, np.int64)
     for piece in pieces.pieces(shape):
         counts += backend().histogram(read(piece), source)
@@ -106,7 +158,7 @@ def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
 
 
 def _is_worth_streaming(out: object, float_bytes: int) -> bool:
-    """The system zeroes a new array's pages through the cache, so there it gains nothing."""
+    """Say whether to write past the cache, through which a new array is zeroed anyway."""
     return out is not None and float_bytes >= STREAMING_BYTES
 
 
@@ -118,10 +170,10 @@ def _convert(
     if out is None:
         out = np.empty(shape, dtype)
     else:
-        check_out(out, shape, dtype, array)
+        _check_out(out, shape, dtype, array)
     if total == 0:
         return out
-    read, written = piece_reader(array, conversion.source), flat_bytes(out)
+    read, written = _piece_reader(array, conversion.source), _flat_bytes(out)
 
     def work(piece: Piece) -> None:
         part = written[nbytes(target, piece.start) : nbytes(target, piece.start + piece.size)]
@@ -156,7 +208,7 @@ def _is_read_in_place(array: NDArray[Any]) -> bool:
     return array.flags.c_contiguous and array.dtype.isnative
 
 
-def check_out(
+def _check_out(
     out: object, shape: tuple[int, ...], dtype: np.dtype[Any], array: NDArray[Any]
 ) -> None:
     if not isinstance(out, np.ndarray) or out.dtype != dtype:
@@ -171,14 +223,14 @@ def check_out(
         raise BadValueError("out must not overlap the input.")
 
 
-def flat_bytes(array: NDArray[Any]) -> Bytes:
+def _flat_bytes(array: NDArray[Any]) -> Bytes:
     return np.asarray(array).reshape(-1).view(np.uint8)
 
 
-def piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
-    """Pieces as little-endian bytes: views where the layout allows, else small copies."""
+def _piece_reader(array: NDArray[Any], qtype: QType) -> Callable[[Piece], Bytes]:
+    """Return a reader of pieces as bytes: views where the layout allows, else small copies."""
     if _is_read_in_place(array):
-        data = flat_bytes(array)
+        data = _flat_bytes(array)
         return lambda p: data[nbytes(qtype, p.start) : nbytes(qtype, p.start + p.size)]
 
     def gather(piece: Piece) -> Bytes:
@@ -205,56 +257,8 @@ def _copy_flat(array: NDArray[Any], start: int, out: NDArray[Any]) -> None:
         _copy_flat(array[first + whole], 0, out[whole * inner :])
 
 
-def fake_quantize_array(
-    x: ArrayLike,
-    scheme: Uniform | QType | str | int,
-    *,
-    importance: ArrayLike | None = None,
-    seed: int | None = None,
-    threads: int | None = None,
-    out: Any = None,
-) -> Any:
-    """Move each value of `x` onto a grid. The result has its shape and dtype.
-
-    `scheme` is a `Uniform`, or a block type: then the result is what `quantize_array` stores,
-    decoded. `seed` fixes stochastic rounding, whatever the thread count. A torch tensor on the CPU
-    gives a torch tensor, without gradients; `ggmlq.training` has those.
-    """
-    check_threads(threads)
-    if out is None and lazy_module(x):
-        fake_quantize = partial(fake_quantize_array, threads=threads)
-        return lazy_results.fake_quantized(fake_quantize, x, scheme, importance, seed)
-    x = evaluated(x)
-    chosen = scheme if isinstance(scheme, Uniform) else as_encodable(scheme)
-    array, source = checks.as_weights(x, QType.F32 if isinstance(chosen, Uniform) else chosen)
-    seed = checked_seed(seed, chosen, importance)
-    weighting = None if importance is None else checks.as_importance(importance, array.shape)
-    result, its_array = _output(x, array, source, out)
-    if array.size == 0:
-        return result
-    read, written = piece_reader(array, source), flat_bytes(its_array)
-    if isinstance(chosen, Uniform):
-        streaming = out is not None and source is QType.F32 and written.size >= STREAMING_BYTES
-        UniformPass(chosen, array.shape, source, read, written, seed, threads, streaming).run()
-        return result
-
-    there = Conversion(array.shape, source, chosen, weighting)
-    back = Conversion(array.shape, chosen, source)
-
-    def work(piece: Piece) -> None:
-        blocks = there.convert(read(piece), piece)
-        part = written[nbytes(source, piece.start) : nbytes(source, piece.start + piece.size)]
-        if source is QType.F64:
-            part.view(np.float64)[:] = decode(blocks, chosen)
-        else:
-            back.convert(blocks, piece, part)
-
-    run_jobs(work, there.pieces(), threads)
-    return result
-
-
 def _output(x: Any, array: NDArray[Any], source: QType, out: Any) -> tuple[Any, NDArray[Any]]:
-    """What is returned, and the same memory as an array."""
+    """Return the result in the caller's kind of tensor, and its memory as a NumPy array."""
     if is_tensor(x) and (out is None or is_tensor(out)):
         out = x.new_empty(x.shape) if out is None else out
         if out.dtype != x.dtype:
@@ -266,5 +270,5 @@ def _output(x: Any, array: NDArray[Any], source: QType, out: Any) -> tuple[Any, 
         is_ml_dtypes = source is QType.BF16 and not is_tensor(x)
         dtype = np.asarray(x).dtype if is_ml_dtypes else array.dtype.newbyteorder("=")
         its_array = out = np.empty(array.shape, dtype) if out is None else out
-    check_out(its_array, array.shape, dtype, array)
+    _check_out(its_array, array.shape, dtype, array)
     return out, its_array

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from difflib import get_close_matches
 
 
 class GgmlqError(Exception):
-    """Base of every error raised for bad input. Each is also a built-in, mostly ValueError."""
+    """The base of every error for bad input. Each is also a built-in, mostly ValueError."""
 
 
 class BadValueError(GgmlqError, ValueError):
@@ -21,7 +22,7 @@ class NoSuchTensorError(GgmlqError, KeyError):
 
 
 class MissingPathError(GgmlqError, FileNotFoundError):
-    """A shard, or the destination's folder, found missing before any work."""
+    """A file or folder is missing, or could not be fetched from the Hub."""
 
 
 class ExistsError(GgmlqError, FileExistsError):
@@ -61,7 +62,7 @@ option_spelling = ContextVar[Callable[[str, str | bool], str]]("spelling", defau
 
 
 def option(keyword: str, value: str | bool = "") -> str:
-    """An option as the caller would write it: `arch=NAME` and `pure=True`, or as flags."""
+    """Spell an option as the caller would: `arch=NAME` and `pure=True`, or as flags."""
     return option_spelling.get()(keyword, value)
 
 
@@ -78,12 +79,10 @@ def quoted(text: object) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str], *, always: bool = False) -> str:
-    """A sentence that offers the close choices, with a leading space; or nothing.
+    """Return a sentence that offers the close choices, after a space, or "" if none is close.
 
     `always` offers the closest however far, for a pattern, which is only a part of a name.
     """
-    from difflib import get_close_matches
-
     by_lower = {choice[:200].lower(): choice for choice in choices}
     near = get_close_matches(word[:200].lower(), by_lower, n=3, cutoff=0.5)
     if always and not near:

@@ -79,8 +79,6 @@ ALWAYS_SEARCHED = CODEBOOKS | _types("Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS")
 SEARCHED_ON_REQUEST = _types("Q4_0 Q4_1 Q5_0 Q5_1")
 SEARCHED = ALWAYS_SEARCHED | SEARCHED_ON_REQUEST
 BY_NUMBER = {qtype.value: qtype for qtype in QType}
-
-
 _FLOAT_NAMES = {
     "FP32": "F32",
     "FLOAT32": "F32",
@@ -91,13 +89,12 @@ _FLOAT_NAMES = {
 
 
 def spelling_key(name: str) -> str:
-    """Make Q4_K_M, Q4KM and q4-k-m equal, and fp16 and F16."""
+    """Return a key that is the same for Q4_K_M, Q4KM and q4-k-m, and for fp16 and F16."""
     key = re.sub(r"[-_\s]", "", name).upper()
     return _FLOAT_NAMES.get(key, key)
 
 
 _BY_KEY = {spelling_key(qtype.name): qtype for qtype in QType}
-_BY_USUAL_NAME = {name: t for t in QType for name in (t.name, t.name.lower())}
 
 
 def as_qtype(value: object) -> QType:
@@ -106,8 +103,7 @@ def as_qtype(value: object) -> QType:
     if isinstance(value, Enum):  # by name, since file types are numbered differently
         value = value.name
     if isinstance(value, str):
-        found = _BY_USUAL_NAME.get(value, _BY_KEY.get(value))
-        if found is None and (found := _BY_KEY.get(spelling_key(value))) is None:
+        if (found := _BY_KEY.get(spelling_key(value))) is None:
             near = suggestion(value, (qtype.name for qtype in QType))
             raise BadValueError(f"{quoted(value)} is not a tensor type.{near}")
         return found

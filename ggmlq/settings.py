@@ -23,7 +23,7 @@ _MAX_DEPTH = 4  # of defaults that refer to one another
 
 
 def shown(value: object) -> str:
-    """As a JSON file spells it."""
+    """Return a value as a JSON file spells it, shortened for a message."""
     try:
         text = json.dumps(value, default=str, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
@@ -36,12 +36,15 @@ def is_number(value: object) -> bool:
 
 
 def is_formula(value: object) -> bool:
-    """A number, or numbers and keys joined by *, / and +."""
+    """Say whether this is a number, or numbers and keys joined by *, / and +."""
     return is_number(value) or (isinstance(value, str) and bool(_FORMULA.fullmatch(value)))
 
 
 class Settings:
-    """A key that is null counts as absent. A default may be a formula over other keys."""
+    """A JSON object whose values are checked as they are read.
+
+    A key that is null counts as absent. A default may be a formula over other keys.
+    """
 
     def __init__(
         self,
@@ -95,7 +98,7 @@ class Settings:
         ]
 
     def strings(self, key: str, default: list[str] | None = None) -> list[str]:
-        """One string stands for a list of one."""
+        """Return a list of strings, for which the file may give a single one."""
         value = self.get(key, default)
         items = list(value) if isinstance(value, (list, tuple)) else [value]
         if not all(isinstance(item, str) for item in items):
@@ -143,6 +146,7 @@ class Settings:
         return Fraction(self.number(word))
 
     def count(self, formula: str | float, least: int = 1, most: int = 2**31 - 1) -> int:
+        """Return the whole number that a key, or a formula over keys, comes to."""
         value = self.evaluate(formula)
         if value.denominator != 1 or not least <= value <= most:
             what = self.name(formula)

@@ -112,6 +112,13 @@ def test_importing_loads_nothing_optional():
     }
 
 
+def test_quantizing_an_array_loads_only_the_kernels_and_the_bottom_layer():
+    code = "import sys, ggmlq; ggmlq.quantize_array([0.0] * 32, 'q4_0'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    parts = {name.split(".")[1] for name in loaded if name.startswith("ggmlq.")}
+    assert parts - {"errors", "inputs", "qtype", "remarks", "version"} == {"arrays", "kernels"}
+
+
 def test_no_pattern_repeats_a_group_possessively():
     """Python before 3.11.5, as in Debian 12, matches those wrongly. An atomic group is safe."""
     possessive = re.compile(r"(?<![(\\])\)(?:[*+?]|\{[0-9,]*\})\+")

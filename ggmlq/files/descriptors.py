@@ -12,7 +12,10 @@ _FEWEST, _MOST = 8, 256
 
 
 def _share_of_limit() -> int:
-    """A run has two budgets, each of twice this, and its caller has files of its own."""
+    """Return how many files a budget may hold open.
+
+    A run has two budgets, each may borrow as many again, and the caller has files of its own.
+    """
     if sys.platform == "win32":
         return _MOST
     import resource
@@ -22,7 +25,7 @@ def _share_of_limit() -> int:
 
 
 class DescriptorBudget:
-    """The first few files stay open. The others are opened for each read or write."""
+    """A limit on open files. The first few stay open, and the others are opened for each use."""
 
     def __init__(self) -> None:
         self.held: set[Descriptor] = set()
@@ -31,6 +34,8 @@ class DescriptorBudget:
 
 
 class Descriptor:
+    """A file descriptor that is closed between uses if the budget is spent."""
+
     def __init__(self, number: int, reopen: Callable[[], int], budget: DescriptorBudget) -> None:
         self._number: int | None = number
         self._reopen, self._budget = reopen, budget
@@ -41,7 +46,7 @@ class Descriptor:
             self._release()
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """With the open file's number as the first argument. Safe to call from any thread."""
+        """Call a function with the open file's number as its first argument, from any thread."""
         if self._number is not None:
             return function(self._number, *arguments)
         with self._budget.borrowed:

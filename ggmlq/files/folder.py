@@ -1,7 +1,4 @@
-"""Saying what a file is, when it is not what was asked for.
-
-A checkpoint's or an adapter's files.
-"""
+"""The folder of a checkpoint or an adapter, and files that are not what their names say."""
 
 import os
 
@@ -10,6 +7,7 @@ from ..inputs import parse_json, read_text
 from ..settings import Settings
 from .input_file import InputFile, InputFiles
 
+_MAX_TEXT_BYTES = 256 << 20
 # Any zip archive or binary pickle, so that the reader can say what else it is.
 _TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _IMPOSTORS = (
@@ -37,6 +35,7 @@ def starts_like_torch(file: InputFile) -> bool:
 
 
 def refuse_impostors(file: InputFile) -> None:
+    """Say what a file really is, if it is a Git LFS pointer, a web page or the like."""
     if file.size == 0:
         raise file.error("is empty; download or copy it again")
     head = file.head(256).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -45,11 +44,8 @@ def refuse_impostors(file: InputFile) -> None:
             raise file.error(problem)
 
 
-_MAX_TEXT_BYTES = 256 << 20
-
-
 class Folder:
-    """Every file that is read is added to `files`, whose owner closes them."""
+    """A local folder. Every file that is read is added to `files`, whose owner closes them."""
 
     def __init__(self, path: str, files: InputFiles) -> None:
         self.path, self.files = path, files

@@ -1,7 +1,4 @@
-"""Reading GGUF, versions 2 and 3, whole or split.
-
-Laying out GGUF version 3, whole or split.
-"""
+"""Reading GGUF versions 2 and 3, and laying out version 3, whole or split into shards."""
 
 import re
 import struct
@@ -20,27 +17,28 @@ from .output_file import FileLayout, OutputTensor
 
 MAGIC = b"GGUF"
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-MAX_ALIGNMENT = 1 << 20
+_MAX_ALIGNMENT = 1 << 20
+_MAX_SHARDS = 65535
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.S)
 
 
-def shard_path(prefix: str, index: int, count: int) -> str:
+def _shard_path(prefix: str, index: int, count: int) -> str:
     return f"{prefix}-{index + 1:05}-of-{count:05}.gguf"
 
 
-def alignment_of(metadata: dict[str, Value], origin: str) -> int:
+def _alignment_of(metadata: dict[str, Value], origin: str) -> int:
     value = metadata.get("general.alignment", Value.of(Kind.U32, 32))
     alignment: int = value.decode() if value.kind is Kind.U32 else 0
-    if alignment.bit_count() != 1 or alignment > MAX_ALIGNMENT:
+    if alignment.bit_count() != 1 or alignment > _MAX_ALIGNMENT:
         raise BadValueError(
-            f"{printable(origin)}: general.alignment must be a power of two up to {MAX_ALIGNMENT}, "
-            f"stored as U32, not {value.kind.name} {quoted(value.decode(4))}."
+            f"{printable(origin)}: general.alignment must be a power of two up to "
+            f"{_MAX_ALIGNMENT}, stored as U32, not {value.kind.name} {quoted(value.decode(4))}."
         )
     return alignment
 
 
 def read_gguf(file: InputFile, folder: Folder, name: str) -> LazyModel:
-    """Given the first shard of a split model, this opens the others too."""
+    """Open a GGUF model. Given the first shard of a split one, this opens the others too."""
     metadata, tensors = read_one_file(file)
     index, count, expected = _split_numbers(file, metadata)
     for number, other in enumerate(_other_shards(file, name, index, count), start=1):
@@ -74,9 +72,9 @@ def _other_shards(file: InputFile, name: str, index: int, count: int) -> list[st
         return []
     parts = _SHARD_NAME.fullmatch(name)
     if not parts or (int(parts[2]), int(parts[3])) != (index + 1, count):
-        ending = shard_path("", index, count)
+        ending = _shard_path("", index, count)
         raise file.error(f"is shard {index + 1} of {count}, so its name must end in {ending}")
-    names = [shard_path(parts[1], number, count) for number in range(count)]
+    names = [_shard_path(parts[1], number, count) for number in range(count)]
     if index != 0:
         raise file.error(f"is not the first shard; pass {printable(names[0])} instead")
     return names[1:]
@@ -100,7 +98,7 @@ def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], li
         key = cursor.name(cursor.unpack("Q")[0])
         if not key or key in metadata:
             raise file.error(f"is corrupt: the key {quoted(key)} is empty or appears twice")
-        metadata[key] = read_value(cursor, f"the key {quoted(key)}")
+        metadata[key] = _read_value(cursor, f"the key {quoted(key)}")
 
     entries = []
     for _ in range(tensor_count):
@@ -116,7 +114,7 @@ def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], li
         shape, qtype = tuple(reversed(extents)), BY_NUMBER[number]
         entries.append((offset, cursor.check_shape(shape, qtype, label), name, shape, qtype))
 
-    alignment = alignment_of(metadata, file.path)
+    alignment = _alignment_of(metadata, file.path)
     start = cursor.position + -cursor.position % alignment
     ranges = sorted(entry[:3] for entry in entries if entry[1])
     for (offset, size, name), (following, _, _) in pairwise([*ranges, (1 << 65, 0, "")]):
@@ -130,7 +128,7 @@ def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], li
     ]
 
 
-def read_value(cursor: Cursor, what: str) -> Value:
+def _read_value(cursor: Cursor, what: str) -> Value:
     def read_kind() -> Kind:
         return Kind(cursor.bounded(cursor.unpack("I")[0], max(Kind), f"the type of {what}"))
 
@@ -148,9 +146,6 @@ def read_value(cursor: Cursor, what: str) -> Value:
     return Value(kind, ARRAY_HEAD.pack(element, count) + read_items(element, count))
 
 
-_MAX_SHARDS = 65535
-
-
 class LoaderLimits(NamedTuple):
     name_bytes: int
     rank: int
@@ -160,7 +155,7 @@ LLAMA_CPP_LIMITS = LoaderLimits(name_bytes=63, rank=4)
 
 
 def loader_problems(tensors: Sequence[OutputTensor], limits: LoaderLimits) -> list[str]:
-    """Why ggml would not load these tensors."""
+    """Return the reasons why ggml would not load these tensors."""
     long = [t.tensor for t in tensors if len(encode_name(t.tensor.name)) > limits.name_bytes]
     deep = [t.tensor for t in tensors if len(t.tensor.shape) > limits.rank]
     return [
@@ -187,7 +182,7 @@ def _padded_size(output: OutputTensor, alignment: int) -> int:
 def lay_out_file(
     path: str, metadata: dict[str, Value], tensors: Sequence[OutputTensor]
 ) -> FileLayout:
-    alignment = alignment_of(metadata, path)
+    alignment = _alignment_of(metadata, path)
     header = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         header += [pack_string(key), struct.pack("<I", value.kind), value.raw]
@@ -207,7 +202,7 @@ def lay_out_file(
 def _shard_metadata(
     metadata: dict[str, Value], index: int, count: int, total: int
 ) -> dict[str, Value]:
-    """Later shards repeat only the alignment, without which their data could not be found."""
+    """Return a shard's keys. Later shards repeat only the alignment, which places their data."""
     kept = {k: v for k, v in metadata.items() if index == 0 or k == "general.alignment"}
     numbers = (Value.of(Kind.U16, index), Value.of(Kind.U16, count), Value.of(Kind.I32, total))
     return kept | dict(zip(SPLIT_KEYS, numbers, strict=True))
@@ -221,7 +216,7 @@ def lay_out_shards(
         raise BadValueError(f"{count} shards are too many; raise {option('split_max_size')}.")
     return [
         lay_out_file(
-            shard_path(prefix, index, count),
+            _shard_path(prefix, index, count),
             _shard_metadata(metadata, index, count, total) if count > 1 else metadata,
             tensors,
         )
@@ -232,8 +227,8 @@ def lay_out_shards(
 def split_by_size(
     path: str, metadata: dict[str, Value], tensors: Sequence[OutputTensor], limit: int
 ) -> list[list[OutputTensor]]:
-    """Files of at most `limit` bytes, except where a tensor or the metadata alone is larger."""
-    alignment = alignment_of(metadata, path)
+    """Group tensors into files of at most `limit` bytes, unless one alone is larger."""
+    alignment = _alignment_of(metadata, path)
     first, later = (
         lay_out_file(path, _shard_metadata(metadata, index, 2, 0), []).size + alignment
         for index in (0, 1)

@@ -1,7 +1,4 @@
-"""The ways of naming a model, a folder or a file on the Hugging Face Hub.
-
-A checkpoint's or an adapter's files on the Hugging Face Hub.
-"""
+"""Addresses on the Hugging Face Hub, and the folders that they name."""
 
 import json
 import os
@@ -29,8 +26,11 @@ _NAME = r"[A-Za-z0-9_.-]+"
 _REPOSITORY = re.compile(rf"{_NAME}(/{_NAME})?")
 _REVISION = re.compile(r"[A-Za-z0-9_./-]+")
 _PAGE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/.*", re.I | re.S)
-WEIGHT_ENDINGS = (".gguf", ".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt")
-_FILE_ENDINGS = (*WEIGHT_ENDINGS, ".json")
+_WEIGHT_ENDINGS = (".gguf", ".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt")
+_FILE_ENDINGS = (*_WEIGHT_ENDINGS, ".json")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_NO_LISTING = (403, 404, 405, 501)  # how a mirror that only serves files answers
+_OR_LOCALLY = " If the folder in the Hub's cache is complete, give its path instead."
 
 
 class HubAddress(NamedTuple):
@@ -66,7 +66,7 @@ def _split_revision(parts: list[str]) -> tuple[str, list[str]]:
 
 
 def as_location(text: str) -> str:
-    """A page's URL as an hf:// address; anything else as it is."""
+    """Turn the URL of a page on the Hub into an hf:// address, and leave anything else."""
     if not _PAGE.fullmatch(text) or os.path.exists(text):
         return text
     url = urlsplit(text if "://" in text else f"https://{text}")
@@ -89,7 +89,7 @@ def is_folder(location: str) -> bool:
 
 
 def split_location(location: str) -> tuple[str, str]:
-    """A file's folder, and its name there."""
+    """Return a file's folder, and its name there."""
     if not location.startswith(HUB):
         return os.path.split(location)
     address = parse_address(location)
@@ -98,7 +98,7 @@ def split_location(location: str) -> tuple[str, str]:
 
 
 def refuse_mistaken_path(path: str) -> None:
-    """What is no local path, but looks like an address."""
+    """Explain a path that does not exist and looks like a URL or a repository's name."""
     if os.path.lexists(path):
         return
     if re.match(r"https?://", path, re.I):
@@ -111,13 +111,8 @@ def refuse_mistaken_path(path: str) -> None:
         raise MissingPathError(f"{path} does not exist here. For the Hub, write {HUB}{path}.")
 
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_NO_LISTING = (403, 404, 405, 501)  # how a mirror that only serves files answers
-_OR_LOCALLY = " If the folder in the Hub's cache is complete, give its path instead."
-
-
 class HubFolder(Folder):
-    """A file is fetched when it is first asked for, so nothing else is.
+    """A folder on the Hub. A file is fetched when it is first asked for, so nothing else is.
 
     A file counts as absent only if the Hub says so, or said so earlier for the same commit.
     """
@@ -152,7 +147,7 @@ class HubFolder(Folder):
         return list(self._hub.list_repo_files(self._repository, revision=self._revision))
 
     def _list_pinned(self) -> list[str]:
-        """A stream may take days, and the branch may move meanwhile."""
+        """List the files at one commit, since the branch may move during a stream of days."""
         names = self._list()
         if self._branch in self.files.commits or not names:
             return names
@@ -208,7 +203,7 @@ class HubFolder(Folder):
 
     def _reads_by_range(self, name: str) -> bool:
         wanted = self.files.headers_only or self.files.stream
-        return wanted and not self._list_error and name.lower().endswith(WEIGHT_ENDINGS)
+        return wanted and not self._list_error and name.lower().endswith(_WEIGHT_ENDINGS)
 
     def _inside(self, name: str) -> str:
         return posixpath.join(self._folder, name)

@@ -1,6 +1,6 @@
-"""Fetching any bytes of one file on the Hub, through huggingface_hub's retries and login.
+"""Files on the Hub that are read by range and never stored.
 
-Files on the Hub that are read by range, and never stored.
+huggingface_hub does the retrying and the logging in.
 """
 
 import math
@@ -12,15 +12,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import MissingPathError, printable
-from ..kernels.threads import shared_recent, stop_if_abandoned
+from ..kernels.threads import call_abandonably, shared_recent, stop_if_abandoned
 from .input_file import InputFile
 
 _TIMEOUT = 30
 _ROUNDS = 3  # of huggingface_hub's retries, each with a newly signed address
+_HEADER_BLOCK, _MOST_HEADER_BLOCKS = 256 << 10, 128
+_STREAM_BLOCK, _MOST_STREAM_BLOCKS = 64 << 10, 256
 
 
-class Ranges:
-    """Safe to use from any thread."""
+class _Ranges:
+    """The byte ranges of one file on the Hub, which any thread may fetch."""
 
     def __init__(self, path: str, url: str, hub: Any) -> None:
         self._path, self._url, self._hub = path, url, hub
@@ -28,8 +30,15 @@ class Ranges:
         self._location: str | None = None
         self.size: int | None = None  # known after the first reply
 
+    def read(self, offset: int, count: int) -> memoryview:
+        data = memoryview(bytearray(count))
+        return data[: self.fill(offset, data)]
+
     def fill(self, offset: int, out: memoryview) -> int:
-        """Returns the count, which is less than asked for only at the file's end."""
+        """Fill `out` and return the count of bytes, which is short only at the file's end."""
+        return call_abandonably(partial(self._fill, offset, out))  # a retry may wait for minutes
+
+    def _fill(self, offset: int, out: memoryview) -> int:
         done = failures = 0
         while done < out.nbytes and (self.size is None or offset + done < self.size):
             stop_if_abandoned()
@@ -59,7 +68,7 @@ class Ranges:
             return str(self._location)
 
     def _fill_from(self, url: str, offset: int, out: memoryview) -> int:
-        """The body is read last, since a server may send all of the file."""
+        """Make one request. Its body is read last, since a server may send all of the file."""
         utils, done = self._hub.utils, 0
         headers = {"Range": f"bytes={offset}-{offset + out.nbytes - 1}"}
         headers["Accept-Encoding"] = "identity"
@@ -100,22 +109,13 @@ def fetch_failure(what: str, error: BaseException, remedy: str = "") -> MissingP
     )
 
 
-_HEADER_BLOCK, _MOST_HEADER_BLOCKS = 256 << 10, 128
-_STREAM_BLOCK, _MOST_STREAM_BLOCKS = 64 << 10, 256
-
-
-def _fetched(ranges: Ranges, offset: int, count: int) -> memoryview:
-    data = memoryview(bytearray(count))
-    return data[: ranges.fill(offset, data)]
-
-
 class HeaderFile(InputFile):
-    """A header is read in many small steps, so whole blocks are fetched and kept."""
+    """A file whose header is read in many small steps, so whole blocks are fetched and kept."""
 
     is_local = False
 
     def __init__(self, path: str, url: str, hub: Any) -> None:
-        self.path, self._ranges = path, Ranges(path, url, hub)
+        self.path, self._ranges = path, _Ranges(path, url, hub)
         self._lock = threading.Lock()
         self._blocks: dict[int, memoryview] = {}
         self._fetch(0, 1)
@@ -137,7 +137,7 @@ class HeaderFile(InputFile):
                 offset, out = offset + len(data), out[len(data) :]
 
     def _fetch(self, first: int, count: int) -> None:
-        data = _fetched(self._ranges, first * _HEADER_BLOCK, count * _HEADER_BLOCK)
+        data = self._ranges.read(first * _HEADER_BLOCK, count * _HEADER_BLOCK)
         if len(self._blocks) + count > _MOST_HEADER_BLOCKS:
             self._blocks.clear()
         for number in range(count):
@@ -145,12 +145,12 @@ class HeaderFile(InputFile):
 
 
 class StreamedFile(InputFile):
-    """A large read is a request of its own. Small ones share a few blocks, among all files."""
+    """A file whose large reads are each a request, while small ones share cached blocks."""
 
     is_local = False
 
     def __init__(self, path: str, url: str, hub: Any) -> None:
-        self.path, self._ranges = path, Ranges(path, url, hub)
+        self.path, self._ranges = path, _Ranges(path, url, hub)
         self._blocks = shared_recent("blocks from the Hub", _MOST_STREAM_BLOCKS)
         self._block(0)
         self.size = self._ranges.size or 0
@@ -170,5 +170,5 @@ class StreamedFile(InputFile):
             offset, out = offset + len(data), out[len(data) :]
 
     def _block(self, number: int) -> memoryview:
-        fetch = partial(_fetched, self._ranges, number * _STREAM_BLOCK, _STREAM_BLOCK)
+        fetch = partial(self._ranges.read, number * _STREAM_BLOCK, _STREAM_BLOCK)
         return self._blocks.get((self._ranges, number), fetch)

@@ -1,15 +1,13 @@
-"""Calibration files: an imatrix in GGUF form that also holds correlations and sensitivities.
+"""Importance matrices, in GGUF form and in the legacy form. Entries are read when needed.
 
-docs/calibration.md describes the format.
-
-Importance matrices, in GGUF form and in the legacy form. Entries are read when needed.
+A calibration file is an imatrix in GGUF form that also holds correlations and sensitivities.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +25,8 @@ from .output_file import FileLayout, OutputTensor
 
 VERSION = 1
 MAX_RANK = 512
-MAX_FACTOR_VALUES = 1 << 26
+_MAX_FACTOR_VALUES = 1 << 26
+_MAX_ENTRY_VALUES = 1 << 26
 
 _VERSION_KEY = "ggmlq.calibration.version"
 _CORRELATIONS = "ggmlq.correlations"
@@ -35,20 +34,34 @@ _SENSITIVITIES = "ggmlq.sensitivities"
 
 
 @dataclass(frozen=True)
+class Imatrix:
+    """An open imatrix. Each entry gives its columns' mean squared activations.
+
+    They are flat, and zero for an expert that was never used.
+    """
+
+    file: InputFile
+    entries: dict[str, Callable[[], Floats]]
+    dataset: str | None
+    chunks: int
+    # Only a calibration file has these.
+    correlations: dict[str, LazyTensor] = field(default_factory=dict)
+    sensitivities: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        return self.file.path
+
+
+@dataclass(frozen=True)
 class MeasuredInput:
+    """The statistics of one input, which several matrices may share."""
+
     matrices: tuple[str, ...]  # all that multiply this input
     sums: NDArray[np.float32]  # of squares: (experts, columns)
     counts: NDArray[np.float32]  # of tokens: (experts,)
     correlations: NDArray[np.float16] | None  # (columns, rank)
     importance: NDArray[np.float32] | None = None  # (columns,), if tokens count unequally
-
-
-class Additions(NamedTuple):
-    """By matrix."""
-
-    correlations: dict[str, LazyTensor]
-    importance: dict[str, LazyTensor]  # in place of the plain means of squares
-    sensitivities: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -103,95 +116,6 @@ def _table_keys(table: str, kind: Kind, values: Mapping[str, float]) -> dict[str
     }
 
 
-def read_additions(
-    file: InputFile,
-    metadata: Mapping[str, Value],
-    tensors: Sequence[LazyTensor],
-    shapes: Mapping[str, tuple[int, int]],
-) -> Additions:
-    """`shapes` has each entry's experts and columns."""
-    if _VERSION_KEY not in metadata:
-        return Additions({}, {}, {})
-    version = metadata[_VERSION_KEY]
-    if version.kind is not Kind.U32 or version.decode() == 0:
-        raise file.error(f"is corrupt: {_VERSION_KEY} is not a version")
-    if version.decode() > VERSION:
-        raise file.error(
-            f"is a calibration file of version {version.decode()}, and this ggmlq reads only "
-            f"version {VERSION}; upgrade ggmlq"
-        )
-
-    by_name = {tensor.name: tensor for tensor in tensors}
-    correlations, importance = {}, {}
-    for name, number in _read_table(file, metadata, _CORRELATIONS, Kind.U32).items():
-        factor = by_name.get(f"correlations.{number}")
-        if factor is None or name not in shapes:
-            raise file.error(f"is corrupt: {quoted(name)} lacks its correlations or its sums")
-        experts, columns = shapes[name]
-        if factor.qtype is not QType.F16 or factor.shape[:-1] != (columns,):
-            raise file.error(
-                f"is corrupt: the correlations of {quoted(name)} must be F16 with {columns} "
-                f"rows, not {factor.qtype.name} of shape {factor.shape}"
-            )
-        if not 0 < factor.columns <= MAX_RANK or factor.size > MAX_FACTOR_VALUES:
-            raise file.error(
-                f"has correlations of shape {factor.shape} for {quoted(name)}; the limits are a "
-                f"rank of 1 to {MAX_RANK} and {MAX_FACTOR_VALUES} values"
-            )
-        correlations[name] = factor
-        if (weighted := by_name.get(f"importance.{number}")) is not None:
-            if (weighted.qtype, weighted.shape, experts) != (QType.F32, (columns,), 1):
-                raise file.error(
-                    f"is corrupt: importance.{number} must be F32 of shape ({columns},), and "
-                    f"{quoted(name)} a single matrix"
-                )
-            importance[name] = weighted
-
-    sensitivities = _read_table(file, metadata, _SENSITIVITIES, Kind.F32)
-    for name, value in sensitivities.items():
-        if not 0 < value < math.inf:
-            raise file.error(f"is corrupt: the sensitivity of {quoted(name)} is {value}")
-    return Additions(correlations, importance, sensitivities)
-
-
-def _read_table(
-    file: InputFile, metadata: Mapping[str, Value], table: str, kind: Kind
-) -> dict[str, Any]:
-    def read_array(key: str, element: Kind) -> list[Any]:
-        value = metadata.get(key)
-        if value is None or value.kind is not Kind.ARRAY or value.array_head[0] is not element:
-            raise file.error(f"is corrupt: {key} must be an array of {element.name}")
-        return list(value.decode())
-
-    names, values = (
-        read_array(f"{table}.matrices", Kind.STRING),
-        read_array(f"{table}.values", kind),
-    )
-    if not len(names) == len(set(names)) == len(values):
-        raise file.error(f"is corrupt: {table} must give one value for each matrix")
-    return dict(zip(names, values, strict=True))
-
-
-MAX_ENTRY_VALUES = 1 << 26
-
-
-@dataclass(frozen=True)
-class Imatrix:
-    """An entry gives each column's mean squared activation, flat; zeros for an unused expert."""
-
-    file: InputFile
-    entries: dict[str, Callable[[], Floats]]
-    dataset: str | None
-    chunks: int
-    # Only a calibration file has these.
-    correlations: dict[str, LazyTensor] = field(default_factory=dict)
-    sensitivities: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def path(self) -> str:
-        return self.file.path
-
-
 def read_imatrix(file: InputFile) -> Imatrix:
     if file.head(4) == MAGIC:
         return _read_gguf_form(file)
@@ -213,25 +137,85 @@ def _read_gguf_form(file: InputFile) -> Imatrix:
         raise file.error(f"is corrupt: {quoted(name)} has only one of .in_sum2 and .counts")
     for name, total in sums.items():
         experts = counts[name].size
-        sized = 0 < experts <= total.size <= MAX_ENTRY_VALUES and total.size % experts == 0
+        sized = 0 < experts <= total.size <= _MAX_ENTRY_VALUES and total.size % experts == 0
         if not (sized and total.qtype is counts[name].qtype is QType.F32):
             raise file.error(f"is corrupt: the sums and counts of {quoted(name)} do not agree")
-    shapes = {name: (n.size, sums[name].size // n.size) for name, n in counts.items()}
-    additions = read_additions(file, metadata, tensors, shapes)
-    entries: dict[str, Callable[[], Floats]] = {
-        name: partial(_means, sums[name], counts[name]) for name in sums
-    }
-    entries.update({name: tensor.read_floats for name, tensor in additions.importance.items()})
     datasets, chunks = metadata.get("imatrix.datasets"), metadata.get("imatrix.chunk_count")
     names = datasets.decode(1) if datasets and datasets.kind is Kind.ARRAY else []
-    return Imatrix(
+    imatrix = Imatrix(
         file,
-        entries,
+        {name: partial(_means, sums[name], counts[name]) for name in sums},
         str(names[0]) if names else None,
         chunks.decode() if chunks and chunks.kind is Kind.U32 else 0,
-        additions.correlations,
-        additions.sensitivities,
     )
+    if _VERSION_KEY in metadata:
+        shapes = {name: (n.size, sums[name].size // n.size) for name, n in counts.items()}
+        _read_calibration(imatrix, metadata, tensors, shapes)
+    return imatrix
+
+
+def _read_calibration(
+    imatrix: Imatrix,
+    metadata: Mapping[str, Value],
+    tensors: Sequence[LazyTensor],
+    shapes: Mapping[str, tuple[int, int]],
+) -> None:
+    """Add what only a calibration file has. `shapes` has each entry's experts and columns."""
+    file = imatrix.file
+    version = metadata[_VERSION_KEY]
+    if version.kind is not Kind.U32 or version.decode() == 0:
+        raise file.error(f"is corrupt: {_VERSION_KEY} is not a version")
+    if version.decode() > VERSION:
+        raise file.error(
+            f"is a calibration file of version {version.decode()}, and this ggmlq reads only "
+            f"version {VERSION}; upgrade ggmlq"
+        )
+
+    by_name = {tensor.name: tensor for tensor in tensors}
+    for name, number in _read_table(file, metadata, _CORRELATIONS, Kind.U32).items():
+        factor = by_name.get(f"correlations.{number}")
+        if factor is None or name not in shapes:
+            raise file.error(f"is corrupt: {quoted(name)} lacks its correlations or its sums")
+        experts, columns = shapes[name]
+        if factor.qtype is not QType.F16 or factor.shape[:-1] != (columns,):
+            raise file.error(
+                f"is corrupt: the correlations of {quoted(name)} must be F16 with {columns} "
+                f"rows, not {factor.qtype.name} of shape {factor.shape}"
+            )
+        if not 0 < factor.columns <= MAX_RANK or factor.size > _MAX_FACTOR_VALUES:
+            raise file.error(
+                f"has correlations of shape {factor.shape} for {quoted(name)}; the limits are a "
+                f"rank of 1 to {MAX_RANK} and {_MAX_FACTOR_VALUES} values"
+            )
+        imatrix.correlations[name] = factor
+        if (weighted := by_name.get(f"importance.{number}")) is not None:
+            if (weighted.qtype, weighted.shape, experts) != (QType.F32, (columns,), 1):
+                raise file.error(
+                    f"is corrupt: importance.{number} must be F32 of shape ({columns},), and "
+                    f"{quoted(name)} a single matrix"
+                )
+            imatrix.entries[name] = weighted.read_floats  # in place of the plain means
+
+    for name, value in _read_table(file, metadata, _SENSITIVITIES, Kind.F32).items():
+        if not 0 < value < math.inf:
+            raise file.error(f"is corrupt: the sensitivity of {quoted(name)} is {value}")
+        imatrix.sensitivities[name] = value
+
+
+def _read_table(
+    file: InputFile, metadata: Mapping[str, Value], table: str, kind: Kind
+) -> dict[str, Any]:
+    def read_array(key: str, element: Kind) -> list[Any]:
+        value = metadata.get(key)
+        if value is None or value.kind is not Kind.ARRAY or value.array_head[0] is not element:
+            raise file.error(f"is corrupt: {key} must be an array of {element.name}")
+        return list(value.decode())
+
+    names = read_array(f"{table}.matrices", Kind.STRING)
+    values = read_array(f"{table}.values", kind)
+    if not len(names) == len(set(names)) == len(values):
+        raise file.error(f"is corrupt: {table} must give one value for each matrix")
+    return dict(zip(names, values, strict=True))
 
 
 def _means(sums: LazyTensor, counts: LazyTensor) -> Floats:
@@ -256,7 +240,7 @@ def _read_legacy_form(file: InputFile) -> Imatrix:
     for _ in range(count):
         name = cursor.name(cursor.unpack("i")[0])
         calls, size = cursor.unpack("2i")
-        cursor.bounded(size, MAX_ENTRY_VALUES, f"the length of the entry {quoted(name)}")
+        cursor.bounded(size, _MAX_ENTRY_VALUES, f"the length of the entry {quoted(name)}")
         offset = cursor.skip(4 * size, f"the entry {quoted(name)}")
         entries[name] = partial(means, offset, size, calls)
     if cursor.position == file.size:

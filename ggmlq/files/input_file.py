@@ -23,13 +23,13 @@ from ..qtype import COPY_ONLY, QType, nbytes
 from .descriptors import Descriptor, DescriptorBudget
 
 # Far above any real model's, and low enough that a corrupt header costs little.
-MAX_HEADER_BYTES = 256 << 20
+_MAX_HEADER_BYTES = 256 << 20
 MAX_TENSORS = 1 << 18
 MAX_KEYS = 1 << 16
 MAX_NAME_BYTES = 65535
-MAX_STRINGS = 1 << 23
+_MAX_STRINGS = 1 << 23
 MAX_RANK = 8
-MAX_ELEMENTS = 1 << 48
+_MAX_ELEMENTS = 1 << 48
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -181,7 +181,7 @@ class Cursor:
     def __init__(self, file: InputFile, position: int = 0) -> None:
         self.file, self.position = file, position
         self._window, self._window_start = b"", 0
-        self._budget = MAX_HEADER_BYTES
+        self._budget = _MAX_HEADER_BYTES
 
     def _load(self, count: int, what: str, ahead: int = 4096) -> int:
         """Have `count` bytes in the window, and return where they start in it."""
@@ -196,7 +196,7 @@ class Cursor:
     def _check_span(self, start: int, count: int, what: str) -> None:
         self.file.require(start + count, what)
         if count > self._budget:
-            raise self.file.error(f"has a header over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+            raise self.file.error(f"has a header over the limit of {_MAX_HEADER_BYTES >> 20} MiB")
 
     def take(self, count: int, what: str = "the header") -> bytes:
         self._check_span(self.position, count, what)
@@ -227,7 +227,7 @@ class Cursor:
     def take_strings(self, count: int, width: int, what: str) -> bytes:
         """Return the raw bytes of `count` strings, each after a length of `width` bytes."""
         start = self.position
-        self.bounded(count, MAX_STRINGS, f"the length of {what}")
+        self.bounded(count, _MAX_STRINGS, f"the length of {what}")
         while count:
             self._check_span(start, self.position - start + count * width, what)
             at = self._load(width, what, ahead=1 << 20)
@@ -240,8 +240,8 @@ class Cursor:
         """Refuse a shape that no tensor can have, and return the size of its data in bytes."""
         elements = 1
         for extent in shape:  # zeros aside, so that an empty tensor's shape is sane too
-            elements *= self.bounded(extent, MAX_ELEMENTS, f"a dimension of {label}") or 1
-        self.bounded(elements, MAX_ELEMENTS, f"the element count of {label}")
+            elements *= self.bounded(extent, _MAX_ELEMENTS, f"a dimension of {label}") or 1
+        self.bounded(elements, _MAX_ELEMENTS, f"the element count of {label}")
         if (shape[-1] if shape else 1) % qtype.block_size:
             raise self.file.error(
                 f"is corrupt: {label} has shape {shape}, which is not whole {qtype.name} blocks"

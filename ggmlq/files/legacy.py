@@ -17,7 +17,7 @@ from .input_file import MAX_TENSORS, Cursor, InputFile, InputFiles
 from .output_file import FileLayout, OutputTensor
 
 MAGIC = b"lmgg"
-QUANTIZATION_VERSION = 2
+_QUANTIZATION_VERSION = 2
 _FTYPE_ORDER = (
     "F32 F16 Q4_0 Q4_1 - - - Q8_0 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ2_XXS IQ2_XS IQ3_XXS "
     "IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS IQ1_M BF16 MXFP4 NVFP4 Q1_0 Q2_0"
@@ -26,6 +26,8 @@ FTYPES = {QType[name]: number for number, name in enumerate(_FTYPE_ORDER.split()
 
 
 class Walk:
+    """One attempt to read a file as a certain dialect, and what it has found so far."""
+
     def __init__(self, file: InputFile) -> None:
         self.file, self.cursor = file, Cursor(file)
         self.sections: list[Section] = []
@@ -44,6 +46,7 @@ class Walk:
         return data
 
     def fields(self, names: str, section: str | None = None) -> dict[str, int]:
+        """Read the header's int32 fields of these names, of which one is the ftype."""
         keys = names.split()
         self._ftype_at = len(self._header) + 4 * keys.index("ftype")
         fields = dict(
@@ -52,7 +55,7 @@ class Walk:
         version, ftype = divmod(fields["ftype"], 1000)
         if not is_ftype_word(fields["ftype"]):
             raise self.file.error(f"is corrupt: {fields['ftype']} is not an ftype")
-        if version < QUANTIZATION_VERSION and ftype not in (0, 1, FTYPES[QType.BF16]):
+        if version < _QUANTIZATION_VERSION and ftype not in (0, 1, FTYPES[QType.BF16]):
             raise self.file.error(
                 f"has quantization version {version}, from before 20 May 2023, whose blocks "
                 "differ; start from the model's float weights"
@@ -68,7 +71,7 @@ class Walk:
     def records(
         self, section: str | None = None, count: int | None = None, *, copied: bool = False
     ) -> None:
-        """`count` of them, or all to the end of the file. A `copied` section keeps its ftype."""
+        """Read `count` tensors, or all that are left. A `copied` section keeps its ftype."""
         ftype_at = None if copied else self._ftype_at
         self.sections.append(Section(section, self._header, ftype_at))
         self._header = b""
@@ -130,7 +133,7 @@ def read_legacy(file: InputFile, files: InputFiles, dialects: Iterable[Dialect])
 
 
 def first_section(sizes: Iterable[Value], rest: bytes) -> Section:
-    """The magic, the sizes, a place for the ftype, and the rest of the header."""
+    """Return a header made of the magic, the sizes, a place for the ftype, and the rest."""
     start = MAGIC + b"".join(value.raw for value in sizes)
     return Section(None, start + bytes(4) + rest, ftype_at=len(start))
 
@@ -138,7 +141,7 @@ def first_section(sizes: Iterable[Value], rest: bytes) -> Section:
 def lay_out_legacy(
     path: str, sections: Sequence[Section], tensors: Sequence[OutputTensor], weight_type: QType
 ) -> FileLayout:
-    version = QUANTIZATION_VERSION if is_quantized(weight_type) else 0
+    version = _QUANTIZATION_VERSION if is_quantized(weight_type) else 0
     ftype = struct.pack("<i", 1000 * version + FTYPES[weight_type])
     layout = FileLayout(path)
     for section in sections:

@@ -1,9 +1,4 @@
-"""A tensor as a checkpoint's file stores it, in safetensors' names for the types.
-
-Reading a safetensors file's header: a length, then JSON that says where each tensor is.
-
-Laying out a safetensors file.
-"""
+"""Reading and laying out safetensors: a length, then JSON that says where each tensor is."""
 
 import json
 import math
@@ -32,11 +27,17 @@ _DTYPES_BY_BITS = {
 }
 BITS = {dtype: bits for bits, dtypes in _DTYPES_BY_BITS.items() for dtype in dtypes.split()}
 
+INDEX_ENDING = ".index.json"  # after the name that a sharded model would have as one file
+_MAX_JSON_BYTES = 100_000_000  # the format's own limit
+MAX_JSON_ITEMS = 16 * MAX_TENSORS  # counted before parsing, which takes memory for each
+_ALIGNMENT = 8
 _BYTES_WORTH_A_READ = 128 << 10  # reading this much costs about as much as one more step
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor as a safetensors or PyTorch file stores it, under safetensors' dtype names."""
+
     file: InputFile
     name: str
     dtype: str
@@ -49,7 +50,7 @@ class Entry:
         return BadValueError(f"{printable(self.file.path)}: tensor {quoted(self.name)} {problem}.")
 
     def read(self, start: int, count: int) -> Bytes:
-        """Elements in row-major order."""
+        """Return the bytes of `count` elements from `start`, in row-major order."""
         size = BITS[self.dtype] // 8
         if self.strides is None:
             return self.file.read(self.offset + start * size, count * size)
@@ -66,7 +67,7 @@ class Entry:
 
 
 def _largest_box(shape: tuple[int, ...], corner: list[int], most: int) -> list[int]:
-    """The shape of the longest run of elements from `corner` that is also a box."""
+    """Return the shape of the longest run of elements from `corner` that is also a box."""
     box = [1] * len(shape)
     for axis in reversed(range(len(shape))):
         box[axis] = min(shape[axis] - corner[axis], most // math.prod(box))
@@ -76,7 +77,7 @@ def _largest_box(shape: tuple[int, ...], corner: list[int], most: int) -> list[i
 
 
 def _gather(file: InputFile, offset: int, steps: list[int], out: NDArray[Any]) -> None:
-    """Halves the box until its bytes lie close enough together to be read at once."""
+    """Fill `out` from strided bytes, halving it until they lie close enough for one read."""
     reaches = [(extent - 1) * step for extent, step in zip(out.shape, steps, strict=True)]
     span = sum(reaches) + out.itemsize
     if span <= max(_BYTES_WORTH_A_READ, 4 * out.nbytes):
@@ -88,20 +89,15 @@ def _gather(file: InputFile, offset: int, steps: list[int], out: NDArray[Any]) -
     _gather(file, offset + half * steps[axis], steps, out[(*before, slice(half, None))])
 
 
-INDEX_ENDING = ".index.json"  # after the name that a sharded model would have as one file
-MAX_JSON_BYTES = 100_000_000  # the format's own limit
-MAX_JSON_ITEMS = 16 * MAX_TENSORS  # counted before parsing, which takes memory for each
-
-
 def starts_like_safetensors(file: InputFile) -> bool:
-    """There is no magic, but a length below 4 GiB and then a brace."""
+    """Look for a length below 4 GiB and then a brace, since the format has no magic."""
     return file.head(9)[4:] == b"\0\0\0\0{"
 
 
 def read_header(file: InputFile) -> tuple[dict[str, str], list[Entry]]:
-    """The metadata, and the tensors in the order of their data."""
+    """Return the metadata, and the tensors in the order of their data."""
     cursor = Cursor(file)
-    length = cursor.bounded(cursor.unpack("Q")[0], MAX_JSON_BYTES, "the header's length")
+    length = cursor.bounded(cursor.unpack("Q")[0], _MAX_JSON_BYTES, "the header's length")
     members = _parse(cursor, cursor.take(length))
     metadata = members.pop("__metadata__", None)
     metadata = {} if metadata is None else metadata
@@ -164,11 +160,8 @@ def _entry(cursor: Cursor, name: str, member: Any) -> Entry:
     return Entry(file, name, dtype, tuple(shape), cursor.position + span[0], bits // 8)
 
 
-_ALIGNMENT = 8
-
-
 def lay_out_safetensors(path: str, tensors: Sequence[OutputTensor]) -> FileLayout:
-    """The format allows no gaps, so the widest types come first, and all are aligned."""
+    """Lay out a file with the widest types first, which aligns all tensors without gaps."""
     ordered = sorted(tensors, key=lambda output: -output.qtype.block_bytes)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers asks for this
     end = 0

@@ -1,6 +1,4 @@
-"""Where the members of torch.save's zip archive lie.
-
-Reading what torch.save writes, without torch: a pickle, and the storages that it refers to.
+"""Reading what torch.save writes, without torch: a pickle, and the storages that it refers to.
 
 Since PyTorch 1.6 they are the members of a zip archive. Before, five pickles came first, and then
 each storage after its element count.
@@ -19,12 +17,22 @@ from .safetensors import BITS, Entry
 from .torch_pickle import read_pickle
 from .torch_tensors import Storage, View, find_views, read_storage
 
-MAX_DIRECTORY_BYTES = 32 << 20
+_MAX_DIRECTORY_BYTES = 32 << 20
 MAGIC = b"PK\x03\x04"
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+
+_Locate = Callable[[str], tuple[int, int]]  # from a storage's key to its offset and size
+
+
+def read_torch(file: InputFile) -> tuple[list[Entry], list[str]]:
+    """Return the model's tensors, and the keys of those left out, such as an optimizer's."""
+    root, locate = _open_zip(file) if file.head(4) == MAGIC else _open_old_form(file)
+    views, left_out = find_views(file, root)
+    return [_entry(file, view, *locate(view.storage.key)) for view in views], left_out
 
 
 class _DirectoryReader(io.RawIOBase):
-    """For `zipfile`, which reads as much as the archive says that its directory has."""
+    """A file for `zipfile` that limits each read, whatever size the directory claims."""
 
     def __init__(self, file: InputFile) -> None:
         self._file, self._position = file, 0
@@ -39,13 +47,13 @@ class _DirectoryReader(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         left = max(self._file.size - self._position, 0)
         count = left if size < 0 else min(size, left)
-        Cursor(self._file).bounded(count, MAX_DIRECTORY_BYTES, "the size of its zip directory")
+        Cursor(self._file).bounded(count, _MAX_DIRECTORY_BYTES, "the size of its zip directory")
         self._position += count
         return self._file.read(self._position - count, count).tobytes()
 
 
-class Archive:
-    """Members go by their names inside the archive's one folder."""
+class _Archive:
+    """The members of a zip archive, by their names inside its one folder."""
 
     def __init__(self, file: InputFile) -> None:
         self._file = file
@@ -67,7 +75,7 @@ class Archive:
         return name in self._members
 
     def span(self, name: str) -> tuple[int, int]:
-        """The offset and the size of a member's bytes."""
+        """Return the offset and the size of a member's bytes."""
         file, label = self._file, f"its member {quoted(name)}"
         if name not in self._members:
             raise file.error(f"is corrupt: {label} is missing. Download or copy it again")
@@ -98,20 +106,8 @@ def _list_members(file: InputFile) -> list[zipfile.ZipInfo]:
         ) from error
 
 
-_OLD_MAGIC = 0x1950A86A20F9469CFC6C
-
-Locate = Callable[[str], tuple[int, int]]  # from a storage's key to its offset and size
-
-
-def read_torch(file: InputFile) -> tuple[list[Entry], list[str]]:
-    """The model's tensors, and the keys of others that were left out, such as an optimizer's."""
-    root, locate = _open_zip(file) if file.head(4) == MAGIC else _open_old_form(file)
-    views, left_out = find_views(file, root)
-    return [_entry(file, view, *locate(view.storage.key)) for view in views], left_out
-
-
-def _open_zip(file: InputFile) -> tuple[object, Locate]:
-    archive = Archive(file)
+def _open_zip(file: InputFile) -> tuple[object, _Locate]:
+    archive = _Archive(file)
     if "constants.pkl" in archive:
         raise file.error("is a TorchScript program; save its state_dict with torch.save")
     if "byteorder" in archive:
@@ -126,7 +122,7 @@ def _open_zip(file: InputFile) -> tuple[object, Locate]:
     return root, lambda key: archive.span(f"data/{key}")
 
 
-def _open_old_form(file: InputFile) -> tuple[object, Locate]:
+def _open_old_form(file: InputFile) -> tuple[object, _Locate]:
     cursor = Cursor(file)
     magic = read_pickle(cursor).value
     if type(magic) is not int or magic != _OLD_MAGIC:

@@ -13,10 +13,21 @@ from .input_file import Cursor
 
 MAX_INSTRUCTIONS = 1 << 22  # a tensor takes about 35
 
+_ORDERED_DICT = "collections.OrderedDict"
+_CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
+_NUMBERS = {b"J": "<i", b"K": "<B", b"M": "<H", b"G": ">d"}
+# These give the layout of the length or index that follows the opcode.
+_TEXTS = {b"X": "I", b"\x8c": "B", b"\x8d": "Q", b"T": "I", b"U": "B"}
+_BYTES = {b"B": "I", b"C": "B", b"\x8e": "Q", b"\x96": "Q"}
+_MEMO_WRITES = {b"q": "B", b"r": "I"}
+_MEMO_READS = {b"h": "B", b"j": "I"}
+_SHORT_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
+_MAX_NAME_BYTES = 256
+
 
 @dataclass(frozen=True)
 class Name:
-    """Of a class, function or constant, with its module."""
+    """The name of a class, function or constant, with its module."""
 
     text: str
 
@@ -32,7 +43,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """To data outside the pickle: what `pickle` calls a persistent id."""
+    """A reference to data outside the pickle, which `pickle` calls a persistent id."""
 
     fields: Any
 
@@ -42,20 +53,8 @@ class Pickle(NamedTuple):
     references: list[Reference]
 
 
-_ORDERED_DICT = "collections.OrderedDict"
-_CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
-_NUMBERS = {b"J": "<i", b"K": "<B", b"M": "<H", b"G": ">d"}
-# These give the layout of the length or index that follows the opcode.
-_TEXTS = {b"X": "I", b"\x8c": "B", b"\x8d": "Q", b"T": "I", b"U": "B"}
-_BYTES = {b"B": "I", b"C": "B", b"\x8e": "Q", b"\x96": "Q"}
-_MEMO_WRITES = {b"q": "B", b"r": "I"}
-_MEMO_READS = {b"h": "B", b"j": "I"}
-_SHORT_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
-_MAX_NAME_BYTES = 256
-
-
 def read_pickle(cursor: Cursor) -> Pickle:
-    """Sets come back as lists, objects as calls, and every dictionary's keys as strings."""
+    """Read one pickle. Sets come back as lists, objects as calls, and all keys as strings."""
     return _Reader(cursor).run()
 
 
@@ -198,7 +197,7 @@ class _Reader:
         return self._stack[-1]
 
     def _filled(self, kind: type) -> Any:
-        """The list or dictionary that is being filled; an object may be a kind of either."""
+        """Return the list or dictionary that is being filled, which may be an object's own."""
         if isinstance(top := self._top(object), Call):
             top.state.append(kind())
             return top.state[-1]

@@ -1,4 +1,4 @@
-"""From the calls in torch.save's pickle to named views of storages."""
+"""Finding the tensors among the calls in torch.save's pickle, as named views of storages."""
 
 import math
 import re
@@ -12,8 +12,8 @@ from .input_file import MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS, Cursor, InputFile
 from .safetensors import BITS
 from .torch_pickle import MAX_INSTRUCTIONS, Call, Name, Reference
 
-MAX_DEPTH = 32
-MAX_REPEATED_ELEMENTS = 1 << 20  # of a tensor that `expand` made larger than its storage
+_MAX_DEPTH = 32
+_MAX_REPEATED_ELEMENTS = 1 << 20  # of a tensor that `expand` made larger than its storage
 
 _STORAGES = {
     "torch.DoubleStorage": "F64", "torch.FloatStorage": "F32", "torch.HalfStorage": "F16",
@@ -69,11 +69,11 @@ class View:
 
 
 def find_views(file: InputFile, root: Any) -> tuple[list[View], list[str]]:
-    """The model's tensors; and the keys beside a wrapper that hold others, which are left out."""
+    """Return the model's tensors, and the keys beside a wrapper whose tensors are left out."""
     if not isinstance(root, dict):
         _refuse_objects(file, [root])
         raise file.error("holds no dictionary of tensors; save the model's state_dict")
-    found = dict(_Walk(file).calls(root, ()))
+    found = dict(_CallFinder(file).calls(root, ()))
     beside: list[_Path] = []
     while wrapper := _wrapper_key([path for path, call in found.items() if call.name in _TENSORS]):
         beside += [p for p, call in found.items() if p[0] != wrapper and call.name in _TENSORS]
@@ -97,7 +97,10 @@ def find_views(file: InputFile, root: Any) -> tuple[list[View], list[str]]:
 
 
 def _among_weights(calls: dict[_Path, Call], tensors: list[_Path]) -> list[Call]:
-    """Where each model has a key of its own, the others are passed over unless they hold arrays."""
+    """Return the calls that must be plain tensors.
+
+    Where each model has a key of its own, other keys are passed over unless they hold arrays.
+    """
     models, is_flat = {path[0] for path in tensors}, any(len(path) == 1 for path in tensors)
     others = (call for path, call in calls.items() if path[0] not in models)
     arrays = (name.endswith(("Storage", ".ndarray", "._frombuffer")) for name in _names_in(others))
@@ -107,7 +110,7 @@ def _among_weights(calls: dict[_Path, Call], tensors: list[_Path]) -> list[Call]
 
 
 def _names_in(values: Iterable[Any]) -> Iterator[str]:
-    """Every name that they hold, however deep, with the outer ones first."""
+    """Yield every name that the values hold, however deep, with the outer ones first."""
     pending, seen = list(values)[::-1], set[int]()
     while pending:
         value = pending.pop()
@@ -140,8 +143,8 @@ def _wrapper_key(paths: list[_Path]) -> str | None:
     return next((key for key in _WRAPPER_KEYS if key in nested), None)
 
 
-class _Walk:
-    """A pickle can hold one container many times over, or inside itself, so both are bounded."""
+class _CallFinder:
+    """A bounded walk over containers, which a pickle may repeat or put inside themselves."""
 
     def __init__(self, file: InputFile) -> None:
         self._bounded = Cursor(file).bounded
@@ -151,7 +154,7 @@ class _Walk:
 
     def calls(self, value: Any, path: _Path) -> Iterator[tuple[_Path, Call]]:
         self._values = self._bounded(self._values + 1, self._most_values, "the number of values")
-        self._bounded(len(path), MAX_DEPTH, "the depth of its containers")
+        self._bounded(len(path), _MAX_DEPTH, "the depth of its containers")
         if isinstance(value, Call):
             self._tensors = self._bounded(self._tensors + 1, MAX_TENSORS, "the tensor count")
             length = self._bounded(sum(map(len, path)), MAX_NAME_BYTES // 8, "a name's length")
@@ -172,7 +175,7 @@ def _is_extents(value: Any) -> bool:
 
 
 def read_storage(file: InputFile, reference: Any) -> tuple[Storage, str, int]:
-    """Also its dtype, and the offset in bytes that a view of a storage had before PyTorch 0.4."""
+    """Return a storage, its dtype, and the byte offset that views had before PyTorch 0.4."""
     match reference:
         case Reference(("storage", Name(kind), str(key), _, count, *rest)) if (
             kind in _STORAGES and _is_natural(count)
@@ -188,8 +191,8 @@ def read_storage(file: InputFile, reference: Any) -> tuple[Storage, str, int]:
 
 
 def _unwrapped(call: Any) -> Any:
-    """A parameter, or a tensor with attributes, is a call around the plain tensor's."""
-    for _ in range(MAX_DEPTH):
+    """Return the plain tensor's call inside that of a parameter or a tensor with attributes."""
+    for _ in range(_MAX_DEPTH):
         match call:
             case Call(name, (inner, *_)) if name in _PARAMETERS:
                 call = inner
@@ -236,7 +239,7 @@ def _check_bounds(file: InputFile, view: View, label: str) -> None:
             f"is corrupt: {label} reaches byte {end} of a storage that has {view.storage.nbytes}. "
             "If it was saved from FSDP or DeepSpeed ZeRO, gather the weights first"
         )
-    if count > max(view.storage.nbytes // size, MAX_REPEATED_ELEMENTS):
+    if count > max(view.storage.nbytes // size, _MAX_REPEATED_ELEMENTS):
         raise file.error(
             f"has {label} of shape {view.shape}, which repeats a far smaller storage; save its "
             "contiguous() copy"

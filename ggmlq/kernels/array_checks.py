@@ -1,4 +1,7 @@
-"""Checks of array arguments, shared by the kernels' front end and the NumPy reference."""
+"""Reading and checking array arguments, for the kernels and the NumPy reference alike.
+
+Neither torch nor gguf is imported here: a caller who has their tensors has loaded them.
+"""
 
 import math
 import sys
@@ -10,7 +13,6 @@ from numpy.typing import NDArray
 
 from ..errors import BadTypeError, BadValueError
 from ..qtype import QType, nbytes, types_that_fit
-from .array_likes import as_array
 
 Effort = Literal["fast", "normal", "best"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -30,6 +32,86 @@ _STORED_AS_NUMBERS = {
 _FLOAT_TYPES = {"f": QType.F32, "e": QType.F16, "d": QType.F64}
 _LEAST_IMPORTANCE = 2.0**-30
 _LARGEST_CORRELATION_NORM = 1.01  # rounding to 16 bits may take a norm of 1 a little higher
+# These go by name, since numpy.ma is slow to import, and many programs carry a copy of gguf.
+_REFUSED_CLASSES = {
+    "MaskedArray": "a masked array; use its .filled() instead",
+    "LazyChunkedTensor": "read only in chunks; set `gguf.quants.quantize = ggmlq.quantize_array`, "
+    "and call its own .quantize(qtype)",
+}
+
+
+def is_tensor(value: object) -> bool:
+    """Say whether this is a torch tensor."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def lazy_module(value: object) -> Any:
+    """Return the `gguf.lazy` that made this lazy tensor, or None for any other value."""
+    for base in type(value).__mro__:
+        if base.__name__ == "LazyBase" and hasattr(base, "to_eager"):
+            return sys.modules[base.__module__]
+    return None
+
+
+def evaluated(value: Any) -> Any:
+    return value.to_eager(value) if lazy_module(value) else value
+
+
+def check_class(value: object, role: str) -> None:
+    for base in type(value).__mro__:
+        if reason := _REFUSED_CLASSES.get(base.__name__):
+            raise BadTypeError(f"{role} is {reason}.")
+
+
+def as_array(value: Any, role: str) -> tuple[NDArray[Any], bool]:
+    """Return the values without a copy, and whether they are bfloat16's bits as 16-bit integers."""
+    value = evaluated(value)
+    if is_tensor(value):
+        array, is_bfloat16 = _from_torch(value, role), str(value.dtype) == "torch.bfloat16"
+    else:
+        array = _from_numpy(value, role)
+        is_bfloat16 = array.dtype.kind not in "fui" and array.dtype.name == "bfloat16"
+    if isinstance(shape := getattr(value, "shape", None), tuple) and shape != array.shape:
+        raise BadTypeError(
+            f"{role} is a {type(value).__name__} of shape {tuple(shape)}, but gives NumPy one of "
+            f"{array.shape}. If it is sparse or packed, make a dense array of it first."
+        )
+    if is_bfloat16:
+        return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder)), True
+    return array, False
+
+
+def _from_numpy(value: Any, role: str) -> NDArray[Any]:
+    value = evaluated(value)
+    check_class(value, role)
+    if isinstance(value, (list, tuple)):
+        value = [v if isinstance(v, (int, float)) else _from_numpy(v, role) for v in value]
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadTypeError(f"{role} is not an array: {error}") from None
+    # A lazy class may forward NumPy's questions to a placeholder, which repeats a single value.
+    is_proxy = hasattr(type(value), "__getattr__") and not hasattr(type(value), "__array__")
+    if is_proxy and array.size > 1 and not any(array.strides):
+        raise BadTypeError(
+            f"{role} is a {type(value).__name__}, which gives NumPy a placeholder instead of its "
+            "values; evaluate it first."
+        )
+    return array
+
+
+def _from_torch(tensor: Any, role: str) -> NDArray[Any]:
+    if tensor.device.type == "meta":
+        raise BadTypeError(f"{role} is a meta tensor, which has no values; load the weights first.")
+    if tensor.device.type != "cpu":
+        raise BadTypeError(f"{role} is on {tensor.device}; call .cpu() on it first.")
+    torch = sys.modules["torch"]
+    try:
+        tensor = tensor.detach().resolve_neg()
+        bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+        return np.asarray(bits.numpy())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadTypeError(f"{role} cannot be read as an array: {error}") from None
 
 
 def effort_number(effort: object) -> int:
@@ -39,7 +121,7 @@ def effort_number(effort: object) -> int:
 
 
 def stored_form(qtype: QType, shape: tuple[int, ...]) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """The shape and dtype that the `gguf` package uses for a tensor's data."""
+    """Return the shape and dtype that the `gguf` package uses for a tensor's data."""
     if qtype in _STORED_AS_NUMBERS:
         return shape, np.dtype(_STORED_AS_NUMBERS[qtype])
     return (*shape[:-1], nbytes(qtype, shape[-1] if shape else 1)), np.dtype(np.uint8)
@@ -50,7 +132,7 @@ def widen_bfloat16(bits: NDArray[Any]) -> Floats:
 
 
 def as_weights(x: Any, qtype: QType) -> tuple[NDArray[Any], QType]:
-    """The array, and the type of its elements."""
+    """Return `x` as an array whose rows fit `qtype`, and the type of its elements."""
     array, bfloat16 = as_array(x, "x")
     source = QType.BF16 if bfloat16 else _FLOAT_TYPES.get(array.dtype.char)
     if source is None:
@@ -68,7 +150,7 @@ def as_weights(x: Any, qtype: QType) -> tuple[NDArray[Any], QType]:
 
 
 def _unfit_rows(message: str) -> Exception:
-    """Where gguf is loaded, the error is its QuantError too, on which converters fall back."""
+    """Return an error that is also gguf's QuantError, on which converters fall back."""
     theirs = getattr(sys.modules.get("gguf.quants"), "QuantError", None)
     return BadValueError(message) if theirs is None else _error_that_is_also(theirs)(message)
 
@@ -80,7 +162,7 @@ def _error_that_is_also(theirs: type[Exception]) -> type[Exception]:
 
 
 def as_blocks(blocks: Any, qtype: QType) -> tuple[NDArray[Any], tuple[int, ...]]:
-    """The array, and the shape of the weights it holds."""
+    """Return quantized data as an array, and the shape of the weights that it holds."""
     if isinstance(blocks, (bytes, bytearray)):
         blocks = np.frombuffer(blocks, np.uint8)
     array, bfloat16 = as_array(blocks, "blocks")
@@ -111,7 +193,7 @@ def decoded_type(dtype: Any) -> QType:
 
 
 def as_importance(importance: Any, shape: tuple[int, ...]) -> Floats:
-    """Checked and normalised, with one row per expert."""
+    """Return the importance, checked and normalised, with one row per expert."""
     values, bfloat16 = as_array(importance, "importance")
     if values.dtype.kind not in "fuib":
         raise BadTypeError(f"importance must hold numbers, not {values.dtype}.")
@@ -157,7 +239,7 @@ def normalised_importance(values: NDArray[Any]) -> Floats:
 
 
 def as_correlations(correlations: Any, shape: tuple[int, ...]) -> Floats:
-    """Checked, for weights of `shape`."""
+    """Return the correlations as float32, checked against weights of `shape`."""
     values, bfloat16 = as_array(correlations, "correlations")
     if not bfloat16 and values.dtype.kind != "f":
         raise BadTypeError(f"correlations must hold floats, not {values.dtype}.")
@@ -183,7 +265,7 @@ def as_correlations(correlations: Any, shape: tuple[int, ...]) -> Floats:
 def as_calibration(
     importance: Any, correlations: Any, shape: tuple[int, ...]
 ) -> tuple[Floats | None, Floats | None]:
-    """Both checked. With correlations alone, all columns are equally important."""
+    """Check importance and correlations. With the latter alone, all columns count equally."""
     weighting = None if importance is None else as_importance(importance, shape)
     if correlations is None:
         return weighting, None

@@ -17,7 +17,7 @@ from .pieces import Piece, pieces, row_bands
 
 
 def kernel_input(data: Bytes, qtype: QType) -> tuple[Bytes, QType]:
-    """The kernels read neither float64 nor integers, so those become float32."""
+    """Return the data as the kernels can read it: float64 and integers become float32."""
     if qtype not in COPY_ONLY:
         return data, qtype
     with np.errstate(all="ignore"):
@@ -45,6 +45,7 @@ class Conversion:
 
     @property
     def by_matrix(self) -> bool:
+        """Whether each expert has its own importance, so that no piece may span two."""
         return self._experts > 1
 
     @property
@@ -60,7 +61,7 @@ class Conversion:
         return effort_with_feedback(self.target, self.effort) if self.feeds_back else self.effort
 
     def pieces(self, scale: int = 1) -> Iterator[Piece]:
-        """The pieces that `convert` takes. `scale` makes them larger."""
+        """Yield the pieces that `convert` takes. `scale` makes them larger."""
         if self.feeds_back:
             return row_bands(self.shape, _kernels.FEEDBACK_ROWS, by_matrix=self.by_matrix)
         return pieces(self.shape, by_matrix=self.by_matrix, scale=scale)
@@ -95,7 +96,7 @@ class Conversion:
         return out
 
     def convert_and_measure(self, data: Bytes, piece: Piece) -> "Measured":
-        """Blocks of the same type are kept as they are."""
+        """Return a piece's blocks with their error. Blocks of the same type are only copied."""
         if self.target is self.source:
             return measured(data, self.source, data, self.target)
         if self.feeds_back or self.source in COPY_ONLY:
@@ -118,7 +119,7 @@ class Conversion:
 
 @dataclass(slots=True)
 class Difference:
-    """Sums over pairs of weights. Pairs with a NaN or an infinity are only counted."""
+    """The sums that measure an error. Pairs with a NaN or an infinity are only counted."""
 
     signal: float = 0.0
     noise: float = 0.0
@@ -133,7 +134,7 @@ class Difference:
 
     @property
     def relative_rmse(self) -> float:
-        """Where the original is all zeros, any error counts as 1."""
+        """The error relative to the original, or 1 for any error where that is all zeros."""
         return math.sqrt(self.noise / self.signal) if self.signal else float(self.noise > 0)
 
 
@@ -144,11 +145,9 @@ def difference(
     return Difference(*backend().compare(*first, *second, importance))
 
 
-def code_counts(data: Bytes, qtype: QType) -> list[int] | None:
-    return backend().histogram(data, qtype) if is_quantized(qtype) else None
-
-
 class Measured(NamedTuple):
+    """A piece's encoded blocks, their error, and the histogram of their codes."""
+
     data: Bytes
     difference: Difference
     histogram: list[int] | None
@@ -158,4 +157,5 @@ def measured(original: Bytes, source: QType, encoded: Bytes, target: QType) -> M
     if target in INTEGERS:
         return Measured(encoded, Difference(), None)
     sums = difference(original, source, encoded, target)
-    return Measured(encoded, sums, code_counts(encoded, target))
+    counts = backend().histogram(encoded, target) if is_quantized(target) else None
+    return Measured(encoded, sums, counts)

@@ -1,7 +1,4 @@
-"""Choosing the instruction set.
-
-How many threads are worth starting.
-"""
+"""What this machine offers: the best instruction set, and how many CPUs may be used."""
 
 import math
 import os
@@ -14,7 +11,7 @@ from . import _kernels
 
 @cache
 def backend() -> _kernels.Backend:
-    """The fastest that this CPU runs, unless GGMLQ_ISA names another."""
+    """Return the fastest kernels that this CPU runs, unless GGMLQ_ISA names others."""
     available = {kernels.name: kernels for kernels in _kernels.backends()}
     wanted = os.environ.get("GGMLQ_ISA", "").strip().lower() or next(iter(available))
     if wanted not in available:
@@ -31,7 +28,7 @@ def usable_cpus() -> int:
 
 @cache
 def cpu_quota(root: str = "/") -> int | None:
-    """The tightest limit of this process's cgroups, rounded up. A container sees all the CPUs."""
+    """Return the tightest CPU limit of this process's cgroups. A container sees all the CPUs."""
     quotas = []
     for membership in _read(root, "proc/self/cgroup").splitlines():
         controllers, _, group = membership.partition(":")[2].partition(":")

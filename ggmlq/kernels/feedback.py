@@ -2,9 +2,8 @@
 
 import math
 import threading
-from collections import deque
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +13,12 @@ from ..qtype import CODEBOOKS, SEARCHED, QType, nbytes
 from . import _kernels
 from .array_checks import EFFORTS, Floats
 from .cpu import backend
+from .threads import Recent
 
 # Calibration sees few tokens, so each column's own share of the inputs is raised: by a part of its
 # importance, and by a part of the median's, which keeps huge shifts off nearly silent columns.
 DAMPING = 0.1
-MEDIAN_DAMPING = 0.05
+_MEDIAN_DAMPING = 0.05
 # Feedback within a tile disturbs the roundings that its scales were chosen for, and takes time.
 # Below this predicted gain, it gains nothing on held-out inputs.
 LEAST_GAIN_WITHIN_TILE = 1.03
@@ -27,57 +27,40 @@ THOROUGH_TYPES = frozenset({QType.Q2_K, QType.Q3_K, QType.Q4_K, QType.Q5_K, QTyp
 
 
 def effort_with_feedback(qtype: QType, effort: int) -> int:
-    """Feedback takes far longer than a K-quant's search, so more trials then cost little."""
+    """Return the kernels' effort. Beside feedback, a K-quant's extra trials cost little."""
     return THOROUGH if effort == EFFORTS.index("normal") and qtype in THOROUGH_TYPES else effort
 
 
 def damping_floor(importance: Floats) -> float:
     middle = len(importance) // 2
-    return MEDIAN_DAMPING * float(np.partition(importance, middle)[middle])
-
-
-class _Slot:
-    """A plan that one thread makes while the others wait for it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.plan: _kernels.FeedbackPlan | None = None
+    return _MEDIAN_DAMPING * float(np.partition(importance, middle)[middle])
 
 
 class Feedback:
-    """`importance` is normalised, with one row per expert. `correlations` is (columns, rank).
+    """The error feedback for one input of a matrix.
 
+    `importance` is normalised, with one row per expert, and `correlations` is (columns, rank).
     It prepares itself on first use. Of many experts, only those in use stay prepared.
     """
 
     def __init__(self, importance: Floats, correlations: NDArray[Any]) -> None:
         self.importance, self.correlations = importance, correlations
-        self._lock = threading.Lock()
-        self._slots: WeakValueDictionary[tuple[int, bool], _Slot] = WeakValueDictionary()
-        self._recent: deque[_Slot] = deque(maxlen=2)
+        self._plans = Recent(2)
 
     def plan_for(self, qtype: QType, expert: int = 0) -> _kernels.FeedbackPlan:
-        grouped = qtype in CODEBOOKS
-        with self._lock:
-            slot = self._slots.setdefault((expert, grouped), _Slot())
-            if slot not in self._recent:
-                self._recent.append(slot)
-        with slot.lock:
-            if slot.plan is None:
-                importance = self.importance[expert]
-                slot.plan = _kernels.FeedbackPlan(
-                    backend(),
-                    importance,
-                    np.ascontiguousarray(self.correlations, np.float32),
-                    DAMPING,
-                    damping_floor(importance),
-                    LEAST_GAIN_WITHIN_TILE,
-                    grouped,
-                )
-            return slot.plan
+        importance, grouped = self.importance[expert], qtype in CODEBOOKS
+
+        def prepare() -> _kernels.FeedbackPlan:
+            factors = np.ascontiguousarray(self.correlations, np.float32)
+            floor = damping_floor(importance)
+            return _kernels.FeedbackPlan(
+                backend(), importance, factors, DAMPING, floor, LEAST_GAIN_WITHIN_TILE, grouped
+            )
+
+        return self._plans.get((expert, grouped), prepare)
 
     def remaining_error(self, rows: Floats, qtype: QType, effort: int, expert: int = 0) -> float:
-        """The relative squared error of these whole rows' products with the inputs.
+        """Return the relative squared error of these whole rows' products with the inputs.
 
         Without correlations, it would be the importance-weighted error. Types with no search are
         encoded without feedback.
@@ -98,7 +81,7 @@ class Feedback:
         return self._relative_error(rows, rows - decoded, self.importance[expert])
 
     def _relative_error(self, rows: Floats, errors: Floats, importance: Floats) -> float:
-        """With the kernels' sums, so that a plan made from it is the same everywhere."""
+        """Sum the error with the kernels, so that a plan made from it is the same everywhere."""
         factors = np.sqrt(importance)[:, None] * self.correlations.astype(np.float32)
         ones = np.ones(factors.shape[1], np.float32)
         diagonal = importance * np.float32(1 + DAMPING) + np.float32(damping_floor(importance))
@@ -111,7 +94,7 @@ class Feedback:
 
 
 class SharedFeedback:
-    """Matrices with one input, such as Q, K and V, prepare once while one of them is in use."""
+    """A pool that gives matrices with one input, such as Q, K and V, the same `Feedback`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

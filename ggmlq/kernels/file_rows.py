@@ -20,7 +20,6 @@ from .pieces import Piece
 
 RowNumbers = NDArray[np.int64]
 Factors = tuple[Floats, Floats]  # whose product is to be added; the first has a row for each row
-Found = tuple[tuple[float, float, float, int], list[int]]  # the sums of errors, and the counts
 
 # Each step's weights stay in the cache. An adapter's right factor is passed once for each.
 _STEP_WEIGHTS = 1 << 16
@@ -30,14 +29,17 @@ LONGEST_ROW = 1 << 16
 
 @dataclass(frozen=True)
 class FileRows:
-    """It serves as a tensor's `read`, so a view that replaces that drops the shortcut too."""
+    """A tensor's `read` function, together with where its rows lie in a file.
+
+    A view that replaces `read` thereby drops the shortcut too.
+    """
 
     read: Callable[[Piece], Bytes]
     with_descriptor: Callable[..., Any]  # calls a function with the open file's number
     offset: int
     stored: QType
     gives: QType  # what `read` returns
-    columns: int | None = None  # that the two functions count in
+    columns: int | None = None  # the length of the rows that the next two functions number
     in_file: Callable[[RowNumbers], RowNumbers] | None = None
     factors: Callable[[RowNumbers], Factors] | None = None
 
@@ -45,7 +47,7 @@ class FileRows:
         return self.read(piece)
 
     def reordered(self, columns: int, order: Callable[[RowNumbers], RowNumbers]) -> "FileRows":
-        """Row n becomes the present row `order(n)`."""
+        """Return the shortcut whose row n is this one's row `order(n)`."""
         in_file, factors = self.in_file, self.factors
         return replace(
             self,
@@ -55,6 +57,7 @@ class FileRows:
         )
 
     def encode(self, conversion: Conversion, piece: Piece) -> Measured | None:
+        """Read, encode and measure a piece of whole rows, or return None if anything fails."""
         target, feedback = conversion.target, None
         if conversion.feedback is not None and conversion.feeds_back:
             feedback = conversion.feedback.plan_for(target, conversion.expert_of(piece))
@@ -66,9 +69,13 @@ class FileRows:
                 *arguments
             )
         )
-        return Measured(out, *as_measures(found, target)) if found else None
+        if found is None:
+            return None
+        sums, counts = found
+        return Measured(out, Difference(*sums), counts if is_quantized(target) else None)
 
     def row_energies(self, piece: Piece, weights: Floats, out: Floats) -> bool:
+        """Fill `out` with each row's weighted sum of squares, and say whether that worked."""
         return bool(
             self.with_descriptor(
                 lambda file: self._reader(file, piece, len(weights), 1).row_energies(weights, out)
@@ -91,7 +98,3 @@ class FileRows:
         step = max(_STEP_WEIGHTS // columns // multiple, 1) * multiple
         layout = offset, self.stored, row_bytes, columns, step, count, numbers
         return _kernels.RowReader(backend(), file, *layout, *factors)
-
-
-def as_measures(found: Found, target: QType) -> tuple[Difference, list[int] | None]:
-    return Difference(*found[0]), found[1] if is_quantized(target) else None

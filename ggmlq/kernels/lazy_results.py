@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..qtype import QType, as_encodable
 from . import array_checks as checks
-from .array_likes import is_tensor, lazy_module
+from .array_checks import is_tensor, lazy_module
 from .uniform import Uniform, checked_seed, group_length
 
 
@@ -36,7 +36,7 @@ def dequantized(
 def fake_quantized(
     fake_quantize: Callable[..., Any], x: Any, scheme: Any, importance: Any, seed: int | None
 ) -> NDArray[Any]:
-    """A lazy torch tensor gives a lazy torch tensor."""
+    """Return a lazy result, which is a torch tensor if `x` is one."""
     seed, placeholder = checked_seed(seed, scheme, importance), _placeholder(x)
     qtype = QType.F32 if isinstance(scheme, Uniform) else as_encodable(scheme)
     shape = checks.as_weights(placeholder, qtype)[0].shape

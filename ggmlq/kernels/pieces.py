@@ -8,14 +8,14 @@ PIECE_WEIGHTS = 1 << 19  # a multiple of every block size
 
 
 class Piece(NamedTuple):
-    """Consecutive weights: whole rows, or part of one long row."""
+    """A run of consecutive weights: whole rows, or part of one long row."""
 
     start: int
     size: int
 
 
 def pieces(shape: tuple[int, ...], *, by_matrix: bool = False, scale: int = 1) -> Iterator[Piece]:
-    """With `by_matrix`, no piece spans two experts. `scale` makes pieces larger."""
+    """Yield a tensor's pieces, `scale` times the usual size. `by_matrix` keeps experts apart."""
     total, most = math.prod(shape), PIECE_WEIGHTS * scale
     if total == 0:
         return
@@ -30,7 +30,7 @@ def pieces(shape: tuple[int, ...], *, by_matrix: bool = False, scale: int = 1) -
 def row_bands(
     shape: tuple[int, ...], band: int, *, by_matrix: bool = False, scale: int = 1
 ) -> Iterator[Piece]:
-    """Pieces of whole rows: a multiple of `band` of them, unless the rows are very long."""
+    """Yield pieces of whole rows: a multiple of `band` of them, unless they are very long."""
     total, row = math.prod(shape), shape[-1]
     if total == 0:
         return

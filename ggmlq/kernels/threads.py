@@ -1,7 +1,4 @@
-"""Running jobs on threads that end with the call.
-
-What several threads need at about the same time, made only once.
-"""
+"""Running jobs on threads, and sharing the work and the values that several of them need."""
 
 import os
 import threading
@@ -20,6 +17,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _abandoned = ContextVar[threading.Event | None]("abandoned", default=None)
+_by_purpose = WeakValueDictionary[tuple[str, int], "Recent"]()
 
 
 class _Abandoned(BaseException):
@@ -27,10 +25,40 @@ class _Abandoned(BaseException):
 
 
 def stop_if_abandoned() -> None:
-    """A long job calls this now and then, so that Ctrl-C need not wait for its end."""
+    """End a job whose run was interrupted. Long jobs call this often, so Ctrl-C is prompt."""
     abandoned = _abandoned.get()
     if abandoned is not None and abandoned.is_set():
         raise _Abandoned
+
+
+def call_abandonably(function: Callable[[], Result]) -> Result:
+    """Call a function that may wait for long, such as a request, without holding up Ctrl-C.
+
+    In a helper of `run_jobs` it runs on a thread of its own, which an abandoned job leaves behind.
+    """
+    if _abandoned.get() is None:
+        return function()
+    results: list[Result] = []
+    failures: list[BaseException] = []
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            failures.append(error)
+
+    in_this_context = partial(copy_context().run, call)
+    thread = threading.Thread(target=in_this_context, name="ggmlq request", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # the system has no more threads to give
+        return function()
+    while thread.is_alive():
+        stop_if_abandoned()
+        thread.join(0.1)
+    if failures:
+        raise failures[0]
+    return results[0]
 
 
 def check_threads(threads: object) -> None:
@@ -125,9 +153,6 @@ def run_jobs(
     collect_ready()
 
 
-Made = TypeVar("Made")
-
-
 class _Slot:
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -135,14 +160,17 @@ class _Slot:
 
 
 class Recent:
-    """The last few values that were asked for. Jobs are taken in order, so a few are enough."""
+    """A cache of the last few values, each made by one thread while the others wait.
+
+    Jobs are taken in order, so a few are enough.
+    """
 
     def __init__(self, most: int) -> None:
         self._kept = deque[_Slot](maxlen=most)
         self._slots = WeakValueDictionary[Hashable, _Slot]()  # also those still being made
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, make: Callable[[], Made]) -> Made:
+    def get(self, key: Hashable, make: Callable[[], Result]) -> Result:
         with self._lock:
             slot = self._slots.get(key)
             if slot is None:
@@ -151,15 +179,15 @@ class Recent:
         with slot.lock:
             if slot.value is None:
                 slot.value = make()
-            value: Made = slot.value
+            value: Result = slot.value
         return value
 
 
-_by_purpose = WeakValueDictionary[tuple[str, int], Recent]()
-
-
 def shared_recent(purpose: str, most: int) -> Recent:
-    """One for all tensors. It goes when the last of them does, and a forked child gets its own."""
+    """Return the cache that all tensors share for a purpose.
+
+    It is freed with the last of them, and a forked child gets its own.
+    """
     return _by_purpose.setdefault((purpose, os.getpid()), Recent(most))
 
 

@@ -1,18 +1,15 @@
-"""Grids of evenly spaced levels, as training frameworks simulate them.
-
-The uniform grids' kernels, applied to a whole array in pieces.
-"""
+"""Grids of evenly spaced levels, as training frameworks simulate them, and their kernels."""
 
 import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ..errors import BadTypeError, BadValueError
+from ..errors import BadValueError
+from ..inputs import check_whole_number
 from ..qtype import QType, nbytes
 from . import _kernels
 from .array_checks import Bytes
@@ -25,11 +22,16 @@ from .threads import run_jobs
 Grid = Literal["symmetric", "full", "asymmetric", "ternary"]
 Rounding = Literal["nearest", "nearest_away", "stochastic"]
 GRIDS = (*get_args(Grid), "binary")
-ROUNDINGS = get_args(Rounding)
+_ROUNDINGS = get_args(Rounding)
 
 MOST_BITS = 16
 LARGEST_VALUE = 2.0**90
 TERNARY_THRESHOLD = np.float32(0.7)  # of the mean magnitude
+
+# A longer group is surveyed in parts of this size, so it decides the order of sums.
+_PART = 1 << 19
+_PIECE = 1 << 21
+_NO_THRESHOLD = -1.0
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,13 @@ class Uniform:
     rounding: Rounding = "nearest"
 
     def __post_init__(self) -> None:
-        _check_count("bits", self.bits, 1, MOST_BITS)
+        check_whole_number(self.bits, "bits", 1, MOST_BITS)
         for name in ("groups", "group_size"):
             if getattr(self, name) is not None:
-                _check_count(name, getattr(self, name), 1, 2**63 - 1)
+                check_whole_number(getattr(self, name), name, 1, 2**63 - 1)
         if self.groups is not None and self.group_size is not None:
             raise BadValueError("Give groups or group_size, not both.")
-        for name, choices in (("grid", get_args(Grid)), ("rounding", ROUNDINGS)):
+        for name, choices in (("grid", get_args(Grid)), ("rounding", _ROUNDINGS)):
             if getattr(self, name) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise BadValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}.")
@@ -67,13 +69,6 @@ class Uniform:
             raise BadValueError("One bit is a sign; an asymmetric grid needs at least 2.")
         if grid_of(self) in ("ternary", "binary") and self.rounding != "nearest":
             raise BadValueError(f"A {grid_of(self)} grid goes by a threshold, and has no rounding.")
-
-
-def _check_count(name: str, value: Any, least: int, most: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise BadTypeError(f"{name} must be a whole number, not {value!r}.")
-    if not least <= int(value) <= most:
-        raise BadValueError(f"{name} must be from {least} to {most}, not {value}.")
 
 
 def grid_of(scheme: Uniform) -> str:
@@ -100,19 +95,22 @@ def group_length(scheme: Uniform, shape: tuple[int, ...]) -> int:
 
 
 def checked_seed(seed: Any, scheme: object, importance: object) -> int:
-    """Also refuses importance that the scheme could not use."""
+    """Return the seed, or a random one, and refuse importance that the scheme cannot use."""
     if isinstance(scheme, Uniform) and importance is not None:
         raise BadValueError("importance is for block types: a Uniform grid searches for nothing.")
     if seed is None:
         return int.from_bytes(os.urandom(8))
-    _check_count("seed", seed, 0, 2**64 - 1)
+    check_whole_number(seed, "seed", 0, 2**64 - 1)
     return int(seed)
 
 
 def unusable_value(
     values: np.ndarray[Any, Any], start: int, shape: tuple[int, ...]
 ) -> BadValueError:
-    """For flat values from index `start`, of which one is not finite or too large."""
+    """Return the error for the first value that is not finite or too large.
+
+    `values` are flat, and begin at index `start` of an array of `shape`.
+    """
     index = int(np.argmin(np.abs(values, dtype=np.float64) < LARGEST_VALUE * (1 - 2.0**-25)))
     position = tuple(int(i) for i in np.unravel_index(start + index, shape)) if shape else ()
     return BadValueError(
@@ -121,14 +119,10 @@ def unusable_value(
     )
 
 
-# A longer group is surveyed in parts of this size, so it decides the order of sums.
-_PART = 1 << 19
-_PIECE = 1 << 21
-_NO_THRESHOLD = -1.0
-
-
 @dataclass(frozen=True)
 class UniformPass:
+    """One pass that moves a whole array onto a uniform grid, piece by piece."""
+
     scheme: Uniform
     shape: tuple[int, ...]
     qtype: QType  # of both the input and the output
@@ -173,7 +167,7 @@ class UniformPass:
         run_jobs(move, [part for each in parts for part in each][::-1], self.threads)
 
     def _survey(self, parts: list[list[Piece]], thresholds: np.ndarray) -> list[np.ndarray]:
-        """Each group's lowest and highest value, sum and count."""
+        """Return each group's lowest value, highest value, sum and count."""
 
         def survey(part: Piece) -> tuple[float, ...]:
             data, threshold = self.read(part), float(thresholds[part.start // self._group])
@@ -193,7 +187,7 @@ class UniformPass:
         settings = {
             "grid": self._grid,
             "bits": self.scheme.bits,
-            "rounding": ROUNDINGS.index(self.scheme.rounding),
+            "rounding": _ROUNDINGS.index(self.scheme.rounding),
             "group": piece.size if surveyed else self._group,
             "seed": self.seed,
             "first": piece.start,

@@ -10,6 +10,8 @@ from ..errors import BadValueError, printable
 
 
 class Kind(IntEnum):
+    """The type of a metadata value, numbered as in GGUF."""
+
     U8 = 0
     I8 = 1
     U16 = 2
@@ -78,7 +80,7 @@ class Value:
 
     @property
     def array_head(self) -> tuple[Kind, int]:
-        """The elements' kind and count."""
+        """The kind and the count of an array's elements."""
         kind, count = ARRAY_HEAD.unpack_from(self.raw)
         return Kind(kind), count
 
@@ -94,7 +96,7 @@ class Value:
         return list(struct.unpack_from(f"<{count}{STRUCT_CODES[kind]}", self.raw, 12))
 
     def pick(self, indices: Sequence[int]) -> "Value":
-        """An array of some of this array's elements."""
+        """Return an array of this array's elements at `indices`."""
         kind, count = self.array_head
         items = list(_split(kind, self.raw, 12, count))
         picked = b"".join(items[index] for index in indices)
@@ -102,7 +104,7 @@ class Value:
 
 
 def set_last(metadata: dict[str, Value], key: str, value: Value) -> None:
-    """A key that is set moves to the end, as in ggml's writer."""
+    """Set a key and move it to the end, as ggml's writer does."""
     metadata.pop(key, None)
     metadata[key] = value
 

@@ -19,15 +19,15 @@ class Container(Enum):
 
 
 class Section(NamedTuple):
-    """In a legacy file, the bytes before the run of tensors that have its name as `section`."""
+    """The bytes in a legacy file before the tensors that have this name as their `section`."""
 
     name: str | None
     header: bytes
-    ftype_at: int | None  # None if it is copied as it is
+    ftype_at: int | None  # the offset of its ftype, or None if that is left as it is
 
 
 class SourceFiles(Protocol):
-    """All that a model is read from. They are closed together, and never overwritten."""
+    """The files that a model is read from, which are closed together and never overwritten."""
 
     @property
     def paths(self) -> list[str]: ...
@@ -47,7 +47,7 @@ class LazyModel:
     tensors: list[LazyTensor]
     files: SourceFiles
     metadata: dict[str, Value] = field(default_factory=dict)
-    container: Container = Container.GGUF  # that it is written in
+    container: Container = Container.GGUF  # the kind of file that it is written as
     sections: Sequence[Section] = ()
     shards: int = 1
     bare: bool = False  # tensor names follow no convention that is known here
@@ -63,7 +63,7 @@ class LazyModel:
         return str(self.setting("general.architecture", ""))
 
     def count_setting(self, key: str, default: int = 0) -> int:
-        """One of the architecture's integer keys; of a per-layer array, the first element."""
+        """Return one of the architecture's integer keys, or the first layer's if it varies."""
         stored = self.metadata.get(f"{self.architecture}.{key}")
         value = stored.decode(1) if stored else default
         if isinstance(value, list) and value:
@@ -72,7 +72,7 @@ class LazyModel:
 
     @property
     def blocks(self) -> set[int]:
-        """The layers that have tensors, in the main stack."""
+        """The numbers of the layers that have tensors, in the main stack."""
         return {t.tags.block for t in self.tensors if t.tags.block is not None}
 
     @property

@@ -1,7 +1,4 @@
-"""Models' names, and the parts that GGUF's naming convention sees in them.
-
-The keys that say what a model is, as llama.cpp's converter writes them.
-"""
+"""The metadata keys that say what a model is, and the parts that GGUF sees in its name."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,92 +21,6 @@ _WORKING_WORD = (
 )
 _WORKING_NAME = re.compile(rf"(?>(?:(?:{_WORKING_WORD})(?![a-z])[-_ .]?+)+)", re.I)
 PHI3 = "Phi-3"
-
-
-class NameParts(NamedTuple):
-    """The fields are named as the keys under `general.`. Those that a name lacks are empty."""
-
-    basename: str = ""
-    size_label: str = ""
-    finetune: str = ""
-    version: str = ""
-
-
-def last_name(path: str) -> str:
-    """Without its folders, whichever system wrote them."""
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
-
-
-def is_hash(name: str) -> bool:
-    return bool(_HASH.fullmatch(name))
-
-
-def is_working_name(name: str) -> bool:
-    """Return whether it is a name such as `checkpoint-500` or `final_model`."""
-    return bool(_WORKING_NAME.fullmatch(name))
-
-
-def reads_as_phi3(name: str) -> bool:
-    """llama.cpp drops the spaces after special tokens only for a model that is so named."""
-    return "phi-3" in name.lower() or "phi3" in name.lower()
-
-
-def name_for_tokenizer(name: str, is_phi3: bool) -> str:
-    """Respell a name under which llama.cpp would tokenize differently, or refuse the file."""
-    if reads_as_phi3(name) == is_phi3:
-        return name
-    name = re.sub("(phi)[- ]?3", r"\1-3" if is_phi3 else r"\1 3", name, flags=re.I)
-    return f"{name} ({PHI3})" if is_phi3 and not reads_as_phi3(name) else name
-
-
-def words_of(name: str) -> list[str]:
-    return name.replace("-", " ").split()
-
-
-def as_title(name: str) -> str:
-    """`gemma-2-9b-it` is "Gemma 2 9b It", as llama.cpp's converter has it."""
-    return " ".join(
-        word.title()
-        if word.islower() and word[0].isalpha() and not _VERSION.fullmatch(word)
-        else word
-        for word in words_of(name)
-    )
-
-
-def parts_of(name: str, weights: int) -> NameParts:
-    """`Mistral-7B-Instruct-v0.2` has all four."""
-    words = words_of(name)
-    version = words.pop() if words[1:] and _VERSION.fullmatch(words[-1]) else ""
-    for at, word in enumerate(words):
-        if at and _is_size(word, weights):
-            active = bool(words[at + 1 :] and _ACTIVE_SIZE.fullmatch(words[at + 1]))
-            end = at + 1 + active
-            size = "-".join(words[at:end]).upper().replace("X", "x")
-            return NameParts("-".join(words[:at]), size, "-".join(words[end:]), version)
-    return NameParts("-".join(words), version=version) if version else NameParts()
-
-
-def _is_size(word: str, weights: int) -> bool:
-    """A number far from the count of weights is something else, such as a context of 128k."""
-    match = _SIZE.fullmatch(word)
-    if match is None:
-        return False
-    stated: float = (
-        int(match[1] or 1) * float(match[2]) * 1000 ** (_UNITS.index(match[3].upper()) + 1)
-    )
-    return weights / 8 <= stated <= weights * 2
-
-
-def counted_size_label(model: LazyModel) -> str:
-    """Such as 135M or 1.7B. Where there are experts, their number and the size with one: 8x7.2B."""
-    experts, weights = model.count_setting("expert_count"), model.size
-    if experts > 1:
-        weights = sum(t.size // experts if t.experts == experts else t.size for t in model.tensors)
-    power = min(max((len(str(weights)) - 1) // 3, 1), len(_UNITS))
-    number = weights / 1000**power
-    label = f"{number:.{0 if round(number) >= 10 else 1}f}{_UNITS[power - 1]}"
-    return f"{experts}x{label}" if experts > 1 else label
-
 
 NAME, TYPE, TAGS = "general.name", "general.type", "general.tags"
 ADAPTER = "adapter"  # a type; the usual one is "model"
@@ -141,13 +52,98 @@ BASE_MODEL, DATASET = "general.base_model", "general.dataset"
 MERGED_NAMES, MERGED_SCALES = "ggmlq.merged_adapters.names", "ggmlq.merged_adapters.scales"
 
 
+class NameParts(NamedTuple):
+    """The parts of a name, called as their keys under `general.` are. Missing ones are empty."""
+
+    basename: str = ""
+    size_label: str = ""
+    finetune: str = ""
+    version: str = ""
+
+
+def last_name(path: str) -> str:
+    """Return a path's last name, whether Windows or POSIX wrote it."""
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def is_hash(name: str) -> bool:
+    return bool(_HASH.fullmatch(name))
+
+
+def is_working_name(name: str) -> bool:
+    """Return whether it is a name such as `checkpoint-500` or `final_model`."""
+    return bool(_WORKING_NAME.fullmatch(name))
+
+
+def reads_as_phi3(name: str) -> bool:
+    """Say whether llama.cpp, seeing this name, drops the spaces after special tokens."""
+    return "phi-3" in name.lower() or "phi3" in name.lower()
+
+
+def name_for_tokenizer(name: str, is_phi3: bool) -> str:
+    """Respell a name under which llama.cpp would tokenize differently, or refuse the file."""
+    if reads_as_phi3(name) == is_phi3:
+        return name
+    name = re.sub("(phi)[- ]?3", r"\1-3" if is_phi3 else r"\1 3", name, flags=re.I)
+    return f"{name} ({PHI3})" if is_phi3 and not reads_as_phi3(name) else name
+
+
+def words_of(name: str) -> list[str]:
+    return name.replace("-", " ").split()
+
+
+def as_title(name: str) -> str:
+    """Turn `gemma-2-9b-it` into "Gemma 2 9b It", as llama.cpp's converter does."""
+    return " ".join(
+        word.title()
+        if word.islower() and word[0].isalpha() and not _VERSION.fullmatch(word)
+        else word
+        for word in words_of(name)
+    )
+
+
+def parts_of(name: str, weights: int) -> NameParts:
+    """Split a name such as `Mistral-7B-Instruct-v0.2`, which has all four parts."""
+    words = words_of(name)
+    version = words.pop() if words[1:] and _VERSION.fullmatch(words[-1]) else ""
+    for at, word in enumerate(words):
+        if at and _is_size(word, weights):
+            active = bool(words[at + 1 :] and _ACTIVE_SIZE.fullmatch(words[at + 1]))
+            end = at + 1 + active
+            size = "-".join(words[at:end]).upper().replace("X", "x")
+            return NameParts("-".join(words[:at]), size, "-".join(words[end:]), version)
+    return NameParts("-".join(words), version=version) if version else NameParts()
+
+
+def _is_size(word: str, weights: int) -> bool:
+    """Say whether a word is near the count of weights, and not, say, a context of 128k."""
+    match = _SIZE.fullmatch(word)
+    if match is None:
+        return False
+    stated: float = (
+        int(match[1] or 1) * float(match[2]) * 1000 ** (_UNITS.index(match[3].upper()) + 1)
+    )
+    return weights / 8 <= stated <= weights * 2
+
+
+def counted_size_label(model: LazyModel) -> str:
+    """Return a label such as 135M or 1.7B, or 8x7.2B for 8 experts and 7.2B with one."""
+    experts, weights = model.count_setting("expert_count"), model.size
+    if experts > 1:
+        weights = sum(t.size // experts if t.experts == experts else t.size for t in model.tensors)
+    power = min(max((len(str(weights)) - 1) // 3, 1), len(_UNITS))
+    number = weights / 1000**power
+    label = f"{number:.{0 if round(number) >= 10 else 1}f}{_UNITS[power - 1]}"
+    return f"{experts}x{label}" if experts > 1 else label
+
+
 def text_values(texts: Mapping[str, str]) -> dict[str, Value]:
-    """Empty texts are left out."""
+    """Return the texts as metadata values, leaving out the empty ones."""
     return {key: Value.of(Kind.STRING, text) for key, text in texts.items() if text}
 
 
 def numbered_keys(prefix: str, entries: Sequence[Mapping[str, str]]) -> dict[str, Value]:
-    """`PREFIX.count`, then `PREFIX.0.name` and so on."""
+    """Return the keys `PREFIX.count`, `PREFIX.0.name` and so on for a list of entries."""
     keys = {f"{prefix}.count": Value.of(Kind.U32, len(entries))} if entries else {}
     for number, entry in enumerate(entries):
         keys |= text_values({f"{prefix}.{number}.{field}": text for field, text in entry.items()})
@@ -155,7 +151,7 @@ def numbered_keys(prefix: str, entries: Sequence[Mapping[str, str]]) -> dict[str
 
 
 def texts_in(metadata: Mapping[str, Value], key: str) -> list[str]:
-    """A text or an array of them. A file may hold anything under any key; the rest is ignored."""
+    """Return the text or the array of texts under a key, ignoring any other kind of value."""
     found = metadata[key].decode() if key in metadata else []
     items = found if isinstance(found, list) else [found]
     return [item for item in items if isinstance(item, str) and item.strip()]

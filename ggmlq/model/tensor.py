@@ -1,7 +1,4 @@
-"""What a tensor is to its model. Its family says so on opening, and nothing later parses a name.
-
-A tensor: what its header says, and a way to read any piece of it.
-"""
+"""A tensor: what its header says, what it is to its model, and a way to read any piece of it."""
 
 import math
 import re
@@ -37,7 +34,10 @@ class Role(StrEnum):
 
 
 class Tags(NamedTuple):
-    """`enc.blk.3.attn_q.weight` is the part `attn_q.weight` of layer 3 in the stack `enc.blk`."""
+    """What a tensor is to its model. It is set on opening, so nothing later parses a name.
+
+    `enc.blk.3.attn_q.weight` is the part `attn_q.weight` of layer 3 in the stack `enc.blk`.
+    """
 
     stack: str = ""  # empty outside the layers
     layer: int | None = None
@@ -50,12 +50,12 @@ class Tags(NamedTuple):
 
     @property
     def block(self) -> int | None:
-        """The layer, in the stack that llama.cpp counts."""
+        """The layer's number if it is in the stack that llama.cpp counts, and otherwise None."""
         return self.layer if self.stack == MAIN_STACK else None
 
 
 def position_of(name: str) -> Tags:
-    """The stack, layer and part, in any container's naming."""
+    """Return the stack, layer and part that a name spells, in any container's naming."""
     match = _LAYER_IN_NAME.search(name)
     if match is None:
         return Tags(part=name)
@@ -63,13 +63,15 @@ def position_of(name: str) -> Tags:
 
 
 class ColumnChoice(NamedTuple):
+    """The columns that pruning kept."""
+
     of: int  # how many there were
     kept: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class TensorInfo:
-    """Plain data."""
+    """All that is known of a tensor but its values. It can be pickled."""
 
     name: str
     shape: tuple[int, ...]  # NumPy's order
@@ -109,15 +111,17 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor(TensorInfo):
+    """A tensor whose values are read a piece at a time."""
+
     read: Callable[[Piece], Bytes]  # the stored bytes; safe to call from any thread
 
     def read_floats(self, piece: Piece | None = None) -> Floats:
-        """Flat. Without a piece, the whole tensor: for vectors only."""
+        """Return a piece as flat float32, or else the whole tensor, which must be small."""
         return decode(self.read(piece or Piece(0, self.size)), self.qtype)
 
     @property
     def file_rows(self) -> FileRows | None:
-        """The shortcut, if `read` has one that holds for this shape and type."""
+        """The extension's shortcut to the rows, if `read` has one for this shape and type."""
         rows = self.read
         if not isinstance(rows, FileRows) or rows.gives is not self.qtype:
             return None
@@ -132,5 +136,6 @@ Tensors = dict[str, LazyTensor]
 
 
 def listed(tensors: Sequence[TensorInfo], most: int = 3) -> str:
+    """Return the first few tensors' names, for a message."""
     names = ", ".join(printable(tensor.name) for tensor in tensors[:most])
     return names + (f" and {len(tensors) - most} more" if len(tensors) > most else "")

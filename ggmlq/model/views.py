@@ -35,6 +35,7 @@ def row_width(shape: tuple[int, ...]) -> int:
 
 
 def from_rows(like: LazyTensor, shape: tuple[int, ...], qtype: QType, rows: Rows) -> LazyTensor:
+    """Return a tensor that is named and tagged as `like`, and whose rows a function gives."""
     return replace(like, shape=shape, qtype=qtype, read=_reader(row_width(shape), qtype, rows))
 
 
@@ -55,7 +56,7 @@ def stored_rows(tensor: LazyTensor, first: int, stop: int) -> Bytes:
 
 
 def float_rows(tensor: LazyTensor, first: int = 0, stop: int | None = None) -> Floats:
-    """A new array, which the caller may change."""
+    """Return some rows as a new float32 array, which the caller may change."""
     width, count = row_width(tensor.shape), (tensor.shape[0] if stop is None else stop) - first
     return tensor.read_floats(Piece(first * width, count * width)).reshape(count, width)
 
@@ -72,7 +73,7 @@ def zeros(name: str, shape: tuple[int, ...]) -> LazyTensor:
 
 
 def with_shortcut(view: LazyTensor, rows: FileRows | None) -> LazyTensor:
-    """`rows` must describe the view, but for its `read`."""
+    """Give a view the extension's shortcut to its rows, which `rows` must describe."""
     if rows is None or len(view.shape) != 2:
         return view
     return replace(view, read=replace(rows, read=view.read, gives=view.qtype))
@@ -111,6 +112,7 @@ def added(a: LazyTensor, b: LazyTensor) -> LazyTensor:
 
 
 def sliced(tensor: LazyTensor, first: int, stop: int) -> LazyTensor:
+    """Return the rows from `first` up to `stop`."""
     skipped = first * row_width(tensor.shape)
     view = replace(
         tensor,
@@ -121,6 +123,7 @@ def sliced(tensor: LazyTensor, first: int, stop: int) -> LazyTensor:
 
 
 def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Join tensors along their first axis."""
     if len(parts) == 1:
         return parts[0]
     if len({part.qtype for part in parts}) > 1:
@@ -135,7 +138,7 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def _read_across(starts: Sequence[int], part: Callable[[int], LazyTensor], piece: Piece) -> Bytes:
-    """`starts` says where each part begins, and where the last one ends."""
+    """Read a piece of joined parts. `starts` says where each begins, and where the last ends."""
     chunks, at, end = [np.empty(0, np.uint8)], piece.start, piece.start + piece.size
     while at < end:
         index = bisect_right(starts, at) - 1
@@ -146,7 +149,7 @@ def _read_across(starts: Sequence[int], part: Callable[[int], LazyTensor], piece
 
 
 def stack_of(count: int, matrix: Callable[[int], LazyTensor]) -> LazyTensor:
-    """Matrices of one shape and type along a new first axis. Each is asked for as it is read."""
+    """Stack matrices of one shape and type on a new first axis, asking for each as it is read."""
     first = matrix(0)
     starts = range(0, (count + 1) * first.size, first.size)
     return replace(first, shape=(count, *first.shape), read=partial(_read_across, starts, matrix))
@@ -161,7 +164,7 @@ def each_transposed(stack: LazyTensor) -> LazyTensor:
 
 
 def row_runs(matrix: LazyTensor, period: int, first: int, count: int) -> LazyTensor:
-    """Of each `period` rows, `count` rows from the `first`."""
+    """Keep `count` rows of every `period`, beginning at row `first` of each."""
     runs, rest = matrix.shape[0] // period, matrix.shape[1:]
 
     def run(index: int) -> LazyTensor:
@@ -179,7 +182,7 @@ def row_runs(matrix: LazyTensor, period: int, first: int, count: int) -> LazyTen
 
 
 def runs_in_each(stack: LazyTensor, period: int, first: int, count: int) -> LazyTensor:
-    """`row_runs` of each matrix, whose rows `period` must divide."""
+    """Apply `row_runs` to each matrix of a stack, whose rows `period` must divide."""
     matrices, rows, *rest = stack.shape
     runs = row_runs(replace(stack, shape=(matrices * rows, *rest)), period, first, count)
     return replace(runs, shape=(matrices, rows // period * count, *rest))
@@ -227,7 +230,7 @@ def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
 
 
 class _Transposer:
-    """A row of the result is spread over the whole source, so columns are read a band at a time."""
+    """The `read` of a transposed matrix, which reads the source a band of columns at a time."""
 
     def __init__(self, source: LazyTensor) -> None:
         self.source = source

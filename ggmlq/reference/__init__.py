@@ -13,12 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ..errors import BadTypeError, BadValueError
 from ..kernels import array_checks as checks
 from ..kernels import lazy_results
-from ..kernels.array_checks import Bytes, Effort, Floats
-from ..kernels.array_likes import evaluated, is_tensor, lazy_module
+from ..kernels.array_checks import Bytes, Effort, Floats, evaluated, is_tensor, lazy_module
 from ..kernels.uniform import Uniform, checked_seed
 from ..qtype import ALWAYS_SEARCHED, FLOATS, SEARCHED_ON_REQUEST, QType, as_encodable
 from . import _decoding, _feedback, _formulas, _layouts, _searches, _uniform
-from . import _formulas as _floats
 
 __all__ = ["dequantize_array", "fake_quantize_array", "quantize_array"]
 
@@ -33,7 +31,7 @@ def quantize_array(
     correlations: ArrayLike | None = None,
     effort: Effort = "normal",
 ) -> NDArray[Any]:
-    """As `ggmlq.quantize_array`."""
+    """Encode `x` as `ggmlq.quantize_array` does, in plain NumPy."""
     target, level = as_encodable(qtype), checks.effort_number(effort)
     if lazy_module(x):
         quantize = partial(quantize_array, effort=effort)
@@ -41,11 +39,11 @@ def quantize_array(
     array, source = checks.as_weights(x, target)
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     with np.errstate(all="ignore"):
-        blocks = _floats.widen(array, source).reshape(-1, target.block_size)
+        blocks = _formulas.widen(array, source).reshape(-1, target.block_size)
         originals = array.reshape(blocks.shape) if source is QType.F64 else blocks
         if target in FLOATS:
-            data = _floats.narrow(blocks, target)
-            overflowed = np.isfinite(originals) & ~np.isfinite(_floats.from_bytes(data, target))
+            data = _formulas.narrow(blocks, target)
+            overflowed = np.isfinite(originals) & ~np.isfinite(_formulas.from_bytes(data, target))
             _refuse_first(overflowed.ravel(), originals, array.shape, target)
         elif _is_searched(target, weighting is not None or effort == "best"):
             held = np.isfinite(blocks).all(axis=1) & _searches.holds(blocks, target)
@@ -65,7 +63,7 @@ def quantize_array(
 def dequantize_array(
     blocks: ArrayLike, qtype: QType | str | int, *, dtype: DTypeLike = np.float32
 ) -> NDArray[Any]:
-    """As `ggmlq.dequantize_array`."""
+    """Decode blocks as `ggmlq.dequantize_array` does, in plain NumPy."""
     source, target = as_encodable(qtype), checks.decoded_type(dtype)
     if lazy_module(blocks):
         return lazy_results.dequantized(dequantize_array, blocks, source, target)
@@ -74,7 +72,7 @@ def dequantize_array(
     data = native.reshape(-1).view(np.uint8).reshape(-1, source.block_bytes)
     with np.errstate(all="ignore"):
         if source in FLOATS:
-            weights = _floats.from_bytes(data, source)
+            weights = _formulas.from_bytes(data, source)
         else:
             weights = _decoding.decode(_layouts.unpack(data, source), source)
     return quantize_array(weights.reshape(shape), target)
@@ -87,7 +85,7 @@ def fake_quantize_array(
     importance: ArrayLike | None = None,
     seed: int | None = None,
 ) -> NDArray[Any]:
-    """As `ggmlq.fake_quantize_array`, for NumPy's arrays."""
+    """Move values onto a grid as `ggmlq.fake_quantize_array` does, for NumPy's arrays."""
     if lazy_module(x) and isinstance(getattr(x, "dtype", None), np.dtype):
         return lazy_results.fake_quantized(fake_quantize_array, x, scheme, importance, seed)
     x, seed = evaluated(x), checked_seed(seed, scheme, importance)
@@ -97,7 +95,7 @@ def fake_quantize_array(
     dtype = np.asarray(x).dtype if source is QType.BF16 else array.dtype
     if isinstance(scheme, Uniform):
         with np.errstate(all="ignore"):
-            values = _uniform.on_levels(_floats.widen(array, source), scheme, seed)
+            values = _uniform.on_levels(_formulas.widen(array, source), scheme, seed)
         values = np.clip(values, -65504, 65504) if source is QType.F16 else values
     else:
         values = dequantize_array(quantize_array(x, scheme, importance=importance), scheme)
@@ -109,7 +107,7 @@ def _is_searched(qtype: QType, requested: bool) -> bool:
 
 
 def _per_weight(importance: Floats | None, shape: tuple[int, ...]) -> Floats | None:
-    """From one row, or one for each expert."""
+    """Spread the importance, which has one row or one for each expert, over all weights."""
     if importance is None:
         return None
     if len(importance) > 1:

@@ -140,7 +140,7 @@ _CODEBOOKS = {
 
 @cache
 def codebook(name: str) -> NDArray[np.float32]:
-    """One entry to a row."""
+    """Return a codebook's levels, with one entry to a row."""
     size, levels, hexadecimal = _CODEBOOKS[name]
     members = int(hexadecimal, 16)
     entries = np.array([n for n in range(members.bit_length()) if members >> n & 1])

@@ -23,7 +23,7 @@ from ._rounding import (
     nearest_entries_and_shifts,
     take_signs,
 )
-from ._search_tools import SEARCHED_FORMATS, Array, Weights
+from ._search_tools import SEARCHED_FORMATS, Array, Objective
 
 TILE = 256
 
@@ -45,7 +45,7 @@ class _Tile(NamedTuple):
 
 
 def encode(x: Floats, qtype: QType, importance: Floats, correlations: Array, effort: int) -> Bytes:
-    """`x` is a matrix of weights that the format can hold."""
+    """Encode a matrix of weights that the format can hold, with error feedback."""
     effort = effort_with_feedback(qtype, effort)
     blocks = np.empty((len(x), x.shape[1] // qtype.block_size, qtype.block_bytes), np.uint8)
     states = np.zeros((len(x), correlations.shape[1]))  # Uᵀ times the errors so far
@@ -71,7 +71,10 @@ def _falling(keys: Array) -> Array:
 
 
 def _plan(importance: Floats, correlations: Array, unit: int) -> list[_Tile]:
-    """Going backwards. `remaining` is what later tiles cannot make up for: the cost of a state."""
+    """Return the tiles in the order of encoding, worked out from the last to the first.
+
+    `remaining` is the cost of a state: what the later tiles cannot make up for.
+    """
     weights = importance.astype(np.float64)
     factors = np.sqrt(weights)[:, None] * correlations
     own = np.maximum(weights - (factors**2).sum(axis=1), 0)
@@ -91,7 +94,7 @@ def _plan(importance: Floats, correlations: Array, unit: int) -> list[_Tile]:
 
 
 def _plan_within(costs: Array, order: Array, unit: int) -> tuple[Array, list[_Step]]:
-    """The tile's importance and steps. `costs` is the quadratic form of its errors."""
+    """Return a tile's importance and steps. `costs` is the quadratic form of its errors."""
     backwards = order[::-1]
     lower = np.linalg.cholesky(costs[np.ix_(backwards, backwards)])
     if np.trace(costs) <= LEAST_GAIN_WITHIN_TILE * (np.diag(lower) ** 2).sum():
@@ -107,7 +110,7 @@ def _plan_within(costs: Array, order: Array, unit: int) -> tuple[Array, list[_St
 
 
 def _encode_tile(shifted: Floats, fitted: Floats, tile: _Tile, qtype: QType, effort: int) -> Fields:
-    """The scales suit `fitted`, which is `shifted` unless that is beyond the format's reach."""
+    """Encode `shifted` with scales that suit `fitted`, which differs only if out of reach."""
     blocks = fitted.reshape(-1, qtype.block_size)
     importance = np.broadcast_to(tile.importance, fitted.shape).reshape(blocks.shape)
     if not tile.steps:
@@ -125,7 +128,7 @@ def _encode_tile(shifted: Floats, fitted: Floats, tile: _Tile, qtype: QType, eff
         targets = shifted[:, columns] + errors[:, earlier] @ couplings.T * off_grid
         scale, offset = scales[:, columns], offsets[:, columns]
         if qtype in CODEBOOKS:
-            weights = Weights(targets - offset, tile.importance[columns])
+            weights = Objective(targets - offset, tile.importance[columns])
             levels, codes[:, columns], flags[:, columns] = _round_group(weights, qtype, scale)
         else:
             codes[:, columns] = nearest_codes(targets, searched.levels, scale, offset)
@@ -139,8 +142,8 @@ def _encode_tile(shifted: Floats, fitted: Floats, tile: _Tile, qtype: QType, eff
     return {name: values.reshape(len(blocks), -1) for name, values in fields.items()}
 
 
-def _round_group(weights: Weights, qtype: QType, scale: Array) -> tuple[Array, Array, Array]:
-    """Each weight's level, entry and flag. IQ1_S keeps the shift that it was fitted with."""
+def _round_group(weights: Objective, qtype: QType, scale: Array) -> tuple[Array, Array, Array]:
+    """Return each weight's level, entry and flag. IQ1_S keeps the shift it was fitted with."""
     if qtype is QType.IQ1_S:
         return nearest_entries(weights, qtype, scale)
     if qtype in SHIFT_SPANS:

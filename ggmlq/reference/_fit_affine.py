@@ -9,8 +9,8 @@ from ._search_tools import (
     Array,
     Fit,
     Ladder,
+    Objective,
     SearchedFormat,
-    Weights,
     block_total,
     least,
     ratio,
@@ -28,7 +28,7 @@ _NEIGHBOURS = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (3, 0), (2, 1), (0, 2), (
 
 
 class _Fitter:
-    def __init__(self, weights: Weights, top_code: int, positive_offsets: bool) -> None:
+    def __init__(self, weights: Objective, top_code: int, positive_offsets: bool) -> None:
         self.weights, self.top_code, self.positive_offsets = weights, top_code, positive_offsets
 
     def mean(self, values: Array) -> Array:
@@ -38,7 +38,7 @@ class _Fitter:
         return np.clip(np.rint(ratio(self.weights.x - offset, scale)), 0, self.top_code)
 
     def best_grid(self, codes: Array) -> tuple[Array, Array]:
-        """The least-squares scale and offset."""
+        """Return the least-squares scale and offset for these codes."""
         varied = codes.min(axis=-1, keepdims=True) < codes.max(axis=-1, keepdims=True)
         slope = self.weights.best_scale(codes - self.mean(codes))
         scale = np.where(varied, np.maximum(slope, 0), 0)
@@ -48,7 +48,7 @@ class _Fitter:
         return np.where(offset > 0, self.weights.best_scale(codes), scale), np.minimum(offset, 0)
 
     def storable_grid(self, codes: Array) -> tuple[Array, Array]:
-        """For a block of its own. The scale makes up for the rounding of the offset."""
+        """Return a block's fp16 scale and offset. The scale makes up for the offset's rounding."""
         offset = storable(self.best_grid(codes)[1])
         return storable(self.weights._replace(x=self.weights.x - offset).best_scale(codes)), offset
 
@@ -82,8 +82,8 @@ class _Fitter:
         return codes
 
 
-def fit_affine(weights: Weights, searched: SearchedFormat, plan: "TrialPlan") -> Fit:
-    """Without multipliers, y = d * q + m. With them, y = (d * c) * q - m * n."""
+def fit_affine(weights: Objective, searched: SearchedFormat, plan: "TrialPlan") -> Fit:
+    """Fit y = d * q + m, or y = (d * c) * q - m * n if the format has multipliers."""
     ladder = searched.multipliers
     fitter = _Fitter(weights, int(searched.levels[-1]), positive_offsets=ladder is None)
     codes = fitter.best_codes(plan)
@@ -99,7 +99,7 @@ def _fit_multipliers(fitter: _Fitter, codes: Array, ladder: Ladder, plan: "Trial
     limit = F16_MAX / ladder.highest // 4 * 4  # GPU kernels form d * c and m * n in fp16
 
     def best_neighbour(d: Array, m: Array, count: int, round_again: bool) -> tuple[Array, ...]:
-        """Its error, c, n and codes."""
+        """Return the error, c, n and codes of the best nearby multipliers."""
         candidates = []
         for c_rank, n_rank in _NEIGHBOURS[:count]:
             c = ladder.closest(ratio(scales, d), c_rank)
@@ -129,9 +129,9 @@ def _fit_multipliers(fitter: _Fitter, codes: Array, ladder: Ladder, plan: "Trial
 
 
 def _refit_both(
-    weights: Weights, levels: Array, n: Array, limit: float
+    weights: Objective, levels: Array, n: Array, limit: float
 ) -> tuple[Array, Array, Array]:
-    """Least squares for y = d * levels - m * n."""
+    """Return the error, d and m of the least-squares fit of y = d * levels - m * n."""
 
     def dot(a: Array, b: Array) -> Array:
         return block_total(weights.w * a * b)

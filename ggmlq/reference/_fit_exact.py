@@ -7,7 +7,7 @@ import numpy as np
 
 from ._layouts import Fields
 from ._rounding import nearest_codes
-from ._search_tools import F16_MAX, Array, Fit, Kind, Ladder, SearchedFormat, ratio, storable
+from ._search_tools import F16_MAX, Array, Fit, GridKind, Ladder, SearchedFormat, ratio, storable
 
 # Squared errors, as shares of the weights' own squares.
 CLOSE_SHARE = 2.0**-16  # within the rounding of weights to bfloat16
@@ -28,7 +28,7 @@ class _Choices(NamedTuple):
 
 
 class _Grids(NamedTuple):
-    """Those that one sub-block lies on. In an affine one the lowest weight has code 0."""
+    """The grids that one sub-block lies on. In an affine one the lowest weight has code 0."""
 
     x: Array
     scales: _Choices
@@ -37,7 +37,7 @@ class _Grids(NamedTuple):
 
 
 def with_exact_fits(x: Array, importance: Array, searched: SearchedFormat, usual: Fit) -> Fit:
-    """Replaces the usual fit of each block that a fit to its own grids improves."""
+    """Replace the usual fit of each block that a fit to its own grids improves."""
     suspects = np.flatnonzero(_may_be_on_grids(x, searched))
     if suspects.size == 0:
         return usual
@@ -67,9 +67,9 @@ def _errors(x: Array, searched: SearchedFormat, scale: Array, offset: Array | fl
 
 
 def _may_be_on_grids(x: Array, searched: SearchedFormat) -> Array:
-    """On a grid, two weights of a sub-block are equal or a step apart."""
+    """Say for each block whether its weights are equal or a step apart, as on a grid."""
     levels, spacings = searched.levels.astype(np.float64), np.diff(searched.levels)
-    if searched.kind is Kind.AFFINE:
+    if searched.kind is GridKind.AFFINE:
         lo = x.min(axis=-1, keepdims=True)
         reach = x.max(axis=-1, keepdims=True) - (np.minimum(lo, 0) if searched.multipliers else lo)
         step = reach / levels[-1]
@@ -84,9 +84,9 @@ def _may_be_on_grids(x: Array, searched: SearchedFormat) -> Array:
 
 
 def _grids_of(x: Array, searched: SearchedFormat) -> _Grids | None:
-    """Gives the outermost weight each level in turn."""
+    """Find a sub-block's grids, by giving the outermost weight each level in turn."""
     lo, hi, energy = x.min(), x.max(), float(x @ x)
-    has_offset = searched.kind is Kind.AFFINE and not (searched.multipliers and lo == hi > 0)
+    has_offset = searched.kind is GridKind.AFFINE and not (searched.multipliers and lo == hi > 0)
     origin = lo if has_offset else 0
     reach = hi - lo if has_offset else x[np.abs(x).argmax()]
     if reach == 0:
@@ -113,7 +113,7 @@ def _fit_block(x: Array, searched: SearchedFormat) -> Fit | None:
     if ladder is None:
         return _fit_alone(grids[0], searched)
     good_enough = sum(found.negligible for found in grids)
-    if searched.kind is Kind.SYMMETRIC:
+    if searched.kind is GridKind.SYMMETRIC:
         d = _find_unit([found.scales for found in grids], ladder, F16_MAX, good_enough)
         c = np.array([[_best_multiple(found.scales, d, ladder)[1]] for found in grids])
         return Fit({"d": np.array(d), "c": c}, d * c)
@@ -133,10 +133,10 @@ def _fit_block(x: Array, searched: SearchedFormat) -> Fit | None:
 
 
 def _fit_alone(grids: _Grids, searched: SearchedFormat) -> Fit:
-    """Of a block's grids, the one that fp16 holds best. An affine one may start at any code."""
+    """Pick the block's grid that fp16 holds best. An affine one may start at any code."""
     rivals = []
     for d, levels in zip(storable(grids.scales.values), grids.levels, strict=True):
-        if searched.kind is Kind.SYMMETRIC:
+        if searched.kind is GridKind.SYMMETRIC:
             rivals.append((((d * levels - grids.x) ** 2).sum(), d, 0.0))
             continue
         for codes in levels + np.arange(searched.levels[-1] - levels.max() + 1)[:, None]:
@@ -144,7 +144,7 @@ def _fit_alone(grids: _Grids, searched: SearchedFormat) -> Fit:
             rivals.append((((d * codes + m - grids.x) ** 2).sum(), d, m))
     _, d, m = min(rivals)
     fields: Fields = {"d": np.array(d)}
-    if searched.kind is Kind.AFFINE:
+    if searched.kind is GridKind.AFFINE:
         fields["m"] = np.array(m)
     return Fit(fields, np.array(d), m)
 
@@ -152,7 +152,7 @@ def _fit_alone(grids: _Grids, searched: SearchedFormat) -> Fit:
 def _fit_depths(
     grids: list[_Grids], searched: SearchedFormat, ladder: Ladder, d: float, limit: float
 ) -> Fit:
-    """Finds the minimum m, and the multipliers c and n, to go with d."""
+    """Find the minimum m, and the multipliers c and n, to go with d."""
     lists, multipliers = zip(*(_depths(found, searched, ladder, d) for found in grids), strict=True)
     m = _find_unit(list(lists), ladder, limit, sum(found.negligible for found in grids))
     best = [_best_multiple(depths, m, ladder) for depths in lists]
@@ -164,7 +164,7 @@ def _fit_depths(
 def _depths(
     grids: _Grids, searched: SearchedFormat, ladder: Ladder, d: float
 ) -> tuple[_Choices, Array]:
-    """What m * n may be for one sub-block, each with the c that goes with it."""
+    """Return what m * n may be for one sub-block, each with the c that goes with it."""
     losses, options = grids.scales.losses(d, ladder), []
     if np.ptp(grids.x) == 0:  # a constant may be code 1 of any scale
         options += [(float(c), 1.0) for c in range(ladder.highest + 1)]
@@ -186,7 +186,7 @@ def _best_multiple(choices: _Choices, unit: float, ladder: Ladder) -> tuple[int,
 
 
 def _find_unit(lists: list[_Choices], ladder: Ladder, limit: float, good_enough: float) -> float:
-    """Gives each of one list's values each multiplier."""
+    """Find the fp16 unit that suits all lists, by giving one list's values each multiplier."""
     needy = [choices for choices in lists if choices.losses(0.0, ladder).min() > good_enough]
     if not needy:
         return 0.0

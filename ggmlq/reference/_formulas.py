@@ -1,6 +1,6 @@
-"""F32, F16 and BF16, with ggml's treatment of NaN, which is not NumPy's.
+"""The encoders that are closed formulas, in float32 step by step as ggml defines them.
 
-The encoders that are closed formulas, in float32 step by step as ggml defines them.
+F32, F16 and BF16 follow ggml's treatment of NaN, which is not NumPy's.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,12 @@ from ..qtype import QType
 from ._decoding import FP4_LEVELS, TRIT_BYTES, TRIT_DIGITS, mxfp4_scales, nvfp4_scales
 from ._layouts import Fields
 
+F = np.float32
+_NVFP4_LIMIT = 3136  # half a step beyond the top level at the top scale
+
 
 def widen(values: NDArray[Any], qtype: QType) -> Floats:
-    """BF16 comes as its bits. An F16 NaN keeps its sign and payload, and becomes quiet."""
+    """Convert to float32 from floats, or BF16's bits. An F16 NaN only becomes quiet."""
     if qtype is QType.BF16:
         return widen_bfloat16(values)
     wide = np.array(values, np.float32, order="C")
@@ -31,7 +34,7 @@ def from_bytes(data: Bytes, qtype: QType) -> Floats:
 
 
 def narrow(x: Floats, qtype: QType) -> Bytes:
-    """To nearest, ties to even."""
+    """Return the bytes of floats that are rounded to nearest, with ties to even."""
     if qtype is QType.F32:
         return x.view(np.uint8)
     bits = x.view(np.uint32)
@@ -45,10 +48,6 @@ def narrow(x: Floats, qtype: QType) -> Bytes:
     return halves.astype(np.uint16).view(np.uint8)
 
 
-F = np.float32
-_NVFP4_LIMIT = 3136  # half a step beyond the top level at the top scale
-
-
 def _first(x: Floats, pick: Callable[..., Any], key: Floats) -> Floats:
     return np.take_along_axis(x, pick(key, axis=1)[:, None], axis=1)
 
@@ -58,7 +57,7 @@ def _largest(x: Floats) -> Floats:
 
 
 def _peak(x: Floats) -> Floats:
-    """The first weight of largest magnitude; +0 for a block of zeros."""
+    """Return the first weight of largest magnitude, or +0 for a block of zeros."""
     return _first(x, np.argmax, np.abs(x)) + F(0)
 
 
@@ -67,7 +66,7 @@ def _reciprocal(d: Floats) -> Floats:
 
 
 def _zero_if_tiny(q: NDArray[Any], d: Floats) -> NDArray[Any]:
-    """Where d cannot be inverted, ggml's x86 builds write code 0. The stored d is zero anyway."""
+    """Write code 0 where d cannot be inverted, as ggml's x86 builds do. The stored d is 0."""
     return np.where((d != 0) & (_reciprocal(d) == 0), 0, q)
 
 
@@ -175,7 +174,7 @@ def encode(x: Floats, qtype: QType) -> Fields:
 
 
 def holds(x: Floats, qtype: QType) -> NDArray[np.bool_]:
-    """For each block, whether its scales are finite as stored."""
+    """Say for each block whether its scales are finite as stored."""
     largest = _largest(x)[:, 0]
     if qtype in (QType.MXFP4, QType.NVFP4):
         return largest < (np.inf if qtype is QType.MXFP4 else _NVFP4_LIMIT)

@@ -28,7 +28,7 @@ def _packed(byte: int, width: int, count: int) -> Slices:
 
 
 def _planes(byte: int, width: int, length: int, count: int) -> Slices:
-    """Each `length` bytes hold that many values in their lowest bits, then as many in the next."""
+    """Place values in planes: `length` in the lowest bits of as many bytes, then the next."""
     layer, position = divmod(np.arange(count), length)
     return _at(byte + layer * width // 8 * length + position, layer * width % 8, width)
 
@@ -38,7 +38,7 @@ def _half(byte: int) -> Slices:
 
 
 def _six_bit(first_byte: int, nibble: int) -> Slices:
-    """Q4_K's and Q5_K's multipliers."""
+    """Place the six-bit multipliers of Q4_K and Q5_K."""
     byte, late = first_byte + _J % 4, _J >= 4
     low = _at(np.where(late, 8 + _J, byte), np.where(late, nibble, 0), 4)
     return low + _at(byte, np.where(late, 6, 4), 2)
@@ -150,7 +150,7 @@ def _width(slices: Slices) -> int:
 
 
 def unpack(blocks: Bytes, qtype: QType) -> Fields:
-    """d and m come as float32, the rest as unsigned integers."""
+    """Return the blocks' fields: d and m as float32, and the rest as unsigned integers."""
     fields = {}
     for name, slices in LAYOUTS[qtype.name].items():
         values, done = np.zeros((len(blocks), len(slices[0][0])), np.uint32), 0
@@ -168,7 +168,7 @@ def unpack(blocks: Bytes, qtype: QType) -> Fields:
 
 
 def pack(fields: Fields, qtype: QType) -> Bytes:
-    """Negative integers are stored in two's complement."""
+    """Return the blocks that store these fields, with negative integers in two's complement."""
     blocks = np.zeros((len(next(iter(fields.values()))), qtype.block_bytes), np.uint8)
     for name, slices in LAYOUTS[qtype.name].items():
         values = fields[name]

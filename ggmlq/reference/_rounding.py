@@ -7,7 +7,7 @@ import numpy as np
 from ..qtype import QType
 from ._decoding import EVEN_SIGNS, IQ1_SHIFT, SHIFT_SPANS, entries_of
 from ._layouts import Fields
-from ._search_tools import Array, Weights, ratio, total
+from ._search_tools import Array, Objective, ratio, total
 
 GROUP = 8  # weights that share a byte of signs, or a shift
 
@@ -28,8 +28,8 @@ class Entries(NamedTuple):
         return Entries(*(np.where(mask, new, old) for old, new in zip(self, other, strict=True)))
 
 
-def take_signs(weights: Weights, qtype: QType) -> tuple[Weights, Array]:
-    """The magnitudes, and where the sign bit is set.
+def take_signs(weights: Objective, qtype: QType) -> tuple[Objective, Array]:
+    """Return the magnitudes, and where the sign bit is set.
 
     Where the parity is wrong, the weight that matters least gets the wrong sign.
     """
@@ -42,7 +42,7 @@ def take_signs(weights: Weights, qtype: QType) -> tuple[Weights, Array]:
     return weights._replace(x=np.where(negative, -weights.x, weights.x)), negative
 
 
-def nearest_entries(weights: Weights, qtype: QType, scale: Array, shift: float = 0.0) -> Entries:
+def nearest_entries(weights: Objective, qtype: QType, scale: Array, shift: float = 0.0) -> Entries:
     book = entries_of(qtype).astype(np.float64) + shift
     size, shape = book.shape[1], weights.x.shape
     squares = (weights.w * scale**2).reshape(-1, size) @ (book**2).T
@@ -55,7 +55,7 @@ def nearest_entries(weights: Weights, qtype: QType, scale: Array, shift: float =
     )
 
 
-def nearest_entries_and_shifts(weights: Weights, qtype: QType, scale: Array) -> Entries:
+def nearest_entries_and_shifts(weights: Objective, qtype: QType, scale: Array) -> Entries:
     if qtype not in SHIFT_SPANS:
         return nearest_entries(weights, qtype, scale)
     span = SHIFT_SPANS[qtype]
@@ -70,7 +70,7 @@ def nearest_entries_and_shifts(weights: Weights, qtype: QType, scale: Array) -> 
 
 
 def entry_fields(indices: Array, flags: Array, qtype: QType) -> Fields:
-    """From each weight's entry, and its sign or shift bit."""
+    """Return the stored fields, from each weight's entry and its sign or shift bit."""
     entry = indices.reshape(-1, entries_of(qtype).shape[1])[:, 0]
     if qtype in SHIFT_SPANS:
         return {"entry": entry, "flags": flags.reshape(-1, SHIFT_SPANS[qtype])[:, 0]}

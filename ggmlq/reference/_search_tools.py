@@ -1,6 +1,6 @@
-"""What the searches share. Their arrays have the axes (block, sub-block, weight).
+"""What the searches share, and know of each format.
 
-What the searches know of each format, and what a fit hands on to rounding and packing.
+Their arrays have the axes (block, sub-block, weight).
 """
 
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def values_of(trials: "Trials") -> list[float]:
 
 
 def total(values: Array) -> Array:
-    """Over each sub-block."""
+    """Sum over each sub-block."""
     return np.asarray(values.sum(axis=-1, keepdims=True))
 
 
@@ -44,7 +44,7 @@ def pick_along(values: Array, index: Array, axis: int = -1) -> Array:
 
 
 def least(candidates: Iterable[tuple[Array, ...]]) -> tuple[Array, ...]:
-    """Each candidate is a loss and what gave it. The first of the best wins, place by place."""
+    """Pick the first candidate of least loss, place by place. Each is a loss and what gave it."""
     rivals = iter(candidates)
     best = next(rivals)
     for rival in rivals:
@@ -58,7 +58,7 @@ def storable(values: Array, limit: float = F16_MAX) -> Array:
 
 
 def storable_super_scale(values: Array, limit: float = F16_MAX) -> Array:
-    """The smallest round away from zero, or they would clip the largest sub-block."""
+    """Round to fp16. The smallest go away from zero, or they would clip the largest sub-block."""
     coarse = np.abs(values) < 2.0**-19
     over_half_a_step = np.sign(values) * 1.01 * 2.0**-25
     return storable(np.where(coarse, values + over_half_a_step, values), limit)
@@ -72,7 +72,7 @@ class Ladder(NamedTuple):
     step: int = 1
 
     def closest(self, ideal: Array, rank: int = 0) -> Array:
-        """Rank 0 is the closest rung; later ranks alternate between its two sides."""
+        """Return the closest rung, or for later ranks those on alternating sides of it."""
         rung = np.rint((ideal - self.lowest) / self.step) * self.step + self.lowest
         nearest = np.clip(rung, self.lowest, self.highest)
         away = self.step * ((rank + 1) // 2 if rank % 2 else -(rank // 2))
@@ -80,8 +80,8 @@ class Ladder(NamedTuple):
         return np.clip(moved, self.lowest, self.highest)
 
 
-class Weights(NamedTuple):
-    """Every search minimises the sum of w * (y - x)²."""
+class Objective(NamedTuple):
+    """The weights x and their importance w. Every search minimises the sum of w * (y - x)²."""
 
     x: Array
     w: Array
@@ -91,8 +91,8 @@ class Weights(NamedTuple):
     @staticmethod
     def of(
         blocks: Array, importance: Array | None, span: int, emphasis: float, least_share: float = 0
-    ) -> "Weights":
-        """Large weights matter more to a model than RMSE says, so `emphasis` favours them."""
+    ) -> "Objective":
+        """Build it. `emphasis` favours large weights, which matter more than RMSE says."""
         x = blocks.reshape(len(blocks), -1, span).astype(np.float64)
         x[np.abs(x) <= 2.0**-40] = 0
         a = np.ones_like(x) if importance is None else importance.reshape(x.shape)
@@ -100,7 +100,7 @@ class Weights(NamedTuple):
         favour = 1 + emphasis * ratio(x * x, total(x * x) / span)
         notable = total(np.minimum(a / (heaviest * _NOTABLE_SHARE), 1))
         w = favour * np.maximum(a, heaviest * least_share)
-        return Weights(
+        return Objective(
             x, w, dominated=heaviest > 0.95 * total(a), lopsided=notable < _FEWEST_NOTABLE
         )
 
@@ -133,14 +133,14 @@ class Weights(NamedTuple):
         )
 
 
-class Kind(Enum):
+class GridKind(Enum):
     SYMMETRIC = auto()  # y = scale * level
     AFFINE = auto()  # y = scale * level + offset
     CODEBOOK = auto()  # y = scale * level, with a group's levels from a codebook
 
 
 class SearchedFormat(NamedTuple):
-    kind: Kind
+    kind: GridKind
     span: int  # weights to a sub-block
     multipliers: Ladder | None = None  # None where each sub-block is a block, with its own d
     levels: Array = np.empty(0)  # ascending; a codebook has none
@@ -160,22 +160,22 @@ _IQ1_LARGEST_D = 3880.0  # GPU kernels form 1.125 * d * 15 in fp16
 _ODD_TO_15, _ODD_TO_31 = Ladder(1, 15, step=2), Ladder(1, 31, step=2)
 
 SEARCHED_FORMATS = {
-    QType.Q4_0: SearchedFormat(Kind.SYMMETRIC, 32, levels=np.arange(-8, 8)),
-    QType.Q5_0: SearchedFormat(Kind.SYMMETRIC, 32, levels=np.arange(-16, 16)),
-    QType.Q3_K: SearchedFormat(Kind.SYMMETRIC, 16, Ladder(-32, 31), np.arange(-4, 4)),
-    QType.Q6_K: SearchedFormat(Kind.SYMMETRIC, 16, Ladder(-128, 127), np.arange(-32, 32)),
-    QType.IQ4_NL: SearchedFormat(Kind.SYMMETRIC, 32, levels=IQ4_LEVELS),
-    QType.IQ4_XS: SearchedFormat(Kind.SYMMETRIC, 32, Ladder(-32, 31), IQ4_LEVELS),
-    QType.Q4_1: SearchedFormat(Kind.AFFINE, 32, levels=np.arange(16)),
-    QType.Q5_1: SearchedFormat(Kind.AFFINE, 32, levels=np.arange(32)),
-    QType.Q2_K: SearchedFormat(Kind.AFFINE, 16, Ladder(0, 15), np.arange(4)),
-    QType.Q4_K: SearchedFormat(Kind.AFFINE, 32, Ladder(0, 63), np.arange(16)),
-    QType.Q5_K: SearchedFormat(Kind.AFFINE, 32, Ladder(0, 63), np.arange(32)),
-    QType.IQ1_S: SearchedFormat(Kind.CODEBOOK, 32, _ODD_TO_15, largest_d=_IQ1_LARGEST_D),
-    QType.IQ1_M: SearchedFormat(Kind.CODEBOOK, 16, _ODD_TO_15, largest_d=_IQ1_LARGEST_D),
-    QType.IQ2_XXS: SearchedFormat(Kind.CODEBOOK, 32, _ODD_TO_31),
-    QType.IQ2_XS: SearchedFormat(Kind.CODEBOOK, 16, _ODD_TO_31),
-    QType.IQ2_S: SearchedFormat(Kind.CODEBOOK, 16, _ODD_TO_31),
-    QType.IQ3_XXS: SearchedFormat(Kind.CODEBOOK, 32, _ODD_TO_31),
-    QType.IQ3_S: SearchedFormat(Kind.CODEBOOK, 32, _ODD_TO_31),
+    QType.Q4_0: SearchedFormat(GridKind.SYMMETRIC, 32, levels=np.arange(-8, 8)),
+    QType.Q5_0: SearchedFormat(GridKind.SYMMETRIC, 32, levels=np.arange(-16, 16)),
+    QType.Q3_K: SearchedFormat(GridKind.SYMMETRIC, 16, Ladder(-32, 31), np.arange(-4, 4)),
+    QType.Q6_K: SearchedFormat(GridKind.SYMMETRIC, 16, Ladder(-128, 127), np.arange(-32, 32)),
+    QType.IQ4_NL: SearchedFormat(GridKind.SYMMETRIC, 32, levels=IQ4_LEVELS),
+    QType.IQ4_XS: SearchedFormat(GridKind.SYMMETRIC, 32, Ladder(-32, 31), IQ4_LEVELS),
+    QType.Q4_1: SearchedFormat(GridKind.AFFINE, 32, levels=np.arange(16)),
+    QType.Q5_1: SearchedFormat(GridKind.AFFINE, 32, levels=np.arange(32)),
+    QType.Q2_K: SearchedFormat(GridKind.AFFINE, 16, Ladder(0, 15), np.arange(4)),
+    QType.Q4_K: SearchedFormat(GridKind.AFFINE, 32, Ladder(0, 63), np.arange(16)),
+    QType.Q5_K: SearchedFormat(GridKind.AFFINE, 32, Ladder(0, 63), np.arange(32)),
+    QType.IQ1_S: SearchedFormat(GridKind.CODEBOOK, 32, _ODD_TO_15, largest_d=_IQ1_LARGEST_D),
+    QType.IQ1_M: SearchedFormat(GridKind.CODEBOOK, 16, _ODD_TO_15, largest_d=_IQ1_LARGEST_D),
+    QType.IQ2_XXS: SearchedFormat(GridKind.CODEBOOK, 32, _ODD_TO_31),
+    QType.IQ2_XS: SearchedFormat(GridKind.CODEBOOK, 16, _ODD_TO_31),
+    QType.IQ2_S: SearchedFormat(GridKind.CODEBOOK, 16, _ODD_TO_31),
+    QType.IQ3_XXS: SearchedFormat(GridKind.CODEBOOK, 32, _ODD_TO_31),
+    QType.IQ3_S: SearchedFormat(GridKind.CODEBOOK, 32, _ODD_TO_31),
 }

@@ -59,7 +59,7 @@ def _rounded(v: Floats, rounding: str, seed: int) -> Floats:
 
 
 def _noise(seed: int, count: int) -> Floats:
-    """Each 8 counters give 16 values: the low halves of their hashes, then the high ones."""
+    """Return noise. 8 counters give 16 values: their hashes' low, then high halves."""
     counters = np.arange(-(-count // 16) * 8, dtype=np.uint64).reshape(-1, 8)
     keys = _split_mix(_split_mix(np.array([seed], np.uint64)) + (counters >> 32))
     words = counters.astype(np.uint32) + keys.astype(np.uint32)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 import ggmlq
+from ggmlq.files.hub import folder_at
+from ggmlq.files.input_file import InputFiles
+from ggmlq.kernels.threads import run_jobs
 from ggmlq.measuring import child
 from testkit.builders import transformer, write_shards
 from testkit.checkpoints import checkpoint, shard
@@ -96,6 +100,35 @@ def test_a_lasting_failure_is_resumed_unless_the_commit_has_changed(hub, out):
         report = run()
         assert ("Resumed" in " ".join(report.notices)) == (commit == COMMIT)
         assert warned(report, "source has changed") == (commit != COMMIT)
+
+
+def test_ctrl_c_does_not_wait_for_a_retry(hub, monkeypatch):
+    waiting, released = threading.Event(), threading.Event()
+
+    def sleep(seconds):
+        waiting.set()
+        released.wait(60)
+        woken.append(seconds)
+
+    def work(number):
+        if threading.current_thread() is threading.main_thread():
+            assert waiting.wait(60)
+            raise KeyboardInterrupt
+        file.read(0, 1 << 17)
+
+    folder, woken = folder_at("hf://o/n", InputFiles(stream=True)), []
+    shards = (folder.open(name) for name in folder.names() if name.endswith(".safetensors"))
+    file = max(shards, key=lambda shard: shard.size)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", sleep)
+    hub.faults = iter(["fail"])
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        run_jobs(work, range(2), 2)
+    assert waiting.is_set() and not woken
+    released.set()
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "ggmlq request":
+            thread.join()
 
 
 def test_an_outage_is_bridged_only_by_a_cache_that_knows_every_file(hub, folder, tmp_path):
