@@ -65,7 +65,7 @@ def test_an_unreliable_hub_gives_a_plain_runs_bytes(hub, folder, out, tmp_path, 
     assert set(hub.faults_made) == set(FAULTS) and hub.waits
     assert hub.revisions_asked == {COMMIT} and not cached_weights(tmp_path)
     streamed = out.read_bytes()
-    ggmlq.quantize_file(f"hf://o/n{inside}", out, target)
+    ggmlq.quantize_file(f"hf://o/n{inside}", out, target, force=True)
     assert streamed == out.read_bytes() and "output.weight" in raw_tensors(out)
 
 
@@ -97,7 +97,11 @@ def test_a_lasting_failure_is_resumed_unless_the_commit_has_changed(hub, out):
             run()
         assert hub.waits
         hub.faults, hub.commit = iter(()), commit
-        report = run()
+        if commit != COMMIT:
+            with pytest.raises(ggmlq.GgmlqError, match="source has changed"):
+                run()
+        report = run(force=commit != COMMIT)
+        out.unlink()
         assert ("Resumed" in " ".join(report.notices)) == (commit == COMMIT)
         assert warned(report, "source has changed") == (commit != COMMIT)
 

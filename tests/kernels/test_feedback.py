@@ -141,7 +141,7 @@ def test_only_the_experts_in_use_stay_prepared():
     feedback = Feedback(np.ones((40, 256), np.float32), synthetic_correlations(256, 4))
     for expert in range(40):
         assert feedback.plan_for(QType.Q4_K, expert) is feedback.plan_for(QType.Q6_K, expert)
-    assert len(feedback._slots) == 2
+    assert len(feedback._plans._slots) == 2
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ">f8"])
