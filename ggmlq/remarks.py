@@ -1,14 +1,15 @@
-"""Warnings and notices for the report of the call that is under way.
+"""What a call says besides its result: warnings and notices for its report, and its progress.
 
-They travel in a context variable, so concurrent calls keep theirs apart.
-
-Progress of the long steps that come before or after encoding, for whoever watches.
+They travel in context variables, so concurrent calls keep theirs apart.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+Watcher = Callable[[str, int, int], object]  # gets the stage's name, what is done, and its total
+Progress = Callable[[int, int], object]  # a user's function, which gets only the two counts
 
 
 @dataclass
@@ -17,13 +18,21 @@ class Remarks:
     notices: list[str] = field(default_factory=list)
     objections: list[str] = field(default_factory=list)  # the warnings that `strict` refuses
 
+    def pass_on(self) -> None:
+        """Add these remarks to the collection that is under way."""
+        current = current_remarks()
+        current.warnings += self.warnings
+        current.notices += self.notices
+        current.objections += self.objections
+
 
 _current = ContextVar[Remarks | None]("remarks", default=None)
+_watchers = ContextVar[tuple[Watcher, ...]]("watchers", default=())
 
 
 @contextmanager
 def collecting() -> Iterator[Remarks]:
-    """An enclosing collection does not get these. Outside any, remarks go nowhere."""
+    """Gather the block's remarks, and keep them from an enclosing collection."""
     remarks = Remarks()
     token = _current.set(remarks)
     try:
@@ -33,6 +42,7 @@ def collecting() -> Iterator[Remarks]:
 
 
 def current_remarks() -> Remarks:
+    """Return the collection that is under way. Outside any, remarks go nowhere."""
     return _current.get() or Remarks()
 
 
@@ -45,18 +55,14 @@ def note(sentence: str) -> None:
 
 
 def warn_unless_strict(sentence: str) -> None:
-    """Warn that the result is not what was asked for, or may not run."""
+    """Warn that the result is right but not quite what was asked for, which `strict` refuses."""
     warn(sentence)
     current_remarks().objections.append(sentence)
 
 
-Watcher = Callable[[str, int, int], object]  # the stage, what is done, and its total
-
-_watchers = ContextVar[tuple[Watcher, ...]]("watchers", default=())
-
-
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
+    """Tell `watcher` of the progress that the block makes."""
     token = _watchers.set((*_watchers.get(), watcher))
     try:
         yield
@@ -64,6 +70,30 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _watchers.reset(token)
 
 
+@contextmanager
+def reporting_progress(progress: Progress | None, stage: str, total: int) -> Iterator[None]:
+    """Tell a user's function of one stage.
+
+    The other stages repeat its last counts, so that the function can stop those too.
+    """
+    counts = (0, total)
+
+    def watch(current: str, done: int, total: int) -> None:
+        nonlocal counts
+        if current == stage:
+            counts = (done, total)
+        if progress:
+            progress(*counts)
+
+    with watching(watch):
+        yield
+
+
 def advance(stage: str, done: int, total: int) -> None:
-    for watcher in _watchers.get():
-        watcher(stage, done, total)
+    """Tell the watchers how far a stage has come. A call that one of them makes is not watched."""
+    watchers, token = _watchers.get(), _watchers.set(())
+    try:
+        for watcher in watchers:
+            watcher(stage, done, total)
+    finally:
+        _watchers.reset(token)

@@ -1,22 +1,21 @@
 """`ggmlq calibrate`."""
 
 import argparse
-import sys
 
 from ..calibration.calibrate_model import CalibrationReport, calibrate_model
 from ..errors import printable
 from ..inputs import size_text
-from .arguments import running_keywords
 from .terminal import counted, print_fields, print_json, print_remarks, progress_bars
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with progress_bars(sys.stderr.isatty() and not arguments.quiet):
+    with progress_bars(arguments.quiet):
         report = calibrate_model(
             arguments.source,
             arguments.destination,
-            force=arguments.force,
-            **running_keywords(arguments),
+            text=arguments.text,
+            tokens=arguments.tokens,
+            **arguments.options,
         )
     if arguments.json:
         print_json(report)

@@ -7,7 +7,6 @@ from ..errors import BadValueError
 from ..inspecting.comparison import Comparison, TensorDifference, compare_models
 from ..source import SourceSpec
 from . import plot
-from .arguments import thread_count
 from .layer_groups import grouped, ungrouped
 from .terminal import print_fields, print_json, print_table, shape_text
 
@@ -21,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         if arguments.plot:
             plot.check_plot(arguments.plot, a.files.paths + b.files.paths, arguments.force)
-        comparison = compare_models(a, b, thread_count(arguments.threads))
+        comparison = compare_models(a, b, arguments.options.get("threads"))
     if arguments.json:
         print_json(comparison)
     else:

@@ -2,14 +2,12 @@
 
 import argparse
 import os
-import sys
 
 from ..errors import printable
 from ..evaluation.evaluate_models import EvaluationReport, evaluate_models
 from ..inputs import size_text
 from ..measuring.texts import EVALUATION_TEXT
 from . import plot
-from .arguments import running_keywords
 from .terminal import counted, print_fields, print_json, print_remarks, print_table, progress_bars
 
 _COLUMNS = {  # each figure's head and format
@@ -28,12 +26,17 @@ _COLUMNS = {  # each figure's head and format
 
 
 def run(arguments: argparse.Namespace) -> None:
+    force = arguments.options.pop("force", False)  # only the plot is written
     if arguments.plot:
         named = filter(None, [arguments.original, *arguments.quantized, arguments.text])
-        plot.check_plot(arguments.plot, list(named), arguments.force)
-    with progress_bars(sys.stderr.isatty() and not arguments.quiet):
+        plot.check_plot(arguments.plot, list(named), force)
+    with progress_bars(arguments.quiet):
         report = evaluate_models(
-            arguments.original, arguments.quantized, **running_keywords(arguments)
+            arguments.original,
+            arguments.quantized,
+            text=arguments.text,
+            tokens=arguments.tokens,
+            **arguments.options,
         )
     if arguments.json:
         print_json(report)

@@ -1,12 +1,8 @@
-"""A report for people: a summary, the types and their reasons, and on request each tensor.
-
-`ggmlq quantize`.
-"""
+"""`ggmlq quantize`, and its report for people."""
 
 import argparse
 import math
 import re
-import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,7 +10,6 @@ from ..inputs import size_text
 from ..quantizing.quantize_file import quantize_file
 from ..quantizing.targets import is_named_target
 from ..run.report import Report, TensorReport, full_name
-from .arguments import thread_count
 from .terminal import (
     counted,
     print_fields,
@@ -99,15 +94,10 @@ def _print_tensors(tensors: Sequence[TensorReport]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     source, destination, target, threads = _positionals(arguments)
-    keywords = vars(arguments).copy()
-    for name in ("positionals", "usage_error", "json", "quiet", "verbose", "max_buffer_size"):
-        del keywords[name]
-    keywords["threads"] = thread_count(arguments.threads if threads is None else threads)
-    keywords["feedback"] = not keywords.pop("no_feedback")
-    keywords["estimate_importance"] = not keywords.pop("no_estimate_importance")
-    keywords["prune_layers"] = arguments.prune_layers and ",".join(arguments.prune_layers)
-    with progress_bars(sys.stderr.isatty() and not arguments.quiet) as progress:
-        report = quantize_file(source, destination, target, progress=progress, **keywords)
+    if threads is not None:
+        arguments.options["threads"] = threads if threads > 0 else None
+    with progress_bars(arguments.quiet):
+        report = quantize_file(source, destination, target, **arguments.options)
     try:
         if arguments.json:
             print_json(report)
@@ -118,7 +108,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, int | None]:
-    """SOURCE [DESTINATION] TARGET [THREADS], as llama-quantize reads them."""
+    """Read SOURCE [DESTINATION] TARGET [THREADS] as llama-quantize does."""
     words: list[str] = list(arguments.positionals)
 
     def is_target(word: str) -> bool:

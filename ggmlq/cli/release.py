@@ -2,13 +2,11 @@
 
 import argparse
 import os
-import sys
 
 from ..errors import printable
 from ..inputs import size_text
 from ..release.card import measures
 from ..release.release_model import ReleaseReport, release_model
-from .arguments import running_keywords
 from .terminal import (
     counted,
     print_fields,
@@ -21,20 +19,14 @@ from .terminal import (
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with progress_bars(sys.stderr.isatty() and not arguments.quiet):
+    with progress_bars(arguments.quiet):
         report = release_model(
             arguments.source,
             arguments.folder,
             arguments.targets,
-            imatrix=arguments.imatrix,
-            effort=arguments.effort,
-            metadata=arguments.metadata,
-            resume=arguments.resume,
-            stream=arguments.stream,
-            ray=arguments.ray,
-            placement=arguments.placement,
-            force=arguments.force,
-            **running_keywords(arguments),
+            text=arguments.text,
+            tokens=arguments.tokens,
+            **arguments.options,
         )
     # They come first, so that the last thing printed is what to do next.
     print_remarks(() if arguments.quiet else report.notices, report.warnings)

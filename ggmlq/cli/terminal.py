@@ -1,28 +1,24 @@
-"""Standard streams that may be closed, or whose reader may have left.
-
-Progress on a terminal: one bar at a time, for the stage that is under way.
-
-Text for terminals: tables of at most 80 columns, sizes and histograms.
-"""
+"""The terminal: streams that may be closed, progress bars, and tables of at most 80 columns."""
 
 import json
 import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TextIO
 from unicodedata import east_asian_width
 
 from ..errors import printable
-from ..inputs import size_text as size_text
 from ..remarks import watching
-from ..run.passes import Progress
 from ..run.report import JSON_VERSION, plain_data
+
+WIDTH = 80
+_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt}, ETA {remaining}"
 
 
 def prepare_streams() -> None:
-    """A closed stream's number would otherwise go to a model's file, and text into that."""
+    """Reopen closed streams, whose numbers a model's file would otherwise get, with text in it."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             _point_at_nothing(number)
@@ -40,13 +36,13 @@ def _point_at_nothing(number: int) -> None:
 
 
 def give_up_on(stream: TextIO) -> None:
-    """So that what it still holds raises no second error when Python exits."""
+    """Discard what a stream still holds, so that it raises no second error at exit."""
     with suppress(OSError):
         _point_at_nothing(stream.fileno())
 
 
 def say(kind: str, text: str = "") -> None:
-    """On stderr. A terminal gets short lines, and a log one line for each message."""
+    """Print a message on stderr: in short lines on a terminal, and in one line in a log."""
     line = printable(f"ggmlq: {kind}: {text}" if text else f"ggmlq: {kind}")
     if sys.stderr.isatty():
         line = textwrap.fill(
@@ -65,9 +61,6 @@ def print_remarks(notices: Iterable[str], warnings: Iterable[str]) -> None:
         say("note", notice)
     for warning in warnings:
         say("warning", warning)
-
-
-_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt}, ETA {remaining}"
 
 
 class _Bars:
@@ -91,25 +84,17 @@ class _Bars:
             self._stage = stage
         self._bar.update(done - self._bar.n)
 
-    def show_weights(self, done: int, total: int) -> None:
-        if done or not self._stage:  # other stages report no weights done, as a sign of life
-            self.show("quantizing", done, total)
-
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
 
 @contextmanager
-def progress_bars(wanted: bool) -> Iterator[Progress | None]:
-    if not wanted:
-        yield None
-        return
-    with closing(_Bars()) as bars, watching(bars.show):
-        yield bars.show_weights
-
-
-WIDTH = 80
+def progress_bars(quiet: bool) -> Iterator[None]:
+    """On a terminal, show one bar at a time, for the stage that is under way."""
+    shown = sys.stderr.isatty() and not quiet
+    with closing(_Bars()) as bars, watching(bars.show) if shown else nullcontext():
+        yield
 
 
 def print_json(data: Any) -> None:
@@ -117,7 +102,7 @@ def print_json(data: Any) -> None:
 
 
 def print_wrapped(text: str, indent: int = 0) -> None:
-    """A long path stays on one line, so that it can be copied."""
+    """Print a paragraph. A long path stays on one line, so that it can be copied."""
     lines = textwrap.wrap(
         printable(text), WIDTH, subsequent_indent=" " * indent, break_long_words=False,
         break_on_hyphens=False,
@@ -147,14 +132,14 @@ def sparkline(counts: Sequence[int]) -> str:
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns, of which a CJK character takes two."""
+    """Count a text's columns on a terminal, where a CJK character takes two."""
     if text.isascii():
         return len(text)
     return sum(1 + (east_asian_width(character) in "WF") for character in text)
 
 
 def _fitted(text: str, width: int, right: bool) -> str:
-    """Padded, or else shortened in the middle, since names differ at both ends."""
+    """Pad a text, or else shorten it in the middle, since names differ at both ends."""
     shown, kept = text, width - 2
     while _width(shown) > width:
         shown, kept = f"{text[: kept // 2]}..{text[kept // 2 - kept :]}", kept - 1

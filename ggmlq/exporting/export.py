@@ -4,54 +4,46 @@ Blocks must be decoded in another order than they were encoded in, so they pass 
 file.
 """
 
+import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 
-from ..errors import BadValueError, option
-from ..files.destinations import ScratchFile, check_space
-from ..files.output_file import FileLayout, OutputFile
+from ..files.destinations import check_folder, check_space
+from ..files.input_file import InputFile
+from ..files.output_file import FileLayout, OutputFile, writing
 from ..files.safetensors import lay_out_safetensors
-from ..kernels.array_checks import Bytes
+from ..files.scratch import scratch_folder
+from ..job import QUANTIZING, Job
 from ..kernels.codec import Difference
-from ..kernels.pieces import Piece
 from ..model.model import LazyModel
 from ..model.views import as_float32
 from ..plan.importance import Importances
-from ..plan.options import Options
 from ..plan.plan import Decision, Inputs, Plan
 from ..plan.presets import find_preset
-from ..plan.recipes import Recipe, rule_type
-from ..qtype import FLOATS, QType, is_quantized, nbytes
-from ..quantizing.targets import target_text
-from ..remarks import collecting, note
-from ..run.passes import Progress, run_plans
+from ..qtype import FLOATS, QType, is_quantized
+from ..remarks import Progress, advance, collecting, note
+from ..run.passes import run_plans
+from ..run.report import Report, make_report
 from ..run.tasks import Outcome
 from .config import config_layouts
 from .tensors import Exported, exported_tensors
 
-_GGUF_ONLY = ("override_kv", "metadata", "keep_split", "split_max_size")
+
+def export(job: Job, plan: Plan, path: str, beside: Sequence[FileLayout]) -> Report:
+    """Write the weights that a plan would give as safetensors, or in a dry run only report."""
+    work = _Export(plan, job.inputs_of(plan), path, dry_run=job.options.dry_run)
+    if job.options.dry_run:
+        with job.writing(beside):
+            return make_report(job.model, work.plan, None)
+    with job.writing([*beside, *work.plan.layouts]) as files:
+        outcomes = work.run(files, job.options.threads)
+    return make_report(job.model, work.plan, outcomes)
 
 
-def export_options(options: Options, recipe: Recipe) -> Options:
-    """Decoding adds no error, so it needs no permission."""
-    for keyword in _GGUF_ONLY:
-        if getattr(options, keyword) != getattr(Options(), keyword):
-            raise BadValueError(f"{option(keyword)} is for GGUF only, not for safetensors.")
-    options = replace(options, for_safetensors=True)
-    preset = find_preset(target_text(recipe.base))
-    types = [options.output_tensor_type, options.token_embedding_type]
-    types += [rule_type(qtype) for _, qtype in options.tensor_type]
-    types += [rule_type(rule.type) for rule in recipe.rules]
-    if preset is None or any(is_quantized(q) for q in (preset.base, *types) if q is not None):
-        return options
-    return replace(options, allow_requantize=True)
-
-
-class Export:
-    """`plan` is for the report: it names the types whose grids the weights lie on."""
+class _Export:
+    """A plan in a checkpoint's terms. Its own `plan` names the types that the weights lie on."""
 
     def __init__(self, plan: Plan, inputs: Inputs, path: str, *, dry_run: bool) -> None:
         self._inputs, self._decisions = inputs, {d.index: d for d in plan.decisions}
@@ -98,17 +90,20 @@ class Export:
             reason=planned.reason if planned.selected else "not quantized in any file",
         )
 
-    def run(
-        self, files: Sequence[OutputFile], threads: int | None, progress: Progress | None
-    ) -> list[Outcome]:
+    def run(self, files: Sequence[OutputFile], threads: int | None) -> list[Outcome]:
         first = sum(decision.tensor.size for decision in self._rounded)
         total = first + sum(decision.tensor.size for decision in self._stored)
 
         def after(earlier: int) -> Progress:
-            return lambda done, _: progress and progress(earlier + done, total)
+            return lambda done, _: advance(QUANTIZING, earlier + done, total)
 
-        with closing(ScratchFile(FileLayout(self.plan.layouts[0].path))) as scratch:
-            model, errors = self._round(scratch, threads, after(0))
+        with ExitStack() as stack:
+            folder = stack.enter_context(scratch_folder(check_folder(self.plan.layouts[0].path)))
+            layout = FileLayout(os.path.join(folder, "rounded"))
+            errors = self._round(layout, threads, after(0))
+            model = self._rounded_model(
+                layout, stack.enter_context(closing(InputFile(layout.path)))
+            )
             with collecting():  # its remarks were made in planning
                 tensors = [exported.tensor for exported in exported_tensors(model)]
             model = replace(model, tensors=tensors, bare=True)
@@ -121,24 +116,28 @@ class Export:
         return self._with_rounding_errors(outcomes, errors)
 
     def _round(
-        self, scratch: ScratchFile, threads: int | None, progress: Progress
-    ) -> tuple[LazyModel, dict[int, Outcome]]:
-        """The model after rounding, and the outcomes of the tensors that were rounded."""
-        model, layout = self._inputs.model, scratch.layout
+        self, layout: FileLayout, threads: int | None, progress: Progress
+    ) -> dict[int, Outcome]:
+        """Write the blocks of the tensors that are rounded, and return their outcomes by index."""
+        model, indices = self._inputs.model, [decision.index for decision in self._rounded]
         decisions = [replace(decision, index=n) for n, decision in enumerate(self._rounded)]
         for decision in decisions:
             layout.add_tensor(decision)
-        indices = [decision.index for decision in self._rounded]
-        part = replace(model, tensors=[model.tensors[index] for index in indices])
-        plan = replace(self.plan, decisions=decisions, layouts=[layout])
-        [outcomes] = run_plans(
-            [plan], self._inputs._replace(model=part), [scratch], threads, progress
+        part = self._inputs._replace(
+            model=replace(model, tensors=[model.tensors[n] for n in indices])
         )
-        tensors = list(model.tensors)
-        for index, decision in zip(indices, decisions, strict=True):
-            read = partial(_read_blocks, scratch, layout.offsets[decision.index], decision.qtype)
-            tensors[index] = as_float32(replace(tensors[index], qtype=decision.qtype, read=read))
-        return replace(model, tensors=tensors), dict(zip(indices, outcomes, strict=True))
+        plan = replace(self.plan, decisions=decisions, layouts=[layout])
+        with writing([layout], force=False) as files:
+            [outcomes] = run_plans([plan], part, files, threads, progress)
+        return dict(zip(indices, outcomes, strict=True))
+
+    def _rounded_model(self, layout: FileLayout, blocks: InputFile) -> LazyModel:
+        tensors = list(self._inputs.model.tensors)
+        for number, decision in enumerate(self._rounded):
+            read = blocks.tensor_reader(layout.offsets[number], decision.qtype)
+            rounded = replace(tensors[decision.index], qtype=decision.qtype, read=read)
+            tensors[decision.index] = as_float32(rounded)
+        return replace(self._inputs.model, tensors=tensors)
 
     def _with_rounding_errors(
         self, outcomes: list[Outcome], errors: dict[int, Outcome]
@@ -154,7 +153,3 @@ class Export:
                     codes = errors[index].histogram if parts == 1 else None
                     outcomes[number].add(Outcome(share, codes))
         return outcomes
-
-
-def _read_blocks(scratch: ScratchFile, offset: int, qtype: QType, piece: Piece) -> Bytes:
-    return scratch.read(offset + nbytes(qtype, piece.start), nbytes(qtype, piece.size))

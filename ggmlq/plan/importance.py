@@ -34,11 +34,7 @@ class ImatrixSpec(NamedTuple):
 
     @contextmanager
     def open(self, source: LazyModel) -> Iterator[Imatrix | None]:
-        """None if no entry is left."""
-        if self.wanted and self.unwanted:
-            raise BadValueError(
-                f"Give {option('include_weights')} or {option('exclude_weights')}, not both."
-            )
+        """Open and check the file. It counts as none if the filters leave no entry."""
         with closing(InputFile(self.path)) as file:
             imatrix = read_imatrix(file)
             _refuse_other_models(imatrix, source)
@@ -58,7 +54,7 @@ class ImatrixSpec(NamedTuple):
 
 
 def prediction_heads(model: LazyModel) -> set[int]:
-    """The last layers that only draft further tokens, and that calibration never runs."""
+    """Return the last layers, which only draft further tokens and are never calibrated."""
     count, extra = model.layer_count, model.count_setting("nextn_predict_layers")
     named = {t.tags.block for t in model.tensors if t.tags.part.startswith("nextn.")}
     return {block for block in model.blocks if block >= count - extra or block in named}
@@ -95,7 +91,7 @@ def _refuse_other_models(imatrix: Imatrix, source: LazyModel) -> None:
 
 
 class Importances:
-    """Safe to use from any thread."""
+    """What an imatrix or an estimate says of each tensor's inputs. Any thread may ask."""
 
     def __init__(self, model: LazyModel, imatrix: Imatrix | None) -> None:
         self.imatrix, self.estimator = imatrix, Estimator(model)
@@ -117,19 +113,19 @@ class Importances:
         return size == needed
 
     def measured(self, tensor: TensorInfo) -> Floats:
-        """The entry of a tensor that is measured, with one row per expert."""
+        """Return a measured tensor's entry, with one row per expert."""
         assert self.imatrix is not None
         values, kept = self.imatrix.entries[_entry_name(tensor)](), self._kept_columns(tensor)
         return (values if kept is None else values[kept]).reshape(-1, tensor.columns)
 
     def _kept_columns(self, tensor: TensorInfo) -> list[int] | None:
-        """If its entry was measured before the tensor was pruned."""
+        """Return the columns that pruning kept, if the entry was measured before it."""
         choice = tensor.former_columns
         is_older = choice is not None and choice.of == self._sizes.get(_entry_name(tensor))
         return list(choice.kept) if choice and is_older else None
 
     def load(self, tensor: TensorInfo, origin: ImportanceKind) -> Floats:
-        """As the kernels take it."""
+        """Return a tensor's importance, normalised as the kernels take it."""
         if origin is ImportanceKind.IMATRIX:
             return normalised_importance(self.measured(tensor))
         return normalised_importance(self.estimator.inputs(tensor).reshape(-1, tensor.columns))
@@ -142,14 +138,14 @@ class Importances:
         return factor is not None and factor.shape[0] == columns
 
     def correlations(self, tensor: TensorInfo) -> Floats:
-        """Of a tensor that has them."""
+        """Return the low-rank factor of a tensor that has correlations."""
         assert self.imatrix is not None
         factor = _read_factor(self.imatrix.correlations[_entry_name(tensor)])
         kept = self._kept_columns(tensor)
         return factor if kept is None else factor[kept]
 
     def check_correlations(self) -> None:
-        """Reads them all, so that a damaged file is refused before any work."""
+        """Read them all, so that a damaged file is refused before any work."""
         if self.imatrix is None:
             return
         for factor, name in {f: name for name, f in self.imatrix.correlations.items()}.items():

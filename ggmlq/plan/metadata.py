@@ -14,6 +14,7 @@ from ..model.naming import last_name
 from ..qtype import QType
 from ..runtimes.layers import KeepLayers
 from .metadata_edits import MetadataEdits
+from .options import Options, Pairs
 from .plan import Inputs
 from .presets import Preset, find_preset
 
@@ -28,8 +29,8 @@ _OVERRIDE_TYPES: dict[str, Any] = {
 }
 
 
-def parse_overrides(pairs: Sequence[tuple[str, Any]], source: dict[str, Value]) -> dict[str, Value]:
-    """A value is `TYPE:VALUE` text, or a Python number or bool."""
+def _parse_overrides(pairs: Pairs, source: dict[str, Value]) -> dict[str, Value]:
+    """Give each value its type. It is `TYPE:VALUE` text, or a Python number or bool."""
     values: dict[str, Any] = {}
     for key, given in pairs:
         if not key or key in SPLIT_KEYS:
@@ -51,38 +52,44 @@ def parse_overrides(pairs: Sequence[tuple[str, Any]], source: dict[str, Value]) 
                 f"(true or false) or str; not {quoted(f'{key}={given}')}."
             ) from None
     edits = MetadataEdits(tuple(values.items()), keyword="override_kv")
-    edits.warn_of_slips(source)
+    edits.warn_of_respelling(source)
     return {key: value for key, value in edits.resolved(source).items() if value}
 
 
-def output_metadata(
-    inputs: Inputs,
-    preset: Preset,
-    types: Sequence[QType],
-    overrides: dict[str, Value],
-    edits: dict[str, Value | None],
-) -> dict[str, Value]:
-    """The keys are set in llama-quantize's order, so that equal files have equal bytes."""
-    source, imatrix = inputs.model.metadata, inputs.importances.imatrix
-    metadata = without_local_paths(source)
-    set_last(metadata, "general.quantization_version", Value.of(Kind.U32, _QUANTIZATION_VERSION))
-    set_last(metadata, "general.file_type", _file_type(source, preset, types))
-    for key, value in (overrides | _imatrix_keys(imatrix)).items():
-        set_last(metadata, key, value)
-    if any(isinstance(edit, KeepLayers) for edit in inputs.spec.edits):
-        key = f"{inputs.model.architecture}.block_count"
-        set_last(metadata, key, source[key])
-    for key, edit in edits.items():
-        if edit is None and key not in overrides:
-            metadata.pop(key, None)
-        elif edit is not None and key not in overrides:
-            metadata[key] = edit
-    if len(metadata) > (most := MAX_KEYS - len(SPLIT_KEYS)):
-        raise BadValueError(
-            f"The file would have {len(metadata)} metadata keys, and the limit is {most}. Set "
-            f"fewer with {option('metadata')}, or remove some there with null."
-        )
-    return metadata
+class OutputMetadata:
+    """The source's keys, with those that quantizing adds and those that the options change."""
+
+    def __init__(self, inputs: Inputs, options: Options) -> None:
+        self._inputs, source = inputs, inputs.model.metadata
+        self._source = without_local_paths(source)
+        self.overrides = _parse_overrides(options.override_kv, source)
+        self._edits = options.metadata.resolved(source)
+        options.metadata.warn_of_respelling(source)
+
+    def for_file(self, preset: Preset, types: Sequence[QType]) -> dict[str, Value]:
+        """Return the keys in llama-quantize's order, so that equal files have equal bytes."""
+        inputs, metadata = self._inputs, dict(self._source)
+        added = {
+            "general.quantization_version": Value.of(Kind.U32, _QUANTIZATION_VERSION),
+            "general.file_type": _file_type(self._source, preset, types),
+        }
+        given = self.overrides | _imatrix_keys(inputs.importances.imatrix)
+        for key, value in (*added.items(), *given.items()):
+            set_last(metadata, key, value)
+        if any(isinstance(edit, KeepLayers) for edit in inputs.spec.edits):
+            key = f"{inputs.model.architecture}.block_count"
+            set_last(metadata, key, self._source[key])
+        for key, edit in self._edits.items():
+            if edit is None and key not in self.overrides:
+                metadata.pop(key, None)
+            elif edit is not None and key not in self.overrides:
+                metadata[key] = edit
+        if len(metadata) > (most := MAX_KEYS - len(SPLIT_KEYS)):
+            raise BadValueError(
+                f"The file would have {len(metadata)} metadata keys, and the limit is {most}. Set "
+                f"fewer with {option('metadata')}, or remove some there with null."
+            )
+        return metadata
 
 
 def _file_type(source: dict[str, Value], preset: Preset, types: Sequence[QType]) -> Value:
@@ -100,7 +107,7 @@ def _imatrix_keys(imatrix: Imatrix | None) -> dict[str, Value]:
         return {}
 
     def text(path: str) -> Value:
-        """Unlike llama-quantize's, it has no folders: they would be published with the file."""
+        """Keep only the last name, since the folders would be published with the file."""
         name = encode_name(last_name(path))[:_IMATRIX_STRING_BYTES]
         return Value.of(Kind.STRING, name.decode(errors="ignore"))
 

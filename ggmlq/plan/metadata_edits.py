@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..errors import BadTypeError, BadValueError, option, printable, quoted, suggestion
 from ..files.gguf import SPLIT_KEYS
-from ..inputs import StrPath, as_path, parse_json, read_text
+from ..inputs import StrPath, as_path, read_document
 from ..model import naming as keys
 from ..model.metadata import Kind, Value
 from ..model.naming import PHI3, name_for_tokenizer, reads_as_phi3
@@ -124,7 +124,7 @@ class MetadataEdits(NamedTuple):
             edits[key] = None if given is None else self._value(key, given, source, known)
         return edits
 
-    def warn_of_slips(self, source: Mapping[str, Value]) -> None:
+    def warn_of_respelling(self, source: Mapping[str, Value]) -> None:
         for key, given in self.items:
             if key == keys.NAME and (name := _fit_for_tokenizer(given, source)) != given:
                 warn(
@@ -213,7 +213,7 @@ def read_metadata_edits(given: Metadata) -> MetadataEdits:
     if given is None:
         return MetadataEdits()
     path = None if isinstance(given, Mapping) else as_path(given, "metadata")
-    document = given if isinstance(given, Mapping) else _read(str(path))
+    document = given if isinstance(given, Mapping) else read_document(str(path))
     origin = printable(path) if path else option("metadata")
     items: dict[str, Any] = {}
     for key, value in _flattened(document, "", origin):
@@ -224,18 +224,6 @@ def read_metadata_edits(given: Metadata) -> MetadataEdits:
             raise BadValueError(f"{origin} sets the key {quoted(key)} twice.")
         items[key] = value
     return MetadataEdits(tuple(items.items()), path)
-
-
-def _read(path: str) -> dict[str, Any]:
-    import tomllib  # late, since few runs need it
-
-    text = read_text(path)
-    if path.lower().endswith(".json") or text.lstrip().startswith("{"):
-        return parse_json(text, path, unique_keys=True)
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadValueError(f"{printable(path)} is not JSON, nor valid TOML: {error}.") from None
 
 
 def _flattened(table: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:

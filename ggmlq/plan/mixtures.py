@@ -1,24 +1,27 @@
-"""The presets' mixtures of types, which are llama-quantize's.
+"""The presets' mixtures of types and their fallbacks, which are llama-quantize's.
 
 Each row of MIXTURES says: for these presets, a tensor of these roles gets this type if the
 condition holds. The first row that applies wins; with none, the tensor gets the base type.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..model.metadata import encode_name
 from ..model.model import LazyModel
-from ..model.tensor import Role, TensorInfo
-from ..qtype import QType
+from ..model.tensor import Role, TensorInfo, listed
+from ..qtype import QType, is_quantized
+from ..remarks import warn_unless_strict
 from ..runtimes.architectures import architecture_of
+from ..runtimes.runtime import output_order
+from .plan import Decision
 from .presets import Preset
 
 
 class TensorContext(NamedTuple):
-    """Where a tensor stands, and in what kind of model."""
+    """What the conditions ask: where a tensor stands, and in what kind of model."""
 
     falcon: bool
     layers: int  # before any were pruned
@@ -149,9 +152,10 @@ _AT_LEAST_Q8_0 = {
 }
 
 
-def output_order(tensor: TensorInfo) -> tuple[int, bytes]:
-    block = tensor.tags.block
-    return -1 if block is None else block, encode_name(tensor.name)
+# For rows that a type's blocks do not divide. The types that are not listed fall back to Q4_0.
+_FALLBACKS = {QType.Q4_K: QType.Q5_0, QType.Q5_K: QType.Q5_1, QType.Q6_K: QType.Q8_0}
+_FALLBACKS |= {qtype: QType.IQ4_NL for qtype in QType if qtype.name.startswith("IQ")}
+_SHARE_THAT_DEFEATS = 0.1  # of a model's weights
 
 
 class Mixture:
@@ -161,13 +165,13 @@ class Mixture:
         self, preset: Preset, base: QType, model: LazyModel, layers: int, imatrix: bool
     ) -> None:
         self._preset, self._base, self._layers, self._imatrix = preset, base, layers, imatrix
-        self._family, self._tied = architecture_of(model), model.tied
+        self._architecture, self._tied = architecture_of(model), model.tied
         self._sensitive = _AT_LEAST_Q8_0.get(model.architecture, ())
         self._experts = model.count_setting("expert_count")
         heads = model.count_setting("attention.head_count")
         key_heads = model.count_setting("attention.head_count_kv", heads)
         self._grouped = key_heads > 0 and heads // key_heads >= 4
-        self._is_70b = self._family.is_70b(layers, heads != key_heads)
+        self._is_70b = self._architecture.is_70b(layers, heads != key_heads)
         self._value_tensors = sum(self._role(tensor) is Role.V for tensor in model.tensors)
         name = preset.widens or preset.name
         self._rows = [row for row in MIXTURES if row[0] == _ALL or name in row[0].split()]
@@ -179,7 +183,7 @@ class Mixture:
                 seen[self._role(tensor)] += 1
 
     def choose(self, tensor: TensorInfo) -> tuple[QType, str]:
-        role, place = self._role(tensor), self._place(tensor)
+        role, context = self._role(tensor), self._context(tensor)
         qtype, reason = self._base, "base type"
         subject = f"the preset's type for {_ROLE_WORDS[role]}"
         if self._preset.widens and role in (Role.OUTPUT, Role.EMBEDDING):
@@ -189,7 +193,7 @@ class Mixture:
         for _, roles, keys, name in self._rows:
             conditions = [CONDITIONS[key] for key in keys.split(", ") if key]
             applies = roles == _ALL or role in roles.split()
-            if applies and all(condition.holds(place) for condition in conditions):
+            if applies and all(condition.holds(context) for condition in conditions):
                 if name != _BASE:
                     qtype = QType[name]
                     reason = " ".join([subject, *(condition.words for condition in conditions)])
@@ -205,10 +209,10 @@ class Mixture:
             return Role.OUTPUT
         return Role.V if role is Role.QKV else role
 
-    def _place(self, tensor: TensorInfo) -> TensorContext:
+    def _context(self, tensor: TensorInfo) -> TensorContext:
         rank, block = self._ranks[tensor.name], tensor.tags.block
         return TensorContext(
-            falcon=self._family.is_falcon,
+            falcon=self._architecture.is_falcon,
             layers=self._layers,
             experts=self._experts,
             grouped=self._grouped,
@@ -219,3 +223,32 @@ class Mixture:
             stacked=re.search(r"_(ch)?exps\.", tensor.name) is not None,
             rows_fit_base=tensor.columns % self._base.block_size == 0,
         )
+
+
+def fitting_type(tensor: TensorInfo, wanted: QType) -> QType:
+    """Return the wanted type, or its fallback if the rows are no whole number of its blocks."""
+    if tensor.columns % wanted.block_size == 0:
+        return wanted
+    if tensor.columns % 32 == 0:
+        return _FALLBACKS.get(wanted, QType.Q4_0)
+    return QType.BF16 if tensor.qtype is QType.BF16 else QType.F16  # F16 cannot hold all of BF16
+
+
+def warn_of_fallbacks(decisions: list[Decision], total_size: Callable[[], int] | None) -> None:
+    """Warn once for all tensors. With `total_size`, a much changed preset suggests a size."""
+    fallen = [decision for decision in decisions if decision.fallback_from is not None]
+    if not fallen:
+        return
+    swaps = {(d.fallback_from.name, d.qtype.name) for d in fallen if d.fallback_from is not None}
+    lengths = sorted({decision.tensor.columns for decision in fallen})
+    problem = (
+        f"Fallback from {', '.join(f'{wanted} to {given}' for wanted, given in sorted(swaps))}: "
+        f"those types' blocks do not divide the rows of {' or '.join(map(str, lengths[:4]))} in "
+        f"{listed([decision.tensor for decision in fallen], 1)}."
+    )
+    weights = sum(decision.tensor.size for decision in decisions)
+    quantized = sum(decision.tensor.size for decision in fallen if is_quantized(decision.qtype))
+    if total_size and quantized > _SHARE_THAT_DEFEATS * weights:
+        bits = math.ceil(80 * total_size() / weights) / 10
+        problem += f" For a better model of this size, give {bits:g}bpw as the target."
+    warn_unless_strict(problem)

@@ -1,63 +1,268 @@
-"""The keywords of `quantize_file` that shape a plan."""
+"""The options, each declared once: as a field, as a function's keyword, and as a flag."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
-from ..errors import BadTypeError, BadValueError, quoted
-from ..kernels.array_checks import Effort
+import numpy as np
+
+from ..errors import BadValueError, option, quoted
+from ..inputs import (
+    as_pairs,
+    as_path,
+    as_strings,
+    check_progress,
+    parse_byte_size,
+    parse_layers,
+    read_words,
+)
+from ..kernels.array_checks import Effort, effort_number
+from ..kernels.threads import check_threads
 from ..qtype import QType
-from .metadata_edits import MetadataEdits
+from ..remarks import warn
+from .metadata_edits import MetadataEdits, read_metadata_edits
+from .recipes import storable_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Pairs = Sequence[tuple[str, Any]]
+
+
+class Flag(NamedTuple):
+    """How the command line shows an option. An option that is true by default gets --no-NAME."""
+
+    group: str
+    value: str  # the name of its value, with ... if it may be repeated; empty for a switch
+    help: str
+
+
+def _as_given(value: Any, keyword: str) -> Any:
+    return value
+
+
+def _declare(
+    group: str, default: Any, value: str, text: str, parse: Callable[[Any, str], Any] = _as_given
+) -> Any:
+    """Declare an option. `parse` gets what the caller gave, unless that is None, and its name."""
+    return field(default=default, metadata={"flag": Flag(group, value, text), "parse": parse})
+
+
+def _effort(value: Effort, keyword: str) -> Effort:
+    effort_number(value)
+    return value
+
+
+def _threads(value: int, keyword: str) -> int:
+    check_threads(value)
+    return int(value)
+
+
+def _type(value: object, keyword: str) -> QType:
+    return storable_type(value)
+
+
+def _layers(value: object, keyword: str) -> list[int]:
+    return parse_layers(value, option(keyword))
+
+
+def _metadata(value: Any, keyword: str) -> MetadataEdits:
+    return read_metadata_edits(value)
+
+
+def _placement(value: object, keyword: str) -> object:
+    if value not in ("pack", "spread"):
+        raise BadValueError(f"placement must be 'pack' or 'spread', not {quoted(value)}.")
+    return value
+
+
+def _size(value: object, keyword: str) -> int:
+    size = parse_byte_size(f"{value}B" if str(value).isdecimal() else str(value))
+    if not size:
+        raise BadValueError(
+            f"{option(keyword)} takes a size such as 500M or 2G, not {quoted(value)}."
+        )
+    return size
+
+
+def _tensor_types(value: Any, keyword: str) -> Pairs:
+    return as_pairs(value, option(keyword), "PATTERN=TYPE")
+
+
+def _overrides(value: Any, keyword: str) -> Pairs:
+    """In a mapping, a string needs no type before it, and NumPy's numbers count as Python's."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, str) and not item.startswith(("int:", "float:", "bool:", "str:")):
+            return f"str:{item}"
+        return item.tolist() if isinstance(item, (np.number, np.bool_, np.ndarray)) else item
+
+    if isinstance(value, Mapping):
+        value = {key: plain(item) for key, item in value.items()}
+    return as_pairs(value, option(keyword), "KEY=TYPE:VALUE")
+
+
+_general, _importance, _types, _checkpoints, _gguf, _large = (
+    functools.partial(_declare, group)
+    for group in (
+        "general", "importance", "choosing types", "checkpoints", "GGUF output", "large models"
+    )
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Options:
-    effort: Effort = "normal"
-    threads: int | None = None
-    dry_run: bool = False
-    strict: bool = False
-    allow_requantize: bool = False
-    include: list[str] = field(default_factory=list)
-    exclude: list[str] = field(default_factory=list)
-    pure: bool = False
-    leave_output_tensor: bool = False
-    output_tensor_type: QType | None = None
-    token_embedding_type: QType | None = None
-    tensor_type: list[tuple[str, Any]] = field(default_factory=list)
-    imatrix: str | None = None
-    include_weights: list[str] = field(default_factory=list)
-    exclude_weights: list[str] = field(default_factory=list)
-    estimate_importance: bool = True
-    allow_estimated_importance: bool = False
-    feedback: bool = True
-    prune_layers: list[int] = field(default_factory=list)
-    override_kv: list[tuple[str, Any]] = field(default_factory=list)
-    metadata: MetadataEdits = field(default_factory=MetadataEdits)
-    keep_split: bool = False
-    split_max_size: int | None = None
-    for_safetensors: bool = False  # so no loader's limits apply
+    """The parsed options of one call. `Options.of` makes them from a caller's keywords."""
+
+    effort: Effort = _general(
+        "normal", "EFFORT", "how hard to search: fast, normal (the default) or best", _effort
+    )
+    threads: int | None = _general(None, "N", "default, or 0: all usable CPUs", _threads)
+    force: bool = _general(False, "", "replace files that exist, and unfinished work")
+    no_clobber: bool | None = _general(None, "", "refuse to replace them (the default)")
+    strict: bool = _general(False, "", "refuse type fallbacks and the like")
+    dry_run: bool = _general(False, "", "show the plan, and write no model")
+    save_recipe: str | None = _general(
+        None, "FILE", "write a recipe that reproduces this plan", as_path
+    )
+
+    imatrix: str | None = _importance(
+        None, "FILE", "a file from `ggmlq calibrate` or llama-imatrix", as_path
+    )
+    feedback: bool = _importance(True, "", "do not use the correlations that were measured")
+    include_weights: Sequence[str] = _importance(
+        (), "TEXT...", "use only imatrix entries whose name contains TEXT", as_strings
+    )
+    exclude_weights: Sequence[str] = _importance(
+        (), "TEXT...", "drop imatrix entries whose name contains TEXT", as_strings
+    )
+    estimate_importance: bool = _importance(True, "", "do not estimate it from the weights")
+    allow_estimated_importance: bool = _importance(
+        False, "", "write types that need an imatrix without one"
+    )
+
+    include: Sequence[str] = _types((), "PATTERN...", "convert these tensors too", as_strings)
+    exclude: Sequence[str] = _types((), "PATTERN...", "keep these as they are", as_strings)
+    tensor_type: Pairs = _types(
+        (), "PATTERN=TYPE...", "give these tensors this type; the first match wins", _tensor_types
+    )
+    tensor_type_file: str | None = _types(
+        None, "FILE", "more PATTERN=TYPE items, separated by white space", as_path
+    )
+    output_tensor_type: QType | None = _types(None, "TYPE", "the type of output.weight", _type)
+    token_embedding_type: QType | None = _types(None, "TYPE", "the embedding's type", _type)
+    leave_output_tensor: bool = _types(False, "", "keep output.weight as it is")
+    pure: bool = _types(False, "", "use the preset's base type throughout, not its mixture")
+    allow_requantize: bool = _types(False, "", "convert tensors that are already quantized")
+
+    # These four say how the source is opened, and are parsed there.
+    lora: Any = _checkpoints(None, "ADAPTER[:SCALE]...", "merge this adapter first")
+    arch: str | None = _checkpoints(None, "NAME", "general.architecture for bare weights")
+    pre_tokenizer: str | None = _checkpoints(
+        None, "NAME", "llama.cpp's name for a pre-tokenizer that is not recognised"
+    )
+    mapping: Any = _checkpoints(None, "FILE", "a tensor mapping of your own")
+
+    prune_layers: Sequence[int] = _gguf((), "LIST...", "drop layers, such as 20,22-24", _layers)
+    override_kv: Pairs = _gguf(
+        (), "KEY=TYPE:VALUE...", "set metadata; TYPE is int, float, bool or str", _overrides
+    )
+    metadata: MetadataEdits = _gguf(
+        MetadataEdits(), "FILE", "set or remove any keys, from JSON or TOML", _metadata
+    )
+    keep_split: bool = _gguf(False, "", "write one shard for each shard of the source")
+    split_max_size: int | None = _gguf(
+        None, "SIZE", "write shards of at most SIZE, such as 500M or 2G", _size
+    )
+
+    resume: bool = _large(False, "", "keep finished work if stopped, and go on from it")
+    stream: bool = _large(False, "", "read weights from the Hub, and keep no copy")
+    ray: str | None = _large(None, "ADDRESS", "run on a Ray cluster: HOST:PORT or auto")
+    placement: Literal["pack", "spread"] | None = _large(
+        None, "HOW", "pack: prefer few nodes; spread (the default): use all alike", _placement
+    )
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """Parse and check a caller's keywords. None stands for an option's default."""
+        parsers = {known.name: known.metadata["parse"] for known in fields(cls)}
+        options = cls(**{k: parsers[k](v, k) for k, v in keywords.items() if v is not None})
+        for first, second in _EXCLUSIVE:
+            if getattr(options, first) and getattr(options, second):
+                raise BadValueError(f"Give {option(first)} or {option(second)}, not both.")
+        if (options.include_weights or options.exclude_weights) and options.imatrix is None:
+            flag = option("include_weights" if options.include_weights else "exclude_weights")
+            raise BadValueError(
+                f"{flag} chooses among an imatrix's entries, so it needs {option('imatrix')}. To "
+                f"choose which tensors are quantized, use {option('exclude')}."
+            )
+        if options.placement and options.ray is None:
+            warn(f"{option('placement')} does nothing without {option('ray')}.")
+        return replace(
+            options,
+            force=bool(options.force) or options.no_clobber is False,
+            no_clobber=None,
+            tensor_type=(*options.tensor_type, *_types_in_file(options.tensor_type_file)),
+        )
+
+    @property
+    def input_paths(self) -> list[str]:
+        """The files that these options name to be read."""
+        return [path for path in (self.imatrix, self.tensor_type_file, self.metadata.path) if path]
+
+    def shaping(self) -> dict[str, object]:
+        """Return the options that shape a file, and are not at their defaults.
+
+        The imatrix and the way of opening the source are left out, since their files count too.
+        """
+        values = vars(self) | {"metadata": self.metadata.items}
+        given = (name for name in SHAPING if values[name] not in (getattr(Options, name), (), []))
+        return {name: values[name] for name in given}
 
 
-def as_strings(value: str | Iterable[str] | None, keyword: str) -> list[str]:
-    """One string stands for a list of one."""
-    if value is None:
-        return []
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(item, str) for item in items):
-        raise BadTypeError(f"{keyword} takes a string or a list of strings, not {value!r}.")
-    return items
+_EXCLUSIVE = (
+    ("force", "no_clobber"),
+    ("include_weights", "exclude_weights"),
+    ("keep_split", "split_max_size"),
+)
+FLAGS: dict[str, Flag] = {known.name: known.metadata["flag"] for known in fields(Options)}
+RELEASE_OPTIONS = [name for name in FLAGS if name not in ("dry_run", "save_recipe")]
+RUNNING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping"]  # of `calibrate` and `evaluate`
+SHAPING = """effort feedback include_weights exclude_weights estimate_importance include exclude
+    tensor_type output_tensor_type token_embedding_type leave_output_tensor pure prune_layers
+    override_kv metadata keep_split split_max_size""".split()
 
 
-def as_pairs(
-    value: Mapping[str, Any] | str | Iterable[str] | None, flag: str, form: str
-) -> list[tuple[str, Any]]:
-    """A mapping, or items of the form `left=right`."""
-    if isinstance(value, Mapping):
-        return list(zip(as_strings(value.keys(), flag), value.values(), strict=True))
-    pairs: list[tuple[str, Any]] = []
-    for item in as_strings(value, flag):
-        left, _, right = item.partition("=")
-        if not (left and right):
-            raise BadValueError(f"{flag} takes {form}, not {quoted(item)}.")
-        pairs.append((left, right))
-    return pairs
+def _types_in_file(path: str | None) -> Pairs:
+    if path is None:
+        return ()
+    items, origin = read_words(path), option("tensor_type_file", path)
+    if not items:
+        warn(f"{origin} is empty.")
+    return as_pairs(items, origin, "items such as attn_v=q6_k")
+
+
+def takes_options(names: Iterable[str]) -> Callable[[Function], Function]:
+    """Let a function's `**keywords` be these options only, and show them in its signature."""
+
+    def decorate(function: Function) -> Function:
+        own = inspect.signature(function)
+        parameters = [p for p in own.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for name in names:
+            default = getattr(Options, name)
+            default = default if isinstance(default, (bool, str)) else None
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            )
+        signature = own.replace(parameters=parameters)
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            signature.bind(*arguments, **keywords)
+            check_progress(keywords.get("progress"), "work")
+            return function(*arguments, **keywords)
+
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return cast(Function, checked)
+
+    return decorate

@@ -1,9 +1,5 @@
-"""One of a recipe's `prune` tables.
+"""Recipes: a base preset or size, ordered rules and prunings, as objects and as TOML."""
 
-Recipes: a base preset or size, and ordered rules. As objects, and as TOML.
-"""
-
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, StrEnum
@@ -11,12 +7,24 @@ from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from ..errors import BadTypeError, BadValueError, GgmlqError, printable, quoted, suggestion
-from ..inputs import StrPath, compile_pattern, format_layers, layer_spans, parse_layers, read_text
-from ..pruning.blocks import Unit
+from ..inputs import as_strings, compile_pattern, format_layers, layer_spans, parse_layers
 from ..qtype import ACTIVATIONS, QType, as_encodable
-from .options import as_strings
+from .presets import SizeTarget, parse_size
 
-Candidate = TypeVar("Candidate", bound=StrEnum)
+VERSION = 1
+KEEP = "keep"
+
+Member = TypeVar("Member", bound=StrEnum)
+
+
+class Unit(StrEnum):
+    """What a pruning keeps or drops."""
+
+    NEURONS = "neurons"
+    HEADS = "heads"
+    WEIGHTS = "weights"
+    ROWS = "rows"
+    CHANNELS = "channels"
 
 
 class Score(StrEnum):
@@ -34,7 +42,7 @@ _ONLY_FOR = {
 
 @dataclass(frozen=True)
 class Prune:
-    """docs/pruning.md describes the keys."""
+    """One of a recipe's `prune` tables. docs/pruning.md describes the keys."""
 
     unit: Unit
     keep: float
@@ -79,16 +87,10 @@ class Prune:
         return {key: value for key, value in values.items() if value is not None}
 
 
-def _choice(key: str, value: object, kind: type[Candidate]) -> Candidate:
+def _choice(key: str, value: object, kind: type[Member]) -> Member:
     if not isinstance(value, str) or value not in list(kind):
         raise BadValueError(f"{key} is one of {', '.join(kind)}; not {quoted(value)}.")
     return kind(value)
-
-
-VERSION = 1
-KEEP = "keep"
-# Python's TOML reader takes quadratic time and memory for a key with many dots.
-_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?>(?:[^"\\\n]++|\\.)*)"|'[^'\n]*+')[ \t]*+){32}"""
 
 
 @dataclass(frozen=True)
@@ -150,10 +152,30 @@ class Recipe:
             layers = tuple(parse_layers(self.keep_layers, "keep_layers"))
             object.__setattr__(self, "keep_layers", layers)
         if self.prune != ():
-            object.__setattr__(self, "prune", tuple(prune.stated() for prune in prunings_of(self)))
+            object.__setattr__(self, "prune", tuple(prune.stated() for prune in self.prunings))
+
+    @property
+    def base_text(self) -> str:
+        """The base as text. An enum goes by its name, since each kind has its own numbering."""
+        if isinstance(self.base, Enum):
+            return self.base.name.removeprefix("MOSTLY_").removeprefix("ALL_")
+        return self.base.strip()
+
+    @property
+    def size(self) -> SizeTarget | None:
+        """The base, if it is a size."""
+        return parse_size(self.base_text)
+
+    @property
+    def kept_layers(self) -> list[int] | None:
+        return None if self.keep_layers is None else [int(layer) for layer in self.keep_layers]
+
+    @property
+    def prunings(self) -> list[Prune]:
+        return prunings_of(self)
 
 
-def prunings_of(recipe: Recipe) -> list["Prune"]:
+def prunings_of(recipe: Recipe) -> list[Prune]:
     if not isinstance(recipe.prune, (list, tuple)):
         raise BadValueError("prune must be a list of tables: start each with [[prune]].")
     prunings = []
@@ -174,7 +196,7 @@ def storable_type(value: object) -> QType:
 
 
 def rule_type(value: object) -> QType | None:
-    """None stands for "keep"."""
+    """Parse a rule's type, and return None for "keep"."""
     if isinstance(value, str) and value.strip().lower() == KEEP:
         return None
     try:
@@ -200,9 +222,7 @@ def recipe_from_mapping(document: Mapping[str, Any]) -> Recipe:
     return Recipe(**{**document, "rules": rules})
 
 
-def _check_keys(
-    table: object, kind: "type[Recipe | Rule | Prune]", required: Sequence[str]
-) -> None:
+def _check_keys(table: object, kind: type[Recipe | Rule | Prune], required: Sequence[str]) -> None:
     known = [member.name for member in fields(kind)]
     if not isinstance(table, Mapping):
         raise BadValueError(f"expected a table with {' and '.join(required)}.")
@@ -218,45 +238,27 @@ def _check_keys(
             raise BadValueError(f"the key '{key}' is missing{example}.")
 
 
-def read_recipe(path: StrPath) -> Recipe:
-    import tomllib
-
-    text = read_text(path)
-    try:
-        if re.search(_DEEP_KEY, text):
-            raise BadValueError("a key is nested more than 32 deep, and a recipe's keys are plain.")
-        return recipe_from_mapping(tomllib.loads(text))
-    except GgmlqError as error:
-        raise BadValueError(f"{printable(path)}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        hint = " Write patterns in single quotes." if "\\" in str(error) else ""
-        raise BadValueError(
-            f"{printable(path)} is not valid TOML: {printable(error)}.{hint}"
-        ) from None
-
-
 def recipe_as_toml(recipe: Recipe) -> str:
-    def string(value: object) -> str:
-        # Only patterns can hold control characters, and there their escapes mean the same.
-        text = value.name.lower() if isinstance(value, Enum) else printable(value)
-        if "\\" in text and "'" not in text:
-            return f"'{text}'"
-        return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    import tomli_w  # late, since few runs save a recipe
 
-    lines = [f"version = {recipe.version}", f"base = {string(recipe.base)}"]
-    if recipe.keep_layers is not None:
-        lines.append(f'keep_layers = "{format_layers(parse_layers(recipe.keep_layers, ""))}"')
-    if recipe.include:
-        lines.append(f"include = [{', '.join(map(string, recipe.include))}]")
-    for prune in recipe.prune:
-        lines += ["", "[[prune]]"]
-        for key, value in prune.items():
-            lines.append(
-                f"{key} = {string(value) if isinstance(value, str) else str(value).lower()}"
-            )
+    def layers(value: object) -> str | None:
+        return None if value is None else format_layers(parse_layers(value, "layers"))
+
+    def table(**values: object) -> str:
+        return tomli_w.dumps({key: value for key, value in values.items() if value})
+
+    parts = [
+        table(
+            version=recipe.version,
+            base=recipe.base_text,
+            keep_layers=layers(recipe.keep_layers),
+            include=recipe.include,
+        )
+    ]
+    # Each table is written apart, since tomli-w would put short ones inline, which is hard to edit.
+    parts += [f"[[prune]]\n{tomli_w.dumps(prune)}" for prune in recipe.prune]
     for rule in recipe.rules:
-        lines += ["", "[[rules]]", f"pattern = {string(rule.pattern)}"]
-        if rule.layers is not None:
-            lines.append(f'layers = "{format_layers(parse_layers(rule.layers, ""))}"')
-        lines.append(f"type = {string(rule.type)}")
-    return "\n".join(lines) + "\n"
+        qtype = rule.type.name.lower() if isinstance(rule.type, Enum) else rule.type
+        rule_table = table(pattern=printable(rule.pattern), layers=layers(rule.layers), type=qtype)
+        parts.append(f"[[rules]]\n{rule_table}")
+    return "\n".join(parts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..inputs import compile_pattern, format_layers, layer_spans
-from ..model.model import Container, LazyModel
+from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import QType
 from ..runtimes.layers import KeepLayers
@@ -15,7 +15,6 @@ from ..runtimes.tags import EMBEDDINGS, OUTPUT
 from .options import Options
 from .plan import Plan
 from .recipes import KEEP, Recipe, Rule, rule_type
-from .refusals import is_for_llama_cpp
 
 
 class ActiveRule(NamedTuple):
@@ -34,7 +33,7 @@ class ActiveRule(NamedTuple):
 
 
 def exact_pattern(name: str) -> str:
-    """Printable, so that it can be saved whatever the name holds."""
+    """Return a pattern for this name alone. It is printable, so that it can be saved."""
     escaped = (re.escape(c) if c.isprintable() else printable(c) for c in name)
     return f"^{''.join(escaped)}$"
 
@@ -51,7 +50,7 @@ def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRu
 
 
 def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> list[ActiveRule]:
-    """The first rule that matches a tensor decides its type."""
+    """List the flags' and the recipe's rules. The first that matches a tensor decides."""
     rules = [
         ActiveRule(option("exclude", pattern), compile_pattern(pattern, option("exclude")), None)
         for pattern in options.exclude
@@ -89,8 +88,12 @@ def unselected_tensors(
     recipe: Recipe,
     options: Options,
     rules: Sequence[ActiveRule],
+    is_final: bool,
 ) -> dict[LazyTensor, str]:
-    """Those that stay as they are, with the reason. Also refuses rules that would do nothing."""
+    """Return the tensors that stay as they are, with the reason, and refuse idle rules.
+
+    `is_final` says that the runtime needs them so, and `include` would not help.
+    """
     includes = [
         ActiveRule(option("include", pattern), compile_pattern(pattern, option("include")), None)
         for pattern in (*options.include, *recipe.include)
@@ -101,11 +104,13 @@ def unselected_tensors(
         if tensor.tags.kept and (tensor.tags.locked or first_match(includes, tensor) is None)
     }
     for rule in (*includes, *rules):
-        _check_matches(rule, model, unselected)
+        _check_matches(rule, model, unselected, is_final)
     return unselected
 
 
-def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTensor, str]) -> None:
+def _check_matches(
+    rule: ActiveRule, model: LazyModel, unselected: dict[LazyTensor, str], is_final: bool
+) -> None:
     matched = [tensor for tensor in model.tensors if rule.matches(tensor)]
     shown = printable(rule.origin)
     if rule.pattern.pattern not in rule.origin:
@@ -120,16 +125,15 @@ def _check_matches(rule: ActiveRule, model: LazyModel, unselected: dict[LazyTens
         raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
     changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)
     if changes and all(tensor in unselected for tensor in matched):
-        may_force = not (is_for_llama_cpp(model) or model.container is Container.LEGACY)
-        remedy = f"To convert them anyway, add {option('include')}" if may_force else "Leave it out"
+        remedy = "Leave it out" if is_final else f"To convert them anyway, add {option('include')}"
         raise BadValueError(
             f"{shown} matches only tensors that are never converted, such as {matched[0].label} "
             f"({unselected[matched[0]]}). {remedy}."
         )
 
 
-def plan_as_recipe(plan: Plan, include: Sequence[str]) -> Recipe:
-    """Every selected tensor gets a rule, so the types do not depend on presets or an imatrix."""
+def plan_as_recipe(plan: Plan, recipe: Recipe, include: Sequence[str] = ()) -> Recipe:
+    """Return a recipe that gives the plan's types, whatever the presets or the imatrix say."""
     groups: dict[tuple[str, QType | str], list[int]] = {}
     for decision in plan.decisions:
         if decision.selected:
@@ -142,4 +146,10 @@ def plan_as_recipe(plan: Plan, include: Sequence[str]) -> Recipe:
         for (pattern, qtype), layers in sorted(groups.items(), key=lambda item: item[0][0])
     ]
     kept = [edit.layers for edit in plan.inputs.edits if isinstance(edit, KeepLayers)]
-    return Recipe(plan.base.lower(), rules, kept[0] if kept else None, include)
+    return Recipe(
+        plan.base.lower(),
+        rules,
+        kept[0] if kept else None,
+        (*include, *recipe.include),
+        prune=recipe.prune,
+    )

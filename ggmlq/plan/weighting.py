@@ -7,8 +7,6 @@ from ..inputs import format_layers
 from ..model.tensor import Role, TensorInfo, listed
 from ..qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, QType
 from ..remarks import note, warn
-from ..runtimes import image_architectures
-from .image_loaders import is_image_model
 from .importance import ImportanceKind, prediction_heads
 from .options import Options
 from .plan import Decision, Inputs
@@ -22,14 +20,11 @@ def needs_imatrix(qtype: QType | None, preset: str = "") -> bool:
 
 
 class Weighting:
-    def __init__(self, inputs: Inputs, options: Options) -> None:
-        self.importances, self.options = inputs.importances, options
+    """Decides how tensors are rounded, from the importances at hand and the options."""
+
+    def __init__(self, inputs: Inputs, options: Options, types: frozenset[QType]) -> None:
+        self.importances, self.options, self.loadable_types = inputs.importances, options, types
         self._path, self.prediction_heads = inputs.model.path, prediction_heads(inputs.model)
-        if options.feedback:
-            self.importances.check_correlations()
-        self.loadable_types = (
-            image_architectures.TYPES if is_image_model(inputs.model) else frozenset(QType)
-        )
 
     def origin_for(self, tensor: TensorInfo, qtype: QType) -> ImportanceKind | None:
         measured = self.importances.is_measured(tensor)  # which refuses a misfit for any type
@@ -42,7 +37,7 @@ class Weighting:
         return ImportanceKind.ESTIMATED if searched and estimated else None
 
     def feeds_back(self, tensor: TensorInfo) -> bool:
-        """If it is given a searched type."""
+        """Return whether it is rounded with error feedback, if it gets a searched type."""
         return self.options.feedback and self.importances.has_correlations(tensor)
 
     def is_lacking(self, tensor: TensorInfo, qtype: QType, preset: str = "") -> bool:

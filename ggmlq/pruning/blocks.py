@@ -1,6 +1,5 @@
 """Find the tensors that must lose a neuron, or a key-value group of heads, together."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +8,11 @@ from numpy.typing import NDArray
 from ..errors import BadValueError, printable
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, Role
+from ..plan.recipes import Unit
 from ..runtimes.architectures import architecture_of
 
 Layer = tuple[str, int]  # its stack and its number
 Indices = NDArray[np.intp]
-
-
-class Unit(StrEnum):
-    NEURONS = "neurons"
-    HEADS = "heads"
-    WEIGHTS = "weights"
-    ROWS = "rows"
-    CHANNELS = "channels"
 
 
 class Block(NamedTuple):

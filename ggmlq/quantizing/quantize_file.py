@@ -1,83 +1,40 @@
-"""`quantize_file`: open, plan, check, run, report."""
+"""`quantize_file`: one source, one target and one destination."""
 
 from __future__ import annotations  # so that help() shows the types by their short names
 
+import os
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from glob import escape, glob
 from typing import Any
 
-import numpy as np
-
-from ..checkpoints.options import Adapters, conversion_options
-from ..errors import BadTypeError, BadValueError, option, quoted
+from ..errors import BadValueError, UnwritableError, option, printable
+from ..files.destinations import check_destinations, check_folder, try_folder
 from ..files.hub import HUB
-from ..inputs import StrPath, as_path, parse_byte_size, parse_layers, read_words
-from ..kernels.array_checks import Effort, effort_number
-from ..kernels.cpu import backend
-from ..kernels.threads import check_threads
-from ..plan.metadata_edits import Metadata, read_metadata_edits
-from ..plan.options import Options, as_pairs, as_strings
-from ..plan.planner import inputs_for, make_plan
-from ..plan.presets import find_preset
-from ..plan.recipes import recipe_as_toml, storable_type
+from ..files.output_file import FileLayout, own_descriptor
+from ..files.scratch import remove_leftovers
+from ..inputs import StrPath, as_path
+from ..job import QUANTIZING, Job
+from ..plan.options import FLAGS, Options, takes_options
+from ..plan.plan import Plan
+from ..plan.presets import find_preset, usual_name
+from ..plan.recipes import Recipe, recipe_as_toml
 from ..plan.rules import plan_as_recipe
-from ..qtype import QType
-from ..remarks import collecting, warn, watching
-from ..run.passes import Progress
+from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import Report, make_report
-from ..run.runner import Placement, Runner
-from ..source import SourceSpec
-from . import targets
-from .outputs import Outputs, may_replace
+from ..runtimes.runtime import Safetensors, runtime_of
+from . import new_job, source_at, targets
 from .targets import Target
 
-Strings = str | Iterable[str] | None
 
-
+@takes_options(FLAGS)
 def quantize_file(
     source: StrPath,
     destination: StrPath | None,
     target: Target,
     *,
-    imatrix: StrPath | None = None,
-    effort: Effort = "normal",
-    threads: int | None = None,
-    dry_run: bool = False,
     progress: Progress | None = None,
-    strict: bool = False,
-    allow_requantize: bool = False,
-    include: Strings = None,
-    exclude: Strings = None,
-    pure: bool = False,
-    leave_output_tensor: bool = False,
-    output_tensor_type: QType | str | None = None,
-    token_embedding_type: QType | str | None = None,
-    tensor_type: Mapping[str, QType | str] | Strings = None,
-    tensor_type_file: StrPath | None = None,
-    include_weights: Strings = None,
-    exclude_weights: Strings = None,
-    estimate_importance: bool = True,
-    allow_estimated_importance: bool = False,
-    feedback: bool = True,
-    prune_layers: Iterable[int] | str | None = None,
-    override_kv: Mapping[str, Any] | Strings = None,
-    keep_split: bool = False,
-    split_max_size: int | str | None = None,
-    save_recipe: StrPath | None = None,
-    lora: Adapters = None,
-    arch: str | None = None,
-    pre_tokenizer: str | None = None,
-    mapping: Mapping[str, Any] | StrPath | None = None,
-    force: bool = False,
-    no_clobber: bool | None = None,
-    metadata: Metadata = None,
-    resume: bool = False,
-    stream: bool = False,
-    ray: str | None = None,
-    placement: Placement | None = None,
+    **keywords: Any,
 ) -> Report:
     """Quantize a model, streaming it. The destination ends up complete or untouched.
 
@@ -100,138 +57,109 @@ def quantize_file(
 
     Nothing is printed: warnings are in the `Report`. Bad input raises a `GgmlqError`.
     """
-    started = time.perf_counter()
-    target_text = targets.target_text(target)
-    effort_number(effort)
-    check_threads(threads)
-    backend()
-    if progress is not None and not callable(progress):
-        raise BadTypeError("progress must be a function of the weights done and their total.")
-    type_file = _optional_path(tensor_type_file, "tensor_type_file")
-    type_items = read_words(type_file) if type_file else None
-    options = Options(
-        effort=effort,
-        threads=threads,
-        dry_run=dry_run,
-        strict=strict,
-        allow_requantize=allow_requantize,
-        include=as_strings(include, "include"),
-        exclude=as_strings(exclude, "exclude"),
-        pure=pure,
-        leave_output_tensor=leave_output_tensor,
-        output_tensor_type=_optional_type(output_tensor_type),
-        token_embedding_type=_optional_type(token_embedding_type),
-        tensor_type=as_pairs(tensor_type, option("tensor_type"), "PATTERN=TYPE")
-        + as_pairs(
-            type_items, option("tensor_type_file", str(type_file)), "items such as attn_v=q6_k"
-        ),
-        imatrix=_optional_path(imatrix, "imatrix"),
-        include_weights=as_strings(include_weights, "include_weights"),
-        exclude_weights=as_strings(exclude_weights, "exclude_weights"),
-        estimate_importance=estimate_importance,
-        allow_estimated_importance=allow_estimated_importance,
-        feedback=feedback,
-        prune_layers=[]
-        if prune_layers is None
-        else parse_layers(prune_layers, option("prune_layers")),
-        override_kv=_overrides(override_kv),
-        metadata=read_metadata_edits(metadata),
-        keep_split=keep_split,
-        split_max_size=_optional_size(split_max_size),
+    started, typed = time.perf_counter(), targets.target_text(target)
+    is_preset = find_preset(typed) is not None or typed.isdigit()
+    with collecting() as remarks:
+        options = Options.of(keywords)
+        spec = source_at(source, options)
+        path = None if destination is None else as_path(destination, "destination")
+        _check_arguments(spec.path, path, target, options)
+        with (
+            new_job(spec, options, headers_only=options.dry_run and is_preset) as job,
+            reporting_progress(progress, QUANTIZING, job.model.size),
+        ):
+            recipe = targets.as_recipe(target, job.model)
+            path = _checked_destination(job, path, target)
+            if not options.dry_run:
+                job.find_unfinished_work(path, recipe)
+            report = _write(job, job.plan(recipe, path), recipe, path)
+    return replace(
+        report,
+        target=report.target if is_preset or targets.is_named_target(typed) else typed,
+        seconds=time.perf_counter() - started,
+        warnings=(*remarks.warnings, *report.warnings),
+        notices=(*remarks.notices, *report.notices),
     )
-    conversion = conversion_options(lora, arch, pre_tokenizer, mapping)
-    spec = SourceSpec(as_path(source, "source"), conversion, stream)
-    outputs = Outputs(
-        model=_optional_path(destination, "destination"),
-        recipe=_optional_path(save_recipe, "save_recipe"),
-        dry_run=dry_run,
-        force=may_replace(force, no_clobber),
-        splits=keep_split or split_max_size is not None,
-    )
-    is_preset = find_preset(target_text) is not None or target_text.isdigit()
 
-    with collecting() as remarks, ExitStack() as stack:
-        # These come first, since opening may read weights, or download them.
-        if outputs.model is not None:
-            targets.check_order(outputs.model, target)
-        settings = [type_file, options.metadata.path, targets.recipe_path(target)]
-        outputs.check_early(outputs.model, filter(None, [spec.path, options.imatrix, *settings]))
-        if spec.path.startswith(HUB):
-            targets.check_spelling(target)
-        if type_items == []:
-            warn(f"{option('tensor_type_file', str(type_file))} is empty.")
 
-        if (resume or ray is not None) and str(outputs.model).lower().endswith(".safetensors"):
-            flag = option("resume", True) if resume else option("ray")
+def _check_arguments(source: str, path: str | None, target: Target, options: Options) -> None:
+    """Refuse what needs no model, since opening one may read weights, or download them."""
+    if path is not None:
+        targets.check_order(path, target)
+        if (options.resume or options.ray) and path.lower().endswith(Safetensors.ending):
+            flag = option("resume", True) if options.resume else option("ray")
             raise BadValueError(f"{flag} is for GGUF and legacy files, not for safetensors.")
-        runner = Runner(
-            stack, resume=resume, ray=ray, placement=placement, dry_run=dry_run, force=outputs.force
-        )
-
-        model = stack.enter_context(closing(spec.open(headers_only=dry_run and is_preset)))
-        recipe = targets.as_recipe(target, model)
-        path = outputs.model_path(targets.default_destination(spec.path, model, target), model)
-        if is_safetensors := path.lower().endswith(".safetensors"):
-            from ..exporting.export import (  # late, since it loads the checkpoint code
-                Export,
-                export_options,
-            )
-
-            options = export_options(options, recipe)
-        runner.prepare(path, spec, model, options, recipe)
-        inputs = stack.enter_context(inputs_for(spec, model, recipe, options).open(model))
-        with watching(lambda *stage: progress and progress(0, inputs.model.size)):
-            plan = make_plan(inputs, path, recipe, options)
-
-        def saved_recipe() -> str:
-            saved = plan_as_recipe(plan, [*options.include, *recipe.include])
-            return recipe_as_toml(replace(saved, prune=recipe.prune))
-
-        read = filter(None, [*inputs.paths, *settings])
-        if is_safetensors:
-            export = Export(plan, inputs, path, dry_run=dry_run)
-            with outputs.writing(export.plan.layouts, saved_recipe, read) as files:
-                outcomes = None if dry_run else export.run(files, threads, progress)
-            plan = export.plan
-        else:
-            opener = partial(runner.writing, plans=[plan], inputs=inputs)
-            with outputs.writing(plan.layouts, saved_recipe, read, opener) as files:
-                outcomes = (
-                    None if dry_run else runner.run([plan], inputs, files, threads, progress)[0]
-                )
-    report = make_report(plan, model, target_text, outcomes, remarks, time.perf_counter() - started)
-    return replace(report, format="safetensors") if is_safetensors else report
+    _check_names(path, [source, targets.recipe_path(target) or "", *options.input_paths], options)
+    if source.startswith(HUB):
+        targets.check_spelling(target)
 
 
-def _optional_path(value: StrPath | None, what: str) -> str | None:
-    return None if value is None else as_path(value, what)
+def _check_names(path: str | None, inputs: list[str], options: Options) -> None:
+    recipe = options.save_recipe
+    names = [] if recipe is None or own_descriptor(recipe) is not None else [recipe]
+    if path is not None:
+        check_folder(path)
+    if path is not None and not options.dry_run:
+        splits = options.keep_split or options.split_max_size is not None
+        first_shards = f"{escape(path.removesuffix('.gguf'))}-00001-of-?????.gguf"
+        names += glob(first_shards) if splits else [path]
+    check_destinations([FileLayout(name) for name in names], inputs, force=options.force)
 
 
-def _optional_type(value: QType | str | None) -> QType | None:
-    return None if value is None else storable_type(value)
-
-
-def _optional_size(value: int | str | None) -> int | None:
-    if value is None:
-        return None
-    size = parse_byte_size(f"{value}B" if str(value).isdecimal() else str(value))
-    if not size:
+def _checked_destination(job: Job, given: str | None, target: Target) -> str:
+    """Check the destination, or the default one, now that the source's files are known."""
+    options, path = job.options, given or _default_destination(job, target)
+    if runtime_of(job.model).weight_types and path.lower().endswith(".gguf"):
         raise BadValueError(
-            f"{option('split_max_size')} takes a size such as 500M or 2G, not {quoted(value)}."
+            f"{printable(path)} is named as a GGUF file, but this model's runtime reads only "
+            "legacy GGML files; give a name that ends in .bin."
         )
-    return size
+    if not options.dry_run:
+        remove_leftovers(path)  # before the free space is judged
+        _check_names(path, job.input_paths, options)
+        return path
+    try:
+        try_folder(path)
+    except UnwritableError as error:
+        if given:
+            raise
+        warn(str(error))  # with no name given, the question was about the model alone
+    if os.path.exists(path) and not options.force:
+        note(f"{printable(path)} exists, so a real run needs {option('force', True)}.")
+    return path
 
 
-def _overrides(value: Mapping[str, Any] | Strings) -> list[tuple[str, Any]]:
-    """In a mapping, a string needs no type before it, and NumPy's numbers count as Python's."""
-    pairs = as_pairs(value, option("override_kv"), "KEY=TYPE:VALUE")
-    if not isinstance(value, Mapping):
-        return pairs
-    plain = []
-    for key, item in pairs:
-        if isinstance(item, str) and not item.startswith(("int:", "float:", "bool:", "str:")):
-            item = f"str:{item}"
-        elif isinstance(item, (np.number, np.bool_, np.ndarray)):
-            item = item.tolist()
-        plain.append((key, item))
-    return plain
+def _default_destination(job: Job, target: Target) -> str:
+    """Return llama-quantize's name: beside the source, and named for the target."""
+    source, runtime, label = job.source.path, runtime_of(job.model), targets.target_text(target)
+    if path := targets.recipe_path(target):
+        label = os.path.splitext(os.path.basename(path))[0]
+    else:
+        label = label.upper() if runtime.weight_types else usual_name(label) or label
+    folder = source if os.path.isdir(source) else os.path.dirname(source)
+    name = f"ggml-model-{label}{runtime.ending}"
+    return name if source.startswith(HUB) else os.path.join(folder, name)
+
+
+def _write(job: Job, plan: Plan, recipe: Recipe, path: str) -> Report:
+    """Write the model, unless this is a dry run, and the plan as a recipe if that is wanted."""
+    options, beside, stream, text = job.options, [], None, b""
+    if options.save_recipe is not None:
+        text = recipe_as_toml(plan_as_recipe(plan, recipe, options.include)).encode()
+        stream = own_descriptor(options.save_recipe)  # such as /dev/stdout, which is added to
+        if stream is None:
+            beside.append(FileLayout(options.save_recipe))
+            beside[0].add_bytes(text)
+    if plan.format == Safetensors.format:
+        from ..exporting.export import export  # late, since it loads every family
+
+        report = export(job, plan, path, beside)
+    elif options.dry_run:
+        with job.writing(beside):
+            report = make_report(job.model, plan, None)
+    else:
+        [report] = job.run([plan], beside)
+    if stream is not None:
+        with open(stream, "wb", closefd=False) as file:
+            file.write(text)
+    return report

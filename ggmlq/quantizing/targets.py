@@ -4,22 +4,21 @@ import os
 from collections.abc import Mapping
 from enum import Enum
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from ..errors import BadTypeError, BadValueError, GgmlqError, printable, quoted
-from ..files.hub import HUB
-from ..inputs import StrPath, parse_json, read_text
-from ..model.model import Container, LazyModel
-from ..plan.presets import as_preset, find_preset, parse_size, refuse_mistyped_size, usual_name
-from ..plan.recipes import Recipe, read_recipe, recipe_from_mapping
+from ..inputs import read_document
+from ..model.model import LazyModel
+from ..plan.presets import as_preset, find_preset, parse_size, refuse_mistyped_size
+from ..plan.recipes import Recipe, recipe_from_mapping
 from ..qtype import QType
 
 Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
 
 
 def target_text(target: object) -> str:
-    if isinstance(target, Enum):  # by name, since each kind of enum has its own numbering
-        return target.name.removeprefix("MOSTLY_").removeprefix("ALL_")
+    if isinstance(target, Enum):
+        return Recipe(cast(QType, target)).base_text
     if isinstance(target, (Recipe, Mapping)):
         return "recipe"
     if isinstance(target, (str, os.PathLike)):
@@ -43,7 +42,7 @@ def recipe_path(target: Target) -> str | None:
 
 
 def check_spelling(target: Target) -> None:
-    """What can be told without the model."""
+    """Refuse a target that is wrong for any model."""
     text, path = target_text(target), recipe_path(target)
     if path is not None:
         os.stat(path)
@@ -53,7 +52,7 @@ def check_spelling(target: Target) -> None:
 
 
 def check_order(destination: str, target: Target) -> None:
-    """A target where the destination belongs."""
+    """Refuse a target that stands where the destination belongs."""
     if isinstance(target, (Recipe, Mapping)):
         return
     text = target_text(target)
@@ -74,8 +73,7 @@ def check_order(destination: str, target: Target) -> None:
 
 
 def as_recipe(target: Target, model: LazyModel) -> Recipe:
-    if model.refusal:
-        raise model.refusal
+    """Read a recipe's file, or translate a training config for this model."""
     if isinstance(target, Recipe):
         return target
     if isinstance(target, Mapping):
@@ -84,9 +82,7 @@ def as_recipe(target: Target, model: LazyModel) -> Recipe:
     if path is None:
         refuse_mistyped_size(target_text(target))
         return Recipe(target_text(target))
-    if not path.lower().endswith(".json"):
-        return read_recipe(path)
-    return _from_document(parse_json(read_text(path), path, unique_keys=True), path, model)
+    return _from_document(read_document(path), path, model)
 
 
 def _from_document(document: Mapping[str, Any], path: str | None, model: LazyModel) -> Recipe:
@@ -96,7 +92,7 @@ def _from_document(document: Mapping[str, Any], path: str | None, model: LazyMod
         return translate(document, path or "the training config", model)
     if path is None:
         return recipe_from_mapping(document)
-    if document.keys().isdisjoint(("version", "base", "rules")):
+    if path.lower().endswith(".json") and document.keys().isdisjoint(("version", "base", "rules")):
         raise BadValueError(
             f"{printable(path)} has neither DeepSpeed's compression_training, nor Paddle's qat, "
             "nor a recipe's version and base."
@@ -105,15 +101,3 @@ def _from_document(document: Mapping[str, Any], path: str | None, model: LazyMod
         return recipe_from_mapping(document)
     except GgmlqError as error:
         raise BadValueError(f"{printable(path)}: {error}") from None
-
-
-def default_destination(source: StrPath, model: LazyModel, target: Target) -> str:
-    """llama-quantize's: beside the source, named for the target."""
-    text, path = target_text(target), recipe_path(target)
-    if path is not None:
-        label = os.path.splitext(os.path.basename(path))[0]
-    else:
-        label = text.upper() if model.container is Container.LEGACY else usual_name(text) or text
-    folder = os.fspath(source) if os.path.isdir(source) else os.path.dirname(source)
-    folder = "" if os.fspath(source).startswith(HUB) else folder
-    return os.path.join(folder, f"ggml-model-{label}.{model.container.value}")

@@ -18,9 +18,9 @@ from ..model import naming as keys
 from ..model.metadata import Kind
 from ..model.model import Container, LazyModel
 from ..model.naming import HUB_PAGES, last_name
-from ..plan.image_loaders import is_image_model
 from ..plan.presets import find_preset
 from ..runtimes.architectures import architecture_of, predicts_tokens
+from ..runtimes.runtime import ImageLoaders, runtime_of
 from .card_file import licence_fields
 from .files import CLOSE_COSINE, CLOSE_KLD, CLOSE_ORDER, SHARD, ReleasedFile, recommended
 from .identity import Identity, has_name
@@ -52,7 +52,7 @@ def use_of(model: LazyModel, identity: Identity) -> Use:
         return Use.ADAPTER
     if model.container is Container.LEGACY:
         return Use.SPEECH if model.format == "whisper" else Use.UNKNOWN
-    if is_image_model(model):
+    if isinstance(runtime_of(model), ImageLoaders):
         return Use.IMAGES
     if not architecture_of(model).for_llama_cpp or "tokenizer.ggml.model" not in model.metadata:
         return Use.UNKNOWN

@@ -25,8 +25,7 @@ from ..plan.metadata_edits import Metadata, read_metadata_edits
 from ..plan.options import Options
 from ..qtype import is_quantized
 from ..quantizing.targets import Target, check_spelling, is_named_target, recipe_path
-from ..remarks import Watcher, collecting, watching
-from ..run.passes import Progress
+from ..remarks import Progress, Watcher, collecting, watching
 from ..run.report import JSON_VERSION, plain_data
 from ..run.runner import Placement, Runner
 from ..source import SourceSpec

@@ -20,6 +20,7 @@ from ..qtype import QType
 from ..quantizing import targets
 from ..remarks import collecting, note
 from ..runtimes.architectures import architecture_of
+from ..runtimes.runtime import runtime_of
 from .identity import as_file_name
 
 # Each from the largest down.
@@ -129,7 +130,7 @@ class Sketcher:
         size = parse_size(targets.target_text(recipe.base))
         if size is None or model.container is Container.LEGACY:
             plan = make_plan(inputs, "sketch", recipe, options)
-            self._check_importance(plan, Weighting(inputs, options))
+            self._check_importance(plan, Weighting(inputs, options, runtime_of(model).types))
             return plan.base, plan.layouts[0].size
 
         plan = make_plan(inputs, "sketch", replace(recipe, base="F16"), options)
@@ -140,7 +141,7 @@ class Sketcher:
             size,
             model,
             [decision for decision in plan.decisions if decision.selected],
-            Weighting(inputs, options),
+            Weighting(inputs, options, runtime_of(model).types),
             lambda: header + sum(decision.nbytes for decision in plan.decisions),
         )
         return plan.base, fit.check_from_headers()

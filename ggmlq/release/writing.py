@@ -65,8 +65,8 @@ class FileWriter:
             outcomes = self.runner.run(plans, inputs, files, self.options.threads, progress)
 
         labels_by_warning: dict[str, list[str]] = {}
-        for rung, plan, outcome, own in zip(rungs, plans, outcomes, remarks, strict=True):
-            report = make_report(plan, self.source, rung.label, outcome, own, 0)
+        for rung, plan, outcome in zip(rungs, plans, outcomes, strict=True):
+            report = make_report(self.source, plan, outcome)
             paths = report.destinations
             product = self.record.add(key_of(rung), self.inputs, self._own_inputs(rung), paths)
             product.facts |= {"target": rung.label, "bits_per_weight": report.bits_per_weight}

@@ -15,6 +15,7 @@ from ..kernels.codec import Measured
 from ..kernels.cpu import usable_cpus
 from ..kernels.threads import run_jobs
 from ..plan.plan import Inputs, Plan
+from ..remarks import Progress
 from .tasks import Outcome, Task, TaskEncoder
 
 
@@ -76,8 +77,6 @@ def run_tasks(
 if TYPE_CHECKING:  # which a plain run does not wait for
     from .ray_cluster import Cluster
     from .resume import Journal
-
-Progress = Callable[[int, int], object]
 
 
 def run_plans(

@@ -28,9 +28,8 @@ from ..errors import (
 )
 from ..files.input_file import source_stamps
 from ..model.model import LazyModel
-from ..plan.plan import Plan
+from ..plan.plan import Plan, Source
 from ..remarks import advance
-from ..source import SourceSpec
 from .ray_worker import Assignment
 
 _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})")
@@ -73,9 +72,7 @@ class Cluster:
     def cpus(self) -> int:
         return max(int(self.ray.cluster_resources().get("CPU", 0)), 1)
 
-    def share(
-        self, spec: SourceSpec, source: LazyModel, plans: Sequence[Plan] = ()
-    ) -> tuple[str, Any]:
+    def share(self, spec: Source, source: LazyModel, plans: Sequence[Plan] = ()) -> tuple[str, Any]:
         """The first arguments of a job's tasks. As an array, it is not copied for each."""
         bare = [replace(p, inputs=p.inputs._replace(imatrix=None), layouts=[]) for p in plans]
         stamps, spelling = source_stamps(source), option_spelling.get()
@@ -96,7 +93,7 @@ class Cluster:
             raise ClusterError(printable(value))
         return value
 
-    def check_nodes(self, spec: SourceSpec, source: LazyModel) -> None:
+    def check_nodes(self, spec: Source, source: LazyModel) -> None:
         """A node that joins later makes the same checks with its first task."""
         job = self.share(spec, source)
         nodes = [n for n in self.ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]

@@ -15,15 +15,14 @@ from ..files.input_file import Stamp, source_stamps
 from ..kernels.array_checks import Bytes, Floats
 from ..kernels.codec import Measured
 from ..model.model import LazyModel
-from ..plan.plan import Plan
-from ..source import SourceSpec
+from ..plan.plan import Plan, Source
 from .passes import run_tasks
 from .tasks import SideInput, Task, TaskEncoder
 
 
 @dataclass(frozen=True)
 class Assignment:
-    spec: SourceSpec
+    spec: Source
     stamps: list[Stamp]
     folder: str  # the driver's, that relative paths start from
     spelling: Callable[[str, str | bool], str]

@@ -1,9 +1,4 @@
-"""A tuple of tensors that can also be indexed by name.
-
-What `quantize_file` did, or would do.
-
-The report of a plan, and of its run.
-"""
+"""The report of what a plan did or would do, and reports as JSON."""
 
 import math
 from dataclasses import dataclass, fields
@@ -11,11 +6,9 @@ from functools import cached_property
 from typing import Any, Protocol, SupportsIndex, TypeVar, overload
 
 from ..errors import NoSuchTensorError, quoted, suggestion
-from ..model.model import Container, LazyModel
+from ..model.model import LazyModel
 from ..plan.plan import Decision, Plan
-from ..plan.presets import find_preset
 from ..qtype import QType
-from ..remarks import Remarks
 from .tasks import Outcome
 
 
@@ -35,7 +28,7 @@ def full_name(name: str, section: str | None) -> str:
 
 
 class ByName(tuple[Item, ...]):
-    """`tensors[0]` or `tensors["output.weight"]`. In a Bark bundle a name is `section:name`."""
+    """A tuple of tensors that takes a name as its index too; in a Bark bundle, `section:name`."""
 
     @overload
     def __getitem__(self, key: SupportsIndex | str, /) -> Item: ...
@@ -64,7 +57,7 @@ JSON_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class TensorReport:
-    """The errors and the histogram are None in a dry run; floats have no histogram."""
+    """What became of one tensor. A dry run has no errors, and floats have no histogram."""
 
     name: str
     section: str | None
@@ -88,7 +81,7 @@ class TensorReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Sizes are those of whole files. `bits_per_weight` counts all tensors, and no header."""
+    """What was written. Sizes are of whole files, but `bits_per_weight` counts no header."""
 
     source: str
     destinations: tuple[str, ...]
@@ -114,12 +107,12 @@ class Report:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as `--json` prints it."""
+        """Return the plain data that `--json` prints."""
         return {"version": JSON_VERSION, **plain_data(self)}
 
 
 def plain_data(value: Any) -> Any:
-    """What JSON can hold: types by name, and null for a number that is not finite."""
+    """Return what JSON can hold: types by name, and null for a number that is not finite."""
     if isinstance(value, QType):
         return value.name
     if isinstance(value, float) and not math.isfinite(value):
@@ -133,15 +126,8 @@ def plain_data(value: Any) -> Any:
     return value
 
 
-def make_report(
-    plan: Plan,
-    source: LazyModel,
-    target: str,
-    outcomes: list[Outcome] | None,
-    remarks: Remarks,
-    seconds: float,
-) -> Report:
-    """Without `outcomes` it is a dry run's."""
+def make_report(source: LazyModel, plan: Plan, outcomes: list[Outcome] | None) -> Report:
+    """Report on one plan, with the remarks that planning made. A dry run has no `outcomes`."""
     overall, tensors = Outcome(), []
     for decision in plan.decisions:
         outcome = None if outcomes is None else outcomes[decision.index]
@@ -150,13 +136,12 @@ def make_report(
             continue
         # The error is that of the converted tensors alone, which copied norms would dwarf.
         overall.add(outcome if decision.converts else Outcome(histogram=outcome.histogram))
-    is_legacy = source.container is Container.LEGACY
     weights = sum(decision.tensor.size for decision in plan.decisions)
     return Report(
         source=plan.inputs.source.path,
         destinations=tuple(layout.path for layout in plan.layouts),
-        format=source.format if is_legacy else "gguf",
-        target=plan.base if is_legacy or find_preset(target) else target,
+        format=plan.format,
+        target=plan.target,
         effort=plan.effort,
         dry_run=outcomes is None,
         source_nbytes=source.files.nbytes,
@@ -164,9 +149,9 @@ def make_report(
         bits_per_weight=8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1),
         relative_rmse=None if outcomes is None else overall.difference.relative_rmse,
         histogram=tuple(overall.histogram) if overall.histogram else None,
-        seconds=seconds,
-        warnings=tuple(remarks.warnings),
-        notices=tuple(remarks.notices),
+        seconds=0,
+        warnings=tuple(plan.remarks.warnings),
+        notices=tuple(plan.remarks.notices),
         tensors=ByName(tensors),
     )
 

@@ -1,7 +1,4 @@
-"""The stored state of a run that can be resumed. docs/large-models.md describes it.
-
-Keeping finished work: the files are synced first, and only then does the state claim it.
-"""
+"""Keeping finished work: the files are synced first, and only then does the state claim it."""
 
 import hashlib
 import json
@@ -9,22 +6,22 @@ import os
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from .. import __version__
+import ggmlq
+
 from ..errors import BadValueError, ExistsError, option, printable
 from ..files.input_file import file_stamp, source_stamps
 from ..files.output_file import FileLayout, OutputFile, sync_folder, writing
-from ..files.scratch import STATE, KeptFolder
+from ..files.scratch import STATE, KeptFolder, remove_kept_work, unwinding_on_termination
 from ..kernels.codec import Difference
 from ..model.model import LazyModel
-from ..plan.options import Options
+from ..plan.options import SHAPING, Options
 from ..plan.plan import Inputs, Plan
 from ..plan.presets import usual_name
 from ..plan.recipes import Recipe
-from ..quantizing.targets import target_text
 from ..remarks import note, warn
 from .passes import Finished, Tally
 from .tasks import Outcome
@@ -33,7 +30,7 @@ VERSION = 1
 
 
 class UnusableStateError(Exception):
-    """Its message is a clause that says why."""
+    """The stored state cannot be resumed. The message is a clause that says why."""
 
 
 class OtherRunError(UnusableStateError):
@@ -100,40 +97,66 @@ _CHANGES = {
     "target": "the target differs",
     "options": "the target or the options differ",
 }
-_NO_EFFECT_ON_BYTES = ("threads", "strict", "allow_requantize", "allow_estimated_importance")
 
 
 class Journal:
-    """Serves one pass after another."""
+    """The unfinished work that is kept under one name. It serves one pass after another.
 
-    def __init__(self, folder: KeptFolder, force: bool) -> None:
-        self.folder, self._force = folder, force
+    Without `resume` it keeps nothing, and only sees that earlier work is not lost unasked.
+    """
+
+    def __init__(self, destination: str, options: Options) -> None:
+        self.folder, self._options = KeptFolder(destination), options
         self.tally = Tally()
+        self._stack = ExitStack()
         self._made_from: dict[str, str] = {}
         self._inputs: Inputs | None = None
-        self._gave_up = False
         self._files: Sequence[OutputFile] = ()
-        self._saved_at, self._may_save = 0.0, False
+        self._saved_at, self._may_save, self._gave_up = 0.0, False, False
 
-    def check_arguments(
-        self, source: LazyModel, options: Options | None, recipe: Recipe | None
-    ) -> None:
-        """Refuses another run's work before planning, which may take long."""
-        self._made_from = _arguments(source, options, recipe)
-        self._earlier_state()
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self._options.resume:
+                stack.enter_context(unwinding_on_termination())
+                stack.enter_context(self.folder.held())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def check_arguments(self, source: LazyModel, recipe: Recipe | None) -> None:
+        """Refuse if the kept work is another run's, as far as can be told without planning."""
+        if self._options.resume:
+            self._made_from = _arguments(source, self._options, recipe)
+            self._earlier_state()
+        elif self.folder.has_work and not self._options.force:
+            raise ExistsError(
+                f"An earlier run left {printable(self.folder.destination)} unfinished. Pass "
+                f"{option('resume', True)} to go on with it, or {option('force', True)} to start "
+                "afresh."
+            )
 
     @contextmanager
     def writing(
         self, layouts: Sequence[FileLayout], plans: Sequence[Plan], inputs: Inputs
     ) -> Iterator[list[OutputFile]]:
-        """Like `writing`, but the plans' files go on from `tally`, and outlive a failure."""
+        """Open the files, so that the plans' own go on from `tally`, and outlive a failure."""
+        if not self._options.resume:
+            self.tally = Tally()
+            with writing(layouts, force=self._options.force) as files:
+                yield files
+            if remove_kept_work(self.folder.destination):
+                flag = option("resume", True)
+                note(f"The unfinished work of an earlier run with {flag} was removed.")
+            return
         own = [layout for plan in plans for layout in plan.layouts]
         self._check_disks(own)
         kept = {layout.path: self.folder.file(f"{n}.tmp") for n, layout in enumerate(own)}
         self._made_from |= _made_from(plans, inputs)
         self._inputs = inputs
         self.tally = self._earlier_work(plans, inputs, {kept[x.path]: x.size for x in own})
-        with writing(layouts, kept) as files:
+        with writing(layouts, kept, force=self._options.force) as files:
             self._files = [file for file in files if file.layout.path in kept]
             self._saved_at, self._may_save = time.monotonic(), True
             try:
@@ -193,7 +216,7 @@ class Journal:
         return Tally()
 
     def _earlier_state(self) -> ResumeState | None:
-        """Returns it if it agrees with all that is known of this run so far."""
+        """Return the stored state, if it agrees with all that is known of this run so far."""
         if self._gave_up or not self.folder.has_work:
             return None
         try:
@@ -204,7 +227,7 @@ class Journal:
                     raise OtherRunError(_CHANGES.get(part) or f"{option(part)} differs")
             return state
         except UnusableStateError as reason:
-            if isinstance(reason, OtherRunError) and not self._force:
+            if isinstance(reason, OtherRunError) and not self._options.force:
                 raise ExistsError(
                     f"The unfinished work on {printable(self.folder.destination)} cannot be "
                     f"resumed, since {reason}. Repeat the earlier run as it was, or pass "
@@ -228,27 +251,20 @@ def _damage(state: ResumeState, plans: int, inputs: Inputs, sizes: dict[str, int
     return None
 
 
-@contextmanager
-def journal_for(destination: str, force: bool) -> Iterator[Journal]:
-    folder = KeptFolder(destination)
-    with writing([]), folder.held():  # the first makes SIGTERM unwind
-        yield Journal(folder, force)
-
-
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
-def _arguments(source: LazyModel, options: Options | None, recipe: Recipe | None) -> dict[str, str]:
-    """Each option has a digest of its own, so that a refusal can name the one that differs."""
-    known = {"ggmlq": __version__, "source": _digest(source_stamps(source))}
-    if options is not None:
-        values = vars(options) | {"metadata": options.metadata.items}
-        known |= {k: _digest(v) for k, v in values.items() if k not in _NO_EFFECT_ON_BYTES}
-        known["imatrix"] = _digest(options.imatrix and file_stamp(options.imatrix))
+def _arguments(source: LazyModel, options: Options, recipe: Recipe | None) -> dict[str, str]:
+    """Digest each argument apart, so that a refusal can name the one that differs."""
+    shaping = dict.fromkeys(SHAPING) | options.shaping()
+    known = {"ggmlq": ggmlq.__version__, "source": _digest(source_stamps(source))}
+    known |= {name: _digest(value) for name, value in shaping.items()}
+    if options.imatrix:
+        known["imatrix"] = _digest(file_stamp(options.imatrix))
     if recipe is not None:
-        base = target_text(recipe.base)
-        known["target"] = _digest(replace(recipe, base=usual_name(base) or base.lower()))
+        base = usual_name(recipe.base_text) or recipe.base_text.lower()
+        known["target"] = _digest(replace(recipe, base=base))
     return known
 
 

@@ -4,21 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from ..errors import BadValueError, ExistsError, option, printable, quoted
+from ..errors import BadValueError, option, quoted
 from ..files.output_file import FileLayout, OutputFile, writing
-from ..files.scratch import KeptFolder, remove_kept_work
 from ..model.model import LazyModel
 from ..plan.options import Options
 from ..plan.plan import Inputs, Plan
 from ..plan.recipes import Recipe
-from ..remarks import note, warn
+from ..remarks import Progress, warn
 from ..source import SourceSpec
-from .passes import Progress, run_plans
+from .passes import run_plans
+from .resume import Journal
 from .tasks import Outcome
 
 if TYPE_CHECKING:  # a plain run does not wait for these to load
     from .ray_cluster import Cluster
-    from .resume import Journal
 
 Placement = Literal["pack", "spread"]
 
@@ -60,18 +59,9 @@ class Runner:
         """Before any long work. Unfinished files are kept beside `destination`, and by its name."""
         if self._dry_run:
             return
-        self._destination = destination
-        if self._resume:
-            from .resume import journal_for
-
-            self._journal = self._stack.enter_context(journal_for(destination, self._force))
-            self._journal.check_arguments(source, options, recipe)
-        elif KeptFolder(destination).has_work and not self._force:
-            raise ExistsError(
-                f"An earlier run left {printable(destination)} unfinished. Pass "
-                f"{option('resume', True)} to go on with it, or {option('force', True)} to start "
-                "afresh."
-            )
+        options = Options(resume=self._resume, force=self._force)
+        self._journal = self._stack.enter_context(Journal(destination, options))
+        self._journal.check_arguments(source, None)
         if self._cluster:
             self._cluster.check_nodes(spec, source)
 
@@ -82,10 +72,6 @@ class Runner:
         journal = self._journal
         with journal.writing(layouts, plans, inputs) if journal else writing(layouts) as files:
             yield files
-        if self._destination and not journal and remove_kept_work(self._destination):
-            note(
-                f"The unfinished work of an earlier run with {option('resume', True)} was removed."
-            )
 
     def run(
         self,

@@ -57,7 +57,7 @@ class FileQuantizer:
         inputs = files.enter_context(spec.open(source))
         self._plan = make_plan(inputs, live.spec.path + "/model", recipe, options)
         self._imatrix = inputs.importances.imatrix
-        self.recipe = replace(plan_as_recipe(self._plan, recipe.include), prune=recipe.prune)
+        self.recipe = plan_as_recipe(self._plan, recipe)
 
         self._layer_edits = [edit for edit in inputs.spec.edits if isinstance(edit, KeepLayers)]
         self._shrinks = [edit for edit in inputs.spec.edits if isinstance(edit, Shrink)]

@@ -109,10 +109,10 @@ def test_help(cli, monkeypatch, command):
     assert status == 0 and out.startswith(f"usage: ggmlq {command}") and widest(out) <= 80
 
 
-def test_version_and_help_do_not_load_numpy(cli):
+def test_version_and_starting_without_numpy(cli):
     assert cli("--version").out == f"ggmlq {ggmlq.__version__}\n"
-    code = "from ggmlq.cli import main\ntry: main(['-h'])\nfinally: print('numpy' in sys.modules)"
-    assert run_python(code).stdout.endswith("False\n")
+    code = "import ggmlq.cli; print('numpy' in sys.modules)"
+    assert run_python(code).stdout == "False\n"  # so that `main` can still configure it
 
 
 def test_quiet_prints_only_warnings_and_the_library_prints_nothing(cli, capsys):

@@ -1,18 +1,16 @@
 """A plan is plain data, and the source is read once for several."""
 
 import pickle
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from ggmlq import GgmlqError, Recipe, quantize_file
-from ggmlq.checkpoints.options import conversion_options
-from ggmlq.files.output_file import writing
+from ggmlq.files.input_file import InputFile
+from ggmlq.job import Job
 from ggmlq.plan.options import Options
-from ggmlq.plan.planner import inputs_for, make_plan
+from ggmlq.quantizing import new_job, source_at
 from ggmlq.run.passes import run_plans
-from ggmlq.source import SourceSpec
 from testkit import builders, checkpoints
 from testkit.support import run_python
 
@@ -21,27 +19,22 @@ import pickle
 from ggmlq.files.output_file import writing
 from ggmlq.run.passes import run_plans
 plan = pickle.load(open("plan.pickle", "rb"))
-with plan.inputs.open() as inputs, writing(plan.layouts) as files:
+with plan.inputs.open() as inputs, writing(plan.layouts, force=False) as files:
     run_plans([plan], inputs, files, threads=2)
 """
 
 
-@contextmanager
-def opened(path, recipe, options, lora=None):
-    spec = SourceSpec(str(path), conversion_options(lora, None, None, None))
-    with (
-        closing(spec.open()) as source,
-        inputs_for(spec, source, recipe, options).open(source) as inputs,
-    ):
-        yield inputs
+def opened(path, **keywords):
+    options = Options.of(keywords)
+    return new_job(source_at(path, options), options)
 
 
-def assert_runs_elsewhere(source, recipe, lora=None, **options):
-    with opened(source, recipe, Options(**options), lora) as inputs:
-        plan = make_plan(inputs, "elsewhere", recipe, Options(**options))
+def assert_runs_elsewhere(source, recipe, **options):
+    with opened(source, **options) as job:
+        plan = job.plan(recipe, "elsewhere")
     Path("plan.pickle").write_bytes(pickle.dumps(plan))
     assert run_python(RUN_PICKLED).stderr == ""
-    quantize_file(source, "here", recipe, lora=lora, **options)
+    quantize_file(source, "here", recipe, **options)
     assert Path("elsewhere").read_bytes() == Path("here").read_bytes()
 
 
@@ -64,19 +57,42 @@ def test_a_legacy_file_runs_in_another_process():
 
 
 def test_a_plan_refuses_a_source_that_is_another_model_now(model):
-    with opened(model, Recipe("q8_0"), Options()) as inputs:
-        plan = make_plan(inputs, "out.gguf", Recipe("q8_0"), Options())
+    with opened(model) as job:
+        plan = job.plan(Recipe("q8_0"), "out.gguf")
     builders.write_gguf(model, *builders.transformer(layers=4, rows=4))
     with plan.inputs.open() as inputs, pytest.raises(GgmlqError, match="no longer has"):
         run_plans([plan], inputs, [], threads=1)
 
 
 def test_several_plans_in_one_pass_have_the_bytes_of_single_runs(model, imatrix):
-    targets, options = ["q4_k_m", "iq2_xs", "7bpw", "f16"], Options(imatrix=str(imatrix))
-    with opened(model, Recipe("copy"), options) as inputs:
-        plans = [make_plan(inputs, target, Recipe(target), options) for target in targets]
-        with writing([layout for plan in plans for layout in plan.layouts]) as files:
-            run_plans(plans, inputs, files, threads=3)
+    targets = ["q4_k_m", "iq2_xs", "7bpw", "f16"]
+    with opened(model, imatrix=imatrix, threads=3) as job:
+        job.run([job.plan(Recipe(target), target) for target in targets])
     for target in targets:
         quantize_file(model, "single.gguf", target, imatrix=imatrix, force=True)
         assert Path(target).read_bytes() == Path("single.gguf").read_bytes()
+
+
+def test_a_draft_reads_no_weights_and_foretells_the_size(model, monkeypatch):
+    with opened(model) as job:
+        with monkeypatch.context() as patch:
+            patch.delattr(InputFile, "read_into")
+            preset, size = (job.draft(Recipe(target)) for target in ("q4km", "6bpw"))
+        assert (preset.target, size.target) == ("Q4_K_M", "6bpw")
+        reports = job.run([preset.finish("a"), size.finish("b")])
+    assert preset.nbytes == reports[0].nbytes
+    assert 0.98 * size.nbytes < reports[1].nbytes <= size.nbytes
+
+
+def test_a_job_opens_an_imatrix_and_scores_a_pruning_once(model, imatrix):
+    options, calls = Options.of({"imatrix": imatrix}), []
+
+    def pruner(prunes, inputs, options, *, scored):
+        calls.append((scored, inputs.importances.imatrix))
+        return []
+
+    with Job(source_at(model, options), options, pruner) as job:
+        for target in ("q8_0", "q4_0"):
+            recipe = Recipe(target, prune=[{"unit": "neurons", "keep": 0.5}])
+            job.draft(recipe), job.plan(recipe, target)
+    assert [scored for scored, _ in calls] == [False, True] and calls[0][1] is calls[1][1]

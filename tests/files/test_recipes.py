@@ -231,7 +231,8 @@ def test_a_dry_run_saves_the_recipe_alone():
     tensors = {f"blk.{n}.ffn_up.weight": weights(2, 32) for n in range(3)}
     plan(write_gguf("in.gguf", tensors), "q4_0", tensor_type="blk.2=keep", save_recipe="r.toml")
     assert sorted(os.listdir()) == ["in.gguf", "r.toml"]
-    rule = '\n[[rules]]\npattern = \'^blk\\.\\d+\\.ffn_up\\.weight$\'\nlayers = "{}"\ntype = "{}"\n'
+    pattern = r'"^blk\\.\\d+\\.ffn_up\\.weight$"'
+    rule = f"\n[[rules]]\npattern = {pattern}\n" + 'layers = "{}"\ntype = "{}"\n'
     assert Path("r.toml").read_text() == HEAD + rule.format("0-1", "q4_0") + rule.format(2, "keep")
 
 

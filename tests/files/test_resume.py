@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+import ggmlq
 from ggmlq import quantize_file, release_model
 from ggmlq.files.output_file import OutputFile
 from ggmlq.files.scratch import KeptFolder
 from ggmlq.measuring import child
 from ggmlq.run import resume
-from ggmlq.run import resume as resume_state
 from testkit import builders
 from testkit.support import contents, needs_posix, refused, run_python, warned
 
@@ -119,12 +119,12 @@ def test_a_change_is_refused_by_name_unless_forced(model, tensors, imatrix, monk
     check("source", lambda: os.utime(model, (1, 1)))
     check("source", other_weights_with_the_same_time)
     check("imatrix", lambda: os.utime(imatrix, (1, 1)))
-    check("version", lambda: monkeypatch.setattr(resume, "__version__", "99"))
+    check("version", lambda: monkeypatch.setattr(ggmlq, "__version__", "99"))
 
 
 def with_tensors(state, tensors):
     content = {"made_from": state["made_from"], "tensors": tensors}
-    return state | content | {"crc32": resume_state._checksum(content)}
+    return state | content | {"crc32": resume._checksum(content)}
 
 
 @pytest.mark.parametrize(
@@ -215,8 +215,8 @@ def test_the_state_of_release_0_1_0_opens(monkeypatch):
     builders.write_gguf("in.gguf", *builders.transformer(layers=3, width=32, rows=2))
     os.utime("in.gguf", (1, 1))
     shutil.copytree(Path(__file__).parent / "released/resume", KeptFolder("out.gguf").path)
-    monkeypatch.setattr(resume, "__version__", "0.2.0")
+    monkeypatch.setattr(ggmlq, "__version__", "0.2.0")
     with refused("version has changed"):
         run("q8_0")
-    monkeypatch.setattr(resume, "__version__", "0.1.0")
+    monkeypatch.setattr(ggmlq, "__version__", "0.1.0")
     assert_finishes(resumed=True, target="q8_0")
