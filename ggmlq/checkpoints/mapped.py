@@ -23,13 +23,18 @@ from .description import described, generation_settings
 from .family import Checkpoint, Extras, Family
 from .leftovers import under_any_prefix, unmerged_lora, without_value_head
 from .mapper import Mapper
-from .mapping import TensorMapping, checked_name
+from .mapping import TensorMapping, checked_name, mapping_of
 from .opened_source import OpenedSource
 from .parts.multimodal import is_multimodal, marked_text_only, text_config, text_names
 from .parts.rope import rope_settings
-from .parts.sentence_modules import with_sentence_modules
-from .parts.sentence_transformers import POOLING_KEY, embedding_keys, without_need_of_output
+from .parts.sentence_transformers import (
+    POOLING_KEY,
+    embedding_keys,
+    with_sentence_modules,
+    without_need_of_output,
+)
 from .tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
+from .tokenizers.vocabulary import TokenizerQuirks
 
 
 def text_model(
@@ -101,15 +106,18 @@ def mapped_model(
     source: OpenedSource,
     original: Checkpoint,
     family: Family,
-    mapping: TensorMapping,
     name: str | None = None,
+    own_mapping: TensorMapping | None = None,
 ) -> LazyModel:
     """All that needs no weights is checked first, since they may have to be downloaded."""
-    source.refuse(["arch"], f"gets its architecture from {printable(mapping.origin)}")
-    folder, adapters = original.folder, source.adapters()
-    built_in = family.table is not None  # a user's mapping sees the checkpoint as it is
+    if own_mapping:
+        source.refuse(["arch"], f"gets its architecture from {printable(own_mapping.origin)}")
+    folder, adapters, quirks = original.folder, source.adapters(), family.tokenizer
+    built_in = own_mapping is None  # a user's mapping sees the checkpoint as it is
     try:
         config = text_config(original.config) if built_in else original.config
+        family = family.for_checkpoint(Checkpoint(folder, config)) if built_in else Family()
+        mapping = own_mapping or _table_of(family)
         config = mapping.configured(family.configure(Checkpoint(folder, config)))
         mapping.check(config)
         mapping.values(config)
@@ -129,23 +137,23 @@ def mapped_model(
         source.refuse(["pre_tokenizer"], f"is a {title} model, whose file names none")
     try:
         if family.loader:
-            header = family.loader.header(Checkpoint(folder, config))
+            header = family.legacy_header(Checkpoint(folder, config))
         else:
-            tokenizer = _tokenizer(source, Checkpoint(folder, config), family, mapping, adapters)
+            tokenizer = _tokenizer(source, Checkpoint(folder, config), quirks, mapping, adapters)
     except GgmlqError as refusal:
         flaw = source.deferred(refusal)
 
     def place(stored: list[LazyTensor]) -> tuple[list[LazyTensor], CheckpointOrigin]:
-        prepared, own, renamed = stored, config, adapters
+        prepared, own, renamed, fitted = stored, config, adapters, mapping
         if built_in:
             prepared, own = text_model(source.path, stored, original.config, config, family)
             prepared = family.prepare(prepared, Checkpoint(folder, own))
-            own = mapping.configured(family.reconfigure(own, prepared))
+            fitted = _table_of(family.for_tensors(prepared, own))
             if POOLING_KEY in embedding or (gguf_refusal and folder.find("modules.json")):
                 own = without_need_of_output(own, prepared)
             renamed = [adapter_for_family(adapter, family) for adapter in adapters]
-        tensors, own = mapped_tensors(source.path, prepared, family, mapping, own, renamed)
-        return tensors, CheckpointOrigin(original.config, own, mapping, built_in, stored, prepared)
+        tensors, own = mapped_tensors(source.path, prepared, family, fitted, own, renamed)
+        return tensors, CheckpointOrigin(original.config, own, fitted, built_in, stored, prepared)
 
     stored = source.stored(original, name)[1]
     if built_in:
@@ -156,6 +164,7 @@ def mapped_model(
         cause = unmerged_lora(source.path, stored) or refusal
         return for_reading_only(source, cause, original, name)
     config = origin.config
+    family = family.for_tensors(origin.prepared, config)
     values = embedding | rope.values | mapping.values(config) | extras.values
     if family.loader:
         model = LazyModel(
@@ -177,10 +186,16 @@ def mapped_model(
     return model
 
 
+def _table_of(family: Family) -> TensorMapping:
+    mapping = mapping_of(family)
+    assert mapping is not None
+    return mapping
+
+
 def _tokenizer(
     source: OpenedSource,
     checkpoint: Checkpoint,
-    family: Family,
+    quirks: TokenizerQuirks,
     mapping: TensorMapping,
     adapters: list[Adapter],
 ) -> Tokenizer | None:
@@ -195,7 +210,7 @@ def _tokenizer(
     if override is not None:
         checked_name(override, option("pre_tokenizer"))
     generation = generation_settings(checkpoint.folder)
-    return Tokenizer(folder, checkpoint.config, generation, family.tokenizer, override)
+    return Tokenizer(folder, checkpoint.config, generation, quirks, override)
 
 
 def _gguf_metadata(

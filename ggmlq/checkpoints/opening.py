@@ -15,15 +15,12 @@ from .bare import bare_model, for_reading_only, image_weights_name, recognise_im
 from .description import with_merged_adapters
 from .family import Checkpoint, Family
 from .mapped import adapter_for_family, mapped_model
-from .mapping import mapping_of, parse_mapping, read_mapping
+from .mapping import parse_mapping, read_mapping
 from .opened_source import OpenedSource
 from .options import ConversionOptions
 from .parts.multimodal import text_config
-from .registry import by_model_type, family_of, with_model_type
+from .registry import FAMILIES, family_named, family_of
 from .weights import has_weights, index_of, is_usual_name, part_of_a_model, read_weights
-
-# Any other folder keeps its names under `arch`, even once ggmlq learns to convert it.
-_NEVER_BARE = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "whisper")
 
 
 class Converter(OpenedSource):
@@ -63,10 +60,9 @@ class Converter(OpenedSource):
             self.path = place or os.curdir
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint, name)
-        family = _family_for(checkpoint)
-        mapping = mapping_of(family) if self.options.arch is None else None
-        if mapping and (is_usual or not recognise_image_model(read_weights(folder, name).entries)):
-            model = mapped_model(self, checkpoint, family, mapping, name)
+        family = _family_for(checkpoint) if self.options.arch is None else None
+        if family and (is_usual or not recognise_image_model(read_weights(folder, name).entries)):
+            model = mapped_model(self, checkpoint, family, name)
             if is_usual or not model.bare:
                 return model
             return replace(bare_model(self, alone, name), gguf_refusal=model.refusal)
@@ -81,9 +77,8 @@ class Converter(OpenedSource):
         if self.options.mapping is not None:
             return self._by_own_mapping(checkpoint)
         family = _family_for(checkpoint)
-        keeps_names = self.options.arch is not None and config.get("model_type") not in _NEVER_BARE
-        if not keeps_names and (mapping := mapping_of(family)):
-            return mapped_model(self, checkpoint, family, mapping)
+        if family and self.options.arch is None:
+            return mapped_model(self, checkpoint, family)
         name = image_weights_name(folder, config)
         if self.options.arch is not None:
             return bare_model(self, checkpoint, None if has_weights(folder) else name)
@@ -94,7 +89,7 @@ class Converter(OpenedSource):
         if config.values:
             problem = f"model_type is {shown(config.get('model_type'))}"
         refusal = config.error(
-            f"{problem}, and ggmlq converts {', '.join(sorted(by_model_type()))}. For another "
+            f"{problem}, and ggmlq converts {', '.join(sorted(FAMILIES))}. For another "
             f"architecture pass {option('mapping', 'FILE')}, or {option('arch', 'NAME')} to keep "
             "the tensors' names for a runtime other than llama.cpp"
         )
@@ -104,7 +99,8 @@ class Converter(OpenedSource):
         self.refuse(ConversionOptions._fields, "is an adapter, and is written as one")
         adapter = read_adapter(self.path, 1, self.files)
         base = base_of(adapter)
-        family = _family_for(base)
+        text = Checkpoint(base.folder, text_config(base.config))
+        family = family_named(text.config.get("model_type")).for_checkpoint(text)
         return adapter_model(self.path, adapter_for_family(adapter, family), base, family)
 
     def _by_own_mapping(self, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
@@ -114,15 +110,9 @@ class Converter(OpenedSource):
         else:
             mapping = read_mapping(self.files.open(str(given)).path)
         refuse_misspelling(mapping.architecture, LLAMA_CPP_ARCHITECTURES)
-        without_hooks = Family(tokenizer=_family_named_in(checkpoint.config).tokenizer)
-        return mapped_model(self, checkpoint, without_hooks, mapping, name)
+        family = family_named(checkpoint.config.get("model_type"))
+        return mapped_model(self, checkpoint, family, name, mapping)
 
 
-def _family_for(checkpoint: Checkpoint) -> Family:
-    config = text_config(checkpoint.config)
-    family = _family_named_in(config)
-    return family.variant(Checkpoint(checkpoint.folder, config)) or family
-
-
-def _family_named_in(config: Settings) -> Family:
-    return with_model_type(str(config.get("model_type")))
+def _family_for(checkpoint: Checkpoint) -> Family | None:
+    return FAMILIES.get(str(text_config(checkpoint.config).get("model_type")))

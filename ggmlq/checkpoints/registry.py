@@ -1,61 +1,86 @@
-"""Finding a model's family."""
+"""The family of each model type that ggmlq converts."""
 
-from functools import cache, lru_cache
-from importlib import import_module
+from ..model.model import LazyModel
+from ..runtimes.architectures import architecture_of
+from .families import (
+    bert,
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    llama,
+    ministral,
+    mixtral,
+    opt,
+    phi,
+    qwen,
+    qwen3_5,
+    qwen_moe,
+    smollm3,
+    t5,
+    whisper,
+)  # fmt: skip
+from .family import Family
 
-from ..files.legacy import Dialect
-from ..model.model import Container, LazyModel
-from ..runtimes.tags import bare_tags
-from .family import MODEL_TYPE_KEY, Family
+# The keys are the values of model_type in config.json.
+FAMILIES: dict[str, Family] = {
+    "bert": bert.Bert(),
+    "deepseek_v2": deepseek.DeepSeekV2(),
+    "deepseek_v3": deepseek.DeepSeekV3(),
+    "gemma2": gemma.Gemma2(),
+    "gemma3_text": gemma.Gemma3(),
+    "gemma4_text": gemma4.Gemma4(),
+    "gemma4_unified_text": gemma4.Gemma4(),
+    "glm4_moe": glm.Glm4Moe(),
+    "gpt2": gpt2.Gpt2(),
+    "gpt_neox": gpt_neox.GptNeoX(),
+    "gpt_oss": gpt_oss.GptOss(),
+    "granite": granite.Granite(),
+    "granitemoehybrid": granite.Granite4(),
+    "llama": llama.Llama(),
+    "ministral": llama.Mistral(),
+    "ministral3": ministral.Ministral3(),
+    "mistral": llama.Mistral(),
+    "mixtral": mixtral.Mixtral(),
+    "opt": opt.Opt(),
+    "phi3": phi.Phi3(),
+    "qwen2": qwen.Qwen2(),
+    "qwen2_moe": qwen_moe.Qwen2Moe(),
+    "qwen3": qwen.Qwen3(),
+    "qwen3_5_moe_text": qwen_moe.Qwen35Moe(),
+    "qwen3_5_text": qwen3_5.Qwen35(),
+    "qwen3_moe": qwen_moe.Qwen3Moe(),
+    "roberta": bert.Roberta(),
+    "smollm3": smollm3.SmolLM3(),
+    "t5": t5.T5(),
+    "whisper": whisper.Whisper(),
+    "xlm-roberta": bert.Roberta(),
+}
+# These have architectures of their own, but only `Family.for_checkpoint` leads to them.
+_WITHOUT_MODEL_TYPE = (gemma.EmbeddingGemma(), t5.T5Encoder())
 
-_BARE = Family(tag=bare_tags, for_llama_cpp=False)
-_UNKNOWN = Family()
 
-
-_MODULES = """
-    .families.bert .families.deepseek .families.gemma .families.gemma4 .families.glm
-    .families.gpt2 .families.gpt_neox .families.gpt_oss .families.granite .families.llama
-    .families.ministral .families.mixtral .families.opt .families.phi .families.qwen
-    .families.qwen3_5 .families.qwen_moe .families.smollm3 .families.t5 .families.whisper
-"""
-
-
-@cache
-def all_families() -> list[Family]:
-    modules = (import_module(name, __package__) for name in _MODULES.split())
-    return [family for module in modules for family in module.FAMILIES]
-
-
-@cache
-def by_model_type() -> dict[str, Family]:
-    return {name: family for family in all_families() for name in family.model_types}
-
-
-def with_model_type(name: str) -> Family:
-    """One that converts nothing, if the name is unknown."""
-    found = [f for f in all_families() if name in f.model_types]
-    return found[-1] if found else by_model_type().get(name, _UNKNOWN)
-
-
-@lru_cache(maxsize=64)
-def with_architecture(name: str) -> list[Family]:
-    return [f for f in all_families() if f.architecture == name and not f.loader]
-
-
-@cache
-def _by_dialect() -> dict[Dialect, Family]:
-    return {f.loader.dialect: f for f in all_families() if f.loader}
+def family_named(model_type: object) -> Family:
+    """Returns the family of a model type, or one that converts nothing."""
+    return FAMILIES.get(str(model_type), Family())
 
 
 def family_of(model: LazyModel) -> Family:
-    if model.container is Container.LEGACY:
-        return next((f for d, f in _by_dialect().items() if d.name == model.format), _UNKNOWN)
-    candidates = with_architecture(model.architecture)
-    if model.bare:
-        suited = (f for f in candidates if not f.for_llama_cpp)
-        return next((f for f in suited if f.recognises and f.recognises(model)), _BARE)
-    for family in candidates:
-        stated = model.setting(MODEL_TYPE_KEY) in family.model_types
-        if stated or (family.recognises and family.recognises(model)):
-            return family
-    return next((family for family in candidates if not family.recognises), _UNKNOWN)
+    """Returns the family that a converted file came from, or one that converts nothing.
+
+    Of several with its architecture, it is the one whose signs it has, or else the first.
+    """
+    loader = architecture_of(model).loader
+    name = model.format if loader else model.architecture
+    candidates = [
+        family
+        for family in (*FAMILIES.values(), *_WITHOUT_MODEL_TYPE)
+        if family.architecture == name and family.loader is loader
+    ]
+    if model.bare or not candidates:
+        return Family()
+    return next(filter(None, (family.for_file(model) for family in candidates)), candidates[0])

@@ -74,13 +74,3 @@ def classifier_tags(tensor: TensorInfo) -> Tags:
 def gpt_oss_tags(tensor: TensorInfo) -> Tags:
     """Marks MXFP4 experts as native, since they were trained in that type."""
     return ggml_tags(tensor)._replace(native=tensor.qtype is QType.MXFP4 and len(tensor.shape) == 3)
-
-
-def legacy_tags(selection: str, tensor: TensorInfo) -> Tags:
-    """`selection` matches the whole name of each matrix that the loader takes quantized."""
-    tags = position_of(tensor.name)
-    if len(tensor.shape) != 2 or tensor.qtype in INTEGERS:
-        return tags._replace(kept="not a matrix", locked=tensor.qtype in INTEGERS)
-    if not re.fullmatch(selection, tensor.name, re.S):
-        return tags._replace(kept="the loader needs floats")
-    return tags

@@ -130,9 +130,9 @@ def test_what_llama_cpp_would_apply_wrongly(shapes, settings, words, llama, peft
 
 def test_a_familys_own_steps_go_to_the_right_factor(llama, peft, convert, refused, monkeypatch):
     from ggmlq.checkpoints.mapping import mapping_of
-    from ggmlq.checkpoints.registry import by_model_type
+    from ggmlq.checkpoints.registry import FAMILIES
 
-    rules = mapping_of(by_model_type()["llama"]).rules
+    rules = mapping_of(FAMILIES["llama"]).rules
     [rule] = [rule for rule in rules if rule.targets == ("blk.{n}.attn_q.weight",)]
     adapter(peft, QUERY, base_model_name_or_path=str(llama))
     monkeypatch.setitem(vars(rule), "steps", [regrouped(2, 4), regrouped(4, 2, columns=True)])

@@ -7,7 +7,7 @@ import random
 import pytest
 
 import ggmlq
-from ggmlq.checkpoints.families.llama import LLAMA
+from ggmlq.checkpoints.families.llama import Llama
 from testkit.checkpoints import adapter, checkpoint, shard, write_json
 from testkit.support import float_tensors
 
@@ -45,7 +45,7 @@ def complete_set(root):
     patterns = {"rank_pattern": {"lm_head": 4}, "alpha_pattern": {"lm_head": 2}}
     tokens = {"trainable_token_indices": {"embed_tokens": [3]}, "init_lora_weights": True}
     adapter(root / "adapter", shapes, use_rslora=True, **patterns, **tokens)
-    write_json(root / "mapping.json", {"version": 1, "architecture": "llama", **LLAMA.table})
+    write_json(root / "mapping.json", {"version": 1, "architecture": "llama", **Llama().table})
     write_json(root / "target.json", deepspeed((8, ["mlp"]), layer_reduction=REDUCTION))
 
 

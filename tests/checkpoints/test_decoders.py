@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import ggmlq
-from ggmlq.checkpoints.parts.tables import picked_runs, regrouped
+from ggmlq.checkpoints.parts.tables import regrouped
 from ggmlq.kernels.pieces import Piece
 from ggmlq.model.views import zeros
 from ggmlq.plan.estimate import Estimator
+from ggmlq.runtimes.layer_rules import picked_runs
 from ggmlq.settings import Settings
 from ggmlq.source import SourceSpec
 from testkit.builders import write_gguf

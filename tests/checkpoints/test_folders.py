@@ -248,7 +248,7 @@ def test_an_unsupported_architecture_can_be_read_or_taken_bare(folder, convert, 
 
 
 def test_options_are_refused_where_they_do_not_apply(llama, convert, out, refused, tmp_path):
-    refused("arch= does not apply", llama, arch="llama")
+    refused("llama.cpp would not load this file.*folder without it", llama, arch="llama")
     save_file(random_tensors({"w": (2, 32)}), tmp_path / "w.safetensors")
     refused("pre_tokenizer= does not apply", tmp_path / "w.safetensors", pre_tokenizer="gpt-2")
     convert(llama)

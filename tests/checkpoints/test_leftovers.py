@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from ggmlq.checkpoints.families.whisper import filters_and_vocabulary
+from ggmlq.checkpoints.families.whisper import Whisper
 from ggmlq.checkpoints.family import Checkpoint
 from ggmlq.cli import main
 from ggmlq.files.folder import Folder
@@ -175,5 +175,5 @@ def test_whisper_with_ids_that_whisper_cpp_does_not_expect(tmp_path, size, no_ti
     config = Settings({"num_mel_bins": 80, "vocab_size": size}, "config.json")
     outcome = nullcontext() if runs else pytest.raises(ggmlq.GgmlqError, match="added tokens")
     with closing(InputFiles()) as files, outcome:
-        header = filters_and_vocabulary(Checkpoint(Folder(str(tmp_path), files), config))
+        header = Whisper().legacy_header(Checkpoint(Folder(str(tmp_path), files), config))
         assert header.endswith(b"a")

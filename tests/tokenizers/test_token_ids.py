@@ -103,11 +103,13 @@ def test_gemma_from_tokenizer_json_alone(keeps_merges, folder, monkeypatch):
     from tokenizers import normalizers, pre_tokenizers
 
     from ggmlq.checkpoints.family import Family
-    from ggmlq.checkpoints.registry import by_model_type
+    from ggmlq.checkpoints.registry import FAMILIES
     from ggmlq.checkpoints.tokenizers.vocabulary import TokenizerQuirks
 
-    family = Family(tokenizer=TokenizerQuirks(keeps_merges=keeps_merges))
-    monkeypatch.setitem(by_model_type(), "test", family)
+    class Tested(Family):
+        tokenizer = TokenizerQuirks(keeps_merges=keeps_merges)
+
+    monkeypatch.setitem(FAMILIES, "test", Tested())
     steps = normalizers.Replace(" ", "▁"), pre_tokenizers.Split(" ", "merged_with_previous")
     document = _sentencepiece_bpe(*steps, ["<unk>", "<bos>", "<eos>", "<|channel>"])
     write_json(folder / "tokenizer.json", document)

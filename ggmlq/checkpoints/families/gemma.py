@@ -1,18 +1,22 @@
 """Gemma 2, Gemma 3 and EmbeddingGemma."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from ...errors import BadValueError, printable
 from ...model import views
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
-from ...model.tensor import LazyTensor
-from ...qtype import is_quantized
-from ...runtimes.layer_rules import sliding_window
+from ...runtimes.layer_rules import (
+    QUERY_SCALE_KEY,
+    WINDOW_PATTERN_KEY,
+    gemma_divisor,
+    warn_if_all_sliding,
+    with_period,
+)
 from ...runtimes.tags import OUTPUT
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
@@ -21,25 +25,137 @@ from ..parts.layer_kinds import (
     SLIDING,
     full_attention_period,
     layer_count,
-    object_if_all_sliding,
-    with_period,
 )
-from ..parts.rope import rope_of_layers, rope_settings
-from ..parts.tables import FEED_FORWARD, PLUS_ONE, PRE_NORM, module, varied
+from ..parts.rope import (
+    rope_of_layers,
+    rope_settings,
+)
+from ..parts.tables import PLUS_ONE, module, stated_scale, varied
 from .llama import llama_table
 
 _NORMS = ("output_norm", "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
-_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-# llama.cpp takes no scale for attention. Where its own is not the model's, the queries make up the
-# difference, and this key says by how much.
-_QUERY_SCALE = "ggmlq.query_scale"
+_WINDOW = "attention.sliding_window"
 _BIDIRECTIONAL = "use_bidirectional_attention"
-_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
-_SCALED_PART = {"gemma2": "attn_q.weight", "gemma3": "attn_q_norm.weight"}
+
+
+@dataclass(frozen=True)
+class _Gemma(Family):
+    """llama.cpp takes no scale for Gemma's attention, so the queries make up any difference."""
+
+    stated_query_scale: float | None = None  # A converted file has this in place of a config.
+
+    def for_file(self, model: LazyModel) -> Family | None:
+        return replace(self, stated_query_scale=stated_scale(model, QUERY_SCALE_KEY))
+
+    def _query_scale(self, config: Settings) -> float:
+        if self.stated_query_scale is not None:
+            return self.stated_query_scale
+        sizes = map(config.count, ("hidden_size", "num_attention_heads", "head_dim"))
+        divisor = gemma_divisor(self.architecture, layer_count(config), *sizes)
+        return float(np.float32(math.sqrt(divisor / config.positive("query_pre_attn_scalar"))))
+
+    def _scale_metadata(self, config: Settings) -> dict[str, Value]:
+        scale = self._query_scale(config)
+        return {} if scale == 1 else {QUERY_SCALE_KEY: Value.of(Kind.F32, scale)}
+
+    def _table(self, *, head_norms: bool, **defaults: Any) -> Table:
+        table = gemma_table(
+            head_norms=head_norms, sliding_window=4096, query_pre_attn_scalar=256, **defaults
+        )
+        scaling = Step(
+            lambda tensor, config: views.scaled(tensor, self._query_scale(config)),
+            lambda tensor, config: views.scaled(tensor, 1 / self._query_scale(config)),
+        )
+        changes: dict[str, Table] = {norm: {"steps": [PLUS_ONE]} for norm in _NORMS}
+        if head_norms:
+            changes["attn_q_norm"] = {"steps": [PLUS_ONE, scaling]}
+            changes["attn_k_norm"] = {"steps": [PLUS_ONE]}
+        else:
+            changes["attn_q"] = {"steps": [scaling]}
+        return varied(table, changes=changes)
+
+
+class Gemma2(_Gemma):
+    architecture = "gemma2"
+
+    @property
+    def table(self) -> Table:
+        return self._table(
+            head_norms=False,
+            vocab_size=256000,
+            max_position_embeddings=8192,
+            attn_logit_softcapping=50,
+            final_logit_softcapping=30,
+        )
+
+    def extras(self, config: Settings) -> Extras:
+        values = rope_settings(config, "linear").values | _period_metadata(config, 2, 2)
+        if _WINDOW in values:
+            raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
+        for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+            if config.values.get(key, 0) is None:
+                raise config.error(f"{config.name(key)} is null, but llama.cpp always caps Gemma 2")
+            values[key] = Value.of(Kind.F32, config.positive(key))
+        return Extras(self._scale_metadata(config) | values, [])
+
+    def check(self, model: LazyModel) -> None:
+        if any(tensor.name == OUTPUT for tensor in model.tensors):
+            raise BadValueError(
+                f"{printable(model.path)} would have an output matrix that is not its embedding, "
+                "but llama.cpp always ties Gemma 2's. Train with tie_word_embeddings, and an "
+                "adapter with ensure_weight_tying."
+            )
+
+
+class Gemma3(_Gemma):
+    architecture = "gemma3"
+
+    @property
+    def table(self) -> Table:
+        return self._table(
+            head_norms=True,
+            vocab_size=262208,
+            max_position_embeddings=131072,
+            rope_theta=1_000_000,
+            rope_local_base_freq=10_000,
+            sliding_window_pattern=6,
+        )
+
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
+        return EmbeddingGemma() if checkpoint.config.get(_BIDIRECTIONAL) is True else self
+
+    def extras(self, config: Settings) -> Extras:
+        if config.get("attn_logit_softcapping") is not None:
+            raise config.wrong("attn_logit_softcapping", "null for llama.cpp")
+        full = rope_of_layers(config, FULL, config.positive("rope_theta"))
+        if config.get("rope_scaling"):
+            full = full.changed(rope_scaling=config.get("rope_scaling"))
+        sliding = rope_of_layers(config, SLIDING, config.positive("rope_local_base_freq"))
+        values = rope_settings(full, "linear").values
+        values["rope.freq_base_swa"] = rope_settings(sliding, "default").values["rope.freq_base"]
+        values |= _period_metadata(config, config.count("sliding_window_pattern"), 6)
+        if config.get("final_logit_softcapping"):
+            values |= final_cap(config)
+        return Extras(self._scale_metadata(config) | values, [])
+
+
+class EmbeddingGemma(Gemma3):
+    architecture = "gemma-embedding"
+
+    @property
+    def table(self) -> Table:
+        table = super().table
+        return table | {"requires": table["requires"] | {_BIDIRECTIONAL: [True]}}
+
+    def extras(self, config: Settings) -> Extras:
+        extras = super().extras(config)
+        if _WINDOW in extras.values:
+            raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
+        return extras
 
 
 def gemma_table(*, head_norms: bool, **defaults: Any) -> Table:
-    """Llama's, with a norm after each block as well as before it."""
+    """Returns Llama's table, with a norm after each block as well as before it."""
     usual: Table = {
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "head_dim": 256,
         "num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True,
@@ -63,185 +179,15 @@ def gemma_table(*, head_norms: bool, **defaults: Any) -> Table:
 
 
 def final_cap(config: Settings) -> dict[str, Value]:
-    """Zero is none."""
+    """Returns the metadata that caps the logits, where zero means no cap."""
     cap = config.number("final_logit_softcapping", 0)
     return {"final_logit_softcapping": Value.of(Kind.F32, cap)}
 
 
-def _runtime_divisor(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int:
-    """llama.cpp divides by the root of this, and knows the 27B model by its number of layers."""
-    return width // heads if layers == _LAYERS_OF_27B.get(architecture) else head_size
-
-
-def _scale_ignores_heads(model: LazyModel) -> bool:
-    return model.layer_count != _LAYERS_OF_27B.get(model.architecture)
-
-
-def _with_query_scale(architecture: str, config: Settings, stored: list[LazyTensor]) -> Settings:
-    sizes = map(config.count, ("hidden_size", "num_attention_heads", "head_dim"))
-    divisor = _runtime_divisor(architecture, layer_count(config), *sizes)
-    return config.changed(query_scale=math.sqrt(divisor / config.positive("query_pre_attn_scalar")))
-
-
-def _scaled(power: int, tensor: LazyTensor, config: Settings) -> LazyTensor:
-    scale = config.positive("query_scale")
-    return views.scaled(tensor, scale if power > 0 else 1 / scale)
-
-
-_SCALE_QUERIES = Step(partial(_scaled, 1), partial(_scaled, -1))
-
-
-def _without_idle_scale(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    metadata = dict(model.metadata)
-    if model.setting(_QUERY_SCALE) == 1:
-        del metadata[_QUERY_SCALE]
-    return replace(model, metadata=metadata)
-
-
-def _keep_attention_scale(model: LazyModel, layers: Sequence[int]) -> LazyModel:
-    keys = ("embedding_length", "attention.head_count", "attention.key_length")
-    sizes = [max(model.count_setting(key), 1) for key in keys]
-    before, after = (
-        _runtime_divisor(model.architecture, count, *sizes)
-        for count in (model.layer_count, len(layers))
-    )
-    if before == after or 0 in (before, after):
-        return model
-    factor = math.sqrt(after / before)
-
-    def scaled(tensor: LazyTensor) -> LazyTensor:
-        if tensor.tags.part != _SCALED_PART[model.architecture]:
-            return tensor
-        stored = tensor.qtype if is_quantized(tensor.qtype) else tensor.decoded_from
-        return replace(views.scaled(tensor, factor), decoded_from=stored)
-
-    so_far = model.setting(_QUERY_SCALE)
-    total = Value.of(Kind.F32, factor * so_far if isinstance(so_far, float) else factor)
-    metadata = model.metadata | {_QUERY_SCALE: total}
-    return replace(model, tensors=list(map(scaled, model.tensors)), metadata=metadata)
-
-
-def _table(*, head_norms: bool, **defaults: Any) -> Table:
-    table = gemma_table(
-        head_norms=head_norms,
-        sliding_window=4096,
-        query_pre_attn_scalar=256,
-        query_scale=1,
-        **defaults,
-    )
-    changes: dict[str, Table] = {norm: {"steps": [PLUS_ONE]} for norm in _NORMS}
-    if head_norms:
-        changes["attn_q_norm"] = {"steps": [PLUS_ONE, _SCALE_QUERIES]}
-        changes["attn_k_norm"] = {"steps": [PLUS_ONE]}
-    else:
-        changes["attn_q"] = {"steps": [_SCALE_QUERIES]}
-    return varied(table, changes=changes, metadata={_QUERY_SCALE: {"float": "query_scale"}})
-
-
-def _period(config: Settings, stated: int, assumed: int) -> dict[str, Value]:
+def _period_metadata(config: Settings, stated: int, assumed: int) -> dict[str, Value]:
+    """Returns the metadata for the period of full attention, unless llama.cpp assumes it."""
     period = full_attention_period(config, SLIDING, stated)
-    object_if_all_sliding(with_period(period, layer_count(config)))
+    warn_if_all_sliding(with_period(period, layer_count(config)))
     if period == 1:
         return {_WINDOW: Value.of(Kind.U32, 0)}
-    return {} if period == assumed else {_PATTERN: Value.of(Kind.U32, period)}
-
-
-def _gemma2_extras(config: Settings) -> Extras:
-    values = rope_settings(config, "linear").values | _period(config, 2, 2)
-    if _WINDOW in values:
-        raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
-    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-        if config.values.get(key, 0) is None:
-            raise config.error(f"{config.name(key)} is null, but llama.cpp always caps Gemma 2")
-        values[key] = Value.of(Kind.F32, config.positive(key))
-    return Extras(values, [])
-
-
-def _gemma3_extras(config: Settings) -> Extras:
-    if config.get("attn_logit_softcapping") is not None:
-        raise config.wrong("attn_logit_softcapping", "null for llama.cpp")
-    full = rope_of_layers(config, FULL, config.positive("rope_theta"))
-    if config.get("rope_scaling"):
-        full = full.changed(rope_scaling=config.get("rope_scaling"))
-    sliding = rope_of_layers(config, SLIDING, config.positive("rope_local_base_freq"))
-    values = rope_settings(full, "linear").values
-    values["rope.freq_base_swa"] = rope_settings(sliding, "default").values["rope.freq_base"]
-    values |= _period(config, config.count("sliding_window_pattern"), 6)
-    if config.get("final_logit_softcapping"):
-        values |= final_cap(config)
-    return Extras(values, [])
-
-
-def _embedder_extras(config: Settings) -> Extras:
-    extras = _gemma3_extras(config)
-    if _WINDOW in extras.values:
-        raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
-    return extras
-
-
-def _embedder_if_bidirectional(checkpoint: Checkpoint) -> Family | None:
-    return EMBEDDING_GEMMA if checkpoint.config.get(_BIDIRECTIONAL) is True else None
-
-
-def _refuse_own_output(model: LazyModel) -> None:
-    if any(tensor.name == OUTPUT for tensor in model.tensors):
-        raise BadValueError(
-            f"{printable(model.path)} would have an output matrix that is not its embedding, but "
-            "llama.cpp always ties Gemma 2's. Train with tie_word_embeddings, and an adapter with "
-            "ensure_weight_tying."
-        )
-
-
-GEMMA2 = Family(
-    architecture="gemma2",
-    model_types=("gemma2",),
-    extras=_gemma2_extras,
-    reconfigure=partial(_with_query_scale, "gemma2"),
-    table=_table(
-        head_norms=False,
-        vocab_size=256000,
-        max_position_embeddings=8192,
-        attn_logit_softcapping=50,
-        final_logit_softcapping=30,
-    ),
-    finish=_without_idle_scale,
-    check=_refuse_own_output,
-    norm_before=PRE_NORM,
-    matrices_before=FEED_FORWARD,
-    can_lose_heads=_scale_ignores_heads,
-    layer_patterns=(sliding_window(2)._replace(adjustable=True),),
-    before_layer_edit=_keep_attention_scale,
-)
-_GEMMA3_TABLE = _table(
-    head_norms=True,
-    vocab_size=262208,
-    max_position_embeddings=131072,
-    rope_theta=1_000_000,
-    rope_local_base_freq=10_000,
-    sliding_window_pattern=6,
-)
-GEMMA3 = Family(
-    architecture="gemma3",
-    model_types=("gemma3_text",),
-    variant=_embedder_if_bidirectional,
-    extras=_gemma3_extras,
-    reconfigure=partial(_with_query_scale, "gemma3"),
-    table=_GEMMA3_TABLE,
-    finish=_without_idle_scale,
-    norm_before=PRE_NORM,
-    matrices_before=FEED_FORWARD,
-    can_lose_heads=_scale_ignores_heads,
-    layer_patterns=(sliding_window(6)._replace(adjustable=True, switch=_WINDOW),),
-    before_layer_edit=_keep_attention_scale,
-)
-EMBEDDING_GEMMA: Family = replace(
-    GEMMA3,
-    architecture="gemma-embedding",
-    extras=_embedder_extras,
-    reconfigure=partial(_with_query_scale, "gemma-embedding"),
-    table=_GEMMA3_TABLE | {"requires": _GEMMA3_TABLE["requires"] | {_BIDIRECTIONAL: [True]}},
-    predicts_tokens=False,
-    layer_patterns=(sliding_window(6),),
-    before_layer_edit=None,
-)
-FAMILIES = [GEMMA2, EMBEDDING_GEMMA, GEMMA3]
+    return {} if period == assumed else {WINDOW_PATTERN_KEY: Value.of(Kind.U32, period)}

@@ -1,49 +1,142 @@
 """Gemma 4. Its layers differ in head size, may reuse keys, and may have inputs and experts too."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...model import views
 from ...model.metadata import Kind, Value
-from ...model.model import LazyModel
-from ...model.tensor import LazyTensor
-from ...model.views import constant
-from ...runtimes.layer_rules import layer_refusal
+from ...runtimes.layer_rules import (
+    SHARED_KEYS_KEY,
+    WINDOW_PATTERN_KEY,
+)
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table
-from ..parts.experts import check_expert_counts
-from ..parts.layer_kinds import FULL, SLIDING, full_attention, layer_count, object_if_all_sliding
-from ..parts.rope import MAX_HEAD_SIZE, rope_of_layers, rope_settings
-from ..parts.tables import FEED_FORWARD, PRE_NORM, module, picked_runs, same_input, varied
+from ..parts.experts import (
+    check_expert_counts,
+)
+from ..parts.layer_kinds import (
+    FULL,
+    SLIDING,
+    full_attention,
+    layer_count,
+)
+from ..parts.rope import (
+    MAX_HEAD_SIZE,
+    rope_of_layers,
+    rope_settings,
+)
+from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .gemma import final_cap, gemma_table
 
 _LAYER, _WIDTH = "model.layers.{n}", "hidden_size"
 _INPUT_WIDTH, _SHARED = "hidden_size_per_layer_input", "num_kv_shared_layers"
-_PATTERN, _ROPE_DIVISORS = "attention.sliding_window_pattern", "rope_freqs.weight"
-_SHARED_KEY, _INPUT_KEY = "attention.shared_kv_layers", "embedding_length_per_layer_input"
+_GLOBAL_HEADS = "num_global_key_value_heads"
 _NEVER_TURNS = 1e30
 _DEFAULTS: dict[str, Any] = {
     "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072,
-    "sliding_window": 512, "global_head_dim": 512, "global_key_value_heads": "num_key_value_heads",
+    "sliding_window": 512, "global_head_dim": 512, _GLOBAL_HEADS: "num_key_value_heads",
     _INPUT_WIDTH: 256, _SHARED: 0,
 }  # fmt: skip
 _UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024, _INPUT_WIDTH: 0}
 _USUAL_ROPE = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
 
+@dataclass(frozen=True)
+class Gemma4(Family):
+    has_layer_inputs: bool = True
+
+    architecture = "gemma4"
+    tokenizer = TokenizerQuirks(keeps_merges=True)
+
+    @property
+    def table(self) -> Table:
+        replaced = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+        sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+        return varied(
+            gemma_table(head_norms=False, **_DEFAULTS),
+            changes=dict.fromkeys(replaced),
+            rules=[
+                *_attention_rules(full=False),
+                *_attention_rules(full=True),
+                *_feed_forward_rules(double_wide=False),
+                *_feed_forward_rules(double_wide=True),
+                *_expert_rules(),
+                *(_layer_input_rules() if self.has_layer_inputs else []),
+                _plain("layer_scalar", "layer_output_scale.weight", 1) | {"optional": True},
+            ],
+            metadata={
+                **dict.fromkeys(sizes, "global_head_dim"),
+                **{f"{key}_swa": "head_dim" for key in sizes},
+            },
+        )
+
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
+        width = self.configure(checkpoint).count(_INPUT_WIDTH, least=0)
+        return replace(self, has_layer_inputs=width > 0)
+
+    def configure(self, checkpoint: Checkpoint) -> Settings:
+        given = checkpoint.config
+        usual = _UNIFIED if given.get("model_type") == "gemma4_unified_text" else {}
+        absent = {key: value for key, value in usual.items() if given.get(key) is None}
+        config = Settings({**given.values, **absent}, given.origin, _DEFAULTS, given.path)
+        full = full_attention(config, SLIDING, 6)
+        full[-1] = True  # transformers insists on this.
+        sizes = _sizes_of_full_layers(config, full)
+        return config.changed(
+            layer_types=[FULL if flag else SLIDING for flag in full],
+            global_head_dim=sizes.get("head_dim"),
+            num_global_key_value_heads=sizes.get("num_key_value_heads"),
+        )
+
+    def extras(self, config: Settings) -> Extras:
+        full, shared = full_attention(config, SLIDING, 6), config.count(_SHARED, least=0)
+        if all(full):
+            raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
+        if not _reuse_fits(full, shared):
+            raise config.error(
+                f"{config.name(_SHARED)} is {shared}, but llama.cpp needs two layers with keys "
+                f"of their own, and that those before the shared ones end with {SLIDING} and {FULL}"
+            )
+        values, tensors = _rope(config)
+        values |= final_cap(config)
+        values[WINDOW_PATTERN_KEY] = Value.array(Kind.BOOL, [not flag for flag in full])
+        counts = {
+            SHARED_KEYS_KEY: shared,
+            "embedding_length_per_layer_input": config.count(_INPUT_WIDTH, least=0),
+        }
+        if config.flag("enable_moe_block"):
+            check_expert_counts(config, "num_experts", "top_k_experts")
+            counts["expert_count"] = config.count("num_experts")
+            counts["expert_used_count"] = config.count("top_k_experts")
+            counts["expert_feed_forward_length"] = config.count("moe_intermediate_size")
+        values |= {key: Value.of(Kind.U32, count) for key, count in counts.items()}
+        layers = [_layer(config, number) for number in range(len(full))]
+        if config.flag("use_double_wide_mlp"):
+            inner = config.count("intermediate_size")
+            widths = [2 * inner if layer.double_wide else inner for layer in layers]
+            values["feed_forward_length"] = Value.array(Kind.I32, widths)
+        heads = [config.count(_key_heads(flag)) for flag in full]
+        if len(set(heads)) > 1:
+            values["attention.head_count_kv"] = Value.array(Kind.I32, heads)
+        else:
+            values["attention.head_count_kv"] = Value.of(Kind.U32, heads[0])
+        return Extras(values, tensors)
+
+
 class _Layer(NamedTuple):
     full: bool
     reuses_keys: bool
-    has_values: bool  # otherwise the keys serve
+    has_values: bool  # Otherwise the keys serve as values.
     double_wide: bool
 
 
 def _layer(config: Settings, number: int) -> _Layer:
-    full = config.get("full_layers")[number]
+    full = config.get("layer_types")[number] == FULL
     reuses = number >= layer_count(config) - config.count(_SHARED, least=0)
     has_values = not (full and config.flag("attention_k_eq_v"))
     return _Layer(full, reuses, has_values, reuses and config.flag("use_double_wide_mlp"))
@@ -57,17 +150,21 @@ def _where(**facts: bool) -> Callable[[Settings, int], bool]:
     return holds
 
 
+def _key_heads(full: bool) -> str:
+    return _GLOBAL_HEADS if full else "num_key_value_heads"
+
+
 def _attention_rules(*, full: bool) -> list[Table]:
     block, size = f"{_LAYER}.self_attn", "global_head_dim" if full else "head_dim"
     queries = f"num_attention_heads * {size}"
-    keys = f"{'global' if full else 'num'}_key_value_heads * {size}"
+    keys = f"{_key_heads(full)} * {size}"
     here = _where(full=full)
     rules = [
         module(f"{block}.q_proj", "blk.{n}.attn_q", queries, _WIDTH, in_layers=here),
         module(f"{block}.q_norm", "blk.{n}.attn_q_norm", size, in_layers=here),
         module(f"{block}.o_proj", "blk.{n}.attn_output", _WIDTH, queries, in_layers=here),
     ]
-    for reuses in (False, True):  # the first checkpoints have unused keys in those layers too
+    for reuses in (False, True):  # The first checkpoints have unused keys in those layers too.
         where = partial(_where, full=full, reuses_keys=reuses)
         rule = partial(module, optional=reuses, in_layers=where())
         rules += [
@@ -111,7 +208,7 @@ def _expert_rules() -> list[Table]:
 
 def _layer_input_rules() -> list[Table]:
     all_layers = f"num_hidden_layers * {_INPUT_WIDTH}"
-    rules = [
+    return [
         module("model.embed_tokens_per_layer", "per_layer_token_embd", "vocab_size", all_layers),
         module("model.per_layer_model_projection", "per_layer_model_proj", all_layers, _WIDTH),
         module("model.per_layer_projection_norm", "per_layer_proj_norm", _INPUT_WIDTH),
@@ -119,53 +216,12 @@ def _layer_input_rules() -> list[Table]:
         module(f"{_LAYER}.per_layer_projection", "blk.{n}.proj", _WIDTH, _INPUT_WIDTH),
         module(f"{_LAYER}.post_per_layer_input_norm", "blk.{n}.post_norm", _WIDTH),
     ]
-    return [rule | {"when": "has_layer_inputs"} for rule in rules]
-
-
-def _table() -> Table:
-    replaced = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-    sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-    return varied(
-        gemma_table(head_norms=False, **_DEFAULTS),
-        changes=dict.fromkeys(replaced),
-        rules=[
-            *_attention_rules(full=False),
-            *_attention_rules(full=True),
-            *_feed_forward_rules(double_wide=False),
-            *_feed_forward_rules(double_wide=True),
-            *_expert_rules(),
-            *_layer_input_rules(),
-            _plain("layer_scalar", "layer_output_scale.weight", 1) | {"optional": True},
-        ],
-        metadata={
-            **dict.fromkeys(sizes, "global_head_dim"),
-            **{f"{key}_swa": "head_dim" for key in sizes},
-        },
-    )
-
-
-def _configure(checkpoint: Checkpoint) -> Settings:
-    given = checkpoint.config
-    unified = given.get("model_type") == "gemma4_unified_text"
-    absent = {key: usual for key, usual in _UNIFIED.items() if unified and given.get(key) is None}
-    config = Settings({**given.values, **absent}, given.origin, _DEFAULTS, given.path)
-    full = full_attention(config, SLIDING, 6)
-    full[-1] = True  # as transformers insists
-    sizes = _sizes_of_full_layers(config, full)
-    return config.changed(
-        full_layers=full,
-        global_head_dim=sizes.get("head_dim"),
-        global_key_value_heads=sizes.get("num_key_value_heads"),
-        has_layer_inputs=config.count(_INPUT_WIDTH, least=0) > 0,
-    )
 
 
 def _sizes_of_full_layers(config: Settings, full: list[bool]) -> dict[str, Any]:
-    """Newer configs list them for each layer."""
+    """Returns the heads of full attention, which newer configs list for each layer."""
     if "per_layer_config" not in config.values:
-        heads = (
-            config.get("num_global_key_value_heads") if config.flag("attention_k_eq_v") else None
-        )
+        heads = config.values.get(_GLOBAL_HEADS) if config.flag("attention_k_eq_v") else None
         return {"head_dim": config.get("global_head_dim"), "num_key_value_heads": heads}
     listed = config.section("per_layer_config")
     by_layer = {key.lstrip("0") or "0": listed.typed(key, dict) for key in listed.values}
@@ -177,7 +233,7 @@ def _sizes_of_full_layers(config: Settings, full: list[bool]) -> dict[str, Any]:
 
 
 def _rope(config: Settings) -> Extras:
-    """Full attention turns only the fastest pairs, so the others get a huge divisor."""
+    """Returns the rotary settings. Pairs that full attention does not turn get a huge divisor."""
     if config.get("rope_parameters") is None:
         config = config.changed(rope_parameters=_USUAL_ROPE)
     full = config.section("rope_parameters").section(FULL)
@@ -195,91 +251,10 @@ def _rope(config: Settings) -> Extras:
         "rope.freq_base": Value.of(Kind.F32, full.positive("rope_theta", 1_000_000)),
         "rope.freq_base_swa": sliding["rope.freq_base"],
     }
-    return Extras(values, [constant(_ROPE_DIVISORS, divisors)])
+    return Extras(values, [views.constant("rope_freqs.weight", divisors)])
 
 
 def _reuse_fits(full: Sequence[bool], shared: int) -> bool:
-    """Of the layers with keys, llama.cpp shares the last as full and the one before as sliding."""
+    """Says whether the last own keys are full and those before sliding, where they are shared."""
     own = len(full) - shared
     return own >= 2 and all(full[own - 1 if kind else own - 2] == kind for kind in full[own:])
-
-
-def _extras(config: Settings) -> Extras:
-    full, shared = config.get("full_layers"), config.count(_SHARED, least=0)
-    if all(full):
-        raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
-    if not _reuse_fits(full, shared):
-        raise config.error(
-            f"{config.name(_SHARED)} is {shared}, but llama.cpp needs two layers with keys of "
-            f"their own, and that those before the shared ones end with {SLIDING} and {FULL}"
-        )
-    values, tensors = _rope(config)
-    values |= final_cap(config)
-    values[_PATTERN] = Value.array(Kind.BOOL, [not flag for flag in full])
-    counts = {_SHARED_KEY: shared, _INPUT_KEY: config.count(_INPUT_WIDTH, least=0)}
-    if config.flag("enable_moe_block"):
-        check_expert_counts(config, "num_experts", "top_k_experts")
-        counts["expert_count"] = config.count("num_experts")
-        counts["expert_used_count"] = config.count("top_k_experts")
-        counts["expert_feed_forward_length"] = config.count("moe_intermediate_size")
-    values |= {key: Value.of(Kind.U32, count) for key, count in counts.items()}
-    layers = [_layer(config, number) for number in range(len(full))]
-    if config.flag("use_double_wide_mlp"):
-        inner = config.count("intermediate_size")
-        widths = [2 * inner if layer.double_wide else inner for layer in layers]
-        values["feed_forward_length"] = Value.array(Kind.I32, widths)
-    heads = [config.count(f"{'global' if flag else 'num'}_key_value_heads") for flag in full]
-    if len(set(heads)) > 1:
-        values["attention.head_count_kv"] = Value.array(Kind.I32, heads)
-    else:
-        values["attention.head_count_kv"] = Value.of(Kind.U32, heads[0])
-    return Extras(values, tensors)
-
-
-def _before_layer_edit(model: LazyModel, layers: Sequence[int]) -> LazyModel:
-    count, prefix = model.layer_count, model.architecture
-    if list(layers) == list(range(count)):
-        return model
-    sliding = model.setting(f"{prefix}.{_PATTERN}")
-    if not isinstance(sliding, list) or len(sliding) != count:
-        raise layer_refusal(model, f"{prefix}.{_PATTERN} has no flag for each layer")
-    first_shared = count - model.count_setting(_SHARED_KEY)
-    own = [layer for layer in layers if layer < first_shared]
-    shared = [layer for layer in layers if layer >= first_shared]
-    sources = [first_shared - 2, first_shared - 1]
-    if shared and (list(layers) != own + shared or own[-2:] != sources):
-        raise layer_refusal(
-            model,
-            f"those from {first_shared} on use the keys of layers {sources[0]} and {sources[1]}, "
-            "so they must come last, straight after those two",
-        )
-    if len(own) < 2 or not any(sliding[layer] for layer in layers):
-        raise layer_refusal(model, "llama.cpp needs at least two, one with a sliding window")
-
-    def follows(tensor: LazyTensor) -> LazyTensor:
-        if tensor.name == "per_layer_token_embd.weight":
-            return picked_runs(tensor, count, layers, columns=True)
-        if tensor.name == "per_layer_model_proj.weight":
-            return picked_runs(tensor, count, layers)
-        return tensor
-
-    full = [not sliding[layer] for layer in layers]
-    object_if_all_sliding(full)
-    tensors = [follows(t) for t in model.tensors if any(full) or t.name != _ROPE_DIVISORS]
-    metadata = model.metadata | {f"{prefix}.{_SHARED_KEY}": Value.of(Kind.U32, len(shared))}
-    return replace(model, tensors=tensors, metadata=metadata)
-
-
-FAMILIES = [
-    Family(
-        architecture="gemma4",
-        model_types=("gemma4_text", "gemma4_unified_text"),
-        configure=_configure,
-        extras=_extras,
-        tokenizer=TokenizerQuirks(keeps_merges=True),
-        table=_table(),
-        norm_before=PRE_NORM | same_input("pre_ffw_norm_2", "ffn_gate_up_exps"),
-        matrices_before=FEED_FORWARD,
-        before_layer_edit=_before_layer_edit,
-    )
-]

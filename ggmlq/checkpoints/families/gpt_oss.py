@@ -11,11 +11,9 @@ from ...kernels.pieces import Piece
 from ...model import views
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
-from ...model.tensor import LazyTensor, Tags, TensorInfo, Tensors
+from ...model.tensor import LazyTensor, Tensors
 from ...qtype import QType
 from ...remarks import note
-from ...runtimes.layer_rules import sliding_window
-from ...runtimes.tags import ggml_tags
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table
 from ..parts.experts import (
@@ -24,11 +22,14 @@ from ..parts.experts import (
     POST_ATTENTION_NORM,
     check_expert_counts,
     misshapen,
-    norms_before,
     routed_rules,
     with_feed_forward,
 )
-from ..parts.rope import rope_section, rope_settings, with_rope_section
+from ..parts.rope import (
+    rope_section,
+    rope_settings,
+    with_rope_section,
+)
 from ..parts.tables import varied, with_own_output
 from .llama import llama_table
 
@@ -36,90 +37,108 @@ _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scale
 _USUAL_ROPE = {
     "rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False
 }  # fmt: skip
-_MXFP4_MOE = 38  # general.file_type
+_MXFP4_MOE = 38  # This is its general.file_type.
 _BLOCK = np.dtype([("exponent", "u1"), ("front", "<u8"), ("back", "<u8")])
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 _NIBBLE = np.uint64(4)
 _NO_NUMBER = 255
-_BLOCKS_AT_ONCE = 4096  # larger temporaries go back to the system each time, which is slow
+_BLOCKS_AT_ONCE = 4096  # Larger temporaries go back to the system each time, which is slow.
 
 
-def _table() -> Table:
-    count, width, inner = "num_local_experts", "hidden_size", "intermediate_size"
-    table = llama_table(
-        reorder=False,
-        qkv_bias=True,
-        output_bias=True,
-        requires={"attention_bias": [True], "swiglu_limit": [7], "swiglu_alpha": [1.702]},
-        head_dim=64,
-        rms_norm_eps=1e-5,
-        rope_theta=150000,
-        sliding_window=128,
-        num_experts_per_tok=4,
-    )
-    router, *stacks = routed_rules(count, inner, "router")
-    biases = [
-        {
-            "from": f"{MLP}.experts.{x}_proj.bias",
-            "to": f"blk.{{n}}.ffn_{x}_exps.bias",
-            "shape": [count, outputs],
-            "float32": True,
+class GptOss(Family):
+    architecture = "gpt-oss"
+    experts_alternate = True
+
+    @property
+    def table(self) -> Table:
+        count, width, inner = "num_local_experts", "hidden_size", "intermediate_size"
+        table = llama_table(
+            reorder=False,
+            qkv_bias=True,
+            output_bias=True,
+            requires={"attention_bias": [True], "swiglu_limit": [7], "swiglu_alpha": [1.702]},
+            head_dim=64,
+            rms_norm_eps=1e-5,
+            rope_theta=150000,
+            sliding_window=128,
+            num_experts_per_tok=4,
+        )
+        router, *stacks = routed_rules(count, inner, "router")
+        biases = [
+            {
+                "from": f"{MLP}.experts.{x}_proj.bias",
+                "to": f"blk.{{n}}.ffn_{x}_exps.bias",
+                "shape": [count, outputs],
+                "float32": True,
+            }
+            for x, outputs in (("gate", inner), ("up", inner), ("down", width))
+        ]
+        sinks = {
+            "from": f"{LAYER}.self_attn.sinks",
+            "to": "blk.{n}.attn_sinks.weight",
+            "shape": ["num_attention_heads"],
         }
-        for x, outputs in (("gate", inner), ("up", inner), ("down", width))
-    ]
-    sinks = {
-        "from": f"{LAYER}.self_attn.sinks",
-        "to": "blk.{n}.attn_sinks.weight",
-        "shape": ["num_attention_heads"],
-    }
-    metadata = {
-        "attention.sliding_window": "sliding_window",
-        "expert_count": count,
-        "expert_used_count": "num_experts_per_tok",
-        "expert_feed_forward_length": inner,
-    }
-    table = varied(table, changes=POST_ATTENTION_NORM)
-    rules = [router | {"bias": True}, *stacks, *biases, sinks]
-    return with_feed_forward(table, rules, metadata) | {"rope": False}
+        metadata = {
+            "attention.sliding_window": "sliding_window",
+            "expert_count": count,
+            "expert_used_count": "num_experts_per_tok",
+            "expert_feed_forward_length": inner,
+        }
+        table = varied(table, changes=POST_ATTENTION_NORM)
+        rules = [router | {"bias": True}, *stacks, *biases, sinks]
+        return with_feed_forward(table, rules, metadata) | {"rope": False}
 
+    def extras(self, config: Settings) -> Extras:
+        check_expert_counts(config, "num_local_experts")
+        for layer, kind in enumerate(config.typed("layer_types", list, [])):
+            if kind != ("sliding_attention", "full_attention")[layer % 2]:
+                raise config.wrong("layer_types", "sliding_attention and full_attention in turn")
+        rope = rope_section(config).values or _USUAL_ROPE
+        plain = with_rope_section(config, {**rope, "truncate": None})
+        values = rope_settings(plain, "linear", "yarn").values
+        if rope.get("truncate") is False:  # The published models have this, so it must pass.
+            values["rope.scaling.yarn_truncate"] = Value.of(Kind.BOOL, False)
+            note(
+                "YaRN's truncate is false, which llama.cpp may ignore; that shifts results "
+                "slightly."
+            )
+        return Extras(values, [])
 
-def _extras(config: Settings) -> Extras:
-    check_expert_counts(config, "num_local_experts")
-    for layer, kind in enumerate(config.typed("layer_types", list, [])):
-        if kind != ("sliding_attention", "full_attention")[layer % 2]:
-            raise config.wrong("layer_types", "sliding_attention and full_attention in turn")
-    rope = rope_section(config).values or _USUAL_ROPE
-    plain = with_rope_section(config, {**rope, "truncate": None})
-    values = rope_settings(plain, "linear", "yarn").values
-    if rope.get("truncate") is False:  # as in the published models, so it cannot be refused
-        values["rope.scaling.yarn_truncate"] = Value.of(Kind.BOOL, False)
-        note("YaRN's truncate is false, which llama.cpp may ignore; that shifts results slightly.")
-    return Extras(values, [])
+    def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+        """Stacks the experts, whose gate and up alternate, and which as floats are transposed."""
+        where, by_name = printable(checkpoint.folder.path), {t.name: t for t in stored}
+        tensors = []
+        for tensor in stored:
+            found = _EXPERTS.fullmatch(tensor.name)
+            if found is None:
+                tensors.append(tensor)
+                continue
+            owner, projection, kind = found.groups()
+            stem = f"{owner}.{projection}_proj"
+            if kind == "_scales" and f"{stem}_blocks" in by_name:
+                continue
+            if kind in ("_blocks", "_scales"):
+                blocks, scales = (
+                    _halves(x, projection, where) for x in _mxfp4(stem, by_name, where)
+                )
+                stacks = {x: _repacked(blocks[x], scales[x], where) for x in blocks}
+            elif len(tensor.shape) != (2 if kind else 3) or not tensor.size:
+                raise misshapen(where, tensor, "and is no stack of experts")
+            else:
+                stacks = _halves(
+                    tensor if kind else views.each_transposed(tensor), projection, where
+                )
+            role = "bias" if kind == "_bias" else "weight"
+            tensors += [
+                replace(stack, name=f"{owner}.{x}_proj.{role}") for x, stack in stacks.items()
+            ]
+        return tensors
 
-
-def _prepare(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
-    """As `stacked_experts`. Here gate and up alternate, and float matrices are transposed."""
-    where, by_name = printable(checkpoint.folder.path), {t.name: t for t in stored}
-    tensors = []
-    for tensor in stored:
-        found = _EXPERTS.fullmatch(tensor.name)
-        if found is None:
-            tensors.append(tensor)
-            continue
-        owner, projection, kind = found.groups()
-        stem = f"{owner}.{projection}_proj"
-        if kind == "_scales" and f"{stem}_blocks" in by_name:
-            continue
-        if kind in ("_blocks", "_scales"):
-            blocks, scales = (_halves(x, projection, where) for x in _mxfp4(stem, by_name, where))
-            stacks = {x: _repacked(blocks[x], scales[x], where) for x in blocks}
-        elif len(tensor.shape) != (2 if kind else 3) or not tensor.size:
-            raise misshapen(where, tensor, "and is no stack of experts")
-        else:
-            stacks = _halves(tensor if kind else views.each_transposed(tensor), projection, where)
-        role = "bias" if kind == "_bias" else "weight"
-        tensors += [replace(stack, name=f"{owner}.{x}_proj.{role}") for x, stack in stacks.items()]
-    return tensors
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        if any(tensor.qtype is QType.MXFP4 for tensor in model.tensors):
+            file_type = {"general.file_type": Value.of(Kind.U32, _MXFP4_MOE)}
+            model = replace(model, metadata=model.metadata | file_type)
+        return with_own_output(model)
 
 
 def _halves(stack: LazyTensor, projection: str, where: str) -> Tensors:
@@ -136,7 +155,7 @@ def _mxfp4(stem: str, stored: Tensors, where: str) -> tuple[LazyTensor, LazyTens
             raise BadValueError(
                 f"{where}: tensor {quoted(name)} is missing. Is the checkpoint complete?"
             )
-        if stored[name].qtype is not QType.I16:  # which unsigned bytes are widened to
+        if stored[name].qtype is not QType.I16:  # Unsigned bytes were widened to this.
             raise misshapen(where, stored[name], "and does not hold MXFP4's bytes")
     blocks, scales = stored[f"{stem}_blocks"], stored[f"{stem}_scales"]
     if len(scales.shape) != 3 or not scales.size or blocks.shape != (*scales.shape, 16):
@@ -145,7 +164,7 @@ def _mxfp4(stem: str, stored: Tensors, where: str) -> tuple[LazyTensor, LazyTens
 
 
 def _repacked(blocks: LazyTensor, scales: LazyTensor, where: str) -> LazyTensor:
-    """The same codes and exponents in GGML's order.
+    """Returns the same codes and exponents in GGML's order.
 
     A checkpoint's byte j holds codes 2j and 2j + 1 of its block, and GGML's j and j + 16.
     """
@@ -160,37 +179,10 @@ def _repacked(blocks: LazyTensor, scales: LazyTensor, where: str) -> LazyTensor:
         for start in range(0, len(out), _BLOCKS_AT_ONCE):
             part = out[start : start + _BLOCKS_AT_ONCE]
             pairs = blocks.read(Piece(16 * (first + start), 16 * len(part))).view("<u8")
-            codes = ((pairs | pairs << _NIBBLE) & _LOW_NIBBLES).reshape(-1, 4)  # one in each byte
+            codes = ((pairs | pairs << _NIBBLE) & _LOW_NIBBLES).reshape(-1, 4)  # Each byte has one.
             part["front"] = codes[:, 0] | codes[:, 2] << _NIBBLE
             part["back"] = codes[:, 1] | codes[:, 3] << _NIBBLE
         return out.view(np.uint8)
 
     shape = (*scales.shape[:2], 32 * scales.shape[2])
     return replace(blocks, shape=shape, qtype=QType.MXFP4, read=read)
-
-
-def _finish(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    if any(tensor.qtype is QType.MXFP4 for tensor in model.tensors):
-        file_type = {"general.file_type": Value.of(Kind.U32, _MXFP4_MOE)}
-        model = replace(model, metadata=model.metadata | file_type)
-    return with_own_output(model, checkpoint)
-
-
-def _tags(tensor: TensorInfo) -> Tags:
-    return ggml_tags(tensor)._replace(native=tensor.qtype is QType.MXFP4 and len(tensor.shape) == 3)
-
-
-GPT_OSS = Family(
-    architecture="gpt-oss",
-    tag=_tags,
-    model_types=("gpt_oss",),
-    extras=_extras,
-    prepare=_prepare,
-    experts_alternate=True,
-    table=_table(),
-    finish=_finish,
-    # No estimate for ffn_down: its input has biases and an offset, which the estimate lacks.
-    norm_before=norms_before("post_attention_norm"),
-    layer_patterns=(sliding_window(2),),
-)
-FAMILIES = [GPT_OSS]

@@ -1,24 +1,49 @@
 """Llama and Mistral, and the table that their many relatives vary."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from ...errors import option
-from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
-from ...remarks import note
 from ...settings import Settings
 from ..family import Checkpoint, Family, Table
-from ..parts.layer_kinds import SLIDING
-from ..parts.tables import FEED_FORWARD, PRE_NORM, module
+from ..parts.layer_kinds import with_context_in_window
+from ..parts.tables import module
 
 # Multimodal checkpoints leave out whatever equals transformers' defaults.
 _USUAL_SIZES = {
     "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }  # fmt: skip
-_WINDOWED_UNLESS_NULL = ("mistral", "ministral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
+_MISTRAL_SIZES = {
+    "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072
+}  # fmt: skip
+
+
+class Llama(Family):
+    architecture = "llama"
+
+    @property
+    def table(self) -> Table:
+        return llama_table(
+            qkv_bias="attention_bias",
+            output_bias="attention_bias",
+            mlp_bias="mlp_bias",
+            max_position_embeddings=2048,
+        )
+
+    def configure(self, checkpoint: Checkpoint) -> Settings:
+        return _with_usual_sizes(checkpoint.config, _USUAL_SIZES)
+
+
+class Mistral(Llama):
+    @property
+    def table(self) -> Table:
+        return llama_table()
+
+    def configure(self, checkpoint: Checkpoint) -> Settings:
+        return _with_usual_sizes(checkpoint.config, _USUAL_SIZES | _MISTRAL_SIZES)
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        return with_context_in_window(model, checkpoint.config)
 
 
 def llama_table(
@@ -31,7 +56,10 @@ def llama_table(
     requires: Table | None = None,
     **defaults: Any,
 ) -> Table:
-    """Without `reorder`, llama.cpp must rotate the architecture's rows as transformers does."""
+    """Returns the table of a decoder like Llama. A bias is a flag, or the config's key for one.
+
+    Without `reorder`, llama.cpp must rotate the architecture's rows as transformers does.
+    """
     layer, width, inner = "model.layers.{n}", "hidden_size", "intermediate_size"
     heads, kv_heads = "num_attention_heads", "num_key_value_heads"
     queries, keys = f"{heads} * head_dim", f"{kv_heads} * head_dim"
@@ -78,65 +106,7 @@ def llama_table(
     }  # fmt: skip
 
 
-def _sliding_window(config: Settings) -> int:
-    """Gives the window that transformers applies in some layer, or 0."""
-    model_type = config.get("model_type")
-    if model_type in _WINDOWED_UNLESS_NULL and "sliding_window" not in config.values:
-        config = config.changed(sliding_window=4096)
-    slides = model_type in ("mistral", "ministral") or config.get("use_sliding_window", True)
-    if config.get("layer_types") is not None:
-        slides = slides and SLIDING in config.strings("layer_types")
-    elif slides and model_type in ("qwen2", "qwen3"):
-        slides = config.number("max_window_layers", 28) < config.count("num_hidden_layers")
-    return config.count("sliding_window") if slides and config.get("sliding_window") else 0
-
-
-def with_context_in_window(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    """llama.cpp has no sliding window for these architectures, so it is right only within one."""
-    window, context = _sliding_window(checkpoint.config), model.count_setting("context_length")
-    if not 0 < window < context:
-        return model
-    key = f"{model.architecture}.context_length"
-    note(
-        f"The context ends at the sliding window of {window} tokens, which llama.cpp lacks. For "
-        f"more, with results unlike the model's, set {key} with {option('override_kv')}."
-    )
-    return replace(model, metadata=model.metadata | {key: Value.of(Kind.U32, window)})
-
-
-def _with_usual_sizes(checkpoint: Checkpoint, **own: int) -> Settings:
-    config = checkpoint.config
-    is_section = bool(config.path)
-    usual = _USUAL_SIZES | own if is_section else {}
+def _with_usual_sizes(config: Settings, usual: dict[str, int]) -> Settings:
+    if not config.path:  # This is no section of a multimodal checkpoint's config.
+        return config
     return config.changed(**{key: size for key, size in usual.items() if config.get(key) is None})
-
-
-LLAMA = Family(
-    architecture="llama",
-    model_types=("llama",),
-    configure=_with_usual_sizes,
-    table=llama_table(
-        qkv_bias="attention_bias",
-        output_bias="attention_bias",
-        mlp_bias="mlp_bias",
-        max_position_embeddings=2048,
-    ),
-    norm_before=PRE_NORM,
-    matrices_before=FEED_FORWARD,
-    can_lose_heads=lambda model: True,
-    is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
-)
-
-MISTRAL = replace(
-    LLAMA,
-    model_types=("mistral", "ministral"),
-    configure=partial(
-        _with_usual_sizes,
-        intermediate_size=14336,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-    ),
-    table=llama_table(),
-    finish=with_context_in_window,
-)
-FAMILIES = [LLAMA, MISTRAL]

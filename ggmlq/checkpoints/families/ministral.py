@@ -1,11 +1,12 @@
 """Ministral 3: Llama's layers, with queries that grow with their position."""
 
 from ...model.metadata import Kind, Value
+from ...model.model import LazyModel
 from ...settings import Settings
-from ..family import Extras, Family
+from ..family import Checkpoint, Extras, Family, Table
+from ..parts.layer_kinds import with_context_in_window
 from ..parts.rope import rope_kind, rope_section, rope_settings
-from ..parts.tables import FEED_FORWARD, PRE_NORM
-from .llama import llama_table, with_context_in_window
+from .llama import llama_table
 
 _USUAL_ROPE = {
     "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16384,
@@ -14,46 +15,44 @@ _USUAL_ROPE = {
 _BETAS = {"beta_fast": 32, "beta_slow": 1}
 
 
-def _extras(config: Settings) -> Extras:
-    if not rope_section(config).values:
-        config = config.changed(rope_parameters=_USUAL_ROPE)
-    rope = rope_section(config)
-    followed = dict.fromkeys([*_BETAS, "mscale", "mscale_all_dim"])
-    values, tensors = rope_settings(config.changed(rope_scaling={**rope.values, **followed}))
-    numbers = {}
-    if rope_kind(config) == "yarn":
-        numbers = {f"rope.scaling.yarn_{key}": rope.positive(key, _BETAS[key]) for key in _BETAS}
-        if rope.get("mscale") and rope.get("mscale_all_dim"):  # neither counts alone
-            numbers["rope.scaling.yarn_log_multiplier"] = rope.positive("mscale_all_dim")
-            if rope.number("mscale") != 1:
-                raise rope.wrong("mscale", "1 for llama.cpp")
-    if growth := rope.number("llama_4_scaling_beta", 0):
-        numbers["attention.temperature_scale"] = growth
-        length = rope.count("original_max_position_embeddings")
-        values["rope.scaling.original_context_length"] = Value.of(Kind.U32, length)
-    return Extras(values | {key: Value.of(Kind.F32, x) for key, x in numbers.items()}, tensors)
+class Ministral3(Family):
+    architecture = "mistral3"
 
+    @property
+    def table(self) -> Table:
+        table = llama_table(
+            vocab_size=131072,
+            hidden_size=4096,
+            num_attention_heads=32,
+            intermediate_size=14336,
+            num_hidden_layers=34,
+            num_key_value_heads=8,
+            head_dim=128,
+            max_position_embeddings=262144,
+            rms_norm_eps=1e-5,
+        )
+        return table | {"rope": False}
 
-_TABLE = llama_table(
-    vocab_size=131072,
-    hidden_size=4096,
-    num_attention_heads=32,
-    intermediate_size=14336,
-    num_hidden_layers=34,
-    num_key_value_heads=8,
-    head_dim=128,
-    max_position_embeddings=262144,
-    rms_norm_eps=1e-5,
-)
-FAMILIES = [
-    Family(
-        architecture="mistral3",
-        model_types=("ministral3",),
-        extras=_extras,
-        table=_TABLE | {"rope": False},
-        finish=with_context_in_window,
-        norm_before=PRE_NORM,
-        matrices_before=FEED_FORWARD,
-        can_lose_heads=lambda model: True,
-    )
-]
+    def extras(self, config: Settings) -> Extras:
+        if not rope_section(config).values:
+            config = config.changed(rope_parameters=_USUAL_ROPE)
+        rope = rope_section(config)
+        followed = dict.fromkeys([*_BETAS, "mscale", "mscale_all_dim"])
+        values, tensors = rope_settings(config.changed(rope_scaling={**rope.values, **followed}))
+        numbers = {}
+        if rope_kind(config) == "yarn":
+            numbers = {
+                f"rope.scaling.yarn_{key}": rope.positive(key, _BETAS[key]) for key in _BETAS
+            }
+            if rope.get("mscale") and rope.get("mscale_all_dim"):  # neither counts alone
+                numbers["rope.scaling.yarn_log_multiplier"] = rope.positive("mscale_all_dim")
+                if rope.number("mscale") != 1:
+                    raise rope.wrong("mscale", "1 for llama.cpp")
+        if growth := rope.number("llama_4_scaling_beta", 0):
+            numbers["attention.temperature_scale"] = growth
+            length = rope.count("original_max_position_embeddings")
+            values["rope.scaling.original_context_length"] = Value.of(Kind.U32, length)
+        return Extras(values | {key: Value.of(Kind.F32, x) for key, x in numbers.items()}, tensors)
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        return with_context_in_window(model, checkpoint.config)

@@ -1,10 +1,8 @@
-"""Qwen3's rerankers: a language model that answers yes or no, or one with a classifier's head.
-
-Qwen2 and Qwen3.
-"""
+"""Qwen2 and Qwen3, and the Qwen3 models that rerank or classify texts."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ...errors import BadValueError, printable, quoted
 from ...files.folder import Folder
@@ -13,37 +11,38 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...remarks import note
-from ...runtimes.tags import EMBEDDINGS, OUTPUT
-from ..family import Checkpoint, Family
+from ...runtimes.tags import EMBEDDINGS, OUTPUT, SCORES
+from ...settings import Settings
+from ..family import Checkpoint, Family, Table
 from ..parts.classifiers import (
-    LABEL_METADATA,
-    POSITIVE_FIRST,
-    SCORES,
     as_classifier,
     card_parts,
     is_classifier,
-    tags_with_float_scores,
-    with_labels,
+    is_positive_second,
+    with_label_count,
     with_rank_pooling,
+    with_scores,
     without_label_place,
+)
+from ..parts.layer_kinds import (
+    with_context_in_window,
 )
 from ..parts.sentence_transformers import (
     SETTINGS_FILE,
     module_settings,
     modules_of,
     stated_prompts,
-    without_need_of_output,
 )
-from ..parts.tables import FEED_FORWARD, PRE_NORM, varied
+from ..parts.tables import varied
 from ..tokenizers.vocabulary import TokenizerQuirks
-from .llama import llama_table, with_context_in_window
+from .llama import llama_table
 
 _ANSWERS = ["yes", "no"]
 _HEADING = re.compile(r"^#+ (.*)", re.M)
 _TITLE = re.compile(r"Qwen3-Reranker-[0-9.]+B\s*")
 _QUESTION = "Judge whether the Document meets the requirements"
 _USUAL_TASK = "Given a web search query, retrieve relevant passages that answer the query"
-# The prompt that they were trained with, in which llama-server fills in the two texts.
+# The rerankers were trained with this prompt, in which llama-server fills in the two texts.
 _PROMPT = (
     f"<|im_start|>system\n{_QUESTION} based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".<|im_end|>\n'
@@ -52,61 +51,104 @@ _PROMPT = (
 )
 
 
-def with_rerankers(plain: Family) -> Family:
-    head = {"from": "score.weight", "to": SCORES, "steps": [POSITIVE_FIRST]}
-    answering = replace(
-        plain, finish=lambda model, source: _scoring_by_answers(plain.finish(model, source), source)
-    )
-    classifying = replace(
-        plain,
-        configure=lambda checkpoint: with_labels(checkpoint.config),
-        check_runnable=_check_labels_are_exclusive,
-        reconfigure=without_need_of_output,
-        table=varied(plain.table or {}, changes={}, rules=[head], metadata=LABEL_METADATA),
-        finish=lambda model, source: _scoring_by_head(plain.finish(model, source), source),
-    )
+class Qwen2(Family):
+    architecture = "qwen2"
+    tokenizer = TokenizerQuirks(own_class=("Qwen2Tokenizer", "qwen2"))
 
-    def variant(checkpoint: Checkpoint) -> Family | None:
+    @property
+    def table(self) -> Table:
+        return llama_table(reorder=False, qkv_bias=True, use_sliding_window=False)
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        return with_context_in_window(model, checkpoint.config)
+
+
+class Qwen3(Qwen2):
+    architecture = "qwen3"
+
+    @property
+    def table(self) -> Table:
+        return qwen3_table(head_dim=128)
+
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
         if is_classifier(checkpoint):
-            return classifying
-        return answering if _ranks_by_answers(checkpoint.folder) else None
+            return Qwen3Classifier(is_positive_second(checkpoint.config))
+        return Qwen3Reranker() if _ranks_by_answers(checkpoint.folder) else self
 
-    return replace(plain, variant=variant, tag=tags_with_float_scores)
+
+class Qwen3Reranker(Qwen3):
+    """A language model that ranks a pair of texts by answering yes or no."""
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        """Makes a classifier of the output's rows for the two answers, and drops the rest."""
+        model = super().finish(model, checkpoint)
+        if model.refusal:
+            return model
+        tensors = {tensor.name: tensor for tensor in model.tensors}
+        output = tensors.pop(OUTPUT, tensors[EMBEDDINGS[0]])
+        rows = [views.sliced(output, n, n + 1) for n in _answer_tokens(model, checkpoint, output)]
+        template = model.setting("tokenizer.chat_template", "")
+        if re.search("[\"']document[\"']", template) and _QUESTION not in template:
+            raise BadValueError(
+                f"{printable(model.path)} ranks with a prompt other than Qwen3-Reranker's, the "
+                "only one that ggmlq writes. Remove modules.json to convert it as a language model."
+            )
+        note("This is a reranker, so the file scores pairs of texts and cannot generate text.")
+        return _as_reranker(replace(model, tensors=list(tensors.values())), rows, checkpoint.folder)
+
+
+@dataclass(frozen=True)
+class Qwen3Classifier(Qwen3):
+    positive_second: bool = False
+
+    @property
+    def table(self) -> Table:
+        table = varied(super().table, changes={"output": {"optional": True}})
+        return with_scores(table, {"from": "score.weight", "to": SCORES}, self.positive_second)
+
+    def configure(self, checkpoint: Checkpoint) -> Settings:
+        return with_label_count(checkpoint.config)
+
+    def check_runnable(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.config
+        are_apart = config.get("problem_type") in ("multi_label_classification", "regression")
+        if are_apart and config.count("num_labels") > 1:
+            raise config.error(
+                f"problem_type is {quoted(config.get('problem_type'))}, but llama.cpp gives only "
+                "the softmax of a Qwen3's scores. To apply the head yourself, save the model from "
+                "AutoModel"
+            )
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        model = super().finish(model, checkpoint)
+        [head] = (tensor for tensor in model.tensors if tensor.name == SCORES)
+        config = checkpoint.config
+        if head.shape[1:] != (config.count("hidden_size"),):
+            raise config.error(f"hidden_size does not fit score.weight of {head.shape}")
+        if head.shape[0] > 1:
+            if head.shape[0] != config.count("num_labels"):
+                raise config.error(f"id2label does not fit score.weight of {head.shape}")
+            return as_classifier(model, config)
+        rest = [tensor for tensor in model.tensors if tensor is not head]
+        return _as_reranker(replace(model, tensors=rest), [head], checkpoint.folder)
+
+
+def qwen3_table(**defaults: Any) -> Table:
+    return llama_table(
+        reorder=False,
+        head_norms=True,
+        requires={"attention_bias": [False]},
+        use_sliding_window=False,
+        **defaults,
+    )
 
 
 def _ranks_by_answers(folder: Folder) -> bool:
-    """The official rerankers first came without modules, so only their card's title tells."""
+    """Tells a reranker by its modules, or by its card's title, since the first had none."""
     if modules_of(folder, "LogitScore") or modules_of(folder, "Pooling"):
         return bool(modules_of(folder, "LogitScore"))
     title = _HEADING.search(card_parts(folder)[1])
     return bool(title and _TITLE.fullmatch(title[1]))
-
-
-def _check_labels_are_exclusive(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    are_apart = config.get("problem_type") in ("multi_label_classification", "regression")
-    if are_apart and config.count("num_labels") > 1:
-        raise config.error(
-            f"problem_type is {quoted(config.get('problem_type'))}, but llama.cpp gives only the "
-            "softmax of a Qwen3's scores. To apply the head yourself, save the model from AutoModel"
-        )
-
-
-def _scoring_by_answers(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    """The output's rows for the two answers become a classifier, and the rest is not needed."""
-    if model.refusal:
-        return model
-    tensors = {tensor.name: tensor for tensor in model.tensors}
-    output = tensors.pop(OUTPUT, tensors[EMBEDDINGS[0]])
-    rows = [views.sliced(output, n, n + 1) for n in _answer_tokens(model, checkpoint, output)]
-    template = model.setting("tokenizer.chat_template", "")
-    if re.search("[\"']document[\"']", template) and _QUESTION not in template:
-        raise BadValueError(
-            f"{printable(model.path)} ranks with a prompt other than Qwen3-Reranker's, the only "
-            "one that ggmlq writes. Remove modules.json to convert it as a language model."
-        )
-    note("This is a reranker, so the file scores pairs of texts and cannot generate text.")
-    return _as_reranker(replace(model, tensors=list(tensors.values())), rows, checkpoint.folder)
 
 
 def _answer_tokens(model: LazyModel, checkpoint: Checkpoint, output: LazyTensor) -> list[int]:
@@ -125,21 +167,8 @@ def _answer_tokens(model: LazyModel, checkpoint: Checkpoint, output: LazyTensor)
     return [tokens.index(answer) for answer in _ANSWERS]
 
 
-def _scoring_by_head(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    [head] = (tensor for tensor in model.tensors if tensor.name == SCORES)
-    config = checkpoint.config
-    if head.shape[1:] != (config.count("hidden_size"),):
-        raise config.error(f"hidden_size does not fit score.weight of {head.shape}")
-    if head.shape[0] > 1:
-        if head.shape[0] != config.count("num_labels"):
-            raise config.error(f"id2label does not fit score.weight of {head.shape}")
-        return as_classifier(model, config)
-    rest = [tensor for tensor in model.tensors if tensor is not head]
-    return _as_reranker(replace(model, tensors=rest), [head], checkpoint.folder)
-
-
 def _as_reranker(model: LazyModel, rows: list[LazyTensor], folder: Folder) -> LazyModel:
-    """llama.cpp takes the softmax of the scores. Beside a zero, that is one score's sigmoid."""
+    """Adds the scores and the prompt. A lone score gets a zero, so that softmax is a sigmoid."""
     if len(rows) == 1:
         rows = [*rows, views.zeros(SCORES, rows[0].shape)]
     scores = replace(views.stacked(list(map(views.as_float32, rows))), name=SCORES)
@@ -152,32 +181,3 @@ def _as_reranker(model: LazyModel, rows: list[LazyTensor], folder: Folder) -> La
     }
     model = replace(model, tensors=[*model.tensors, scores], metadata=model.metadata | prompt)
     return with_rank_pooling(without_label_place(model), _ANSWERS)
-
-
-QWEN2 = Family(
-    architecture="qwen2",
-    model_types=("qwen2",),
-    tokenizer=TokenizerQuirks(own_class=("Qwen2Tokenizer", "qwen2")),
-    table=llama_table(reorder=False, qkv_bias=True, use_sliding_window=False),
-    finish=with_context_in_window,
-    norm_before=PRE_NORM,
-    matrices_before=FEED_FORWARD,
-    is_70b=lambda layers, shared_keys: layers == 80,
-)
-QWEN3 = Family(
-    architecture="qwen3",
-    model_types=("qwen3",),
-    tokenizer=QWEN2.tokenizer,
-    table=llama_table(
-        reorder=False,
-        head_norms=True,
-        requires={"attention_bias": [False]},
-        head_dim=128,
-        use_sliding_window=False,
-    ),
-    finish=with_context_in_window,
-    norm_before=PRE_NORM,
-    matrices_before=FEED_FORWARD,
-    can_lose_heads=lambda model: True,
-)
-FAMILIES = [QWEN2, with_rerankers(QWEN3)]

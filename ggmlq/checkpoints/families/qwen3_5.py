@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,16 +11,27 @@ from ...kernels.array_checks import Bytes
 from ...kernels.pieces import Piece
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
-from ...model.tensor import LazyTensor, Role, Tags, TensorInfo, position_of
+from ...model.tensor import LazyTensor, position_of
 from ...qtype import QType
-from ...runtimes.layer_rules import LINEAR_ATTENTION
-from ...runtimes.tags import ggml_tags
+from ...runtimes.layer_rules import (
+    with_period,
+)
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
-from ..parts import rope as exact
-from ..parts.layer_kinds import FULL, LINEAR, full_attention_period, layer_count, with_period
-from ..parts.rope import partial_rope, rope_section
-from ..parts.tables import FEED_FORWARD, PLUS_ONE, PRE_NORM, module, regrouped, same_input, varied
+from ..parts.layer_kinds import (
+    FULL,
+    LINEAR,
+    full_attention_period,
+    layer_count,
+    with_prediction_layers,
+)
+from ..parts.rope import (
+    exp,
+    log,
+    partial_rope,
+    rope_section,
+)
+from ..parts.tables import PLUS_ONE, module, regrouped, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .llama import llama_table
 
@@ -32,17 +43,98 @@ _DEFAULTS: Table = {
     "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, _INTERVAL: 4,
     "max_position_embeddings": 32768, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128, "linear_value_head_dim": 128, _KEY_HEADS: 16, _VALUE_HEADS: 32,
-    "prediction_layers": 0, "all_layers": "num_hidden_layers + prediction_layers",
 }  # fmt: skip
-# The multi-token prediction head, whose layers llama.cpp numbers after the others.
 _PREDICTION = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]{1,4})\.)?(.*)", re.S)
-_LIKE = {"attn_gate.weight": Role.Q, "ssm_out.weight": Role.O}
-_LIKE |= {"ssm_alpha.weight": Role.K, "ssm_beta.weight": Role.K}
 
 
-def _tags(tensor: TensorInfo) -> Tags:
-    tags = ggml_tags(tensor)
-    return tags._replace(like=_LIKE.get(tags.part))
+@dataclass(frozen=True)
+class Qwen35(Family):
+    predictors: int = 0  # So many multi-token prediction layers follow the others.
+
+    architecture = "qwen35"
+    tokenizer = TokenizerQuirks(own_class=("Qwen3_5Tokenizer", "qwen35"))
+
+    @property
+    def table(self) -> Table:
+        table = llama_table(
+            reorder=False, head_norms=True, requires={"attention_bias": [False]}, **_DEFAULTS
+        )
+        full, norm = {"in_layers": _is_full}, {"steps": [PLUS_ONE]}
+        return varied(
+            table | {"layers": f"num_hidden_layers + {self.predictors}", "rope": False},
+            changes={
+                # The queries come with their gates.
+                "attn_q": full | {"shape": ["2 * num_attention_heads * head_dim", _WIDTH]},
+                **dict.fromkeys(["attn_k", "attn_v", "attn_output"], full),
+                **dict.fromkeys(["attn_q_norm", "attn_k_norm"], full | norm),
+                **dict.fromkeys(["attn_norm", "output_norm"], norm),
+                "ffn_norm": norm | {"to": "blk.{n}.post_attention_norm.weight"},
+            },
+            rules=_linear_attention_rules() + _prediction_rules(),
+            metadata={
+                "ssm.conv_kernel": "linear_conv_kernel_dim",
+                "ssm.state_size": "linear_key_head_dim",
+                "ssm.group_count": _KEY_HEADS,
+                "ssm.time_step_rank": _VALUE_HEADS,
+                "ssm.inner_size": f"{_VALUE_HEADS} * linear_value_head_dim",
+            },
+        )
+
+    def extras(self, config: Settings) -> Extras:
+        key_size = config.count("linear_key_head_dim")
+        if config.count("linear_value_head_dim") != key_size:
+            raise config.wrong("linear_value_head_dim", f"{key_size}, as the keys', for llama.cpp")
+        rope, sections = rope_section(config), [11, 11, 10]
+        if rope.get("mrope_section") is not None:
+            sections = rope.indices("mrope_section")
+        if len(sections) not in (3, 4) or not 0 < sum(sections) < 1 << 16:
+            raise rope.wrong("mrope_section", "a list of three sizes")
+        values = partial_rope(config).values
+        values["rope.dimension_sections"] = Value.array(Kind.I32, [*sections, 0][:4])
+        values[_INTERVAL] = Value.of(Kind.U32, _period(config))
+        return Extras(values, [])
+
+    def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+        """Numbers the multi-token prediction layers after the others, as llama.cpp does."""
+        first = layer_count(checkpoint.config)
+
+        def name_of(name: str) -> str:
+            match = _PREDICTION.fullmatch(name)
+            if match is None:
+                return name
+            layer, part = match.groups()
+            return f"model.layers.{first + int(layer or 0)}.{part if layer else f'mtp.{part}'}"
+
+        return [replace(tensor, name=name_of(tensor.name)) for tensor in stored]
+
+    def for_tensors(self, prepared: list[LazyTensor], config: Settings) -> Family:
+        # transformers drops the head on saving, and leaves it in config.json.
+        present = any(".mtp." in tensor.name for tensor in prepared)
+        stated = config.count("mtp_num_hidden_layers") if config.get("mtp_num_hidden_layers") else 1
+        return replace(self, predictors=stated if present else 0)
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        config = checkpoint.config
+        recurrent = [not full for full in with_period(_period(config), layer_count(config))]
+        flags = Value.array(Kind.BOOL, recurrent + [False] * self.predictors)
+        metadata = model.metadata | {f"{model.architecture}.attention.recurrent_layers": flags}
+        return with_prediction_layers(replace(model, metadata=metadata), self.predictors)
+
+    def stored_name(self, name: str, model: LazyModel) -> str:
+        first = model.layer_count - model.count_setting("nextn_predict_layers")
+        position = position_of(name)
+        if position.layer is None or position.layer < first:
+            return name
+        if position.part.startswith("mtp."):
+            return position.part
+        return f"mtp.layers.{position.layer - first}.{position.part}"
+
+
+def _period(config: Settings) -> int:
+    period = full_attention_period(config, LINEAR, config.count(_INTERVAL))
+    if not 1 < period <= layer_count(config):
+        raise config.error(f"the layers are alike, but llama.cpp needs both {LINEAR} and {FULL}")
+    return period
 
 
 def _is_full(config: Settings, layer: int) -> bool:
@@ -74,12 +166,12 @@ def _without_middle_axis(tensor: LazyTensor, config: Settings) -> LazyTensor:
     return replace(tensor, shape=shape[::2]) if len(shape) == 3 and shape[1] == 1 else tensor
 
 
-_DECAY = Step(partial(_each, lambda x: -exact.exp(x)), partial(_each, lambda x: exact.log(-x)))
+_DECAY = Step(partial(_each, lambda x: -exp(x)), partial(_each, lambda x: log(-x)))
 _KERNEL = Step(_without_middle_axis, lambda t, _: replace(t, shape=(t.shape[0], 1, t.columns)))
 
 
 def _linear_attention_rules() -> list[Table]:
-    """Value heads that share a key head lie together; llama.cpp wants them dealt out in turn."""
+    # Value heads that share a key head lie together; llama.cpp wants them dealt out in turn.
     block = f"{_LAYER}.linear_attn"
     queries_and_keys = f"2 * {_KEY_HEADS} * linear_key_head_dim"
     values = f"{_VALUE_HEADS} * linear_value_head_dim"
@@ -112,116 +204,3 @@ def _prediction_rules() -> list[Table]:
         module(f"{block}.norm", f"{target}.shared_head_norm", _WIDTH, steps=[PLUS_ONE]),
     ]
     return [rule | {"in_layers": _starts_prediction} for rule in rules]
-
-
-def _table() -> Table:
-    table = llama_table(
-        reorder=False, head_norms=True, requires={"attention_bias": [False]}, **_DEFAULTS
-    )
-    full, norm = {"in_layers": _is_full}, {"steps": [PLUS_ONE]}
-    return varied(
-        table | {"layers": "all_layers", "rope": False},
-        changes={
-            "attn_q": full | {"shape": ["2 * num_attention_heads * head_dim", _WIDTH]},  # and gates
-            **dict.fromkeys(["attn_k", "attn_v", "attn_output"], full),
-            **dict.fromkeys(["attn_q_norm", "attn_k_norm"], full | norm),
-            **dict.fromkeys(["attn_norm", "output_norm"], norm),
-            "ffn_norm": norm | {"to": "blk.{n}.post_attention_norm.weight"},
-        },
-        rules=_linear_attention_rules() + _prediction_rules(),
-        metadata={
-            "block_count": "all_layers",
-            "ssm.conv_kernel": "linear_conv_kernel_dim",
-            "ssm.state_size": "linear_key_head_dim",
-            "ssm.group_count": _KEY_HEADS,
-            "ssm.time_step_rank": _VALUE_HEADS,
-            "ssm.inner_size": f"{_VALUE_HEADS} * linear_value_head_dim",
-        },
-    )
-
-
-def _period(config: Settings) -> int:
-    period = full_attention_period(config, LINEAR, config.count(_INTERVAL))
-    if not 1 < period <= layer_count(config):
-        raise config.error(f"the layers are alike, but llama.cpp needs both {LINEAR} and {FULL}")
-    return period
-
-
-def _extras(config: Settings) -> Extras:
-    key_size = config.count("linear_key_head_dim")
-    if config.count("linear_value_head_dim") != key_size:
-        raise config.wrong("linear_value_head_dim", f"{key_size}, as the keys', for llama.cpp")
-    rope, sections = rope_section(config), [11, 11, 10]
-    if rope.get("mrope_section") is not None:
-        sections = rope.indices("mrope_section")
-    if len(sections) not in (3, 4) or not 0 < sum(sections) < 1 << 16:
-        raise rope.wrong("mrope_section", "a list of three sizes")
-    values = partial_rope(config).values
-    values["rope.dimension_sections"] = Value.array(Kind.I32, [*sections, 0][:4])
-    values[_INTERVAL] = Value.of(Kind.U32, _period(config))
-    return Extras(values, [])
-
-
-def _number_prediction_layers(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
-    first = layer_count(checkpoint.config)
-
-    def name_of(name: str) -> str:
-        match = _PREDICTION.fullmatch(name)
-        if match is None:
-            return name
-        layer, part = match.groups()
-        return f"model.layers.{first + int(layer or 0)}.{part if layer else f'mtp.{part}'}"
-
-    return [replace(tensor, name=name_of(tensor.name)) for tensor in stored]
-
-
-def _stored_name(name: str, model: LazyModel) -> str:
-    first = model.layer_count - model.count_setting("nextn_predict_layers")
-    position = position_of(name)
-    if position.layer is None or position.layer < first:
-        return name
-    if position.part.startswith("mtp."):
-        return position.part
-    return f"mtp.layers.{position.layer - first}.{position.part}"
-
-
-def _count_prediction_layers(config: Settings, stored: list[LazyTensor]) -> Settings:
-    """transformers drops the head on saving, and leaves it in config.json."""
-    present = any(".mtp." in tensor.name for tensor in stored)
-    stated = config.count("mtp_num_hidden_layers") if config.get("mtp_num_hidden_layers") else 1
-    return config.changed(prediction_layers=stated if present else 0)
-
-
-def _finish(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    config, prefix = checkpoint.config, model.architecture
-    extra = config.count("prediction_layers", least=0)
-    recurrent = [not full for full in with_period(_period(config), layer_count(config))]
-    metadata = dict(model.metadata)
-    flags = Value.array(Kind.BOOL, recurrent + [False] * extra)
-    metadata[f"{prefix}.attention.recurrent_layers"] = flags
-    if extra:
-        metadata[f"{prefix}.nextn_predict_layers"] = Value.of(Kind.U32, extra)
-    return replace(model, metadata=metadata)
-
-
-QWEN3_5 = Family(
-    architecture="qwen35",
-    tag=_tags,
-    model_types=("qwen3_5_text",),
-    extras=_extras,
-    tokenizer=TokenizerQuirks(own_class=("Qwen3_5Tokenizer", "qwen35")),
-    stored_name=_stored_name,
-    prepare=_number_prediction_layers,
-    reconfigure=_count_prediction_layers,
-    table=_table(),
-    finish=_finish,
-    norm_before={
-        **PRE_NORM,
-        **same_input("attn_norm", "attn_gate", "attn_qkv_gate", "ssm_alpha", "ssm_beta"),
-        **same_input("post_attention_norm", "ffn_up", "ffn_gate"),
-    },
-    matrices_before=FEED_FORWARD,
-    can_lose_heads=lambda model: True,
-    layer_patterns=(LINEAR_ATTENTION._replace(adjustable=True),),
-)
-FAMILIES = [QWEN3_5]

@@ -1,31 +1,114 @@
 """T5 and Flan-T5, whole or as the encoder alone."""
 
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ...model import views
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
-from ...model.tensor import LazyTensor, Role, Tags, TensorInfo, listed
+from ...model.tensor import LazyTensor, listed
 from ...remarks import note
-from ...runtimes.tags import ggml_tags
-from ...settings import Settings
 from ..family import Checkpoint, Family, Table
-from ..parts.classifiers import model_class
-from ..parts.tables import FEED_FORWARD, PRE_NORM, module, same_input
+from ..parts.classifiers import (
+    model_class,
+)
+from ..parts.tables import module, stated_scale, varied
 
 _WIDTH, _INNER, _HEADS_WIDTH = "d_model", "d_ff", "num_heads * d_kv"
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-_POSITION_BIAS = "attn_rel_b.weight"
+_SCALE_KEY = "ggmlq.output_scale"
 
 
-def _attention(block: str, kind: str, target: str, **layers: str) -> list[Table]:
-    return [
-        module(f"{block}.layer_norm", f"{target}_norm", _WIDTH, **layers),
-        *(module(f"{block}.{kind}.{x}", f"{target}_{x}", _HEADS_WIDTH, _WIDTH, **layers)
-          for x in "qkv"),
-        module(f"{block}.{kind}.o", f"{target}_o", _WIDTH, _HEADS_WIDTH, **layers),
-    ]  # fmt: skip
+@dataclass(frozen=True)
+class T5Encoder(Family):
+    gated: bool = False
+
+    architecture = "t5encoder"
+
+    @property
+    def table(self) -> Table:
+        return {
+            "defaults": {
+                "num_decoder_layers": "num_layers", "n_positions": 512, "layer_norm_epsilon": 1e-6,
+                "relative_attention_num_buckets": 32, "tie_word_embeddings": True,
+            },
+            "requires": {
+                "feed_forward_proj": ["relu", "gated-gelu"],
+                "relative_attention_max_distance": [128],
+            },
+            "metadata": {
+                "block_count": "num_layers",
+                "context_length": "n_positions",
+                "embedding_length": _WIDTH,
+                "feed_forward_length": _INNER,
+                "attention.head_count": "num_heads",
+                "attention.key_length": "d_kv",
+                "attention.value_length": "d_kv",
+                "attention.layer_norm_epsilon": {"float": "layer_norm_epsilon"},
+                "attention.layer_norm_rms_epsilon": {"float": "layer_norm_epsilon"},
+                "attention.relative_buckets_count": "relative_attention_num_buckets",
+            },
+            "tensors": [
+                module("shared", "token_embd", "vocab_size", _WIDTH),
+                module("encoder.final_layer_norm", "enc.output_norm", _WIDTH),
+                *_stack("encoder", "num_layers", self.gated),
+            ],
+        }  # fmt: skip
+
+    def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+        unused = [tensor for tensor in stored if tensor.name.startswith(("decoder.", "lm_head."))]
+        if unused:
+            note(f"Left out, since only the encoder is run: {listed(unused)}.")
+        return _with_one_embedding([tensor for tensor in stored if tensor not in unused])
+
+    def for_file(self, model: LazyModel) -> Family | None:
+        return T5Encoder(_has_gates(model))
+
+
+@dataclass(frozen=True)
+class T5(T5Encoder):
+    # The first T5 scales its last activations down. llama.cpp does not, so the last norm must.
+    output_scale: float = 1
+
+    architecture = "t5"
+
+    @property
+    def table(self) -> Table:
+        rules = [
+            module("lm_head", "output", "vocab_size", _WIDTH, tied_to="shared.weight"),
+            module("decoder.final_layer_norm", "dec.output_norm", _WIDTH, scale=self.output_scale),
+            *_stack("decoder", "num_decoder_layers", self.gated),
+            {"from": "*.EncDecAttention.relative_attention_bias.weight", "drop": True},
+        ]
+        metadata = {
+            "decoder_block_count": "num_decoder_layers",
+            _SCALE_KEY: {"float": self.output_scale},
+        }
+        return varied(super().table, rules=rules, metadata=metadata)
+
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
+        folder, config = checkpoint
+        gated = config.get("feed_forward_proj") == "gated-gelu"
+        if model_class(config) == "T5EncoderModel" or folder.find("modules.json"):
+            return T5Encoder(gated)
+        is_scaled = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
+        return T5(gated, float(np.float32(config.count(_WIDTH) ** -0.5)) if is_scaled else 1)
+
+    def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
+        return _with_one_embedding(stored)
+
+    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
+        folder, config = checkpoint
+        key = "decoder_start_token_id"
+        holders = (config, folder.settings("generation_config.json"))
+        most = config.count("vocab_size") - 1
+        stated = [holder.count(key, 0, most) for holder in holders if holder.get(key) is not None]
+        number = stated[-1] if stated else model.setting("tokenizer.ggml.padding_token_id", 0)
+        return replace(model, metadata=model.metadata | {f"t5.{key}": Value.of(Kind.U32, number)})
+
+    def for_file(self, model: LazyModel) -> Family | None:
+        return T5(_has_gates(model), stated_scale(model, _SCALE_KEY))
 
 
 def _stack(side: str, count: str, gated: bool) -> list[Table]:
@@ -48,57 +131,17 @@ def _stack(side: str, count: str, gated: bool) -> list[Table]:
     ]  # fmt: skip
 
 
-def _table(gated: bool, decodes: bool) -> Table:
-    metadata: Table = {
-        "block_count": "num_layers",
-        "context_length": "n_positions",
-        "embedding_length": _WIDTH,
-        "feed_forward_length": _INNER,
-        "attention.head_count": "num_heads",
-        "attention.key_length": "d_kv",
-        "attention.value_length": "d_kv",
-        "attention.layer_norm_epsilon": {"float": "layer_norm_epsilon"},
-        "attention.layer_norm_rms_epsilon": {"float": "layer_norm_epsilon"},
-        "attention.relative_buckets_count": "relative_attention_num_buckets",
-    }
-    tensors = [
-        module("shared", "token_embd", "vocab_size", _WIDTH),
-        module("encoder.final_layer_norm", "enc.output_norm", _WIDTH),
-        *_stack("encoder", "num_layers", gated),
-    ]
-    if decodes:
-        metadata["decoder_block_count"] = "num_decoder_layers"
-        metadata["ggmlq.output_scale"] = {"float": "output_scale"}  # for merging adapters later
-        tensors += [
-            module("lm_head", "output", "vocab_size", _WIDTH, tied_to="shared.weight"),
-            module("decoder.final_layer_norm", "dec.output_norm", _WIDTH, scale="output_scale"),
-            *_stack("decoder", "num_decoder_layers", gated),
-            {"from": "*.EncDecAttention.relative_attention_bias.weight", "drop": True},  # unused
-        ]
-    return {
-        "defaults": {
-            "num_decoder_layers": "num_layers", "n_positions": 512, "layer_norm_epsilon": 1e-6,
-            "relative_attention_num_buckets": 32, "tie_word_embeddings": True, "output_scale": 1,
-        },
-        "requires": {
-            "feed_forward_proj": ["relu", "gated-gelu"],
-            "relative_attention_max_distance": [128],
-        },
-        "metadata": metadata,
-        "tensors": tensors,
-    }  # fmt: skip
+def _attention(block: str, kind: str, target: str, **layers: str) -> list[Table]:
+    return [
+        module(f"{block}.layer_norm", f"{target}_norm", _WIDTH, **layers),
+        *(module(f"{block}.{kind}.{x}", f"{target}_{x}", _HEADS_WIDTH, _WIDTH, **layers)
+          for x in "qkv"),
+        module(f"{block}.{kind}.o", f"{target}_o", _WIDTH, _HEADS_WIDTH, **layers),
+    ]  # fmt: skip
 
 
-def _with_output_scale(checkpoint: Checkpoint) -> Settings:
-    """The first T5 scales its last activations down. llama.cpp does not, so the last norm must."""
-    config = checkpoint.config
-    is_scaled = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
-    scale = config.count(_WIDTH) ** -0.5 if is_scaled else 1
-    return config.changed(output_scale=scale)
-
-
-def _with_one_embedding(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
-    """Any of its three names may be saved. A copy that differs stays, to be refused by name."""
+def _with_one_embedding(stored: list[LazyTensor]) -> list[LazyTensor]:
+    """Keeps one of the embedding's three names. A copy that differs stays, to be refused."""
     copies = [tensor for name in _EMBEDDINGS for tensor in stored if tensor.name == name]
     if not copies:
         return stored
@@ -107,82 +150,5 @@ def _with_one_embedding(stored: list[LazyTensor], checkpoint: Checkpoint) -> lis
     return [replace(copies[0], name=_EMBEDDINGS[0]), *rest]
 
 
-def _encoder_alone(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
-    unused = [tensor for tensor in stored if tensor.name.startswith(("decoder.", "lm_head."))]
-    if unused:
-        note(f"Left out, since only the encoder is run: {listed(unused)}.")
-    return _with_one_embedding([tensor for tensor in stored if tensor not in unused], checkpoint)
-
-
-def _with_start_token(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    folder, config = checkpoint
-    key = "decoder_start_token_id"
-    holders = (config, folder.settings("generation_config.json"))
-    most = config.count("vocab_size") - 1
-    stated = [holder.count(key, 0, most) for holder in holders if holder.get(key) is not None]
-    number = stated[-1] if stated else model.setting("tokenizer.ggml.padding_token_id", 0)
-    return replace(model, metadata=model.metadata | {f"t5.{key}": Value.of(Kind.U32, number)})
-
-
-def _tags(tensor: TensorInfo) -> Tags:
-    tags = ggml_tags(tensor)
-    return tags._replace(like=Role.O) if tags.part.endswith("attn_o.weight") else tags
-
-
-def _norm_before_cross_attention(tags: Tags) -> str | None:
-    reads_encoder = tags.part in ("cross_attn_k.weight", "cross_attn_v.weight")
-    return "enc.output_norm.weight" if reads_encoder else None
-
-
 def _has_gates(model: LazyModel) -> bool:
     return any(tensor.name.endswith("ffn_gate.weight") for tensor in model.tensors)
-
-
-def _layout(checkpoint: Checkpoint) -> Family:
-    folder, config = checkpoint
-    gated = config.get("feed_forward_proj") == "gated-gelu"
-    only_encodes = model_class(config) == "T5EncoderModel" or folder.find("modules.json")
-    return _encoder(gated) if only_encodes else _whole(gated)
-
-
-@cache
-def _whole(gated: bool) -> Family:
-    return Family(
-        architecture="t5",
-        recognises=_has_gates if gated else None,
-        tag=_tags,
-        model_types=("t5",),
-        variant=_layout,
-        configure=_with_output_scale,
-        prepare=_with_one_embedding,
-        table=_table(gated, decodes=True),
-        finish=_with_start_token,
-        norm_before=PRE_NORM
-        | same_input("cross_attn_norm", "cross_attn_q")
-        | same_input("dec.output_norm", "output"),
-        norm_elsewhere=_norm_before_cross_attention,
-        matrices_before=FEED_FORWARD,
-        # T5's gains mostly undo a very uneven residual stream. Taken at face value, they doubled
-        # the error of some of t5-small's query and key matrices.
-        damps_estimates=True,
-        # In t5-small and flan-t5-small its errors cost a fifth to a quarter of all the layers'.
-        embedding_sensitivity=8,
-        stacks={"enc.blk": "block_count", "dec.blk": "decoder_block_count"},
-        shared_from_first_layer=(_POSITION_BIAS,),
-    )
-
-
-@cache
-def _encoder(gated: bool) -> Family:
-    return replace(
-        _whole(gated),
-        architecture="t5encoder",
-        prepare=_encoder_alone,
-        table=_table(gated, decodes=False),
-        finish=lambda model, checkpoint: model,
-        predicts_tokens=False,
-        stacks={"enc.blk": "block_count"},
-    )
-
-
-FAMILIES = [_whole(True), _whole(False), _encoder(True), _encoder(False)]

@@ -16,7 +16,7 @@ from ...model.tensor import LazyTensor
 from ...remarks import warn
 from ...settings import Settings
 from ..family import Checkpoint, Table
-from .tables import FEED_FORWARD, PRE_NORM, module, same_input, varied
+from .tables import module, varied
 
 LAYER = "model.layers.{n}"
 MLP = f"{LAYER}.mlp"
@@ -25,26 +25,14 @@ _MOST_EXPERTS, _MOST_IN_OLDER_BUILDS = 1024, 512
 _SINGLE = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,8})\.((?:gate|up|down)_proj\.weight)", re.S)
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?", re.S)
 _PREDICTOR = re.compile(r"(?:model\.)?layers\.([0-9]{1,9})\.eh_proj\.weight")
-
-_FEED_FORWARD_INPUTS = (
-    "ffn_gate", "ffn_up", "ffn_gate_exps", "ffn_up_exps", "ffn_gate_shexp", "ffn_up_shexp"
-)  # fmt: skip
-MATRICES_BEFORE = FEED_FORWARD | {
-    f"ffn_down_{kind}.weight": (f"ffn_up_{kind}.weight", f"ffn_gate_{kind}.weight")
-    for kind in ("exps", "shexp")
-}
-# For `varied`, where llama.cpp names the norm before the feed-forward block as transformers does.
+# With this change, the norm before the feed-forward block has the name that transformers gives it.
 POST_ATTENTION_NORM = {"ffn_norm": {"to": "blk.{n}.post_attention_norm.weight"}}
-
-
-def norms_before(feed_forward_norm: str = "ffn_norm") -> dict[str, str]:
-    return PRE_NORM | same_input(feed_forward_norm, *_FEED_FORWARD_INPUTS)
 
 
 def feed_forward_rules(
     source: str, ending: str, inner: str, *experts: str, **operations: Any
 ) -> list[Table]:
-    """Of one gated block, or of a stack of them."""
+    """Returns the rules for one gated block, or for a stack of them."""
     shapes = {"gate": (inner, _WIDTH), "up": (inner, _WIDTH), "down": (_WIDTH, inner)}
     return [
         module(f"{source}.{x}_proj", f"blk.{{n}}.ffn_{x}{ending}", *experts, *shape, **operations)
@@ -62,13 +50,13 @@ def routed_rules(count: str, inner: str, router: str = "gate", **operations: Any
 
 
 def with_feed_forward(table: Table, rules: list[Table], metadata: Table) -> Table:
-    """A dense model's table with other feed-forward blocks."""
+    """Returns a dense model's table with other feed-forward blocks."""
     dense = dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"])
     return varied(table, changes=dense, rules=rules, metadata=metadata)
 
 
 def check_expert_counts(config: Settings, count: str, used: str = "num_experts_per_tok") -> None:
-    """llama.cpp aborts on these."""
+    """Refuses the numbers of experts on which llama.cpp aborts."""
     experts = config.count(count)
     config.count(used, most=experts)
     if experts > _MOST_EXPERTS:
@@ -81,7 +69,7 @@ def check_expert_counts(config: Settings, count: str, used: str = "num_experts_p
 
 
 def stacked_experts(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
-    """For `Family.prepare`."""
+    """Returns the tensors with each projection's experts as one stack."""
     where = printable(checkpoint.folder.path)
     singles: dict[str, dict[int, LazyTensor]] = {}
     tensors = []
@@ -135,28 +123,27 @@ def _stack(name: str, by_number: dict[int, LazyTensor], where: str) -> LazyTenso
 
 
 def predictor_layers(stored: list[LazyTensor], config: Settings) -> list[int]:
-    """The multi-token prediction layers that follow the others. Fine-tunes often lose them."""
+    """Returns the numbers of the multi-token prediction layers, which fine-tunes often lose."""
     numbers = {int(found[1]) for tensor in stored if (found := _PREDICTOR.fullmatch(tensor.name))}
     return sorted(number for number in numbers if number >= config.count("num_hidden_layers"))
 
 
-# DeepSeek's feed-forward blocks, which GLM has too: dense in the first layers, and then routed
-# experts beside shared ones.
+# In DeepSeek and GLM, the first layers are dense, and the others have routed and shared experts.
 
 
-def is_dense(config: Settings, layer: int) -> bool:
+def _is_dense(config: Settings, layer: int) -> bool:
     return layer < config.count("first_k_dense_replace", least=0)
 
 
 def is_routed(config: Settings, layer: int) -> bool:
-    return not is_dense(config, layer)
+    return not _is_dense(config, layer)
 
 
 def with_dense_then_routed(table: Table, is_biased: Callable[[Settings, int], bool]) -> Table:
     count, inner = "n_routed_experts", "moe_intermediate_size"
     shared = f"n_shared_experts * {inner}"
     rules = [
-        *feed_forward_rules(MLP, "", "intermediate_size", in_layers=is_dense),
+        *feed_forward_rules(MLP, "", "intermediate_size", in_layers=_is_dense),
         *routed_rules(count, inner, in_layers=is_routed),
         *feed_forward_rules(f"{MLP}.shared_experts", "_shexp", shared, in_layers=is_routed),
         {
@@ -178,7 +165,7 @@ def with_dense_then_routed(table: Table, is_biased: Callable[[Settings, int], bo
 
 def routing_values(config: Settings, *, sigmoid: bool, grouped: bool) -> dict[str, Value]:
     check_expert_counts(config, "n_routed_experts")
-    config.positive("routed_scaling_factor")  # llama.cpp would take 0 for 1
+    config.positive("routed_scaling_factor")  # llama.cpp would take 0 for 1.
     counts = {
         "leading_dense_block_count": config.count("first_k_dense_replace", least=0),
         "expert_gating_func": 2 if sigmoid else 1,
@@ -191,10 +178,10 @@ def routing_values(config: Settings, *, sigmoid: bool, grouped: bool) -> dict[st
 
 
 def expert_groups(config: Settings) -> tuple[int, int]:
-    """How many there are, and from how many a token may choose."""
+    """Returns the number of groups of experts, and from how many a token may choose."""
     experts, groups = config.count("n_routed_experts"), config.count("n_group")
     used = config.count("topk_group", most=groups)
-    if used == groups:  # that limits nothing, and llama.cpp aborts on it
+    if used == groups:  # That limits nothing, and llama.cpp aborts on it.
         return 1, 1
     if experts % groups or experts == groups:
         raise config.wrong("n_group", f"a number of equal groups, of two or more, in {experts}")

@@ -1,37 +1,25 @@
 """Which layers have full attention, in models that alternate it with a cheaper kind."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
+from ...errors import option
 from ...inputs import MAX_LAYERS
-from ...remarks import warn_unless_strict
+from ...model.metadata import Kind, Value
+from ...model.model import LazyModel
+from ...remarks import note
+from ...runtimes.layer_rules import period_of, with_period
 from ...settings import Settings
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_WINDOWED_UNLESS_NULL = ("mistral", "ministral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
 
 
 def layer_count(config: Settings) -> int:
     return config.count("num_hidden_layers", most=MAX_LAYERS)
 
 
-def with_period(period: int, count: int) -> list[bool]:
-    return [(layer + 1) % period == 0 for layer in range(count)]
-
-
-def period_of(flags: Sequence[bool], usual: int) -> int | None:
-    """That of which `flags` marks the last layer of each; `usual` if that fits."""
-    count = len(flags)
-    first = flags.index(True) + 1 if any(flags) else count + 1
-    return next((p for p in (usual, first) if with_period(p, count) == list(flags)), None)
-
-
-def object_if_all_sliding(full: Sequence[bool]) -> None:
-    if not any(full):
-        warn_unless_strict(
-            "No layer has full attention, and older builds of llama.cpp abort on that."
-        )
-
-
 def full_attention(config: Settings, other_kind: str, usual_period: int) -> list[bool]:
+    """Returns a flag for each layer, which is set if it has full attention."""
     count = layer_count(config)
     if config.get("layer_types") is None:
         return with_period(usual_period, count)
@@ -42,7 +30,7 @@ def full_attention(config: Settings, other_kind: str, usual_period: int) -> list
 
 
 def full_attention_period(config: Settings, other_kind: str, usual_period: int) -> int:
-    """For architectures of which not every llama.cpp takes a flag for each layer."""
+    """Returns the period of full attention, for builds of llama.cpp that take no list of flags."""
     period = period_of(full_attention(config, other_kind, usual_period), usual_period)
     if period is None:
         raise config.error(
@@ -50,3 +38,38 @@ def full_attention_period(config: Settings, other_kind: str, usual_period: int) 
             "layer of every so many"
         )
     return period
+
+
+def with_context_in_window(model: LazyModel, config: Settings) -> LazyModel:
+    """Ends the context at the sliding window, for architectures where llama.cpp has none."""
+    window, context = _sliding_window(config), model.count_setting("context_length")
+    if not 0 < window < context:
+        return model
+    key = f"{model.architecture}.context_length"
+    note(
+        f"The context ends at the sliding window of {window} tokens, which llama.cpp lacks. For "
+        f"more, with results unlike the model's, set {key} with {option('override_kv')}."
+    )
+    return replace(model, metadata=model.metadata | {key: Value.of(Kind.U32, window)})
+
+
+def _sliding_window(config: Settings) -> int:
+    """Returns the window that transformers applies in some layer, or 0."""
+    model_type = config.get("model_type")
+    if model_type in _WINDOWED_UNLESS_NULL and "sliding_window" not in config.values:
+        config = config.changed(sliding_window=4096)
+    slides = model_type in ("mistral", "ministral") or config.get("use_sliding_window", True)
+    if config.get("layer_types") is not None:
+        slides = slides and SLIDING in config.strings("layer_types")
+    elif slides and model_type in ("qwen2", "qwen3"):
+        slides = config.number("max_window_layers", 28) < config.count("num_hidden_layers")
+    return config.count("sliding_window") if slides and config.get("sliding_window") else 0
+
+
+def with_prediction_layers(model: LazyModel, count: int) -> LazyModel:
+    """Counts the multi-token prediction layers among the others, as llama.cpp does."""
+    if not count:
+        return model
+    counts = {"block_count": model.layer_count + count, "nextn_predict_layers": count}
+    stated = {f"{model.architecture}.{key}": Value.of(Kind.U32, n) for key, n in counts.items()}
+    return replace(model, metadata=model.metadata | stated)

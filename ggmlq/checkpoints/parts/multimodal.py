@@ -8,9 +8,9 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...remarks import note
 from ...settings import Settings
-from ..registry import with_model_type
+from ..registry import FAMILIES
 
-# From each layout's prefix to a text model's own. The first that fits wins.
+# Each layout's prefix becomes a text model's own. The first that fits wins.
 _TEXT_PREFIXES = {
     "model.language_model.model.": "model.",
     "model.language_model.lm_head.": "lm_head.",
@@ -24,7 +24,7 @@ _TEXT_PREFIXES = {
 _HEADS = ("lm_head.", "score.", "classifier.", "qa_outputs.", "mtp.", "model.mtp.")
 # What the whole checkpoint says of these holds for its text model.
 _SHARED_KEYS = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id")
-# The text model that transformers assumes where text_config names none.
+# transformers assumes these text models where text_config names none.
 _USUAL_TEXT_MODELS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
@@ -37,10 +37,10 @@ _USUAL_TEXT_MODELS = {
 
 
 def is_multimodal(config: Settings) -> bool:
-    """A text model that was taken out of such a checkpoint may have kept the section."""
+    """Says whether the config wraps a text model's. A text model may have kept the section."""
     if not isinstance(config.get("text_config"), dict):
         return False
-    return with_model_type(str(config.get("model_type"))).table is None
+    return str(config.get("model_type")) not in FAMILIES
 
 
 def text_config(config: Settings) -> Settings:
@@ -55,14 +55,14 @@ def text_config(config: Settings) -> Settings:
 
 
 def marked_text_only(model: LazyModel, whole: Settings) -> LazyModel:
-    """Lets a model's card say that it no longer sees or hears."""
+    """Marks the text part of a multimodal model, so that its card can say what it lost."""
     if not is_multimodal(whole):
         return model
     return replace(model, metadata=model.metadata | {"ggmlq.text_only": Value.of(Kind.BOOL, True)})
 
 
 def text_names(names: Iterable[str], owner: str) -> dict[str, str]:
-    """The new name of each that belongs to the text model. Without such a part, all stay."""
+    """Returns the new name of each that belongs to the text model, or all if nothing wraps it."""
     names = list(names)
     if not any(name.startswith(tuple(_TEXT_PREFIXES)) for name in names):
         return {name: name for name in names}

@@ -1,7 +1,4 @@
-"""Functions whose last bit varies between C libraries, computed the same way everywhere.
-
-Rotary position settings, from either of config.json's two spellings to llama.cpp's.
-"""
+"""Rotary position settings, from either of config.json's two spellings to llama.cpp's."""
 
 import math
 from decimal import Context, Decimal
@@ -14,23 +11,6 @@ from ...model.views import constant
 from ...settings import Settings, shown
 from ..family import Extras
 
-
-def _context() -> Context:
-    return Context(prec=30, traps=[])
-
-
-def exp(x: float) -> float:
-    return float(_context().exp(Decimal.from_float(x)))
-
-
-def log(x: float) -> float:
-    return float(_context().ln(Decimal.from_float(x)))
-
-
-def power(base: float, exponent: float) -> float:
-    return float(_context().power(Decimal.from_float(base), Decimal.from_float(exponent)))
-
-
 _SHARE = "partial_rotary_factor"
 MAX_HEAD_SIZE = 1 << 16
 # A GGUF file cannot give other values for these.
@@ -42,6 +22,19 @@ _FIXED = {
     "mscale": None,
     "mscale_all_dim": None,
 }
+
+
+# The last bit of these three varies between C libraries, so they are computed in decimal.
+def exp(x: float) -> float:
+    return float(Context(prec=30, traps=[]).exp(Decimal.from_float(x)))
+
+
+def log(x: float) -> float:
+    return float(Context(prec=30, traps=[]).ln(Decimal.from_float(x)))
+
+
+def _power(base: float, exponent: float) -> float:
+    return float(Context(prec=30, traps=[]).power(*map(Decimal.from_float, (base, exponent))))
 
 
 def _section_name(config: Settings) -> str:
@@ -62,7 +55,7 @@ def rope_kind(config: Settings) -> object:
 
 
 def rope_of_layers(config: Settings, kind: str, usual_base: float) -> Settings:
-    """Where each kind of layer has its own settings: one kind's, as if they were all there is."""
+    """Returns the config as if the rotary settings of one kind of layer held for all."""
     own = config.section("rope_parameters").typed(kind, dict, {})
     return config.changed(rope_parameters=own, rope_scaling=None, rope_theta=usual_base)
 
@@ -73,7 +66,7 @@ def _holder_of(key: str, config: Settings) -> Settings:
 
 
 def rope_settings(config: Settings, *scalings: str) -> Extras:
-    """For an architecture that rotates whole heads. `scalings` are its kinds, if not all."""
+    """Returns the settings for rotating whole heads. `scalings` limits the kinds allowed."""
     holder = _holder_of(_SHARE, config)
     if holder.get(_SHARE, 1) != 1:
         raise holder.wrong(_SHARE, "1 for llama.cpp")
@@ -81,7 +74,7 @@ def rope_settings(config: Settings, *scalings: str) -> Extras:
 
 
 def partial_rope(config: Settings, *scalings: str) -> Extras:
-    """For an architecture that may rotate only the start of each head."""
+    """Returns the settings for an architecture that may rotate only the start of each head."""
     values = _base_and_scaling(config, scalings or ("linear", "yarn")).values
     return Extras(values | {"rope.dimension_count": Value.of(Kind.U32, rotated_size(config))}, [])
 
@@ -95,7 +88,7 @@ def rotated_size(config: Settings) -> int:
 
 
 def _base_and_scaling(config: Settings, scalings: tuple[str, ...]) -> Extras:
-    """The tensor is the one that Llama 3's scaling needs."""
+    """Returns the base and the scaling as metadata, but Llama 3's scaling as a tensor."""
     rope = rope_section(config)
     base = _holder_of("rope_theta", config).positive("rope_theta", 10000)
     for key, fixed in _FIXED.items():
@@ -124,14 +117,14 @@ def _base_and_scaling(config: Settings, scalings: tuple[str, ...]) -> Extras:
 
 
 def _llama3_divisors(rope: Settings, base: float, head_size: int) -> LazyTensor:
-    """Frequencies that turn few times in the original context slow down; fast ones stay."""
+    """Returns divisors that slow the frequencies which turn seldom in the original context."""
     factor, context = rope.positive("factor"), rope.count("original_max_position_embeddings")
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if high < low:
         raise rope.wrong("high_freq_factor", "at least low_freq_factor")
     divisors = []
     for pair in range(head_size // 2):
-        turns = context / (math.tau * power(base, 2 * pair / head_size))
+        turns = context / (math.tau * _power(base, 2 * pair / head_size))
         kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
         divisors.append(1 / (kept + (1 - kept) / factor))
     return constant("rope_freqs.weight", np.array(divisors, np.float32))

@@ -1,22 +1,28 @@
 """What sentence-transformers does around a model. What GGUF cannot say is refused."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...errors import BadValueError, printable, quoted
 from ...files.folder import Folder
 from ...inputs import parse_json
+from ...model import views
 from ...model.metadata import Kind, Value
+from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...remarks import note
 from ...settings import Settings, shown
 from ..family import Checkpoint
+from ..tokenizers.tokenizer_json import steps
+from ..unpack.fp8 import as_tensors
+from ..weights import read_weights, weights_name_in
 
 POOLING_KEY = "pooling_type"
 SETTINGS_FILE = "config_sentence_transformers.json"
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 # Before version 6, each mode had a flag of its own.
 _FLAGS = {"cls_token": "cls", "mean_tokens": "mean"}
-# The modules that llama.cpp can stand in for, in the order in which it applies them.
+# llama.cpp can stand in for these modules, and applies them in this order.
 _USUAL_MODULES = ("Pooling", "Normalize")
 _MODULES = {
     "qwen3": ("Pooling", "Dense", "Normalize", "LogitScore"),
@@ -24,15 +30,17 @@ _MODULES = {
 }
 
 
-class Module(NamedTuple):
-    kind: str  # its class
-    path: str  # its folder
+class SentenceModule(NamedTuple):
+    """An entry of modules.json: the name of its class, and its folder."""
+
+    kind: str
+    path: str
 
     def settings(self, folder: Folder) -> Settings:
         return folder.settings(f"{self.path}/config.json", required=True)
 
 
-def modules_of(folder: Folder, kind: str | None = None) -> list[Module]:
+def modules_of(folder: Folder, kind: str | None = None) -> list[SentenceModule]:
     origin = folder.find("modules.json")
     if origin is None:
         return []
@@ -43,7 +51,7 @@ def modules_of(folder: Folder, kind: str | None = None) -> list[Module]:
         path = "" if path == "." else path
         if not path.isprintable() or path.startswith((".", "/")) or set(path) & set("/\\:"):
             raise module.wrong("path", "the name of a folder beside it")
-        modules.append(Module(module.typed("type", str).rpartition(".")[2], path))
+        modules.append(SentenceModule(module.typed("type", str).rpartition(".")[2], path))
     return [module for module in modules if kind in (None, module.kind)]
 
 
@@ -53,7 +61,7 @@ def module_settings(folder: Folder, kind: str) -> Settings | None:
 
 
 def embedding_keys(checkpoint: Checkpoint) -> dict[str, Value]:
-    """Gives the metadata for the pooling, the Dense modules and the prompts."""
+    """Returns the metadata for the pooling, the Dense modules and the prompts."""
     (folder, config), keys = checkpoint, {}
     if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
         keys["attention.causal"] = Value.of(Kind.BOOL, False)
@@ -65,13 +73,13 @@ def embedding_keys(checkpoint: Checkpoint) -> dict[str, Value]:
 
 
 def without_need_of_output(config: Settings, stored: list[LazyTensor]) -> Settings:
-    """An embedder is often saved without its output matrix, whatever config.json says of that."""
+    """Ties the output if it is absent, since embedders lack it whatever config.json says."""
     has_output = any(tensor.name == "lm_head.weight" for tensor in stored)
     return config if has_output else config.changed(tie_word_embeddings=True)
 
 
 def _kind_of_model(config: Settings) -> str:
-    """llama.cpp reads the sizes of Dense modules for EmbeddingGemma, but for no other Gemma 3."""
+    """Returns the model type, but tells EmbeddingGemma, the only Gemma with Dense modules."""
     model_type = str(config.get("model_type"))
     is_bidirectional = config.get("use_bidirectional_attention") is True
     return "EmbeddingGemma" if model_type == "gemma3_text" and is_bidirectional else model_type
@@ -112,12 +120,15 @@ def _pooling_type(pooling: Settings) -> int:
     )
 
 
-def dense_shape(dense: Settings) -> tuple[int, int]:
+def _dense_shape(dense: Settings) -> tuple[int, int]:
     return dense.count("out_features"), dense.count("in_features")
 
 
 def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
-    """Qwen3 takes a matrix and its bias. EmbeddingGemma takes one, or two that keep the width."""
+    """Returns the sizes of the Dense modules, and refuses those that llama.cpp lacks.
+
+    Qwen3 takes a matrix and its bias. EmbeddingGemma takes one, or two that keep the width.
+    """
     folder, config = checkpoint
     settings = [module.settings(folder) for module in modules_of(folder, "Dense")]
     if not settings:
@@ -126,7 +137,7 @@ def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
     width = inputs = config.count("hidden_size")
     counts: dict[str, int] = {}
     for number, dense in enumerate(settings, 2):
-        shape = dense_shape(dense)
+        shape = _dense_shape(dense)
         if shape[1] != inputs:
             raise dense.wrong("in_features", f"{inputs}, the width of the vectors that it gets")
         activation = dense.typed("activation_function", str, "Tanh").rpartition(".")[2]
@@ -153,7 +164,7 @@ def _dense_keys(checkpoint: Checkpoint) -> dict[str, Value]:
 
 
 def stated_prompts(settings: Settings) -> tuple[dict[str, str], str]:
-    """Gives the prompts that are not empty, and the name of the default among them or nothing."""
+    """Returns the prompts that are not empty, and the name of the default among them or nothing."""
     section = settings.section("prompts")
     prompts = {name: text for name in section.values if (text := section.typed(name, str, ""))}
     default = settings.typed("default_prompt_name", str, "")
@@ -170,3 +181,50 @@ def _prompt_keys(settings: Settings) -> dict[str, Value]:
         "ggmlq.prompts.texts": Value.array(Kind.STRING, list(prompts.values())),
     }
     return keys | ({"ggmlq.prompts.default": Value.of(Kind.STRING, default)} if default else {})
+
+
+def with_sentence_modules(model: LazyModel, folder: Folder) -> LazyModel:
+    """Adds the Dense modules' tensors and lowercasing, once `embedding_keys` has passed them."""
+    if model.refusal or model.gguf_refusal or not modules_of(folder):
+        return model
+    return replace(
+        model,
+        tensors=model.tensors + _dense_tensors(folder),
+        metadata=model.metadata | _lowercasing(model, folder),
+    )
+
+
+def _dense_tensors(folder: Folder) -> list[LazyTensor]:
+    tensors = []
+    for number, module in enumerate(modules_of(folder, "Dense"), 2):
+        dense = module.settings(folder)
+        weights = read_weights(folder, weights_name_in(folder, module.path))
+        stored = sorted(as_tensors(weights.entries, dense), key=lambda tensor: tensor.name)
+        expected: dict[str, tuple[int, ...]] = {"linear.weight": _dense_shape(dense)}
+        if dense.flag("bias", True):
+            expected["linear.bias"] = _dense_shape(dense)[:1]
+        if (found := {tensor.name: tensor.shape for tensor in stored}) != expected:
+            raise dense.error(
+                f"it implies {shown(expected)}, but the module's weights are {shown(found)}. "
+                "Download the model again"
+            )
+        for tensor in stored:
+            name = tensor.name.replace("linear", f"dense_{number}")
+            tensor = views.as_float32(tensor) if name.endswith("bias") else tensor
+            tensors.append(replace(tensor, name=name))
+    return tensors
+
+
+def _lowercasing(model: LazyModel, folder: Folder) -> dict[str, Value]:
+    settings = folder.settings("sentence_bert_config.json")
+    if not settings.flag("do_lower_case"):
+        return {}
+    if model.setting("tokenizer.ggml.model") == "bert":
+        return {"tokenizer.ggml.normalizer.lowercase": Value.of(Kind.BOOL, True)}
+    normalizers = steps(folder.settings("tokenizer.json"), "normalizer")
+    if any(step.get("type") == "Lowercase" for step in normalizers):
+        return {}
+    raise settings.error(
+        "do_lower_case is true, but llama.cpp lowercases only for WordPiece. Set it to false, and "
+        "lowercase your texts yourself"
+    )

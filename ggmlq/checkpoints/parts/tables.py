@@ -1,7 +1,4 @@
-"""Parts that many families' tables share.
-
-Changes to a tensor that a mapping has no key for, for the `steps` of a built-in rule.
-"""
+"""The pieces of which families build their tables: rules, and steps that change a tensor."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,16 +12,18 @@ from ...errors import BadValueError
 from ...kernels.array_checks import Bytes
 from ...kernels.pieces import Piece
 from ...model import views
-from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...qtype import QType, is_quantized
 from ...runtimes.tags import EMBEDDINGS, OUTPUT
 from ...settings import Settings
-from ..family import Checkpoint, Step, Table
+from ..family import Step, Table
+
+Indices = NDArray[np.intp]
 
 
 def module(source: str | list[str], target: str, *shape: str | int, **operations: Any) -> Table:
+    """Returns the rule for a module's weight. Several sources are stacked."""
     sources = [f"{name}.weight" for name in ([source] if isinstance(source, str) else source)]
     return {"from": sources, "to": f"{target}.weight", "shape": shape, **operations}
 
@@ -32,50 +31,33 @@ def module(source: str | list[str], target: str, *shape: str | int, **operations
 def varied(
     table: Table,
     *,
-    changes: Mapping[str, Table | None],
+    changes: Mapping[str, Table | None] | None = None,
     rules: Sequence[Table] = (),
     metadata: Table | None = None,
 ) -> Table:
-    """`changes` has new keys for the rule of each part, such as `attn_q`, or None to remove it."""
+    """Returns a table with changed rules, further rules and further metadata.
+
+    `changes` has new keys for the rule of each part, such as `attn_q`, or None to remove it.
+    """
     kept = []
     for rule in table["tensors"]:
         part = rule.get("to", "").removeprefix("blk.{n}.").removesuffix(".weight")
-        if (change := changes.get(part, {})) is not None:
+        if (change := (changes or {}).get(part, {})) is not None:
             kept.append(rule | change)
     return table | {"tensors": [*kept, *rules], "metadata": table["metadata"] | (metadata or {})}
 
 
-def flags(config: Settings, *keys: str) -> dict[str, Value]:
-    return {key: Value.of(Kind.BOOL, config.flag(key)) for key in keys}
-
-
-def with_own_output(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-    """For `Family.finish`, where llama.cpp cannot use the embedding as the output."""
+def with_own_output(model: LazyModel) -> LazyModel:
+    """Copies a tied embedding as the output, for architectures that llama.cpp cannot tie."""
     tensors = {tensor.name: tensor for tensor in model.tensors}
     if OUTPUT in tensors:
         return model
     return replace(model, tensors=[*model.tensors, replace(tensors[EMBEDDINGS[0]], name=OUTPUT)])
 
 
-def _weight(part: str) -> str:
-    return f"{part}.weight"
-
-
-def same_input(norm: str, *matrices: str) -> dict[str, str]:
-    """For `Family.norm_before`."""
-    return {_weight(matrix): _weight(norm) for matrix in matrices}
-
-
-# For models that normalise before attention and before the feed-forward block.
-PRE_NORM = {
-    **same_input("attn_norm", "attn_q", "attn_k", "attn_v", "attn_qkv"),
-    **same_input("ffn_norm", "ffn_up", "ffn_gate", "ffn_up_exps", "ffn_gate_exps"),
-    **same_input("output_norm", "output"),
-}
-FEED_FORWARD = {"ffn_down.weight": ("ffn_up.weight", "ffn_gate.weight")}
-
-
-Indices = NDArray[np.intp]
+def stated_scale(model: LazyModel, key: str) -> float:
+    """Returns the factor by which converting scaled some tensors, which this key records."""
+    return Settings({key: model.setting(key)}, model.path).positive(key, 1)
 
 
 def _plus(amount: float, tensor: LazyTensor, config: Settings) -> LazyTensor:
@@ -85,14 +67,14 @@ def _plus(amount: float, tensor: LazyTensor, config: Settings) -> LazyTensor:
     return replace(tensor, qtype=QType.F32, read=read)
 
 
-# For norms that multiply by 1 + w, where llama.cpp's multiply by w.
+# This is for norms that multiply by 1 + w, where llama.cpp's multiply by w.
 PLUS_ONE = Step(partial(_plus, 1), partial(_plus, -1))
 
 
 def regrouped(
     outer: str | int, inner: str | int, *, after: str | int = 0, columns: bool = False
 ) -> Step:
-    """`outer` groups of `inner` equal runs of rows become `inner` groups of `outer` runs.
+    """Returns a step that makes `outer` groups of `inner` runs of rows `inner` groups of `outer`.
 
     The first `after` rows stay. With `columns`, columns move instead.
     """
@@ -120,25 +102,6 @@ def regrouped(
         return (_with_columns if columns else _with_rows)(tensor, source_of)
 
     return Step(partial(move, outer, inner), partial(move, inner, outer))
-
-
-def picked_runs(
-    matrix: LazyTensor, count: int, picked: Sequence[int], *, columns: bool = False
-) -> LazyTensor:
-    """Of `count` equal runs of rows, or of columns, these."""
-    if len(matrix.shape) != 2 or not matrix.size or matrix.shape[int(columns)] % count:
-        raise BadValueError(f"{matrix.label} has shape {matrix.shape}, and so not {count} parts.")
-    length = matrix.shape[int(columns)] // count
-    if not columns:
-        return views.stacked([views.sliced(matrix, n * length, (n + 1) * length) for n in picked])
-    if length % matrix.qtype.block_size:
-        matrix = replace(views.as_float32(matrix), decoded_from=matrix.qtype)
-
-    def rows(first: int, stop: int) -> Bytes:
-        runs = views.stored_rows(matrix, first, stop).reshape(stop - first, count, -1)
-        return runs.take(picked, axis=1)
-
-    return views.from_rows(matrix, (matrix.shape[0], length * len(picked)), matrix.qtype, rows)
 
 
 def _with_rows(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> LazyTensor:
