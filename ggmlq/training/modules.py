@@ -79,7 +79,7 @@ class NamedModules:
 
     def claimed(self, groups: Iterable[AnyGroup]) -> dict[nn.Module, AnyGroup]:
         """Return the group of each module that one of the groups matches."""
-        claims, by_module = dict[str, str](), {}
+        claims, by_module = dict[str, str](), dict[nn.Module, AnyGroup]()
         for group in groups:
             for pattern in group.patterns:
                 found = self.matching(group, pattern)
