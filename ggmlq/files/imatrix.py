@@ -1,6 +1,7 @@
 """Importance matrices, in GGUF form and in the legacy form. Entries are read when needed.
 
 A calibration file is an imatrix in GGUF form that also holds correlations and sensitivities.
+docs/file-formats.md describes it.
 """
 
 import math

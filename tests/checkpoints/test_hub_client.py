@@ -58,7 +58,7 @@ def test_inspecting_and_a_dry_run_fetch_headers_only(hub, command, folder, out, 
 def test_a_split_file_by_its_page(command, folder, out):
     done = command("quantize", f"https://huggingface.co/o/n/blob/main/{FIRST_SHARD}", out, "q8_0")
     fetched = out.read_bytes()
-    ggmlq.quantize_file(folder / FIRST_SHARD, out, "q8_0")
+    ggmlq.quantize_file(folder / FIRST_SHARD, out, "q8_0", force=True)
     assert done.returncode == 0 and fetched == out.read_bytes()
 
 
