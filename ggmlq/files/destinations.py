@@ -5,13 +5,9 @@ import os
 import re
 import shutil
 import stat
-import tempfile
-import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-
-import numpy as np
 
 from ..errors import (
     BadValueError,
@@ -20,9 +16,7 @@ from ..errors import (
     UnwritableError,
     printable,
 )
-from ..kernels.array_checks import Bytes
-from .output_file import FileLayout
-from .output_file import own_descriptor as own_descriptor
+from .output_file import FileLayout, own_descriptor
 from .output_file import refuse_existing as refuse_existing
 from .scratch import space_held
 
@@ -112,24 +106,3 @@ def check_space(layouts: Sequence[FileLayout]) -> None:
                 f"{shown} needs {needed_by_disk[disk]} bytes of space, and its disk has "
                 f"{usage.free} free; make room, or choose another folder."
             )
-
-
-class ScratchFile:
-    """It lies beside `layout.path`. Safe to use from any thread."""
-
-    def __init__(self, layout: FileLayout) -> None:
-        self.layout, self._lock = layout, threading.Lock()
-        self._file = tempfile.TemporaryFile(dir=check_folder(layout.path))  # noqa: SIM115
-
-    def write(self, offset: int, data: bytes | Bytes) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            self._file.write(data if isinstance(data, bytes) else data.data)
-
-    def read(self, offset: int, count: int) -> Bytes:
-        with self._lock:
-            self._file.seek(offset)
-            return np.frombuffer(self._file.read(count), np.uint8).copy()
-
-    def close(self) -> None:
-        self._file.close()
