@@ -4,10 +4,9 @@ import re
 import struct
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 from ..errors import BadValueError, option, printable, quoted
-from ..model.metadata import ARRAY_HEAD, STRUCT_CODES, Kind, Value, encode_name, pack_string
+from ..model.metadata import ARRAY_HEAD, STRUCT_CODES, Kind, Value, pack_string
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import BY_NUMBER
@@ -144,28 +143,6 @@ def _read_value(cursor: Cursor, what: str) -> Value:
     if element is Kind.ARRAY:
         raise cursor.file.error(f"has nested arrays in {what}, which ggml does not load either")
     return Value(kind, ARRAY_HEAD.pack(element, count) + read_items(element, count))
-
-
-class LoaderLimits(NamedTuple):
-    name_bytes: int
-    rank: int
-
-
-LLAMA_CPP_LIMITS = LoaderLimits(name_bytes=63, rank=4)
-
-
-def loader_problems(tensors: Sequence[OutputTensor], limits: LoaderLimits) -> list[str]:
-    """Return the reasons why ggml would not load these tensors."""
-    long = [t.tensor for t in tensors if len(encode_name(t.tensor.name)) > limits.name_bytes]
-    deep = [t.tensor for t in tensors if len(t.tensor.shape) > limits.rank]
-    return [
-        f"ggml's loader refuses {what}, and this model has {len(found)}, such as {found[0].label}."
-        for found, what in (
-            (long, f"names of more than {limits.name_bytes} bytes"),
-            (deep, f"tensors of rank above {limits.rank}"),
-        )
-        if found
-    ]
 
 
 def _entry(output: OutputTensor, offset: int) -> bytes:
