@@ -18,7 +18,7 @@ class Group(NamedTuple, Generic[Item]):
 
 
 def grouped(tensors: Iterable[Item], alike: Callable[[Item], Hashable]) -> list[Group[Item]]:
-    """In the order of their first members. Those of a group give `alike` the same value."""
+    """Group tensors of one name for which `alike` agrees, in the order of their first members."""
     families: dict[str, dict[Hashable, list[Item]]] = {}
     for tensor in tensors:
         name = full_name(_NUMBER.sub("N", tensor.name), tensor.section)

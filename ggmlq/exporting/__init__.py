@@ -1,1 +1,1 @@
-"""From a runtime's model back to a checkpoint."""
+"""A safetensors destination: from a runtime's model back to a checkpoint."""

@@ -142,7 +142,7 @@ class _Export:
     def _with_rounding_errors(
         self, outcomes: list[Outcome], errors: dict[int, Outcome]
     ) -> list[Outcome]:
-        """Where a tensor became several, each gets an equal share of its error."""
+        """Add the errors of rounding. Where a tensor became several, each gets an equal share."""
         uses = Counter(index for exported in self._exported for index in exported.sources)
         for number, exported in enumerate(self._exported):
             if rounded := [index for index in exported.sources if index in errors]:

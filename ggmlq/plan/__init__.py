@@ -1,1 +1,1 @@
-"""Choosing each tensor's type. Planning knows names and shapes, and writes no file."""
+"""Choosing each tensor's type, from a recipe and the options. Planning writes no file."""

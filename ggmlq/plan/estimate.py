@@ -27,10 +27,10 @@ _VALUES_KEPT = 1 << 22  # of finished estimates; those of a large model's expert
 
 
 class Estimator:
-    """Threads that want the same estimate share the work."""
+    """Estimates the importance of one model's tensors. Threads that want the same share the work."""
 
     def __init__(self, model: LazyModel) -> None:
-        self._family = architecture_of(model)
+        self._architecture = architecture_of(model)
         usable = (t for t in model.tensors if t.qtype not in INTEGERS and t.size)
         self._tensors = {(t.tags.stack, t.tags.layer, t.tags.part): t for t in usable}
         self._embedding_is_output = model.tied and predicts_tokens(model)
@@ -44,12 +44,12 @@ class Estimator:
         return bool(self._norm_before(tensor) or self._matrices_before(tensor))
 
     def inputs(self, tensor: TensorInfo) -> Floats:
-        """The mean square of each column's input, for a tensor that is covered.
+        """Return the mean square of each column's input, for a tensor that is covered.
 
         Where it follows from stacked matrices, each expert has a row.
         """
         squares = self._from_white_noise(tensor)
-        if self._family.damps_estimates and tensor.tags.layer is not None:
+        if self._architecture.damps_estimates and tensor.tags.layer is not None:
             return np.sqrt(np.sqrt(squares))
         return squares
 
@@ -68,11 +68,11 @@ class Estimator:
         return _usable(squares)
 
     def reads_matrices(self, tensor: TensorInfo) -> bool:
-        """Then the estimate is slow, and all threads that wait for it should `finish_reading`."""
+        """Return whether the estimate is slow, so that waiting threads should `finish_reading`."""
         return bool(self._matrices_before(tensor))
 
     def finish_reading(self, tensor: TensorInfo) -> Floats:
-        """The product of the mean squares that the matrices before this one put out."""
+        """Return the product of the mean squares that the matrices before this one put out."""
         with self._lock:
             if tensor.name in self._finished:
                 return self._finished[tensor.name]
@@ -104,16 +104,16 @@ class Estimator:
 
     def _norm_before(self, tensor: TensorInfo) -> LazyTensor | None:
         is_output = self._embedding_is_output and tensor.tags.part == EMBEDDINGS[0]
-        part = self._family.norm_before.get(OUTPUT if is_output else tensor.tags.part)
+        part = self._architecture.norm_before.get(OUTPUT if is_output else tensor.tags.part)
         norm = self._beside(tensor, part) if part else None
-        if name := self._family.norm_elsewhere(tensor.tags):
+        if name := self._architecture.norm_elsewhere(tensor.tags):
             position = position_of(name)
             norm = self._tensors.get((position.stack, position.layer, position.part))
         fits = norm and norm.shape == (tensor.columns,) and tensor.columns <= PIECE_WEIGHTS
         return norm if fits else None
 
     def _matrices_before(self, tensor: TensorInfo) -> list[LazyTensor]:
-        parts = self._family.matrices_before.get(tensor.tags.part, ())
+        parts = self._architecture.matrices_before.get(tensor.tags.part, ())
         found = [matrix for part in parts if (matrix := self._beside(tensor, part))]
         if len(found) == 1 and found[0].shape[:-1] == (2 * tensor.columns,):  # gate and up in one
             found = [

@@ -61,7 +61,7 @@ def prediction_heads(model: LazyModel) -> set[int]:
 
 
 def _refuse_other_models(imatrix: Imatrix, source: LazyModel) -> None:
-    """Entries go by their layers' numbers, so in a model of another depth they would be others'."""
+    """Refuse an imatrix of another depth, whose entries would go to the wrong layers."""
     path, heads = printable(imatrix.path), prediction_heads(source)
     remedy = (
         "Calibrate this model. To drop layers, give the whole model and its imatrix, with "

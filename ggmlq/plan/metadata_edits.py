@@ -1,7 +1,4 @@
-"""The metadata keys that people set by hand: their types, and their misspellings.
-
-The `metadata` option: keys to set or remove, from a JSON or TOML file or from a mapping.
-"""
+"""The keys that people set or remove by hand: reading them, their types, and misspellings."""
 
 import math
 import re
@@ -46,6 +43,15 @@ _TOKENIZER_LISTS = "tokens token_type scores merges suppress_tokens precompiled_
 _LISTS = [f"tokenizer.ggml.{name}" for name in _TOKENIZER_LISTS.split()]
 _LISTS += ["tokenizer.chat_templates", "general.base_models", "general.datasets"]
 
+Metadata = Mapping[str, Any] | StrPath | None
+
+_KEY = re.compile(r"[^\s.]+(?:\.[^\s.]+)*")
+_MOST_LEVELS = 8
+# llama.cpp's converter takes these lists of objects, and writes numbered keys for them.
+_NUMBERED = {"general.base_models": keys.BASE_MODEL, "general.datasets": keys.DATASET}
+_FLOATS = (Kind.F32, Kind.F64)
+_WANTED = {Kind.STRING: "a string", Kind.BOOL: "true or false"} | dict.fromkeys(_FLOATS, "a number")
+
 
 def usual_kinds(architecture: str) -> dict[str, Kind]:
     """Return the type that llama.cpp needs for each key; it refuses a file that has another."""
@@ -58,7 +64,7 @@ def usual_kinds(architecture: str) -> dict[str, Kind]:
 
 
 class KnownKeys:
-    """Any key may be set, unless it is all but one that llama.cpp or the source has."""
+    """The keys that llama.cpp or the source has. Any other may be set, unless it is nearly one."""
 
     def __init__(self, source: Mapping[str, Value], architecture: str) -> None:
         self.kinds, self._architecture = usual_kinds(architecture), architecture
@@ -83,25 +89,15 @@ class KnownKeys:
         return bool(get_close_matches(name.lower(), names, cutoff=cutoff))
 
 
-Metadata = Mapping[str, Any] | StrPath | None
-
-_KEY = re.compile(r"[^\s.]+(?:\.[^\s.]+)*")
-_MOST_LEVELS = 8
-# llama.cpp's converter takes these lists of objects, and writes numbered keys for them.
-_NUMBERED = {"general.base_models": keys.BASE_MODEL, "general.datasets": keys.DATASET}
-_FLOATS = (Kind.F32, Kind.F64)
-_WANTED = {Kind.STRING: "a string", Kind.BOOL: "true or false"} | dict.fromkeys(_FLOATS, "a number")
-
-
 class MetadataEdits(NamedTuple):
-    """Plain data. The types are settled only against a model, whose keys keep theirs."""
+    """Keys to set or remove. Their types are settled only against a model, which keeps its own."""
 
     items: tuple[tuple[str, Any], ...] = ()
     path: str | None = None
     keyword: str = "metadata"  # the option that gave them
 
     def resolved(self, source: Mapping[str, Value]) -> dict[str, Value | None]:
-        """None removes a key."""
+        """Return each key's typed value for this model, or None to remove it."""
         edits: dict[str, Value | None] = {}
         stated = dict(self.items).get("general.architecture")
         known = KnownKeys(source, str(stated or keys.text_in(source, "general.architecture")))
@@ -197,7 +193,7 @@ def _fits(item: object, kind: Kind) -> bool:
 
 
 def _kind_for(items: list[Any], is_list: bool) -> Kind:
-    """Whole numbers are unsigned alone and signed in a list, as llama.cpp's own mostly are."""
+    """Choose a type. As in llama.cpp, whole numbers are unsigned alone and signed in a list."""
     if all(isinstance(item, str) for item in items):
         return Kind.STRING
     if all(isinstance(item, bool) for item in items):
@@ -227,7 +223,7 @@ def read_metadata_edits(given: Metadata) -> MetadataEdits:
 
 
 def _flattened(table: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:
-    """Tables within tables, which TOML makes of dotted keys, give dotted keys again."""
+    """Turn tables within tables, which TOML makes of dotted keys, into dotted keys again."""
     for name, value in table.items():
         if not isinstance(name, str):
             raise BadTypeError(f"The keys of {origin} must be strings, not {quoted(name)}.")

@@ -159,7 +159,7 @@ _SHARE_THAT_DEFEATS = 0.1  # of a model's weights
 
 
 class Mixture:
-    """A tensor's type does not depend on what rules do to the others, or on the file's order."""
+    """One preset's types for one model, whatever rules do to other tensors or to their order."""
 
     def __init__(
         self, preset: Preset, base: QType, model: LazyModel, layers: int, imatrix: bool

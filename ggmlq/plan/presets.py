@@ -1,7 +1,4 @@
-"""llama-quantize's presets: their names, their numbers and their base types.
-
-A size as a target.
-"""
+"""The targets that have a name: llama-quantize's presets, and sizes."""
 
 import re
 from dataclasses import dataclass
@@ -11,6 +8,8 @@ from typing import NamedTuple
 from ..errors import BadValueError, printable, quoted, suggestion
 from ..inputs import parse_byte_size
 from ..qtype import QType, spelling_key
+
+_BITS_PER_WEIGHT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *bpw", re.I)
 
 
 class Preset(NamedTuple):
@@ -68,7 +67,7 @@ def as_preset(text: str) -> Preset:
 
 
 def usual_name(text: str) -> str | None:
-    """The name in a default output file's name: as typed, or for a number its shortest."""
+    """Return a preset's name for a default file name: as typed, or for a number its shortest."""
     preset = find_preset(text)
     if preset is None:
         return None
@@ -78,11 +77,10 @@ def usual_name(text: str) -> str | None:
     return preset.name
 
 
-_BITS_PER_WEIGHT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}) *bpw", re.I)
-
-
 @dataclass(frozen=True)
 class SizeTarget:
+    """A size in bytes or in bits per weight, and the text that it was given as."""
+
     text: str
     bytes: int = 0
     bits_per_weight: Fraction = Fraction(0)

@@ -1,9 +1,4 @@
-"""A few rows that stand for a tensor.
-
-Weights that already lie on a grid need no larger type than the smallest that holds them.
-
-Trying each type on a sample of a tensor.
-"""
+"""What each type would cost a tensor, in bytes and in error, tried on a sample of its rows."""
 
 import functools
 import math
@@ -29,14 +24,31 @@ from .weighting import Weighting
 _SAMPLE_RUNS = 16
 _SAMPLE_SHARE = 256  # one weight in so many, within these bounds:
 _FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 12, 1 << 16
-LONGEST_WHOLE_ROW = 8 * _MOST_WEIGHTS
+_LONGEST_WHOLE_ROW = 8 * _MOST_WEIGHTS
+
+# Too poor for other weights, or beaten there by a K-quant of their size.
+_ONLY_IF_EXACT = (QType.TQ1_0, QType.Q4_0, QType.IQ4_NL, QType.Q4_1, QType.Q5_0, QType.Q5_1)
+
+_RUN, _MOST_RUNS = 32, 256
+_MOST_DISTINCT = 0.95  # of a run's weights; ordinary ones in bfloat16 have 0.98
+# Relative errors: from rounding scales to fp16, and weights to bfloat16.
+_FP16_ERROR, _BFLOAT16_ERROR = 6e-4, 2.5e-3
+
+# By the block size that the rows fit. All run on llama.cpp's CPU, CUDA, Metal and Vulkan back ends.
+_CANDIDATES = {
+    256: "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS Q4_K Q5_K Q6_K Q8_0",
+    32: "Q4_0 IQ4_NL Q4_1 Q5_0 Q5_1 Q8_0",
+}
+
+Sample = list[tuple[Piece, Floats]]
+Trial = Callable[[QType, int], float]  # the relative squared error of a type, at an effort
 
 
 def sample_of(tensor: LazyTensor, fewest_rows: int = 0) -> list[tuple[Piece, Floats]]:
-    """Evenly spaced runs of whole rows, or the starts of very long rows."""
+    """Read evenly spaced runs of whole rows, or the starts of very long rows."""
     wanted = min(max(tensor.size // _SAMPLE_SHARE, _FEWEST_WEIGHTS), _MOST_WEIGHTS)
     wanted = max(wanted, min(fewest_rows * tensor.columns, 16 * _MOST_WEIGHTS))
-    width, rows = min(tensor.columns, LONGEST_WHOLE_ROW), tensor.size // tensor.columns
+    width, rows = min(tensor.columns, _LONGEST_WHOLE_ROW), tensor.size // tensor.columns
     runs = min(_SAMPLE_RUNS, rows, max(wanted // width, 4))
     rows_per_run = max(min(wanted // width, rows) // runs, 1)
 
@@ -74,19 +86,13 @@ def _first_varied_row(tensor: LazyTensor, stretch: range, width: int) -> int | N
     return None
 
 
-# Too poor for other weights, or beaten there by a K-quant of their size.
-ONLY_IF_EXACT = (QType.TQ1_0, QType.Q4_0, QType.IQ4_NL, QType.Q4_1, QType.Q5_0, QType.Q5_1)
-
-_RUN, _MOST_RUNS = 32, 256
-_MOST_DISTINCT = 0.95  # of a run's weights; ordinary ones in bfloat16 have 0.98
-# Relative errors: from rounding scales to fp16, and weights to bfloat16.
-_FP16_ERROR, _BFLOAT16_ERROR = 6e-4, 2.5e-3
-
-
-def smallest_exact_type(
+def _smallest_exact_type(
     sample: Floats, types: Iterable[QType], error_of: Callable[[QType], float]
 ) -> QType | None:
-    """`error_of` gives a type's relative error on the sample, with every weight counting alike."""
+    """Find the smallest type that holds weights which already lie on a grid.
+
+    `error_of` gives a type's relative error on the sample, with every weight counting alike.
+    """
     is_bfloat16 = not (sample.view(np.uint32) & 0xFFFF).any()
     for qtype in sorted(types, key=lambda qtype: qtype.bits_per_weight):
         try:
@@ -97,8 +103,8 @@ def smallest_exact_type(
     return None
 
 
-def repeats_itself(sample: Floats) -> bool:
-    """A quick look, which spares ordinary weights the trials."""
+def _repeats_itself(sample: Floats) -> bool:
+    """Return whether values recur as on a grid, which spares ordinary weights the trials."""
     runs = sample[: sample.size // _RUN * _RUN].reshape(-1, _RUN)
     if len(runs) == 0:
         return False
@@ -106,24 +112,9 @@ def repeats_itself(sample: Floats) -> bool:
     return bool((ordered[:, 1:] != ordered[:, :-1]).mean() < _MOST_DISTINCT)
 
 
-Sample = list[tuple[Piece, Floats]]
-Trial = Callable[[QType, int], float]  # the relative squared error of a type, at an effort
-
-
-def _types(names: str) -> list[QType]:
-    return [QType[name] for name in names.split()]
-
-
-# By the block size that the rows fit. All run on llama.cpp's CPU, CUDA, Metal and Vulkan back ends.
-_CANDIDATES = {
-    256: _types(
-        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS Q4_K Q5_K Q6_K Q8_0"
-    ),
-    32: _types("Q4_0 IQ4_NL Q4_1 Q5_0 Q5_1 Q8_0"),
-}
-
-
 class Candidate(NamedTuple):
+    """One type for a tensor: its size in bytes, and the divergence that it would cause."""
+
     size: int
     loss: float
     qtype: QType
@@ -133,7 +124,7 @@ class Candidate(NamedTuple):
 def _sample_importance(
     tensor: LazyTensor, runs: list[Piece], weighting: Weighting
 ) -> Floats | None:
-    """Weight by weight, since the runs may be of different experts."""
+    """Return each sampled weight's importance, since the runs may be of different experts."""
     origin = weighting.origin_for(tensor, QType.Q4_K)
     if origin is None:
         return None
@@ -145,24 +136,24 @@ def _sample_importance(
 
 
 def _trial_effort(qtype: QType, effort: Effort) -> int:
-    """The quickest effort whose error is close to the real run's."""
+    """Return the quickest effort whose error is close to the real run's."""
     if qtype in SEARCHED_ON_REQUEST:
         return EFFORTS.index(effort)
     return EFFORTS.index("fast" if qtype in CODEBOOKS or effort == "fast" else "normal")
 
 
 def _fitting_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
-    fitting = (types for block, types in _CANDIDATES.items() if tensor.columns % block == 0)
-    return [qtype for qtype in next(fitting, []) if qtype in weighting.loadable_types]
+    names = next((x for block, x in _CANDIDATES.items() if tensor.columns % block == 0), "")
+    return [QType[name] for name in names.split() if QType[name] in weighting.loadable_types]
 
 
 def lacks_types(tensor: TensorInfo, weighting: Weighting) -> bool:
-    """Whether an imatrix entry would let it be smaller."""
+    """Return whether an imatrix entry would let the tensor be smaller."""
     return any(weighting.is_lacking(tensor, qtype) for qtype in _fitting_types(tensor, weighting))
 
 
 def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
-    """The last is a float type."""
+    """List the types that a size target may give the tensor. The last is a float type."""
     if tensor.size == 0:
         return [tensor.qtype]
     types = [t for t in _fitting_types(tensor, weighting) if not weighting.is_lacking(tensor, t)]
@@ -172,7 +163,7 @@ def candidate_types(tensor: TensorInfo, weighting: Weighting) -> list[QType]:
 def _plain_trial(
     tensor: LazyTensor, sample: Sample, weighting: Weighting, *, weighted: bool = True
 ) -> Trial:
-    """The importance always guides the search, and if `weighted` it weighs the error too."""
+    """Make a trial. Importance guides its search and, if `weighted`, weighs its error too."""
     values = _finite_weights(sample).view(np.uint8)
     whole = Piece(0, values.size // 4)
     importance = _sample_importance(tensor, [piece for piece, _ in sample], weighting)
@@ -190,7 +181,7 @@ def _plain_trial(
 
 
 def _feedback_trial(tensor: LazyTensor, sample: Sample, weighting: Weighting) -> Trial:
-    """Preparing for each expert would take longer than the trials, so their mean stands for all."""
+    """Make a trial with error feedback. The experts' mean importance stands for each, to save time."""
     importance = weighting.importances.load(tensor, ImportanceKind.IMATRIX)
     mean = functools.reduce(np.add, importance) / np.float32(len(importance))  # in a fixed order
     feedback = Feedback(mean[None], weighting.importances.correlations(tensor))
@@ -207,11 +198,11 @@ def _finite_weights(sample: Sample) -> Floats:
 def _exact_type(
     tensor: LazyTensor, sample: Sample, types: list[QType], weighting: Weighting
 ) -> QType | None:
-    if not types or not repeats_itself(values := _finite_weights(sample)):
+    if not types or not _repeats_itself(values := _finite_weights(sample)):
         return None
     extras = [
         qtype
-        for qtype in ONLY_IF_EXACT
+        for qtype in _ONLY_IF_EXACT
         if tensor.columns % qtype.block_size == 0 and qtype in weighting.loadable_types
     ]
     trial = _plain_trial(tensor, sample, weighting, weighted=False)
@@ -220,23 +211,23 @@ def _exact_type(
         stop_if_abandoned()
         return math.sqrt(trial(qtype, _trial_effort(qtype, weighting.options.effort)))
 
-    return smallest_exact_type(values, dict.fromkeys(types + extras), error_of)
+    return _smallest_exact_type(values, dict.fromkeys(types + extras), error_of)
 
 
 def _excess_harm(qtype: QType) -> float:
-    """Sensitivities hold for small errors. At two bits, a unit of error does twice the harm."""
+    """Return how much worse a coarse type's error is than a small one's: twice, at two bits."""
     coarseness = 2 / qtype.bits_per_weight
     return 1 + coarseness * coarseness * coarseness * coarseness  # pow varies by platform
 
 
-def measure_choices(
+def measure_candidates(
     tensor: LazyTensor, sensitivity: float, weighting: Weighting
 ) -> list[Candidate]:
-    """The types worth having, smallest first: each has less error than all before it."""
+    """List the types worth having, smallest first. Each has less error than all before it."""
     if tensor.size == 0:
         return [Candidate(0, 0.0, tensor.qtype)]
     types = candidate_types(tensor, weighting)
-    feeds_back = weighting.feeds_back(tensor) and tensor.columns <= LONGEST_WHOLE_ROW
+    feeds_back = weighting.feeds_back(tensor) and tensor.columns <= _LONGEST_WHOLE_ROW
     sample = sample_of(tensor, FEEDBACK_ROWS if feeds_back else 0)
     choices = []
     if (exact := _exact_type(tensor, sample, types[:-1], weighting)) is not None:

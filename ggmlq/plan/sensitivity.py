@@ -34,7 +34,7 @@ _LUCK = 2.0  # the factor by which a probe on a short text may be wrong
 def sensitivities(
     model: LazyModel, tensors: list[LazyTensor], importances: Importances
 ) -> dict[LazyTensor, float]:
-    """Measured where the imatrix says, and otherwise guessed, on the same scale."""
+    """Return each tensor's: measured where the imatrix says, or else guessed on that scale."""
     guesses = _guesses(model, tensors, importances.estimator)
     measured = {t: value for t in tensors if (value := importances.sensitivity(t)) is not None}
     ratios = [value / guesses[tensor] for tensor, value in measured.items() if guesses[tensor]]
@@ -44,7 +44,7 @@ def sensitivities(
 
 
 def _tempered(measured: float, guess: float) -> float:
-    """Halfway between the two while they differ by no more than a measurement's luck."""
+    """Move a measurement halfway to the guess, as far as a measurement's luck explains."""
     ratio = min(max(guess / measured, 1 / _LUCK), _LUCK)
     return measured * math.sqrt(ratio)
 
@@ -85,7 +85,7 @@ def _pool(tensor: LazyTensor) -> Role:
 
 
 def _share(tensor: LazyTensor) -> float:
-    """Every token passes through a shared expert, but through only some of the stacked ones."""
+    """Weigh a tensor by its size, less so for stacked experts, of which a token meets only some."""
     return math.prod(tensor.shape[-2:]) * math.sqrt(math.prod(tensor.shape[:-2]))
 
 

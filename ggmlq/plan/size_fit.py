@@ -1,7 +1,4 @@
-"""Spending bytes where they remove the most error.
-
-Size targets: the mixture of types with the least weighted error that fits.
-"""
+"""Size targets: the mixture of types with the least weighted error that fits."""
 
 import heapq
 from collections import Counter
@@ -16,15 +13,20 @@ from ..qtype import QType, is_quantized
 from ..remarks import advance, note
 from .plan import Decision
 from .presets import PRESETS, Preset, SizeTarget, as_preset
-from .sampled_errors import Candidate, candidate_types, lacks_types, measure_choices
+from .sampled_errors import Candidate, candidate_types, lacks_types, measure_candidates
 from .sensitivity import sensitivities
 from .weighting import Weighting
 
 _MOST_RESTARTS = 16
 
+_HALVES = (QType.F16, QType.BF16)
 
-def spend(ladders: list[list[Candidate]], spare: int, tolerance: int) -> list[int]:
-    """If small upgrades have crowded out a large one and left bytes over, start with that one."""
+
+def _spend(ladders: list[list[Candidate]], spare: int, tolerance: int) -> list[int]:
+    """Pick a candidate for each tensor, spending the spare bytes where they remove most error.
+
+    If small upgrades have crowded out a large one and left bytes over, it starts with that one.
+    """
 
     def rank(picks: list[int]) -> tuple[int, float]:
         loss = sum(ladder[pick].loss for ladder, pick in zip(ladders, picks, strict=True))
@@ -76,11 +78,10 @@ def _allocate(ladders: list[list[Candidate]], spare: int, start: list[int]) -> l
     return picks
 
 
-_HALVES = (QType.F16, QType.BF16)
-
-
 @dataclass(frozen=True)
 class SizeFit:
+    """Chooses the types of some decisions so that the files come just under a size."""
+
     target: SizeTarget
     model: LazyModel
     decisions: list[Decision]  # whose types are to be chosen
@@ -88,14 +89,14 @@ class SizeFit:
     total_size: Callable[[], int]  # with the decisions as they stand
 
     def check_from_headers(self) -> int:
-        """Returns about the size that the files will have."""
+        """Refuse a size that cannot be reached, and return about the size of the files."""
         allowed = [candidate_types(decision.tensor, self.weighting) for decision in self.decisions]
         smallest = self._size_with(min(types, key=lambda t: t.bits_per_weight) for types in allowed)
         largest = self._size_with(types[-1] for types in allowed)
         return min(self._checked_budget(smallest, largest), largest)
 
     def choose_types(self) -> None:
-        """So that `total_size()` comes just under the target."""
+        """Try the types on samples of the weights, and set the best that fit."""
         widest = self._size_with(
             candidate_types(decision.tensor, self.weighting)[-1] for decision in self.decisions
         )
@@ -112,7 +113,7 @@ class SizeFit:
         smallest = size_with([0] * len(ladders))
         budget = self._checked_budget(smallest, widest)
         spare = budget - smallest
-        while (excess := size_with(spend(ladders, spare, budget // 100)) - budget) > 0:
+        while (excess := size_with(_spend(ladders, spare, budget // 100)) - budget) > 0:
             spare -= excess  # padding, or one more shard's header
         self._report_exact(ladders)
 
@@ -136,7 +137,7 @@ class SizeFit:
         ladders: list[list[Candidate]] = []
 
         def measure(tensor: LazyTensor) -> list[Candidate]:
-            return measure_choices(tensor, matters[tensor], self.weighting)
+            return measure_candidates(tensor, matters[tensor], self.weighting)
 
         def collect(ladder: list[Candidate]) -> None:
             ladders.append(ladder)
@@ -169,7 +170,7 @@ class SizeFit:
 
 
 def preset_like(decisions: list[Decision]) -> Preset:
-    """For general.file_type: the preset of the type that takes the most bytes."""
+    """Return the preset of the type that takes the most bytes, for general.file_type."""
     sizes: Counter[QType] = Counter()
     for decision in decisions:
         if decision.selected and (is_quantized(decision.qtype) or decision.qtype in _HALVES):

@@ -41,7 +41,7 @@ class Weighting:
         return self.options.feedback and self.importances.has_correlations(tensor)
 
     def is_lacking(self, tensor: TensorInfo, qtype: QType, preset: str = "") -> bool:
-        """Whether llama-quantize would refuse this type for want of an imatrix entry."""
+        """Return whether llama-quantize would refuse this type for want of an imatrix entry."""
         exempt = tensor.tags.role in _UNMEASURED_ROLES or tensor.size == 0
         if exempt or not needs_imatrix(qtype, preset):
             return False

@@ -1,9 +1,4 @@
-"""How far a pass has come, and what it has measured so far.
-
-Running tasks on this machine's threads.
-
-One pass over the source: every task is encoded, written at its offset, and counted.
-"""
+"""One pass over the source: every task is encoded, written at its offset, and counted."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -18,15 +13,25 @@ from ..plan.plan import Inputs, Plan
 from ..remarks import Progress
 from .tasks import Outcome, Task, TaskEncoder
 
+if TYPE_CHECKING:
+    from .ray_cluster import Cluster
+    from .resume import Journal
+
+Stored = TypeVar("Stored")
+
+_FETCHERS = 8  # threads beyond those that encode, so that some are always waiting for the Hub
+
 
 class Finished(NamedTuple):
-    """The first weights of a tensor."""
+    """How many of a tensor's first weights are written, and what they measured."""
 
     weights: int
     outcomes: list[Outcome]  # by plan
 
 
 class Tally:
+    """How far a pass has come. This is all that resuming stores."""
+
     def __init__(self, tensors: dict[int, Finished] | None = None) -> None:
         self.tensors = tensors or {}  # by index
         self.weights = sum(finished.weights for finished in self.tensors.values())
@@ -36,7 +41,7 @@ class Tally:
         return finished is not None and task.piece.start + task.piece.size <= finished.weights
 
     def add(self, task: Task, outcomes: Sequence[Outcome]) -> None:
-        """In the tasks' order. The entry is replaced whole, so Ctrl-C cannot leave half of it."""
+        """Count the next task. The entry is replaced whole, so Ctrl-C cannot leave half of it."""
         before, sums = self.tensors.get(task.tensor), list(outcomes)
         if before:
             sums = [Outcome() for _ in outcomes]
@@ -51,11 +56,6 @@ class Tally:
         return self.tensors[tensor].outcomes[plan] if tensor in self.tensors else Outcome()
 
 
-Stored = TypeVar("Stored")
-
-_FETCHERS = 8  # threads beyond those that encode, so that some are always waiting for the Hub
-
-
 def run_tasks(
     encoder: TaskEncoder,
     tasks: Iterable[Task],
@@ -63,7 +63,7 @@ def run_tasks(
     store: Callable[[Task, Iterable[Measured]], Stored],
     collect: Callable[[Task, Stored], object],
 ) -> None:
-    """`store` is called from any thread; `collect` from this one, in the tasks' order."""
+    """Encode on this machine. Any thread calls `store`; this one calls `collect`, in order."""
     threads = threads or usable_cpus()
     turn = threading.Semaphore(threads) if encoder.streams else nullcontext()
 
@@ -72,11 +72,6 @@ def run_tasks(
 
     fetchers = _FETCHERS if encoder.streams else 0
     run_jobs(work, tasks, threads + fetchers, lambda result: collect(*result))
-
-
-if TYPE_CHECKING:  # which a plain run does not wait for
-    from .ray_cluster import Cluster
-    from .resume import Journal
 
 
 def run_plans(
@@ -88,7 +83,7 @@ def run_plans(
     journal: "Journal | None" = None,
     cluster: "Cluster | None" = None,
 ) -> list[list[Outcome]]:
-    """The source is read once for all. Returns each plan's outcomes, by the tensors' index."""
+    """Read the source once for all the plans, and return each one's outcomes by tensor."""
     encoder = TaskEncoder(plans, inputs)
     places = [_places(plan, files) for plan in plans]
     tally, total = journal.tally if journal else Tally(), inputs.model.size

@@ -22,7 +22,9 @@ _SECONDS_BETWEEN_COUNTS = 5  # of the CPUs, since nodes come and go
 @dataclass
 class _Batch:
     tasks: list[Task]
-    aids: list[Any]  # Ray needs them to make a result again, if its node is lost before it is read
+    side_inputs: list[
+        Any
+    ]  # Ray needs them to make a result again, if its node is lost before it is read
     outcomes: list[list[Outcome]] | None = None
     failure: Exception | None = None
 
@@ -45,7 +47,7 @@ class BatchRun:
         self._in_order = deque[_Batch]()
         self._cpus, self._counted_at = cluster.cpus(), time.monotonic()
         self._weights_per_second = 0.0  # of one worker, lately
-        self._aids: dict[
+        self._side_inputs: dict[
             tuple[int, SideInput], Any
         ] = {}  # references, for this tensor and some to come
         self._to_estimate = deque(encoder.slow_estimates(self._next.tensor) if self._next else ())
@@ -55,7 +57,7 @@ class BatchRun:
         store: Callable[[Task, Iterable[Measured]], list[Outcome]],
         collect: Callable[[Task, list[Outcome]], object],
     ) -> None:
-        """`collect` is called in the tasks' order, and the earliest failure is the one raised."""
+        """Run all the tasks. `collect` is called in order, and the earliest failure is raised."""
         try:
             while self._next or self._in_order:
                 self._fill()
@@ -81,7 +83,7 @@ class BatchRun:
             self._submit(self._take(self._weights_left // most))
 
     def _take(self, fair_share: int) -> list[Task]:
-        """Batches shrink towards the end, so that all workers finish together."""
+        """Take a batch. They shrink towards the end, so that all workers finish together."""
         wanted = min(self._weights_per_second * _BATCH_SECONDS, fair_share)
         tasks: list[Task] = []
         weights = nbytes = 0
@@ -98,36 +100,42 @@ class BatchRun:
 
     def _shares_feedback(self, first: Task, second: Task) -> bool:
         same = first.tensor == second.tensor
-        return same and SideInput.CORRELATIONS in self._encoder.shared_aids(first.tensor)
+        return same and SideInput.CORRELATIONS in self._encoder.side_inputs_of(first.tensor)
 
     def _submit(self, tasks: list[Task]) -> None:
         tensors = list(dict.fromkeys(task.tensor for task in tasks))
-        names = [(tensor, aid) for tensor in tensors for aid in self._encoder.shared_aids(tensor)]
-        aids = [self._aid(name) for name in names]
-        batch = _Batch(tasks, aids)
-        self._in_flight[self._cluster.submit("encode", *self._job, tasks, names, *aids)] = batch
+        names = [
+            (tensor, kind) for tensor in tensors for kind in self._encoder.side_inputs_of(tensor)
+        ]
+        side_inputs = [self._side_input(name) for name in names]
+        batch = _Batch(tasks, side_inputs)
+        self._in_flight[self._cluster.submit("encode", *self._job, tasks, names, *side_inputs)] = (
+            batch
+        )
         self._in_order.append(batch)
         for name in names:
             if not self._next or name[0] != self._next.tensor:
-                del self._aids[name]
+                del self._side_inputs[name]
 
-    def _aid(self, name: tuple[int, SideInput]) -> Any:
-        """Workers need no imatrix. An estimate reads whole matrices, so one worker makes each."""
+    def _side_input(self, name: tuple[int, SideInput]) -> Any:
+        """Share an imatrix's entry, or have one worker make an estimate for all."""
         if name[1] is SideInput.ESTIMATE:
-            while self._to_estimate and (name not in self._aids or len(self._aids) <= self._cpus):
+            while self._to_estimate and (
+                name not in self._side_inputs or len(self._side_inputs) <= self._cpus
+            ):
                 tensor = self._to_estimate.popleft()
                 estimate = self._cluster.submit("estimate", *self._job, tensor)
-                self._aids[tensor, SideInput.ESTIMATE] = estimate
-        elif name not in self._aids:
-            self._aids[name] = self._cluster.ray.put(self._encoder.load(*name))
-        return self._aids[name]
+                self._side_inputs[tensor, SideInput.ESTIMATE] = estimate
+        elif name not in self._side_inputs:
+            self._side_inputs[name] = self._cluster.ray.put(self._encoder.load(*name))
+        return self._side_inputs[name]
 
     def _receive(
         self, reference: Any, store: Callable[[Task, Iterable[Measured]], list[Outcome]]
     ) -> None:
         result = self._cluster.result(reference)
         batch = self._in_flight.pop(reference)
-        batch.aids = []
+        batch.side_inputs = []
         if isinstance(result, Exception):
             batch.failure, self._next = result, None
             return

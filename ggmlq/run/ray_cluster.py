@@ -40,10 +40,10 @@ _RETRIES = 8  # of a task whose worker or node was lost
 
 
 def _entry_point() -> Callable[..., Any]:
-    """Ray sends a nested function by value, so it runs even where ggmlq is absent or older."""
+    """Make the task. Ray sends it by value, so it runs even where ggmlq is absent or older."""
 
     def ggmlq_task(version: str, name: str, *arguments: Any) -> Any:
-        """A string is the reason why this node cannot work."""
+        """Call a function of ray_worker.py, or return a string that says why this node cannot."""
         refusal = f"The Ray node {socket.gethostname()} cannot do the work:"
         try:
             package = import_module("ggmlq")
@@ -73,18 +73,18 @@ class Cluster:
         return max(int(self.ray.cluster_resources().get("CPU", 0)), 1)
 
     def share(self, spec: Source, source: LazyModel, plans: Sequence[Plan] = ()) -> tuple[str, Any]:
-        """The first arguments of a job's tasks. As an array, it is not copied for each."""
+        """Store the assignment in Ray, and return the first arguments of its tasks."""
         bare = [replace(p, inputs=p.inputs._replace(imatrix=None), layouts=[]) for p in plans]
         stamps, spelling = source_stamps(source), option_spelling.get()
         job = Assignment(spec.pinned(source), stamps, os.getcwd(), spelling, bare)
         return os.urandom(16).hex(), self.ray.put(np.frombuffer(pickle.dumps(job), np.uint8))
 
     def submit(self, name: str, *arguments: object) -> Any:
-        """`name` is a function in ray_worker.py."""
+        """Start the function of this name in ray_worker.py."""
         return self._task.remote(__version__, name, *arguments)
 
     def ready(self, references: list[Any]) -> list[Any]:
-        """At most one, and none after a short wait."""
+        """Return one finished task, or none after a short wait."""
         return list(self.ray.wait(references, timeout=_POLL_SECONDS)[0])
 
     def result(self, reference: Any) -> Any:
@@ -94,7 +94,7 @@ class Cluster:
         return value
 
     def check_nodes(self, spec: Source, source: LazyModel) -> None:
-        """A node that joins later makes the same checks with its first task."""
+        """Refuse nodes with another version or source. A later one checks with its first task."""
         job = self.share(spec, source)
         nodes = [n for n in self.ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
         if not nodes:
@@ -112,7 +112,7 @@ class Cluster:
                 self.result(reference)
 
     def _check_first_worker(self, job: tuple[str, Any]) -> None:
-        """An autoscaler starts a worker only once a task waits for a CPU."""
+        """Wait for a first node, which an autoscaler starts only once a task wants a CPU."""
         reference = self.submit("check", *job)
         deadline = time.monotonic() + 60 * _FIRST_WORKER_MINUTES
         try:
@@ -130,7 +130,7 @@ class Cluster:
 
 @contextmanager
 def connected(address: str, *, packs: bool) -> Iterator[Cluster]:
-    """A connection that the process has already is used, and stays."""
+    """Connect to a cluster. A connection that the process has already is used, and stays."""
     host_and_port = _parse(address)
     try:
         ray: Any = import_module("ray")

@@ -22,6 +22,8 @@ from .tasks import SideInput, Task, TaskEncoder
 
 @dataclass(frozen=True)
 class Assignment:
+    """What the driver tells every worker."""
+
     spec: Source
     stamps: list[Stamp]
     folder: str  # the driver's, that relative paths start from
@@ -73,19 +75,23 @@ def check(key: str, pickled: Bytes) -> None:
 
 
 def estimate(key: str, pickled: Bytes, tensor: int) -> Floats:
-    """If it fails, the tensor's batches make it themselves, and report the fault in its turn."""
+    """Estimate a tensor's importance. If this fails, its batches try again and report it."""
     return _opened.get(key, pickled)[1].load(tensor, SideInput.ESTIMATE)
 
 
 def encode(
-    key: str, pickled: Bytes, tasks: list[Task], names: list[tuple[int, SideInput]], *aids: object
+    key: str,
+    pickled: Bytes,
+    tasks: list[Task],
+    names: list[tuple[int, SideInput]],
+    *side_inputs: object,
 ) -> Encoded | Exception:
-    """A fault in the model is returned, so that the driver can raise it as a local run would."""
+    """Encode a batch. A fault is returned, so that the driver raises it as a local run would."""
     job, encoder = _opened.get(key, pickled)
     option_spelling.set(job.spelling)
     started, pieces = perf_counter(), list[list[Measured]]()
-    given = zip(names, aids, strict=True)
-    encoder.supplied = {name: aid for name, aid in given if isinstance(aid, np.ndarray)}
+    given = zip(names, side_inputs, strict=True)
+    encoder.supplied = {name: kind for name, kind in given if isinstance(kind, np.ndarray)}
     try:
         run_tasks(encoder, tasks, 1, lambda _, found: list(found), lambda _, of: pieces.append(of))
     except (GgmlqError, OSError) as error:

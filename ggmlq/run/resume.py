@@ -1,4 +1,7 @@
-"""Keeping finished work: the files are synced first, and only then does the state claim it."""
+"""Keeping finished work: the files are synced first, and only then does the state claim it.
+
+docs/file-formats.md describes the stored state.
+"""
 
 import hashlib
 import json

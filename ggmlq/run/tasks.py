@@ -23,9 +23,6 @@ from ..plan.plan import Decision, Inputs, Plan
 from ..qtype import CODEBOOKS, QType, nbytes
 
 _TENSORS_KEPT = 4
-# Encoding a piece empties the caches, after which Python is ten times as slow. So tensors that
-# need little preparation get it together, which leaves the GIL free for more threads.
-_PREPARED_TOGETHER = 64
 _OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB
 _QUICK_SCALE, _SLOW_SCALE = 40, 4
 _STREAM_SCALE = 4  # each piece is a request
@@ -53,7 +50,7 @@ _SIDE_INPUTS = {
 
 @dataclass
 class Outcome:
-    """Of a piece or a whole tensor."""
+    """The error and the histogram of codes of one piece, or of a whole tensor."""
 
     difference: Difference = field(default_factory=Difference)
     histogram: list[int] | None = None
@@ -66,7 +63,7 @@ class Outcome:
 
 
 def _check_finite(tensor: TensorInfo, data: Bytes, piece: Piece, *, bare: bool) -> None:
-    """The kernels carry NaN and infinity into float types, but a model with one gives only NaN.
+    """Refuse a NaN or an infinity, which the kernels carry into float types.
 
     A mask's -inf is the exception. Besides what is named so, a mask may be any matrix that is no
     weight, such as GPT's `attn.bias`, or such a vector of a model whose names say nothing.
@@ -87,7 +84,7 @@ def _check_finite(tensor: TensorInfo, data: Bytes, piece: Piece, *, bare: bool) 
 
 
 class TaskEncoder:
-    """For plans that have the same inputs. Safe to use from any thread."""
+    """Encodes the tasks of plans that have the same inputs. Any thread may use it."""
 
     def __init__(self, plans: Sequence[Plan], inputs: Inputs) -> None:
         self._plans, self._model, self._importances = plans, inputs.model, inputs.importances
@@ -97,19 +94,14 @@ class TaskEncoder:
             for decision in plan.decisions:
                 self._decisions.setdefault(decision.index, []).append(decision)
         self.streams = inputs.spec.source.stream
-        self._shortcuts = {index: self._shortcut(index) for index in self._decisions}
+        self._file_rows = {index: self._rows_in_file(index) for index in self._decisions}
         self._slowly_estimated = set(filter(self._has_slow_estimate, self._decisions))
-        quick = list(filter(self._is_quick_to_prepare, self._decisions))
-        self._groups = [
-            quick[at : at + _PREPARED_TOGETHER] for at in range(0, len(quick), _PREPARED_TOGETHER)
-        ]
-        self._group_of = {index: n for n, group in enumerate(self._groups) for index in group}
-        self._conversions, self._group_conversions = Recent(_TENSORS_KEPT), Recent(2)
+        self._conversions = Recent(_TENSORS_KEPT)
         self._feedback = SharedFeedback()
         self.supplied: dict[tuple[int, SideInput], Floats] = {}  # by another process
 
     def tasks(self) -> Iterator[Task]:
-        """In the first plan's order. Listing them reads nothing."""
+        """List the tasks in the first plan's order, without reading anything."""
         cuts = [(index, self._cut(index)) for index in self._decisions]
         for index, parts in cuts:
             for piece in parts:
@@ -118,10 +110,10 @@ class TaskEncoder:
     def encode(
         self, task: Task, turn: AbstractContextManager[object] = _AT_ONCE
     ) -> Iterator[Measured]:
-        """One result for each plan. `turn` is held while encoding, and not while fetching."""
+        """Yield the piece for each plan. `turn` is held while encoding, but not fetching."""
         tensor = self._model.tensors[task.tensor]
-        conversions = self.conversions_of(task.tensor)
-        shortcut = self._shortcuts[task.tensor]
+        conversions = self._conversions_of(task.tensor)
+        shortcut = self._file_rows[task.tensor]
         if shortcut:
             with turn:
                 found = shortcut.encode(conversions[0], task.piece)
@@ -140,10 +132,7 @@ class TaskEncoder:
                 raise BadValueError(f"{where}: {error}") from None
             yield encoded
 
-    def conversions_of(self, index: int) -> list[Conversion]:
-        if index in self._group_of:
-            group = self._group_of[index]
-            return self._group_conversions.get(group, partial(self._prepare_group, group))[index]
+    def _conversions_of(self, index: int) -> list[Conversion]:
         if index in self._slowly_estimated and (index, SideInput.ESTIMATE) not in self.supplied:
             self._importances.estimator.finish_reading(self._model.tensors[index])
         return self._conversions.get(index, partial(self._prepare, index))
@@ -151,8 +140,8 @@ class TaskEncoder:
     def output_bytes(self, task: Task) -> int:
         return sum(nbytes(d.qtype, task.piece.size) for d in self._decisions[task.tensor])
 
-    def shared_aids(self, index: int) -> list[SideInput]:
-        """Those that another process cannot make, or should not make again."""
+    def side_inputs_of(self, index: int) -> list[SideInput]:
+        """List what another process cannot make for a tensor, or should not make again."""
         decisions = self._decisions[index]
         needed = {
             SideInput.IMATRIX: any(
@@ -161,34 +150,30 @@ class TaskEncoder:
             SideInput.ESTIMATE: index in self._slowly_estimated,
             SideInput.CORRELATIONS: any(decision.feedback for decision in decisions),
         }
-        return [aid for aid in SideInput if needed[aid]]
+        return [kind for kind in SideInput if needed[kind]]
 
     def slow_estimates(self, first: int) -> list[int]:
-        """The tensors that have one, in the tasks' order, from this tensor on."""
+        """List the tensors whose estimate reads matrices, in order, from this one on."""
         order = list(self._decisions)
         return [index for index in order[order.index(first) :] if index in self._slowly_estimated]
 
-    def load(self, index: int, aid: SideInput) -> Floats:
+    def load(self, index: int, kind: SideInput) -> Floats:
         tensor = self._model.tensors[index]
-        if (index, aid) in self.supplied:
-            return self.supplied[index, aid].copy()
-        if aid is SideInput.CORRELATIONS:
+        if (index, kind) in self.supplied:
+            return self.supplied[index, kind].copy()
+        if kind is SideInput.CORRELATIONS:
             return self._importances.correlations(tensor)
-        origin = ImportanceKind.IMATRIX if aid is SideInput.IMATRIX else ImportanceKind.ESTIMATED
+        origin = ImportanceKind.IMATRIX if kind is SideInput.IMATRIX else ImportanceKind.ESTIMATED
         return self._importances.load(tensor, origin)
 
     def _has_slow_estimate(self, index: int) -> bool:
         estimated = any(d.importance is ImportanceKind.ESTIMATED for d in self._decisions[index])
         return estimated and self._importances.estimator.reads_matrices(self._model.tensors[index])
 
-    def _shortcut(self, index: int) -> FileRows | None:
-        """It reads for one plan. Several share each read instead."""
+    def _rows_in_file(self, index: int) -> FileRows | None:
+        """Let the extension read the rows by itself, unless several plans share each read."""
         decision, *others = self._decisions[index]
         return self._model.tensors[index].file_rows if decision.converts and not others else None
-
-    def _is_quick_to_prepare(self, index: int) -> bool:
-        measured = any(d.importance is ImportanceKind.IMATRIX for d in self._decisions[index])
-        return not (measured or self.streams or index in self._slowly_estimated)
 
     def _cut(self, index: int) -> Iterator[Piece]:
         decisions = self._decisions[index]
@@ -199,15 +184,12 @@ class TaskEncoder:
         return pieces(tensor.shape, by_matrix=by_matrix, scale=scale)
 
     def _piece_scale(self, decision: Decision) -> int:
-        """With the shortcut, only a piece's output is held; but Ctrl-C waits for it."""
-        if not self._shortcuts[decision.index]:
+        """Size the pieces. Rows in a file hold only their output, but Ctrl-C waits for each."""
+        if not self._file_rows[decision.index]:
             return _STREAM_SCALE if self.streams else 1
         slow = decision.qtype in CODEBOOKS or decision.feedback or self._plans[0].effort == "best"
         by_memory = int(_OUTPUT_BITS_PER_PIECE_WEIGHT / decision.qtype.bits_per_weight)
         return min(by_memory, _SLOW_SCALE if slow else _QUICK_SCALE)
-
-    def _prepare_group(self, group: int) -> dict[int, list[Conversion]]:
-        return {index: self._prepare(index) for index in self._groups[group]}
 
     def _prepare(self, index: int) -> list[Conversion]:
         tensor, decisions = self._model.tensors[index], self._decisions[index]

@@ -58,9 +58,9 @@ def test_opt_loses_no_more_to_quantizing_than_rounding_its_own_weights_does(targ
     import torch
 
     model = random_model(folder, "opt", width=256)
-    ggmlq.quantize_file(folder, out, target, pure=True, estimate_importance=False)
+    ggmlq.quantize_file(folder, out, target, pure=True, estimate_importance=False, force=True)
     error = logit_error(out, model)
-    ggmlq.quantize_file(folder, out, "f32")
+    ggmlq.quantize_file(folder, out, "f32", force=True)
     qtype = target.removesuffix("_m")
     with torch.no_grad():
         for name, values in model.named_parameters():
@@ -184,7 +184,7 @@ def test_real_models(repository, reference, out):
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     text = MIXED_TEXT + "<|endoftext|>more"
     assert llama_cpp_tokens(out, text) == tokenizer.encode(text).ids
-    ggmlq.quantize_file(folder, out, "f32", threads=1)
+    ggmlq.quantize_file(folder, out, "f32", threads=1, force=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # ggml looks GELU up in a float16 table, which alone is about 2e-3, and varies with the CPU.
     for module in model.modules():

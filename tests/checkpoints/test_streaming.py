@@ -61,7 +61,7 @@ def cached_weights(tmp_path):
 def test_an_unreliable_hub_gives_a_plain_runs_bytes(hub, folder, out, tmp_path, inside, target):
     write_shards(folder / "m", *transformer(rows=512), [9])
     hub.faults = iter(FAULTS * 2)  # too few for any one request to run out of tries
-    ggmlq.quantize_file(f"hf://o/n{inside}", out, target, stream=True, threads=2)
+    ggmlq.quantize_file(f"hf://o/n{inside}", out, target, stream=True, threads=2, force=True)
     assert set(hub.faults_made) == set(FAULTS) and hub.waits
     assert hub.revisions_asked == {COMMIT} and not cached_weights(tmp_path)
     streamed = out.read_bytes()

@@ -42,10 +42,11 @@ def cluster(hub):
 def assert_as_locally(cluster, source, target, progress=None, placement=None, **options):
     there = quantize_file(
         source, "out.gguf", target, ray=cluster.address, placement=placement, progress=progress,
+        force=True,
         **options,
     )  # fmt: skip
     written = Path("out.gguf").read_bytes()
-    here = quantize_file(source, "out.gguf", target, **options)
+    here = quantize_file(source, "out.gguf", target, force=True, **options)
     assert written == Path("out.gguf").read_bytes()
     assert replace(there, seconds=0).to_dict() == replace(here, seconds=0).to_dict()
 
@@ -59,6 +60,7 @@ def test_the_command(cluster, model):
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     quantize_file(model, "here.gguf", "q4_k_m")
     assert Path("ray.gguf").read_bytes() == Path("here.gguf").read_bytes()
+    Path("ray.gguf").unlink()
     done = command("127.0.0.1:1")
     assert done.returncode == 1 and "cannot be joined" in done.stderr
 
