@@ -1,4 +1,8 @@
-"""A source as plain data, and opening it. Its kind is recognised from its bytes."""
+"""Opening a source: any file, folder or Hub address that holds a model.
+
+Its kind is recognised from its bytes. A GGUF or legacy file is read by `files/`. Anything else is a
+checkpoint, which `checkpoints/opening.py` converts, or an adapter. This module joins the two.
+"""
 
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -9,6 +13,7 @@ from .files import gguf, legacy
 from .files.folder import refuse_impostors, starts_like_torch
 from .files.hub import HUB, as_location, folder_at, is_folder, refuse_mistaken_path, split_location
 from .files.input_file import InputFiles
+from .files.safetensors import INDEX_ENDING, starts_like_safetensors
 from .model.model import LazyModel
 from .model.tensor import LazyTensor
 from .remarks import warn
@@ -27,8 +32,13 @@ class SourceSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", as_location(self.path))
 
-    def open(self, *, headers_only: bool = False) -> LazyModel:
-        """With `headers_only`, weights on the Hub are not downloaded, and are slow to read."""
+    def open(self, *, headers_only: bool = False, file_alone: bool = False) -> LazyModel:
+        """Read the source's headers, and return its model.
+
+        With `headers_only`, weights on the Hub are not downloaded, and are slow to read. A file of
+        weights stands for the whole model in its folder, unless `file_alone` asks for that file's
+        own tensors under their own names.
+        """
         refuse_mistaken_path(self.path)
         adapters = [path for path, _ in self.conversion.lora or ()]
         if self.stream and not any(path.startswith(HUB) for path in (self.path, *adapters)):
@@ -36,41 +46,66 @@ class SourceSpec:
         files = InputFiles(headers_only=headers_only, stream=self.stream)
         files.commits.update(self.commits)
         try:
-            return tagged(self._read(files))
+            model = None if is_folder(self.path) else _read_ggml(self.path, files)
+            if model is None or self.conversion.given():
+                model = _converted(self, files, model, file_alone=file_alone)
+            return tagged(model)
         except BaseException:
             files.close()
             raise
 
     def pinned(self, opened: LazyModel) -> "SourceSpec":
-        """It opens the same files again, though a branch on the Hub has moved."""
+        """Return a spec that opens the same files again, even if a branch on the Hub moves."""
         assert isinstance(opened.files, InputFiles)
         return replace(self, commits=tuple(opened.files.commits.items()))
-
-    def _read(self, files: InputFiles) -> LazyModel:
-        model = None if is_folder(self.path) else _read_ggml(self.path, files)
-        if model is not None and not self.conversion.given():
-            return model
-        from .checkpoints.opening import Converter  # late, so that other sources start quickly
-
-        converter = Converter(self.path, files, self.conversion)
-        if model is not None:
-            return converter.of_converted_file(model)
-        return converter.of_folder() if is_folder(self.path) else converter.of_weights_file()
 
 
 def open_with_tensors(path: str, tensors: list[LazyTensor]) -> LazyModel:
     """Open the folder or weights file at `path` as if `tensors` were its weights."""
-    from .checkpoints.opening import Converter
-    from .checkpoints.weights import Weights
-
     with closing(InputFiles()) as files:
-        stored = Weights("safetensors", {}, []), tensors
-        converter = Converter(path, files, ConversionOptions(), stored)
-        return tagged(converter.of_folder() if is_folder(path) else converter.of_weights_file())
+        return tagged(_converted(SourceSpec(path), files, None, tensors=tensors))
+
+
+def _converted(
+    spec: SourceSpec,
+    files: InputFiles,
+    ggml_model: LazyModel | None,
+    *,
+    file_alone: bool = False,
+    tensors: list[LazyTensor] | None = None,
+) -> LazyModel:
+    """Open a checkpoint or an adapter, or apply the options to a GGUF or legacy file's model."""
+    # These are imported late, so that a job on a GGUF file does not wait for every family.
+    from .adapters.as_file import adapter_model, is_adapter
+    from .adapters.into_models import AdapterMerger, adapter_beside
+    from .checkpoints.conversion import KEYWORDS, Conversion, Stored
+    from .checkpoints.opening import open_file, open_file_alone, open_folder
+
+    path, (lora, arch, pre_tokenizer, mapping) = spec.path, spec.conversion
+    merger = AdapterMerger(lora, files) if lora else None
+    place, name = (path, None) if is_folder(path) else split_location(path)
+    conversion = Conversion(path, files, merger, arch, pre_tokenizer, mapping)
+    if tensors is not None:
+        conversion.weights = Stored(tensors, "safetensors", {})
+
+    if ggml_model is not None:
+        conversion.refuse(["arch", "pre_tokenizer", "mapping"], "is already converted")
+        return merger.recorded_in(merger.into_gguf(ggml_model)) if merger else ggml_model
+    folder = folder_at(place, files)
+    if file_alone and name:
+        return open_file_alone(conversion, folder, name)
+    if is_adapter(folder, name):
+        conversion.refuse(KEYWORDS, "is an adapter, and is written as one")
+        return adapter_model(path, files)
+    unnamed = None if lora is False else adapter_beside(folder, lora or ())
+    refusal = conversion.deferred(unnamed) if unnamed else None
+    model = open_file(conversion, folder, name) if name else open_folder(conversion, folder)
+    model = replace(model, refusal=refusal or model.refusal)
+    return merger.recorded_in(model) if merger else model
 
 
 def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
-    """None for a checkpoint's weights, or an index of them."""
+    """Read a GGUF or legacy file. Return None for a checkpoint's weights, or an index of them."""
     place, name = split_location(path)
     folder = folder_at(place, files)
     file = folder.open(name) if path.startswith(HUB) else files.open(path)
@@ -79,8 +114,6 @@ def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
         return replace(gguf.read_gguf(file, folder, name), path=path)
     if magic == legacy.MAGIC:
         return replace(legacy.read_legacy(file, files, legacy_dialects()), path=path)
-    from .files.safetensors import INDEX_ENDING, starts_like_safetensors  # late, as above
-
     if starts_like_safetensors(file) or starts_like_torch(file):
         files.forget(file)
         return None

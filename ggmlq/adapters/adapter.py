@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from ..checkpoints.family import Family
+from ..checkpoints.multimodal import text_names
 from ..errors import BadValueError, printable
 from ..files.folder import Folder
 from ..inputs import compile_pattern
@@ -29,10 +31,11 @@ class Adapter:
     # The modules' names as they were saved, which the config's patterns mean.
     _saved_names: Mapping[str, str] = field(default_factory=dict)
 
-    def renamed(self, new_names: Mapping[str, str]) -> "Adapter":
-        """Rename the modules, and leave out those that get no new name."""
-        modules = {new: self.modules[old] for old, new in new_names.items()}
-        saved = {new: self._saved_names.get(old, old) for old, new in new_names.items()}
+    def for_family(self, family: Family) -> "Adapter":
+        """Give the modules the names in the family's table, and keep only the text model's."""
+        names = text_names(self.modules, self.path)
+        saved = {family.rename(name): old for old, name in names.items()}
+        modules = {new: self.modules[old] for new, old in saved.items()}
         return replace(self, modules=modules, _saved_names=saved)
 
     def error(self, tensor: LazyTensor, problem: str) -> BadValueError:

@@ -11,15 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checkpoints.description import Card, card_keys, name_keys
-from ..checkpoints.family import Checkpoint, Family, Step
+from ..checkpoints.family import Checkpoint, Step
 from ..checkpoints.mapper import Mapper, Placement
 from ..checkpoints.mapping import mapping_of
 from ..checkpoints.model_names import reference_to
-from ..checkpoints.parts.multimodal import text_config
+from ..checkpoints.multimodal import text_config
+from ..checkpoints.registry import family_named
 from ..checkpoints.weights import names_weights
 from ..errors import BadValueError, GgmlqError, MissingPathError, option, printable, quoted
 from ..files.folder import Folder
 from ..files.hub import HUB, folder_at
+from ..files.input_file import InputFiles
 from ..kernels.array_checks import Floats
 from ..model import naming as keys
 from ..model import views
@@ -31,6 +33,7 @@ from ..model.tensor import LazyTensor
 from ..qtype import QType
 from ..settings import shown
 from .adapter import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter
+from .reading import read_adapter
 
 _EMBEDDING = "token_embd.weight"
 
@@ -41,11 +44,44 @@ _REMEDY = (
 )
 
 
-def is_lone_adapter(folder: Folder) -> bool:
-    return "adapter_config.json" in folder.names() and not names_weights(folder)
+def is_adapter(folder: Folder, name: str | None) -> bool:
+    """Say whether a source is an adapter's file, or a folder with an adapter and no model."""
+    if "adapter_config.json" not in folder.names():
+        return False
+    return name.startswith("adapter_model.") if name else not names_weights(folder)
 
 
-def base_of(adapter: Adapter) -> Checkpoint:
+def adapter_model(path: str, files: InputFiles) -> LazyModel:
+    adapter = read_adapter(path, 1, files)
+    base = _base_of(adapter)
+    text = Checkpoint(base.folder, text_config(base.config))
+    family = family_named(text.config.get("model_type")).for_checkpoint(text)
+    adapter = adapter.for_family(family)
+    mapping = None if family.loader else mapping_of(family)
+    if mapping is None:
+        raise BadValueError(
+            f"{printable(path)} is an adapter for the model_type "
+            f"{shown(base.config.get('model_type'))}, for which ggmlq cannot write an adapter "
+            f"file. Merge it instead: give the base model, and this folder as {option('lora')}."
+        )
+    config = mapping.configured(family.configure(text))
+    mapping.check(config)
+    alpha = adapter.config.number("lora_alpha", 8) or 1  # to llama.cpp, 0 means no scaling
+    tensors = _FactorPlacer(adapter, Mapper(mapping, config, adapter.path), alpha).tensors()
+    metadata = keys.text_values(
+        {
+            "general.architecture": mapping.architecture,
+            keys.TYPE: keys.ADAPTER,
+            "adapter.type": "lora",
+        }
+    )
+    metadata["adapter.lora.alpha"] = Value.of(Kind.F32, alpha)
+    model = LazyModel(path, "adapter", tensors, files, metadata, bare=True)
+    metadata |= _description(adapter, base, model)
+    return model
+
+
+def _base_of(adapter: Adapter) -> Checkpoint:
     """Find the base model's config.json: beside the adapter, or where its config points."""
     folder = adapter.folder
     if folder.find("config.json"):
@@ -70,32 +106,6 @@ def base_of(adapter: Adapter) -> Checkpoint:
             f"{printable(folder.path)} is an adapter for {quoted(named)}, which cannot be read. "
             f"{error} {_REMEDY}."
         ) from None
-
-
-def adapter_model(path: str, adapter: Adapter, base: Checkpoint, family: Family) -> LazyModel:
-    mapping = None if family.loader else mapping_of(family)
-    if mapping is None:
-        raise BadValueError(
-            f"{printable(path)} is an adapter for the model_type "
-            f"{shown(base.config.get('model_type'))}, for which ggmlq cannot write an adapter "
-            f"file. Merge it instead: give the base model, and this folder as {option('lora')}."
-        )
-    config = mapping.configured(family.configure(Checkpoint(base.folder, text_config(base.config))))
-    config = mapping.configured(family.reconfigure(config, []))
-    mapping.check(config)
-    alpha = adapter.config.number("lora_alpha", 8) or 1  # to llama.cpp, 0 means no scaling
-    tensors = _FactorPlacer(adapter, Mapper(mapping, config, adapter.path), alpha).tensors()
-    metadata = keys.text_values(
-        {
-            "general.architecture": mapping.architecture,
-            keys.TYPE: keys.ADAPTER,
-            "adapter.type": "lora",
-        }
-    )
-    metadata["adapter.lora.alpha"] = Value.of(Kind.F32, alpha)
-    model = LazyModel(path, "adapter", tensors, adapter.folder.files, metadata, bare=True)
-    metadata |= _description(adapter, base, model)
-    return model
 
 
 def _description(adapter: Adapter, base: Checkpoint, model: LazyModel) -> dict[str, Value]:

@@ -35,6 +35,7 @@ _REMEDY = "Quantize the model alone, and apply this LoRA in the loader."
 
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED_WEIGHTS = "adapter_model.bin"
+WEIGHTS_NAMES = (_WEIGHTS, _PICKLED_WEIGHTS)
 _PEFT_PREFIX = "base_model.model."
 _PEFT_KEY = re.compile(
     r"(.+?)\.(?:(lora_A|lora_B)\.weight|(lora_B\.bias|lora_embedding_[AB])"

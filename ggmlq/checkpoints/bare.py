@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..adapters.merging import BaseLayout, merge
-from ..adapters.reading import is_lone_file, read_adapter, read_lone_adapter
 from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..files.folder import Folder
 from ..files.safetensors import Entry
@@ -17,14 +15,13 @@ from ..runtimes.architectures import ARCHITECTURES
 from ..runtimes.image_architectures import ANY_TYPE_LOADER, PREFIX, ImageFamily
 from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
 from ..settings import Settings, shown
+from .conversion import Conversion
 from .description import described
 from .family import Checkpoint
 from .leftovers import LORA_FACTOR, renamed, unmerged_lora
 from .mapping import checked_name
-from .opened_source import OpenedSource
 from .weights import weights_name, weights_name_in
 
-UNKNOWN_ARCHITECTURE = "unknown"
 _IMAGE_ARCHITECTURES = {
     name: row for name, row in ARCHITECTURES.items() if isinstance(row, ImageFamily)
 }
@@ -39,56 +36,54 @@ _PUBLIC_NOTE = re.compile(
 _OPENAI_WHISPER = {"encoder.conv1.weight", "decoder.blocks.0.cross_attn.key.weight"}
 
 
-def bare_model(source: OpenedSource, checkpoint: Checkpoint, name: str | None = None) -> LazyModel:
-    source.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
-    arch = source.options.arch
+def bare_model(
+    conversion: Conversion, checkpoint: Checkpoint, name: str | None = None
+) -> LazyModel:
+    """Take the weights in the file `name`, or else the folder's, under their own names."""
+    conversion.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
+    arch = conversion.arch
     if arch is not None:
         _check_architecture(checked_name(arch, option("arch")))
-    weights, stored = source.stored(checkpoint, name)
-    unmerged = unmerged_lora(source.path, stored)
-    refusal = source.deferred(unmerged) if unmerged else None
+    weights = conversion.stored(checkpoint, name)
+    stored = weights.tensors
+    unmerged = unmerged_lora(conversion.path, stored)
+    refusal = conversion.deferred(unmerged) if unmerged else None
     if found := recognise_image_model(stored):
         stored = _as_loaders_name_them(stored, *found, arch)
         arch = arch or found[0]
-    tensors, adapters = {tensor.name: tensor for tensor in stored}, []
-    for path, strength in source.options.lora or ():
-        if arch in _IMAGE_ARCHITECTURES and is_lone_file(path):
-            adapters.append(read_lone_adapter(path, strength, source.files, tensors))
-            layout = BaseLayout(stored_transposed=lambda _: False)
-        else:
-            adapters.append(read_adapter(path, strength, source.files))
-            layout = BaseLayout()
-        tensors |= merge(tensors, adapters[-1], layout)
-    texts = {"general.architecture": arch or UNKNOWN_ARCHITECTURE} | _public(weights.notes)
+    tensors = {tensor.name: tensor for tensor in stored}
+    if conversion.lora:
+        tensors = conversion.lora.into_bare(tensors, is_image_model=arch in _IMAGE_ARCHITECTURES)
+    texts = {"general.architecture": arch or "unknown"}
+    for key, text in sorted(weights.notes.items()):
+        if conversion.file_alone or _is_public(key, text):
+            texts[f"safetensors.{key}"] = text
     metadata = {key: Value.of(Kind.STRING, text) for key, text in texts.items()}
     model = LazyModel(
-        source.path, weights.format, list(tensors.values()), source.files, metadata, bare=True,
-        refusal=refusal,
+        conversion.path, weights.format, list(tensors.values()), conversion.files, metadata,
+        bare=True, refusal=refusal,
     )  # fmt: skip
     if arch in (None, "whisper"):
         model = replace(model, gguf_refusal=_no_runtime(model, checkpoint.config))
-    return described(model, checkpoint, adapters)
+    return described(model, checkpoint)
 
 
 def for_reading_only(
-    source: OpenedSource, refusal: GgmlqError, checkpoint: Checkpoint, name: str | None = None
+    conversion: Conversion, refusal: GgmlqError, checkpoint: Checkpoint, name: str | None = None
 ) -> LazyModel:
-    source.deferred(refusal)
-    return replace(bare_model(source, checkpoint, name), refusal=refusal)
+    """Return a model that cannot be converted as bare weights, which can still be looked at."""
+    conversion.deferred(refusal)
+    return replace(bare_model(conversion, checkpoint, name), refusal=refusal)
 
 
-def _public(notes: dict[str, str]) -> dict[str, str]:
-    """The header's known keys, but for any whose value has a slash outside a web address."""
-    return {
-        f"safetensors.{key}": text
-        for key, text in sorted(notes.items())
-        if _PUBLIC_NOTE.fullmatch(key)
-        and not re.search(r"[/\\]", re.sub(r"https?://\S+", "", text))
-    }
+def _is_public(key: str, text: str) -> bool:
+    """Say whether a header's key is a known one, whose value has no slash outside a web address."""
+    has_path = re.search(r"[/\\]", re.sub(r"https?://\S+", "", text))
+    return bool(_PUBLIC_NOTE.fullmatch(key)) and not has_path
 
 
 def _no_runtime(model: LazyModel, config: Settings) -> GgmlqError:
-    """Says what weights of no known family are, where their names tell."""
+    """Return the refusal for weights of no known family, and say what they are if names tell."""
     names = {tensor.name for tensor in model.tensors}
     if names >= _OPENAI_WHISPER:
         problem = (
@@ -127,7 +122,7 @@ def recognise_image_model(tensors: Sequence[LazyTensor | Entry]) -> tuple[str, s
 
 
 def image_weights_name(folder: Folder, config: Settings) -> str | None:
-    """Where a folder that names an image model, or a pipeline around one, has its weights."""
+    """Find the weights of a folder that names an image model, or a pipeline around one."""
     classes = [name for row in _IMAGE_ARCHITECTURES.values() for name in row.classes]
     if config.get("_class_name") in classes:
         return weights_name(folder)

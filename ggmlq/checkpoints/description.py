@@ -6,12 +6,10 @@ They come from its model card, its name, and the sampling defaults in generation
 import json
 import os
 import re
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from ..adapters.adapter import Adapter
 from ..errors import BadValueError, GgmlqError, option, printable
 from ..files.folder import Folder, refuse_impostors
 from ..files.hub import is_folder, split_location
@@ -76,7 +74,7 @@ _CARD_TEXTS = {
 }
 
 
-def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> LazyModel:
+def described(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     """Add the general.* keys to a model that will be written as GGUF."""
     if model.container is not Container.GGUF:
         return model
@@ -106,7 +104,7 @@ def described(model: LazyModel, checkpoint: Checkpoint, adapters: Sequence[Adapt
     if name and model.setting(keys.NAME) in (None, PHI3):  # which Phi-3's tokenizer leaves there
         title = name_for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
         metadata[keys.NAME] = Value.of(Kind.STRING, title)
-    return with_merged_adapters(replace(model, metadata=metadata), adapters)
+    return replace(model, metadata=metadata)
 
 
 class UnreadableError(ValueError):
@@ -275,20 +273,3 @@ def card_keys(card: Card) -> dict[str, Value]:
     }
     found |= {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}
     return without_local_paths(found)
-
-
-def with_merged_adapters(model: LazyModel, adapters: Sequence[Adapter]) -> LazyModel:
-    """Record the adapters' names and scales, after any that an earlier conversion merged."""
-    if not adapters:
-        return model
-    names = keys.texts_in(model.metadata, keys.MERGED_NAMES)
-    scales = model.setting(keys.MERGED_SCALES)
-    if not (isinstance(scales, list) and len(scales) == len(names)):
-        names, scales = [], []
-    names += [adapter.name for adapter in adapters]
-    scales += [adapter.strength for adapter in adapters]
-    merged = {
-        keys.MERGED_NAMES: Value.array(Kind.STRING, names),
-        keys.MERGED_SCALES: Value.array(Kind.F32, scales),
-    }
-    return replace(model, metadata=model.metadata | merged)

@@ -95,9 +95,6 @@ class Family:
         """Returns the family with the fields set that only the tensors reveal."""
         return self
 
-    def reconfigure(self, config: Settings, stored: list[LazyTensor]) -> Settings:
-        return config
-
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
         return model
 

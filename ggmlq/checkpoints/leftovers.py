@@ -1,14 +1,11 @@
 """What training leaves in a checkpoint: wrappers' names, and adapters that were never merged."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from ..errors import BadValueError, GgmlqError, option, printable, quoted
-from ..files.folder import Folder
-from ..files.hub import is_folder, split_location
 from ..model.tensor import LazyTensor
 from ..remarks import collecting, current_remarks, note
 
@@ -19,7 +16,6 @@ _OUTER_WRAPPERS = ("module.", "_forward_module.", "base_model.model.")
 # Of torch.compile, FSDP and activation checkpointing, which may also wrap single layers.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _MOST_PREFIXES = 4
-_ADAPTER_FILES = {"adapter_model.safetensors", "adapter_model.bin"}
 LORA_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(?:[ABab]|up|down)(?:\..+)?", re.S)
 
 
@@ -103,20 +99,3 @@ def unmerged_lora(path: str, tensors: Sequence[LazyTensor]) -> GgmlqError | None
                 f"it to the base model as {option('lora')}."
             )
     return None
-
-
-def adapter_beside(folder: Folder, merged: Sequence[str]) -> GgmlqError | None:
-    """The refusal, if the folder has an adapter that is not among the paths in `merged`.
-
-    Merging it unasked, as transformers does, would apply it twice to weights that have it already.
-    """
-    given = [path if is_folder(path) else split_location(path)[0] for path in merged]
-    is_given = os.path.realpath(folder.path) in map(os.path.realpath, given)
-    if is_given or _ADAPTER_FILES.isdisjoint(folder.names()):
-        return None
-    where = printable(folder.path or os.curdir)
-    otherwise = "move it elsewhere" if merged else f"pass {option('lora', False)}"
-    return BadValueError(
-        f"{where} holds an adapter beside the weights. Merge it with {option('lora', where)}; or, "
-        f"if the weights have it already or it is not wanted, {otherwise}."
-    )

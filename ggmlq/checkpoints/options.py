@@ -1,7 +1,4 @@
-"""The `lora` argument.
-
-The keywords that say how a checkpoint is converted, as plain data.
-"""
+"""The keywords that say how a checkpoint is converted, as plain data."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,10 +14,34 @@ _PathOrPair = StrPath | tuple[StrPath, float]
 Adapters = _PathOrPair | Iterable[_PathOrPair] | Literal[False] | None
 
 
-def parse_adapters(value: Any) -> list[tuple[str, float]]:
-    """One adapter or several; each is a path, `path:scale` or a pair."""
-    if value is None:
-        return []
+class ConversionOptions(NamedTuple):
+    # Paths and strengths. False leaves out an adapter that lies beside the weights.
+    lora: tuple[tuple[str, float], ...] | Literal[False] | None = None
+    arch: str | None = None
+    pre_tokenizer: str | None = None
+    mapping: dict[str, Any] | str | None = None  # its data, or its file
+
+    def given(self) -> list[str]:
+        """Return the keywords that ask for a change to the source."""
+        return [name for name, value in self._asdict().items() if value not in (None, False)]
+
+
+def conversion_options(
+    lora: Adapters,
+    arch: str | None,
+    pre_tokenizer: str | None,
+    mapping: Mapping[str, Any] | StrPath | None,
+) -> ConversionOptions:
+    options = ConversionOptions(arch=arch, pre_tokenizer=pre_tokenizer)
+    if lora is not None:
+        options = options._replace(lora=False if lora is False else tuple(_parse_adapters(lora)))
+    if isinstance(mapping, Mapping):
+        return options._replace(mapping=dict(mapping))
+    return options if mapping is None else options._replace(mapping=as_path(mapping, "mapping"))
+
+
+def _parse_adapters(value: Any) -> list[tuple[str, float]]:
+    """Read `lora`: one adapter or several, each a path, `path:scale` or a pair."""
     one = isinstance(value, (str, bytes)) or _is_pair(value) or not isinstance(value, Iterable)
     if isinstance(value, dict):
         raise BadTypeError("lora takes paths, or pairs of a path and a scale, not a dict.")
@@ -52,29 +73,3 @@ def _path_and_strength(item: Any) -> tuple[str, float]:
     if not (path.startswith(HUB) or os.path.exists(path)):
         raise MissingPathError(f"The adapter {printable(path)} does not exist.")
     return path, strength
-
-
-class ConversionOptions(NamedTuple):
-    # Paths and strengths. False leaves out an adapter that lies beside the weights.
-    lora: tuple[tuple[str, float], ...] | Literal[False] | None = None
-    arch: str | None = None
-    pre_tokenizer: str | None = None
-    mapping: dict[str, Any] | str | None = None  # its data, or its file
-
-    def given(self) -> list[str]:
-        """The keywords that ask for a change to the source."""
-        return [name for name, value in self._asdict().items() if value not in (None, False)]
-
-
-def conversion_options(
-    lora: Adapters,
-    arch: str | None,
-    pre_tokenizer: str | None,
-    mapping: Mapping[str, Any] | StrPath | None,
-) -> ConversionOptions:
-    options = ConversionOptions(arch=arch, pre_tokenizer=pre_tokenizer)
-    if lora is not None:
-        options = options._replace(lora=False if lora is False else tuple(parse_adapters(lora)))
-    if isinstance(mapping, Mapping):
-        return options._replace(mapping=dict(mapping))
-    return options if mapping is None else options._replace(mapping=as_path(mapping, "mapping"))

@@ -189,7 +189,7 @@ class StoredView(NamedTuple):
 
 
 def stored_view(location: str) -> StoredView:
-    """From the headers alone."""
+    """Read the headers alone, and refuse nothing for the way in which it is packed."""
     with closing(InputFiles(headers_only=True)) as files:
         place, name = (location, None) if is_folder(location) else split_location(location)
         folder = folder_at(place, files)

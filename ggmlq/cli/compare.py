@@ -15,8 +15,8 @@ _MOST_PROBLEMS = 10
 
 def run(arguments: argparse.Namespace) -> None:
     with (
-        closing(SourceSpec(arguments.original).open()) as a,
-        closing(SourceSpec(arguments.quantized).open()) as b,
+        closing(SourceSpec(arguments.original).open(file_alone=True)) as a,
+        closing(SourceSpec(arguments.quantized).open(file_alone=True)) as b,
     ):
         if arguments.plot:
             plot.check_plot(arguments.plot, a.files.paths + b.files.paths, arguments.force)
@@ -57,7 +57,7 @@ def _print_comparison(comparison: Comparison, verbose: bool) -> None:
 
 
 def _print_differences(tensors: list[TensorDifference], verbose: bool) -> None:
-    """They come worst first, so a group's first member is its worst."""
+    """Print each group's worst tensor, which is its first, since they come worst first."""
     groups = grouped(tensors, lambda tensor: (tensor.qtype, tensor.not_finite > 0))
     rows = []
     for name, layers, members in ungrouped(tensors) if verbose else groups:

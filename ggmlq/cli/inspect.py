@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from ..checkpoints.weights import stored_view
 from ..errors import GgmlqError
 from ..inputs import size_text
 from ..model.metadata import Kind, Value
@@ -13,6 +14,7 @@ from .layer_groups import grouped, ungrouped
 from .terminal import print_fields, print_json, print_remarks, print_table, shape_text
 
 _ITEMS_SHOWN = 4
+_AS_STORED = "Shown as stored, since it cannot be converted"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class _Contents:
     nbytes: int
     metadata: dict[str, Value]
     tensors: list[_Row]
-    refusal: GgmlqError | None
+    warning: str | None  # why it cannot be converted
 
     @property
     def weights(self) -> int:
@@ -57,32 +59,35 @@ def run(arguments: argparse.Namespace) -> None:
         )
     else:
         _print_contents(contents, arguments.verbose)
-    if contents.refusal:
-        print_remarks([f"Shown as stored, since it cannot be converted: {contents.refusal}"], [])
+    if contents.warning:
+        print_remarks([contents.warning], [])
 
 
 def _read(spec: SourceSpec) -> _Contents:
     try:
-        model = spec.open(headers_only=True)
+        model = spec.open(headers_only=True, file_alone=True)
     except GgmlqError as refusal:
         return _as_stored(spec.path, refusal)
     model.close()
     rows = [_Row(t.name, t.section, t.shape, t.qtype.name, t.nbytes) for t in model.tensors]
-    refusal_if_bare = model.refusal if model.bare else None
+    warning = None
+    if model.refusal:
+        warning = f"{_AS_STORED if model.bare else 'It cannot be converted'}: {model.refusal}"
+    elif model.gguf_refusal:
+        warning = f"It cannot be converted to GGUF: {model.gguf_refusal}"
     size = model.files.nbytes
-    return _Contents(model.path, model.format, size, model.metadata, rows, refusal_if_bare)
+    return _Contents(model.path, model.format, size, model.metadata, rows, warning)
 
 
 def _as_stored(path: str, refusal: GgmlqError) -> _Contents:
-    from ..checkpoints.weights import stored_view
-
+    """List the entries of weights that cannot be opened as a model, such as GPTQ's."""
     try:
         form, notes, entries, size = stored_view(path)
     except (GgmlqError, OSError):
         raise refusal from None
     metadata = {f"safetensors.{key}": Value.of(Kind.STRING, text) for key, text in notes.items()}
     rows = [_Row(entry.name, None, entry.shape, entry.dtype, entry.nbytes) for entry in entries]
-    return _Contents(path, form, size, metadata, rows, refusal)
+    return _Contents(path, form, size, metadata, rows, f"{_AS_STORED}: {refusal}")
 
 
 def _print_contents(contents: _Contents, verbose: bool) -> None:

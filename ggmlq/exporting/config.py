@@ -87,7 +87,6 @@ def _sizes_of(model: LazyModel, mapping: TensorMapping) -> dict[str, int]:
         name, size = mapping.metadata.get(key, (None, None))[1], model.count_setting(key)
         if key == _LAYERS:  # config.json does not count the layers that draft tokens
             size -= model.count_setting("nextn_predict_layers")
-            name = "num_hidden_layers" if name == "all_layers" else name
         if size and isinstance(name, str) and name.isidentifier():
             sizes[name] = size
     return sizes

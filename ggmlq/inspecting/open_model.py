@@ -94,4 +94,4 @@ class Model:
 
 def open_model(path: StrPath) -> Model:
     """Open a model of any supported kind, reading and checking its header only."""
-    return Model(SourceSpec(as_path(path, "path")).open())
+    return Model(SourceSpec(as_path(path, "path")).open(file_alone=True))

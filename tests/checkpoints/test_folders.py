@@ -105,7 +105,7 @@ def test_shards_and_editors_encodings_change_nothing(folder, tmp_path, out):
         path.write_text(text, encoding, newline="\r\n")
     ggmlq.quantize_file(folder, out, "q8_0")
     assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
-    assert_close(float_tensors(index), float_tensors(folder))
+    assert_close(float_tensors(index), tensors)
 
 
 def test_bad_shards(folder, refused):

@@ -42,7 +42,8 @@ def test_shards(folder, pickled, convert, refused):
     refused("has shards but no pytorch_model.bin.index.json", folder)
     index = write_json(folder / "pytorch_model.bin.index.json", {"weight_map": weight_map})
     assert_close(convert(folder), expected)
-    assert_close(float_tensors(index), expected)
+    assert_close(convert(index), expected)
+    assert_close(float_tensors(index), tensors)
     (folder / names[1]).unlink()
     refused(f"{names[1]} is missing", folder)
 

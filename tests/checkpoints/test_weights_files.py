@@ -1,10 +1,13 @@
 """A file of weights as the source: for its folder's model, as a part of one, or of no family."""
 
+import json
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import ggmlq
+from ggmlq.cli import main
 from testkit.checkpoints import (
     adapter,
     assert_close,
@@ -12,6 +15,7 @@ from testkit.checkpoints import (
     edit_json,
     random_tensors,
     shard,
+    write_json,
 )
 from testkit.support import float_tensors, metadata_of
 from testkit.torch_files import torch_save
@@ -36,6 +40,45 @@ def test_the_weights_stand_for_their_folder(folder, tmp_path, out, monkeypatch, 
     monkeypatch.chdir(folder)
     ggmlq.quantize_file(name, out, "q8_0")
     assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", SHARD, "model.safetensors.index.json"])
+def test_looking_at_a_file_shows_its_own_tensors(folder, tmp_path, capsys, name):
+    tensors = checkpoint(folder)
+    if name != "model.safetensors":
+        shard(folder, tensors)
+    own = load_file(folder / name) if name == SHARD else tensors
+    assert_close(float_tensors(folder / name), own)
+    assert main(["inspect", str(folder / name), "--json"]) == 0
+    printed, warnings = capsys.readouterr()
+    assert {tensor["name"] for tensor in json.loads(printed)["tensors"]} == set(own)
+    assert not warnings
+    save_file(own, tmp_path / "copy.safetensors")
+    assert main(["compare", str(folder / name), str(tmp_path / "copy.safetensors")]) == 0
+    assert f"0 tensors differ, {len(own)} are equal, 0 were not" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["missing", "damaged", "too large"])
+def test_inspect_shows_a_model_that_is_refused_for_its_tokenizer(llama, capsys, refused, fault):
+    file = llama / "tokenizer.json"
+    tokenizer = json.loads(file.read_text("utf-8"))
+    tokenizer["model"]["vocab"]["far"] = 100_000
+    write_json(file, tokenizer)
+    if fault == "missing":
+        file.unlink()
+    elif fault == "damaged":
+        file.write_text("{")
+    refused("tokenizer.json", llama)
+    assert main(["inspect", str(llama)]) == 0
+    printed, warnings = capsys.readouterr()
+    assert "token_embd.weight" in printed
+    assert "cannot be converted" in warnings and "tokenizer.json" in warnings
+
+
+def test_inspect_says_that_no_gguf_file_can_be_written(path, capsys):
+    assert main(["inspect", str(path)]) == 0
+    printed, warnings = capsys.readouterr()
+    assert "fc.weight" in printed and "cannot be converted to GGUF" in warnings
 
 
 def test_of_several_files_the_one_that_is_named_counts(llama, convert):
@@ -116,6 +159,20 @@ def test_an_adapter_beside_the_weights_is_merged_or_left_out_by_choice(llama, co
     assert len(convert(llama / "adapter_model.safetensors")) == 2
     (llama / "adapter_model.safetensors").unlink()  # its settings alone change nothing
     assert_close(convert(llama), plain)
+
+
+def test_both_ways_past_an_adapter_beside_work_with_another(llama, tmp_path, out, convert, refused):
+    plain, other, up = convert(llama), tmp_path / "other", "blk.0.ffn_up.weight"
+    a, b = adapter(llama, FACTORS).values()
+    c, d = adapter(other, FACTORS).values()
+    (other / "tokenizer.json").write_bytes((llama / "tokenizer.json").read_bytes())
+    write_json(other / "tokenizer_config.json", {"chat_template": "The other's."})
+    refused("in addition to the others.*move adapter_model.safetensors out", llama, lora=other)
+    both = plain | {up: plain[up] + 2 * d @ c + 2 * b @ a}
+    assert_close(convert(llama, lora=[other, llama]), both, 1e-6)
+    assert metadata_of(out)["tokenizer.chat_template"] == "The other's."
+    (llama / "adapter_model.safetensors").rename(tmp_path / "aside.safetensors")
+    assert_close(convert(llama, lora=other), plain | {up: plain[up] + 2 * d @ c}, 1e-6)
 
 
 def test_a_header_gives_away_no_path_or_prompt(path, out):

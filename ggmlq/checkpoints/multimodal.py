@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ...errors import printable
-from ...model.metadata import Kind, Value
-from ...model.model import LazyModel
-from ...remarks import note
-from ...settings import Settings
-from ..registry import FAMILIES
+from ..errors import printable
+from ..model.metadata import Kind, Value
+from ..model.model import LazyModel
+from ..remarks import note
+from ..settings import Settings
+from .registry import FAMILIES
 
 # Each layout's prefix becomes a text model's own. The first that fits wins.
 _TEXT_PREFIXES = {
