@@ -8,9 +8,13 @@ from ..inspecting.comparison import Comparison, TensorDifference, compare_models
 from ..source import SourceSpec
 from . import plot
 from .layer_groups import grouped, ungrouped
-from .terminal import print_fields, print_json, print_table, shape_text
+from .terminal import print_fields, print_json, print_remarks, print_table, shape_text
 
 _MOST_PROBLEMS = 10
+_GIVE_THE_FOLDER = (
+    "A file of weights is compared under its own names. To compare it with a converted model, give "
+    "its folder."
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
         print_json(comparison)
     else:
         _print_comparison(comparison, arguments.verbose)
+    if not comparison.tensors and {a.format, b.format} & {"safetensors", "pytorch"}:
+        print_remarks([], [_GIVE_THE_FOLDER])
     if arguments.plot:
         if not comparison.tensors:
             raise BadValueError("The models have no tensor in common, so there is nothing to plot.")

@@ -58,6 +58,15 @@ def test_looking_at_a_file_shows_its_own_tensors(folder, tmp_path, capsys, name)
     assert f"0 tensors differ, {len(own)} are equal, 0 were not" in capsys.readouterr().out
 
 
+def test_comparing_a_file_with_its_conversion_points_to_the_folder(llama, convert, out, capsys):
+    convert(llama / "model.safetensors")
+    assert main(["compare", str(llama / "model.safetensors"), str(out)]) == 0
+    assert "give its folder" in capsys.readouterr().err
+    assert main(["compare", str(llama), str(out)]) == 0
+    printed, remarks = capsys.readouterr()
+    assert "0 were not compared" in printed and not remarks
+
+
 @pytest.mark.parametrize("fault", ["missing", "damaged", "too large"])
 def test_inspect_shows_a_model_that_is_refused_for_its_tokenizer(llama, capsys, refused, fault):
     file = llama / "tokenizer.json"
