@@ -27,7 +27,7 @@ _VALUES_KEPT = 1 << 22  # of finished estimates; those of a large model's expert
 
 
 class Estimator:
-    """Estimates the importance of one model's tensors. Threads that want the same share the work."""
+    """Estimates importance for one model. Threads that want the same estimate share the work."""
 
     def __init__(self, model: LazyModel) -> None:
         self._architecture = architecture_of(model)

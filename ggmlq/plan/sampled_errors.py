@@ -181,7 +181,7 @@ def _plain_trial(
 
 
 def _feedback_trial(tensor: LazyTensor, sample: Sample, weighting: Weighting) -> Trial:
-    """Make a trial with error feedback. The experts' mean importance stands for each, to save time."""
+    """Make a trial with error feedback. For speed, the experts' mean importance serves all."""
     importance = weighting.importances.load(tensor, ImportanceKind.IMATRIX)
     mean = functools.reduce(np.add, importance) / np.float32(len(importance))  # in a fixed order
     feedback = Feedback(mean[None], weighting.importances.correlations(tensor))

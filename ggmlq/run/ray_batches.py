@@ -22,9 +22,8 @@ _SECONDS_BETWEEN_COUNTS = 5  # of the CPUs, since nodes come and go
 @dataclass
 class _Batch:
     tasks: list[Task]
-    side_inputs: list[
-        Any
-    ]  # Ray needs them to make a result again, if its node is lost before it is read
+    # Ray needs them to make a result again, if its node is lost before it is read
+    side_inputs: list[Any]
     outcomes: list[list[Outcome]] | None = None
     failure: Exception | None = None
 
@@ -47,9 +46,8 @@ class BatchRun:
         self._in_order = deque[_Batch]()
         self._cpus, self._counted_at = cluster.cpus(), time.monotonic()
         self._weights_per_second = 0.0  # of one worker, lately
-        self._side_inputs: dict[
-            tuple[int, SideInput], Any
-        ] = {}  # references, for this tensor and some to come
+        # Ray's references, for this tensor and some to come.
+        self._side_inputs: dict[tuple[int, SideInput], Any] = {}
         self._to_estimate = deque(encoder.slow_estimates(self._next.tensor) if self._next else ())
 
     def run(
