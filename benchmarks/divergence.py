@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggmlq.evaluation.scoring import Recording, record, score
+from ggmlq.files.scratch import scratch_folder
 from ggmlq.kernels.cpu import usable_cpus
 from ggmlq.measuring.child import run_model
-from ggmlq.measuring.runnable import scratch_folder
-from ggmlq.measuring.runner import CHUNK, ModelFile
+from ggmlq.measuring.loaded_model import CHUNK, ModelFile
 from ggmlq.measuring.texts import read_text_file
 from testkit.cache import cached
 
@@ -38,13 +38,13 @@ class Judge:
     def _recording(self) -> Recording:
         tokens = CHUNK * self.subject.chunks
         text = read_text_file(str(mixed_text()), tokens)
-        job = partial(record, text, tokens, str(self.scratch / "outputs"))
-        return run_model(job, self._file(self.subject.path()), lambda *counts: None)
+        task = partial(record, text, tokens, str(self.scratch / "outputs"))
+        return run_model(task, self._file(self.subject.path()))
 
     def result_of(self, quantized: Path) -> Result:
         def measure(path: Path) -> None:
-            job = partial(score, self._recording)
-            figures = run_model(job, self._file(quantized), lambda *counts: None)
+            task = partial(score, self._recording)
+            figures = run_model(task, self._file(quantized))
             size = quantized.stat().st_size
             path.write_text(json.dumps([size, figures["mean_kld"], figures["median_kld"]]))
 

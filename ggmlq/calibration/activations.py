@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from ..errors import RuntimeFailedError, printable, quoted
 from ..files.imatrix import MeasuredInput
-from ..measuring.runner import ModelFile
+from ..measuring.graph import Node, NodeWatcher
+from ..measuring.loaded_model import ModelFile
 from ..model.tensor import Role, TensorInfo
 from .correlations import Sketch
-from .graph import Node, Watcher
 
 Floats = NDArray[np.float32]
 
@@ -95,7 +95,7 @@ class _Input:
         self.counts += by_head.shape[1]
 
 
-class Activations(Watcher):
+class Activations(NodeWatcher):
     """Call `digest` after each run of the model."""
 
     def __init__(self, matrices: Iterable[TensorInfo], file: ModelFile) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import BadValueError
 from ..measuring.chats import Chat
-from ..measuring.runner import Floats, Runner, Tokens
+from ..measuring.loaded_model import Floats, LoadedModel, Tokens
 from ..remarks import warn
 
 # ruff: noqa: RUF001
@@ -118,48 +118,50 @@ def chunk_shape(tokens: int, chunk_size: int) -> Shape:
     return Shape(rounds, sequences, tokens // (rounds * sequences))
 
 
-def write_chunks(runner: Runner, shape: Shape, after_step: Callable[[int], None]) -> list[Tokens]:
-    """The runner must be prepared for the shape's sequences."""
+def write_chunks(
+    loaded: LoadedModel, shape: Shape, after_step: Callable[[int], None]
+) -> list[Tokens]:
+    """The loaded must be prepared for the shape's sequences."""
     rounds, sequences, length = shape
     random = np.random.default_rng(0)
-    openings = _openings(runner, random)
+    openings = _openings(loaded, random)
     chunks: list[Tokens] = []
     for _ in range(rounds):
-        runner.forget()
+        loaded.forget()
         written = np.empty((sequences, length), np.int32)
         queues = [deque(next(openings)) for _ in range(sequences)]
         answered = [0] * sequences
         for position in range(length):
             written[:, position] = [queue.popleft() for queue in queues]
-            logits = runner.step(written[:, position], position)
+            logits = loaded.step(written[:, position], position)
             for index, queue in enumerate(queues):
                 if queue:
                     continue
                 queue.append(token := _sample(logits[index], random))
                 answered[index] += 1
-                if runner.ends_text(token) or answered[index] == _LONGEST_ANSWER:
-                    queue.extend(runner.tokenize("\n\n").tolist())
-                    queue.extend(t for t in next(openings) if t != runner.first_token)
+                if loaded.ends_text(token) or answered[index] == _LONGEST_ANSWER:
+                    queue.extend(loaded.tokenize("\n\n").tolist())
+                    queue.extend(t for t in next(openings) if t != loaded.first_token)
                     answered[index] = 0
             after_step(sequences)
-            runner.finite(logits)
+            loaded.finite(logits)
         chunks.extend(written)
     return chunks
 
 
-def _openings(runner: Runner, random: np.random.Generator) -> Iterator[list[int]]:
-    texts = [*BEGINNINGS, *_requests(runner)]
+def _openings(loaded: LoadedModel, random: np.random.Generator) -> Iterator[list[int]]:
+    texts = [*BEGINNINGS, *_requests(loaded)]
     return itertools.cycle(
-        runner.opened(runner.tokenize(texts[index])).tolist()
+        loaded.opened(loaded.tokenize(texts[index])).tolist()
         for index in random.permutation(len(texts))
     )
 
 
-def _requests(runner: Runner) -> list[str]:
-    if runner.template():
+def _requests(loaded: LoadedModel) -> list[str]:
+    if loaded.template():
         chats = (Chat([{"role": "user", "content": request}]) for request in REQUESTS)
         try:
-            return [runner.render(chat, add_generation_prompt=True) for chat in chats]
+            return [loaded.render(chat, add_generation_prompt=True) for chat in chats]
         except BadValueError as error:
             warn(f"The model answered plain questions, since its chat template failed: {error}.")
     return [f"Question: {request}\nAnswer:" for request in REQUESTS]

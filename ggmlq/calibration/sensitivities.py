@@ -21,12 +21,12 @@ from ..kernels.array_checks import EFFORTS, Floats, normalised_importance
 from ..kernels.codec import Conversion, decode, difference
 from ..kernels.feedback import Feedback
 from ..kernels.pieces import Piece
-from ..measuring.child import Tally
+from ..measuring.child import TokenCounter
 from ..measuring.divergence import cosine, kl_divergence
-from ..measuring.runner import Runner, Tokens
+from ..measuring.graph import Node, NodeWatcher
+from ..measuring.loaded_model import LoadedModel, Tokens
 from ..model.tensor import LazyTensor
 from ..qtype import QType
-from .graph import Node, Watcher
 
 _SAMPLED_ROWS = 64
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -89,7 +89,7 @@ def _row_scales(tensor: LazyTensor) -> Floats:
     return np.concatenate(parts)
 
 
-class Disturbance(Watcher):
+class Disturbance(NodeWatcher):
     """Adds these matrices' noise, amplified, to whatever is made from them."""
 
     def __init__(self, noises: Mapping[str, Noise], gain: float) -> None:
@@ -169,12 +169,14 @@ def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
 class _Text:
     """A text to probe with, and what the undisturbed model makes of it."""
 
-    def __init__(self, runner: Runner, tokens: Tokens, average: Callable[[Doubles], float]) -> None:
-        self._runner, self._tokens, self._average = runner, tokens, average
+    def __init__(
+        self, loaded: LoadedModel, tokens: Tokens, average: Callable[[Doubles], float]
+    ) -> None:
+        self._loaded, self._tokens, self._average = loaded, tokens, average
         # With little before them, the first tokens respond unlike the rest, and far more.
-        self._first_scored = 0 if runner.embeds else len(tokens) // 4
-        runner.watcher = None
-        self._original = runner.finite(runner.run(tokens, self._first_scored)).copy()
+        self._first_scored = 0 if loaded.embeds else len(tokens) // 4
+        loaded.watcher = None
+        self._original = loaded.finite(loaded.run(tokens, self._first_scored)).copy()
         self._floor = 0.0
 
     def find_floor(self, noises: Mapping[str, Noise]) -> None:
@@ -192,10 +194,10 @@ class _Text:
         return max(divergence - self._floor, divergence / 4) / power
 
     def _divergence(self, noises: Mapping[str, Noise], power: float) -> float:
-        self._runner.watcher = Disturbance(noises, power**0.5)
-        disturbed = self._runner.run(self._tokens, self._first_scored)
+        self._loaded.watcher = Disturbance(noises, power**0.5)
+        disturbed = self._loaded.run(self._tokens, self._first_scored)
         pairs = zip(self._original, disturbed, strict=True)
-        if self._runner.embeds:
+        if self._loaded.embeds:
             return self._average(np.array([1 - cosine(*pair) for pair in pairs]))
         return self._average(np.array([kl_divergence(*pair) for pair in pairs]))
 
@@ -210,17 +212,17 @@ def _steady_mean(divergences: Doubles) -> float:
 
 
 def measure_sensitivities(
-    runner: Runner,
+    loaded: LoadedModel,
     probes: Probes,
     inputs: Sequence[MeasuredInput],
     chunks: Sequence[Tokens],
-    tally: Tally,
+    counter: TokenCounter,
 ) -> dict[str, float]:
     """A matrix that the model did not respond to is left out."""
     measured = {name: known for known in inputs for name in known.matrices}
-    runner.prepare(watched=True)
-    long = _Text(runner, _varied(chunks, probes.long), _mean)
-    short = _Text(runner, _varied(chunks, _SHORT), _steady_mean)
+    loaded.prepare(watched=True)
+    long = _Text(loaded, _varied(chunks, probes.long), _mean)
+    short = _Text(loaded, _varied(chunks, _SHORT), _steady_mean)
     matrices = [tensor for kind in probes.kinds for group in kind for tensor in group]
     noises = {tensor.name: noise_of(tensor, measured.get(tensor.name)) for tensor in matrices}
     if early := [tensor for tensor in matrices if tensor.tags.layer == 0]:
@@ -232,8 +234,8 @@ def measure_sensitivities(
         members = _of([tensor for group in kind for tensor in group], noises)
         error = float(np.mean([noise.relative_error for noise in members.values()]))
         total = long.response(members, _power_for(_USUAL_SENSITIVITY * error))
-        tally.add(probes.long)
-        shares = _shares(short, [_of(group, noises) for group in kind], total, tally)
+        counter.add(probes.long)
+        shares = _shares(short, [_of(group, noises) for group in kind], total, counter)
         divergences.update(zip(members, (total * shares).tolist(), strict=True))
     ratios = {name: d / (noises[name].relative_error or np.inf) for name, d in divergences.items()}
     return {name: ratio for name, ratio in ratios.items() if 1e-30 < ratio < 1e30}
@@ -247,7 +249,9 @@ def _power_for(expected_divergence: float) -> float:
     return min(_AIMED_DIVERGENCE / (expected_divergence or 1), _MOST_POWER)
 
 
-def _shares(text: _Text, groups: list[dict[str, Noise]], total: float, tally: Tally) -> Doubles:
+def _shares(
+    text: _Text, groups: list[dict[str, Noise]], total: float, counter: TokenCounter
+) -> Doubles:
     """Each matrix's part of its kind's total."""
     sizes = [len(group) for group in groups]
     responses = np.ones(len(groups))
@@ -255,7 +259,7 @@ def _shares(text: _Text, groups: list[dict[str, Noise]], total: float, tally: Ta
         for index, group in enumerate(groups):
             power = _power_for(total * len(group) / sum(sizes))
             responses[index] = text.response(group, power) / len(group)
-            tally.add(_SHORT)
+            counter.add(_SHORT)
     shares = np.repeat(responses, sizes)
     shares = np.maximum(shares, _LEAST_SHARE * np.median(shares))
     return shares / (float(shares.sum()) or 1)

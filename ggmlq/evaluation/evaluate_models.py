@@ -2,38 +2,37 @@
 
 import os
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ..checkpoints.options import Adapters, conversion_options
 from ..errors import BadValueError, printable
 from ..files.destinations import check_space
 from ..files.output_file import FileLayout
-from ..inputs import StrPath, as_path
-from ..measuring.child import Progress, require_llama, run_model
+from ..files.scratch import scratch_folder
+from ..inputs import Paths, StrPath, as_paths
+from ..job import Job
+from ..measuring.child import require_llama, run_model
 from ..measuring.runnable import (
-    Paths,
-    as_paths,
-    as_text,
     check_runnable,
-    check_running,
-    is_runnable_as_stored,
+    check_tokens,
+    copy_size,
+    is_streamed,
     runnable_file,
-    scratch_folder,
     usual_type,
 )
-from ..measuring.runner import ModelFile
-from ..measuring.texts import Text, evaluation_text
+from ..measuring.texts import Text, as_text, evaluation_text
 from ..model.metadata import Kind
 from ..model.model import LazyModel
-from ..qtype import QType, is_quantized
-from ..remarks import advance, collecting, note, warn
+from ..plan.options import RUNNING_OPTIONS, Options, takes_options
+from ..qtype import is_quantized
+from ..quantizing import new_job, source_at
+from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
 from ..source import SourceSpec
-from .scoring import Figures, Unit, check_loads, record, score
+from .scoring import EVALUATING, Figures, Recording, ScoredUnit, check_loads, record, score
 
 DEFAULT_TOKENS = 8192
 
@@ -66,90 +65,87 @@ class EvaluationReport:
     text: str | None  # None for the text that ggmlq comes with
     tokens: int  # that each model ran
     scored: int
-    scored_unit: Unit
+    scored_unit: ScoredUnit
     models: tuple[ModelEvaluation, ...]
     seconds: float
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as `--json` prints it."""
+        """Return plain data, as `--json` prints it."""
         return {"version": JSON_VERSION, **plain_data(self)}
 
 
+@takes_options([*RUNNING_OPTIONS, "arch"])
 def evaluate_models(
     original: StrPath,
     quantized: Paths,
     *,
     text: StrPath | Text | None = None,
     tokens: int | None = None,
-    threads: int | None = None,
     progress: Progress | None = None,
-    lora: Adapters = None,
-    arch: str | None = None,
-    pre_tokenizer: str | None = None,
-    mapping: Mapping[str, Any] | StrPath | None = None,
+    **keywords: Any,
 ) -> EvaluationReport:
     """Run a model and one or more quantized files in llama.cpp, and compare what they predict.
 
     Files run as they are stored, on `text` or else on a fixed text that calibration never reads.
-    `progress` is called in this thread with the tokens run and their total. The last four keywords
-    are `quantize_file`'s, and apply to the original.
+    `progress` is called in this thread with the tokens run and their total. The other keywords are
+    `quantize_file`'s, and those that convert a checkpoint apply to the original.
     Nothing is printed: warnings are in the report. It needs the `llama` extra.
     """
     started = time.perf_counter()
-    check_running(tokens, threads, progress)
-    conversion = conversion_options(lora, arch, pre_tokenizer, mapping)
-    specs = [SourceSpec(as_path(original, "original"), conversion)]
-    specs += [SourceSpec(path) for path in as_paths(quantized, "quantized")]
-    if len(specs) == 1:
-        raise BadValueError("Give at least one quantized file to evaluate.")
+    check_tokens(tokens)
     wanted = int(tokens or DEFAULT_TOKENS)
-
-    def show_pass(number: int, done: int, total: int) -> None:
-        counts = number * total + done, len(specs) * total
-        advance("evaluating", *counts)
-        if progress:
-            progress(*counts)
-
-    def file_of(number: int) -> ModelFile:
-        model = models[number]
-        return runnable_file(specs[number], model, _float_type(model), scratch, threads)
-
-    with collecting() as remarks, ExitStack() as stack:
-        read = evaluation_text() if text is None else as_text(text, wanted)
+    with collecting() as remarks:
+        options = Options.of(keywords)
+        spec, paths = source_at(original, options, "original"), as_paths(quantized, "quantized")
+        if not paths:
+            raise BadValueError("Give at least one quantized file to evaluate.")
+        read = None if text is None else as_text(text, wanted)
         require_llama()
-        models = [stack.enter_context(closing(spec.open())) for spec in specs]
+        with (
+            new_job(spec, options) as job,
+            scratch_folder() as scratch,
+            reporting_progress(progress, EVALUATING, wanted * (1 + len(paths))),
+        ):
+            report = run_evaluation(job, scratch, paths, read, tokens)
+    return replace(
+        report,
+        seconds=time.perf_counter() - started,
+        warnings=(*remarks.warnings, *report.warnings),
+        notices=(*remarks.notices, *report.notices),
+    )
+
+
+def run_evaluation(
+    job: Job, scratch: str, paths: Sequence[str], text: Text | None, tokens: int | None
+) -> EvaluationReport:
+    """Compare files with an open job's source, whatever the job's options do to its own files."""
+    started, read = time.perf_counter(), text or evaluation_text()
+    with collecting() as remarks, ExitStack() as stack:
+        plain = Options(threads=job.options.threads)
+        others = [stack.enter_context(new_job(SourceSpec(path), plain)) for path in paths]
+        models = [opened.model for opened in (job, *others)]
         for model in models:
             check_runnable(model)
-            _check_same_vocabulary(models[0], model)
-        if is_quantized(usual_type(models[0])):
-            note(f"{printable(specs[0].path)} is quantized, so what it has lost is not counted.")
-        scratch = stack.enter_context(scratch_folder())
-        saved = os.path.join(scratch, "outputs")
-        check_space([FileLayout(saved, _room(specs, models, min(wanted, read.length)))])
-        for number in range(1, len(specs)):
-            if is_runnable_as_stored(specs[number], models[number]):
-                run_model(check_loads, file_of(number), partial(show_pass, 0))
-        job = partial(record, read, wanted, saved)
-        recording = run_model(job, file_of(0), partial(show_pass, 0))
-        figures = [
-            run_model(partial(score, recording), file_of(number), partial(show_pass, number))
-            for number in range(1, len(specs))
-        ]
+            _check_same_vocabulary(job.model, model)
+        if is_quantized(usual_type(job.model)):
+            note(f"{printable(job.source.path)} is quantized, so what it has lost is not counted.")
+        recording, figures = _compare(job, others, scratch, read, int(tokens or DEFAULT_TOKENS))
         for model in models:
             model.files.check_unchanged()
-        run = sum(map(len, recording.chunks))
-        if tokens and run + len(recording.chunks[0]) <= tokens:
+        if tokens and recording.tokens + len(recording.chunks[0]) <= tokens:
             remark = note if text is None else warn
-            remark(f"{printable(read.name)} is too short for {tokens} tokens: {run} were run.")
-
+            remark(
+                f"{printable(read.name)} is too short for {tokens} tokens: {recording.tokens} "
+                "were run."
+            )
     return EvaluationReport(
-        original=specs[0].path,
-        original_nbytes=models[0].files.nbytes,
+        original=job.source.path,
+        original_nbytes=job.model.files.nbytes,
         original_perplexity=recording.perplexity,
         text=None if text is None else read.name,
-        tokens=run,
+        tokens=recording.tokens,
         scored=recording.scored,
         scored_unit=recording.unit,
         models=tuple(map(_evaluation, models[1:], figures)),
@@ -157,6 +153,34 @@ def evaluate_models(
         warnings=tuple(remarks.warnings),
         notices=tuple(remarks.notices),
     )
+
+
+def _compare(
+    original: Job, others: Sequence[Job], scratch: str, text: Text, tokens: int
+) -> tuple[Recording, list[Figures]]:
+    """Record what the original does, and score each of the others against that."""
+    # A checkpoint runs in its own type, since any other would round its weights.
+    file_of = partial(runnable_file, scratch=scratch, keep_f32=True)
+    saved, runs = os.path.join(scratch, "outputs"), 1 + len(others)
+    # One conversion exists at a time. A streamed model's copy may be there already, and is
+    # checked when it is written. Half of the tokens are scored, and a logit takes two bytes.
+    local = (job for job in (original, *others) if not is_streamed(job))
+    conversion = max(copy_size(job, keep_f32=True) for job in local)
+    logits = _vocabulary_size(original.model) * min(tokens, text.length)
+    check_space([FileLayout(saved, conversion + logits)])
+
+    for other in others:
+        if not copy_size(other):  # so it is quick to try before the long work
+            with file_of(other) as file:
+                run_model(check_loads, file)
+    with file_of(original) as file:
+        recording = run_model(partial(record, text, tokens, saved, runs=runs), file)
+    figures = []
+    for number, other in enumerate(others, 1):
+        with file_of(other) as file:
+            figures.append(run_model(partial(score, recording, run=number, runs=runs), file))
+    os.unlink(saved)
+    return recording, figures
 
 
 def _vocabulary_size(model: LazyModel) -> int:
@@ -174,21 +198,6 @@ def _check_same_vocabulary(original: LazyModel, model: LazyModel) -> None:
             f"{printable(model.path)} was not made from {printable(original.path)}: it is a "
             f"{printable(traits(model))}, and that is a {printable(traits(original))}."
         )
-
-
-def _float_type(model: LazyModel) -> QType:
-    """A checkpoint runs in its own type, since any other would round its weights."""
-    return usual_type(model) if usual_type(model) in (QType.F32, QType.F16) else QType.BF16
-
-
-def _room(specs: list[SourceSpec], models: list[LazyModel], tokens: int) -> int:
-    """Return the bytes of one converted model, and of two a logit for half of the tokens."""
-    converted = (
-        model.size * (4 if _float_type(model) is QType.F32 else 2)
-        for spec, model in zip(specs, models, strict=True)
-        if not is_runnable_as_stored(spec, model)
-    )
-    return max(converted, default=0) + _vocabulary_size(models[0]) * tokens
 
 
 def _evaluation(model: LazyModel, figures: Figures) -> ModelEvaluation:

@@ -1,4 +1,4 @@
-"""The jobs of an evaluation: record what the original does, then score each file against that."""
+"""The child's tasks in an evaluation: record the original's outputs, and score files by them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,13 +6,15 @@ from typing import Literal
 import numpy as np
 
 from ..errors import BadValueError, printable
-from ..measuring.child import Tally
+from ..measuring.child import TokenCounter
 from ..measuring.divergence import compress, cosine, expand, kl_divergence, log_probabilities
-from ..measuring.runner import Floats, ModelFile, Runner, Tokens
+from ..measuring.loaded_model import Floats, LoadedModel, ModelFile, Tokens
 from ..measuring.texts import Text, cut_into_chunks, cut_into_pairs
 
-Unit = Literal["token", "passage", "pair"]  # what a model gives one output for
+ScoredUnit = Literal["token", "passage", "pair"]  # what a model gives one output for
 Figures = dict[str, float]  # under the names that the report has for them
+
+EVALUATING = "evaluating"  # the stage of progress that counts the tokens run
 
 _PASSAGE = 128  # tokens in a text that is embedded or scored
 _MOST_RIVALS = 64  # whose scores each pair's is ranked against
@@ -23,77 +25,85 @@ _KINDS = {"token": "a language model", "passage": "an embedding model", "pair": 
 class Recording:
     path: str  # of the original's outputs: compressed logits, embeddings or scores
     chunks: list[Tokens]
-    unit: Unit
+    unit: ScoredUnit
     width: int  # of one output
     scored: int
     perplexity: float | None
 
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.chunks))
 
-def check_loads(file: ModelFile, tally: Tally) -> None:
-    Runner(file, repack=False).prepare()
+
+def check_loads(file: ModelFile) -> None:
+    LoadedModel(file, repack=False).prepare()
 
 
-def record(text: Text, tokens: int, path: str, file: ModelFile, tally: Tally) -> Recording:
-    runner = Runner(file)
-    unit = _unit(runner)
-    size = min(runner.chunk_size, _PASSAGE if runner.embeds else tokens)
+def record(text: Text, tokens: int, path: str, file: ModelFile, *, runs: int = 1) -> Recording:
+    """Run the original, as the first of so many `runs`, and save its outputs at `path`."""
+    loaded = LoadedModel(file)
+    unit = _unit(loaded)
+    size = min(loaded.chunk_size, _PASSAGE if loaded.embeds else tokens)
     if unit == "pair":
-        chunks = cut_into_pairs(runner, text, tokens, size)
+        chunks = cut_into_pairs(loaded, text, tokens, size)
     else:
-        chunks = cut_into_chunks(runner, [text], tokens, size)
-    tally.expect(sum(map(len, chunks)))
-    runner.prepare(pooled=True)
+        chunks = cut_into_chunks(loaded, [text], tokens, size)
+    counter = TokenCounter(EVALUATING, runs * sum(map(len, chunks)))
+    loaded.prepare(pooled=True)
     surprises: list[float] = []
     with open(path, "wb") as saved:
         for chunk in chunks:
-            outputs = _scored_outputs(runner, chunk)
+            outputs = _scored_outputs(loaded, chunk)
             if unit == "token":
                 saved.writelines(compress(logits).tobytes() for logits in outputs)
                 surprises += _surprises(outputs, chunk)
             else:
                 saved.write(outputs.tobytes())
-            tally.add(len(chunk))
+            counter.add(len(chunk))
     perplexity = _perplexity(surprises) if surprises else None
-    return Recording(path, chunks, unit, runner.width, len(surprises or chunks), perplexity)
+    return Recording(path, chunks, unit, loaded.width, len(surprises or chunks), perplexity)
 
 
-def score(recording: Recording, file: ModelFile, tally: Tally) -> Figures:
-    tally.expect(sum(map(len, recording.chunks)))
-    runner = Runner(file)
-    if (_unit(runner), runner.width) != (recording.unit, recording.width):
+def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1) -> Figures:
+    """Run a file on the recording's text. Its progress follows that of `run` earlier runs."""
+    counter = TokenCounter(EVALUATING, runs * recording.tokens, run * recording.tokens)
+    loaded = LoadedModel(file)
+    if (_unit(loaded), loaded.width) != (recording.unit, recording.width):
         raise BadValueError(
-            f"{printable(file.name)} is {_KINDS[_unit(runner)]} with {runner.width} outputs, and "
+            f"{printable(file.name)} is {_KINDS[_unit(loaded)]} with {loaded.width} outputs, and "
             f"the original is {_KINDS[recording.unit]} with {recording.width}; convert it again."
         )
-    runner.prepare(pooled=True)
+    loaded.prepare(pooled=True)
     if recording.unit == "token":
-        return _compare_predictions(runner, recording, tally)
+        return _compare_predictions(loaded, recording, counter)
     originals = np.fromfile(recording.path, np.float32).reshape(-1, recording.width)
     outputs = np.empty_like(originals)
     for output, chunk in zip(outputs, recording.chunks, strict=True):
-        output[:] = _scored_outputs(runner, chunk)[0]
-        tally.add(len(chunk))
+        output[:] = _scored_outputs(loaded, chunk)[0]
+        counter.add(len(chunk))
     if recording.unit == "pair":
         return _compare_scores(originals, outputs)
     cosines = list(map(cosine, originals, outputs))
     return {"mean_cosine": float(np.mean(cosines)), "min_cosine": min(cosines)}
 
 
-def _unit(runner: Runner) -> Unit:
-    return "pair" if runner.file.has_scores else "passage" if runner.embeds else "token"
+def _unit(loaded: LoadedModel) -> ScoredUnit:
+    return "pair" if loaded.file.has_scores else "passage" if loaded.embeds else "token"
 
 
-def _compare_predictions(runner: Runner, recording: Recording, tally: Tally) -> Figures:
+def _compare_predictions(
+    loaded: LoadedModel, recording: Recording, counter: TokenCounter
+) -> Figures:
     divergences, same_top, surprises = [], [], []
     with open(recording.path, "rb") as saved:
         for chunk in recording.chunks:
-            outputs = _scored_outputs(runner, chunk)
+            outputs = _scored_outputs(loaded, chunk)
             for output in outputs:
                 original = expand(np.fromfile(saved, np.uint16, output.size))
                 divergences.append(kl_divergence(original, output))
                 same_top.append(original.argmax() == output.argmax())
             surprises += _surprises(outputs, chunk)
-            tally.add(len(chunk))
+            counter.add(len(chunk))
     return {
         "mean_kld": float(np.mean(divergences)),
         "mean_kld_error": float(np.std(divergences, ddof=1) / len(divergences) ** 0.5),
@@ -119,10 +129,10 @@ def _compare_scores(originals: Floats, scores: Floats) -> Figures:
     return {name: float(figure) for name, figure in figures.items()}
 
 
-def _scored_outputs(runner: Runner, chunk: Tokens) -> Floats:
-    """The chunk's one output, or the logits of its second half whose next token is known."""
-    outputs = runner.run(chunk) if runner.embeds else runner.run(chunk, len(chunk) // 2)[:-1]
-    return runner.finite(outputs)
+def _scored_outputs(loaded: LoadedModel, chunk: Tokens) -> Floats:
+    """Return the chunk's one output, or the logits of its second half whose next token is known."""
+    outputs = loaded.run(chunk) if loaded.embeds else loaded.run(chunk, len(chunk) // 2)[:-1]
+    return loaded.finite(outputs)
 
 
 def _surprises(outputs: Floats, chunk: Tokens) -> list[float]:

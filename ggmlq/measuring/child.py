@@ -1,4 +1,4 @@
-"""Running a job in a child process, since llama.cpp aborts on some models."""
+"""Running a task in a child process, since llama.cpp aborts on some models."""
 
 import os
 import pickle
@@ -18,29 +18,25 @@ from typing import IO, TypeVar, cast
 import numpy as np
 
 from ..errors import GgmlqError, MissingExtraError, RuntimeFailedError, printable
-from ..remarks import collecting, current_remarks, warn
-from .runner import ModelFile, has_gpu
+from ..remarks import advance, collecting, warn, watching
+from .loaded_model import ModelFile, has_gpu
 
 Result = TypeVar("Result")
-Progress = Callable[[int, int], object]  # tokens run, and their total
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _COMPLAINT = re.compile(r"assert|error|what\(\)|\.(c|cpp|h):[0-9]+:", re.I)
 
 
-class Tally:
-    """A job's count of the tokens that it has run."""
+class TokenCounter:
+    """A task's count of the tokens that it has run, which it reports as a stage's progress."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress, self._done, self._total = progress, 0, 0
-
-    def expect(self, tokens: int) -> None:
-        self._total += tokens
+    def __init__(self, stage: str, total: int, done: int = 0) -> None:
+        self._stage, self._total, self._done = stage, total, done
         self.add(0)
 
     def add(self, tokens: int) -> None:
         self._done += tokens
-        self._progress(self._done, self._total)
+        advance(self._stage, self._done, self._total)
 
 
 def require_llama() -> None:
@@ -50,21 +46,22 @@ def require_llama() -> None:
         )
 
 
-def run_model(
-    job: Callable[[ModelFile, Tally], Result], file: ModelFile, progress: Progress
-) -> Result:
-    """Run a job on the GPU if there is one, and again on the CPU if it fails there."""
+def run_model(task: Callable[[ModelFile], Result], file: ModelFile) -> Result:
+    """Run a task on the GPU if there is one, and again on the CPU if it fails there."""
     try:
-        return run_in_child(partial(job, file), file.name, progress)
+        return run_in_child(partial(task, file), file.name)
     except RuntimeFailedError as error:
-        if not run_in_child(has_gpu, file.name, progress):
+        if not run_in_child(has_gpu, file.name):
             raise
         warn(f"The model ran on the CPU, since it failed on the GPU. {error}")
-    return run_in_child(partial(job, replace(file, on_gpu=False)), file.name, progress)
+    return run_in_child(partial(task, replace(file, on_gpu=False)), file.name)
 
 
-def run_in_child(job: Callable[[Tally], Result], model_name: str, progress: Progress) -> Result:
-    """`job` and its result must pickle. The child never outlives this call."""
+def run_in_child(task: Callable[[], Result], model_name: str) -> Result:
+    """Call `task` in a child that never outlives this call, and pass on its remarks and progress.
+
+    The task and its result must pickle.
+    """
     command, pipe = [sys.executable, "-c", _START, *sys.path], subprocess.PIPE
     with (
         tempfile.TemporaryFile() as log,
@@ -73,7 +70,7 @@ def run_in_child(job: Callable[[Tally], Result], model_name: str, progress: Prog
         assert child.stdin is not None and child.stdout is not None
         try:
             with suppress(OSError), child.stdin:  # a child that died is reported below
-                pickle.dump(job, child.stdin)
+                pickle.dump(task, child.stdin)
             while True:
                 try:
                     kind, content = pickle.load(child.stdout)
@@ -83,16 +80,15 @@ def run_in_child(job: Callable[[Tally], Result], model_name: str, progress: Prog
                     raise content
                 if kind == "result":
                     result, remarks = content
-                    current_remarks().warnings += remarks.warnings
-                    current_remarks().notices += remarks.notices
+                    remarks.pass_on()
                     return cast(Result, result)
-                progress(*content)
+                advance(*content)
         finally:
             child.kill()
 
 
 def _environment() -> dict[str, str]:
-    # The job's own threads share out NumPy's work; a BLAS pool would spin against llama.cpp's.
+    # The task's own threads share out NumPy's work; a BLAS pool would spin against llama.cpp's.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     environment["GGML_NO_BACKTRACE"] = "1"  # or an abort starts a debugger
     # llama.cpp's threads would otherwise spin for milliseconds whenever one of them lacks a core.
@@ -118,7 +114,7 @@ def _crash(model_name: str, status: int, log: IO[bytes]) -> GgmlqError:
 
 
 def serve() -> None:
-    """The child's side. If the parent is gone, the next message fails and ends the child."""
+    """Run the task that the parent sends. If the parent is gone, the next message ends this."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     channel = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the libraries print must stay out of the channel
@@ -128,9 +124,9 @@ def serve() -> None:
         channel.flush()
 
     try:
-        job = pickle.load(sys.stdin.buffer)
-        with collecting() as remarks:
-            send("result", (job(Tally(lambda *counts: send("progress", counts))), remarks))
+        task = pickle.load(sys.stdin.buffer)
+        with collecting() as remarks, watching(lambda *progress: send("progress", progress)):
+            send("result", (task(), remarks))
     except (GgmlqError, OSError, MemoryError) as error:
         send("error", error)
     except Exception:

@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 
 from ggmlq import QType, Recipe, Rule, calibrate_model, evaluate_models, quantize_file
-from ggmlq.calibration import graph
-from ggmlq.calibration.graph import Watcher
 from ggmlq.errors import ExistsError, RuntimeFailedError
 from ggmlq.files.imatrix import read_imatrix
 from ggmlq.files.input_file import InputFile
 from ggmlq.kernels.array_checks import normalised_importance
 from ggmlq.kernels.feedback import Feedback
+from ggmlq.measuring import graph
 from ggmlq.measuring.child import run_in_child
-from ggmlq.measuring.runner import ModelFile, Runner, _repacks_safely
+from ggmlq.measuring.graph import NodeWatcher
+from ggmlq.measuring.loaded_model import LoadedModel, ModelFile, _repacks_safely
 from ggmlq.measuring.texts import cut_into_chunks, read_text_file
 from testkit import runnable
 from testkit.builders import legacy_bytes, write_gguf
@@ -119,9 +119,9 @@ TEMPLATE = (
 )
 
 
-def chunk_of(name, tally):
-    runner = Runner(ModelFile("in.gguf", "in.gguf", 1, on_gpu=False))
-    return cut_into_chunks(runner, [read_text_file(name, 32)], 8, 8)[0].tolist()
+def chunk_of(name):
+    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", 1, on_gpu=False))
+    return cut_into_chunks(loaded, [read_text_file(name, 32)], 8, 8)[0].tolist()
 
 
 @peer
@@ -131,7 +131,7 @@ def test_chats_reach_the_model_in_its_template_and_markers_as_control_tokens():
     Path("a.jsonl").write_text(9 * '{"messages": [{"role": "user", "content": "?"}]}\n')
     Path("a.txt").write_text(9 * "<s>u?</s>")
     for name in ("a.jsonl", "a.txt"):
-        chunk = run_in_child(partial(chunk_of, name), "in.gguf", lambda *counts: None)
+        chunk = run_in_child(partial(chunk_of, name), "in.gguf")
         assert chunk == [1, 3 + ord("u"), 3 + ord("?"), 2] * 2
     Path("b.jsonl").write_text('"a"\n[{"role": "system", "content": "?"}]')
     with refused("b.jsonl", "record 2", "No system role"):
@@ -214,7 +214,7 @@ def test_attentions_inputs_favour_first_tokens_and_the_mean(text):
     weighted = {name for name, number in numbers.items() if f"importance.{number}" in arrays}
     assert weighted == {f"blk.{layer}.attn_{part}.weight" for layer in (0, 1) for part in "qkv"}
 
-    rows = tensors["token_embd.weight"][run_in_child(first_chunk, "in.gguf", lambda *counts: None)]
+    rows = tensors["token_embd.weight"][run_in_child(first_chunk, "in.gguf")]
     x = rows / np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
     x *= tensors["blk.0.attn_norm.weight"]
     expected = np.square(x).mean(axis=0) + 300 * x[0] ** 2 / len(x) + 2 * x.mean(axis=0) ** 2
@@ -222,9 +222,9 @@ def test_attentions_inputs_favour_first_tokens_and_the_mean(text):
     assert found == pytest.approx(expected, rel=0.02)
 
 
-def first_chunk(tally):
-    runner = Runner(ModelFile("in.gguf", "in.gguf", 1))
-    return cut_into_chunks(runner, [read_text_file("text.txt", 512)], 512, 512)[0]
+def first_chunk():
+    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", 1))
+    return cut_into_chunks(loaded, [read_text_file("text.txt", 512)], 512, 512)[0]
 
 
 @peer
@@ -313,7 +313,7 @@ def test_weights_are_not_repacked_for_amx():
     assert not _repacks_safely(b"CPU : AVX2 = 1 | AMX_INT8 = 1 | REPACK = 1 | ")
 
 
-class Lookups(Watcher):
+class Lookups(NodeWatcher):
     def __init__(self):
         self.rows = []
 
@@ -324,32 +324,32 @@ class Lookups(Watcher):
         self.rows.append(node.source(1).read().ravel().tolist())
 
 
-def looked_up(tally):
-    runner = Runner(ModelFile("in.gguf", "in.gguf", 1))
-    runner.prepare(watched=True)
-    runner.watcher = Lookups()
-    runner.run(np.array([7, 8, 9], np.int32))
-    return runner.watcher.rows
+def looked_up():
+    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", 1))
+    loaded.prepare(watched=True)
+    loaded.watcher = Lookups()
+    loaded.run(np.array([7, 8, 9], np.int32))
+    return loaded.watcher.rows
 
 
 @peer
 def test_branches_that_are_not_taken_stay_unseen():
     """llama.cpp's graphs have a second look-up, for batches that mix tokens with images."""
     runnable.write_decoder("in.gguf")
-    assert run_in_child(looked_up, "in.gguf", lambda *counts: None) == [[7, 8, 9]]
+    assert run_in_child(looked_up, "in.gguf") == [[7, 8, 9]]
 
 
-def logits_of(own_products, threads, tally):
+def logits_of(own_products, threads):
     graph._FEWEST_MULTIPLICATIONS = graph._MULTIPLICATIONS_TO_START_A_THREAD = 1
-    runner = Runner(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
+    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
     if own_products:  # whatever this CPU is best at
-        runner._products = graph.Products({QType.F32, QType.F16}, threads)
+        loaded._products = graph.Products({QType.F32, QType.F16}, threads)
     tokens = np.arange(3, 63, dtype=np.int32)
-    runner.prepare()
-    logits = [runner.run(text).copy() for text in (tokens, tokens[::-1], tokens[:5])]
-    runner.prepare(sequences=20)
-    logits += [runner.step(tokens[position::3], position).copy() for position in range(3)]
-    return np.concatenate(logits), len(runner._products._steps) if own_products else 0
+    loaded.prepare()
+    logits = [loaded.run(text).copy() for text in (tokens, tokens[::-1], tokens[:5])]
+    loaded.prepare(sequences=20)
+    logits += [loaded.step(tokens[position::3], position).copy() for position in range(3)]
+    return np.concatenate(logits), len(loaded._products._steps) if own_products else 0
 
 
 @peer
@@ -359,7 +359,7 @@ def test_own_products_agree_with_llama_cpps(experts, dtype, matrices):
     tensors = {name: x.astype(dtype) if x.ndim > 1 else x for name, x in tensors.items()}
     write_gguf("in.gguf", tensors, metadata)
     (theirs, _), (ours, computed), (shared, _) = (
-        run_in_child(partial(logits_of, *options), "in.gguf", lambda *counts: None)
+        run_in_child(partial(logits_of, *options), "in.gguf")
         for options in ((False, 1), (True, 1), (True, 2))
     )
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)

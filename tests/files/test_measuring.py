@@ -1,10 +1,6 @@
 """The parts of calibrating and evaluating that need no llama.cpp."""
 
-import errno
 import os
-import subprocess
-import sys
-import tempfile
 
 import numpy as np
 import pytest
@@ -13,14 +9,13 @@ from ggmlq import QType
 from ggmlq.calibration.correlations import RANK, Sketch
 from ggmlq.calibration.generation import chunk_shape
 from ggmlq.calibration.sensitivities import plan_probes
-from ggmlq.errors import NoSpaceError, RuntimeFailedError
+from ggmlq.errors import RuntimeFailedError
 from ggmlq.measuring import child
-from ggmlq.measuring.child import run_in_child, run_model
+from ggmlq.measuring.child import TokenCounter, run_in_child, run_model
 from ggmlq.measuring.divergence import compress, expand, kl_divergence
-from ggmlq.measuring.runnable import scratch_folder
-from ggmlq.measuring.runner import ModelFile
+from ggmlq.measuring.loaded_model import ModelFile
 from ggmlq.model.tensor import TensorInfo, position_of
-from ggmlq.remarks import collecting
+from ggmlq.remarks import collecting, watching
 from testkit.support import refused
 
 
@@ -83,67 +78,38 @@ def test_probing_takes_a_smaller_share_of_a_longer_calibration():
     assert 0.1 < probed[32768] / 32768 <= 0.16
 
 
-def dies(tally):
-    tally.expect(7)
+def dies():
+    TokenCounter("running", 7)
     os.write(1, b"noise\nggml.c:12: GGML_ASSERT(rows > 0) failed\nmore noise\n")
     os._exit(134)
 
 
 def test_a_child_that_dies_gives_an_error_with_its_reason():
     steps = []
-    with refused(
-        "llama.cpp stopped on a.gguf: ggml.c:12: GGML_ASSERT(rows > 0) failed.",
-        error=RuntimeFailedError,
-    ):
-        run_in_child(dies, "a.gguf", lambda *counts: steps.append(counts))
-    assert steps == [(0, 7)]
+    reason = "llama.cpp stopped on a.gguf: ggml.c:12: GGML_ASSERT(rows > 0) failed."
+    with refused(reason, error=RuntimeFailedError), watching(lambda *step: steps.append(step)):
+        run_in_child(dies, "a.gguf")
+    assert steps == [("running", 0, 7)]
 
 
-def says_yes(tally):
+def says_yes():
     return True
 
 
-def says_no(tally):
+def says_no():
     return False
 
 
-def dies_on_a_gpu(file, tally):
-    return dies(tally) if file.on_gpu else "ran"
+def dies_on_a_gpu(file):
+    return dies() if file.on_gpu else "ran"
 
 
 def test_what_fails_on_a_gpu_runs_on_the_cpu(monkeypatch):
     file = ModelFile("a.gguf", "a.gguf", 1)
     monkeypatch.setattr(child, "has_gpu", says_yes)
     with collecting() as remarks:
-        assert run_model(dies_on_a_gpu, file, lambda *counts: None) == "ran"
+        assert run_model(dies_on_a_gpu, file) == "ran"
     assert "on the CPU" in remarks.warnings[0] and "GGML_ASSERT" in remarks.warnings[0]
     monkeypatch.setattr(child, "has_gpu", says_no)
     with refused("GGML_ASSERT", error=RuntimeFailedError):
-        run_model(dies_on_a_gpu, file, lambda *counts: None)
-
-
-KILLED = """
-import os
-from ggmlq.measuring.runnable import scratch_folder
-with scratch_folder("tmp") as folder:
-    open(os.path.join(folder, "outputs"), "w").close()
-    os._exit(9)
-"""
-
-
-def test_a_killed_runs_scratch_is_removed_and_a_live_ones_is_not():
-    os.makedirs("tmp/other")
-    with scratch_folder("tmp") as live:
-        before = set(os.listdir("tmp"))
-        assert subprocess.run([sys.executable, "-c", KILLED]).returncode == 9
-        assert set(os.listdir("tmp")) > before
-        with scratch_folder("tmp"):
-            pass
-        assert set(os.listdir("tmp")) == before and os.path.isdir(live)
-    assert os.listdir("tmp") == ["other"]
-
-
-def test_a_full_temporary_folder_is_named(monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
-    with refused(os.getcwd(), "TMPDIR", error=NoSpaceError), scratch_folder():
-        raise OSError(errno.ENOSPC, "No space left on device")
+        run_model(dies_on_a_gpu, file)

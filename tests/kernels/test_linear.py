@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ggmlq import QType, dequantize_array, quantize_array
-from ggmlq.calibration.graph import unknown_steps
 from ggmlq.kernels import _kernels
+from ggmlq.measuring.graph import unknown_steps
 
 from .samples import bell
 

@@ -172,7 +172,7 @@ class Node:
         return self.operation in ("MUL_MAT", "MUL_MAT_ID") and 0 not in self.shape
 
 
-class Watcher(ABC):
+class NodeWatcher(ABC):
     has_seen_enough = False  # so the rest of this run is skipped
 
     def next_graph(self, first_tokens: int) -> None:  # noqa: B027

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..calibration.graph import Node, Products, Watcher, quicker_types
 from ..errors import (
     BadValueError,
     GgmlqError,
@@ -21,6 +20,7 @@ from ..errors import (
     printable,
 )
 from .chats import Chat, render
+from .graph import Node, NodeWatcher, Products, quicker_types
 
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.int32]
@@ -48,7 +48,7 @@ def _bindings() -> Any:
         ) from None
 
 
-def has_gpu(_: object) -> bool:
+def has_gpu() -> bool:
     llama = _bindings()
     llama.llama_backend_init()
     return bool(llama.llama_supports_gpu_offload())
@@ -59,14 +59,14 @@ def _repacks_safely(features: bytes) -> bool:
     return b"AMX_INT8 = 1" not in features
 
 
-class Runner:
+class LoadedModel:
     def __init__(self, file: ModelFile, *, repack: bool = True, own_products: bool = False) -> None:
         """Repacking makes quantized weights faster to run, and slower to load.
 
         `own_products` makes float weights faster to run on a CPU, and rounds unlike llama.cpp.
         """
         self.file = file
-        self.watcher: Watcher | None = None
+        self.watcher: NodeWatcher | None = None
         self._llama = llama = _bindings()
         self._complaints: list[str] = []
         self._failure: Exception | None = None
