@@ -42,16 +42,22 @@ class EffectiveWeights:
 
     def __init__(
         self,
-        slots: Sequence[ParameterSlot],
+        model: nn.Module,
         techniques: Techniques,
         quantizer: FileQuantizer,
         early: FileQuantizer,
     ) -> None:
         """`early` does not prune, and serves until all masks are in force."""
         self._techniques, self._quantizer, self._early = techniques, quantizer, early
+        slots = [
+            ParameterSlot(path, module, attribute)
+            for path, module in model.named_modules(remove_duplicate=False)
+            for attribute, parameter in module._parameters.items()
+            if parameter is not None
+        ]
         self._slots = {slot.name: slot for slot in slots}
         firsts: dict[int, str] = {}
-        self._first = {p.name: firsts.setdefault(id(p.parameter), p.name) for p in slots}
+        self._first = {s.name: firsts.setdefault(id(s.parameter), s.name) for s in slots}
         self._masks: dict[str, list[tuple[PruningMask, MaskedParameter]]] = {
             name: [] for name in firsts.values()
         }
@@ -65,7 +71,7 @@ class EffectiveWeights:
         }
         shipped = quantizer.keys
         self._keys = {slot.name: self._key_of(slot, shipped) for slot in slots}
-        self.slots = [p for p in slots if self._keys[p.name] or self._masks[self._first[p.name]]]
+        self.slots = [s for s in slots if self._keys[s.name] or self._masks[self._first[s.name]]]
         self._checksums: dict[str, object] = {}
         self._changed = {quantizer: set[str](), early: set[str]()}  # since each last encoded
         self._steps: int | None = None

@@ -6,19 +6,20 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from ..checkpoints.options import ConversionOptions
 from ..errors import BadTypeError, quoted
 from ..kernels.array_checks import Bytes
 from ..kernels.pieces import Piece
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType
-from ..source import SourceSpec, open_with_tensors
+from ..source import open_with_tensors
 
-Reader = Callable[[Piece], Bytes]
+Weights = Mapping[str, torch.Tensor]
 
 _TYPES = {
     torch.float32: QType.F32, torch.float16: QType.F16, torch.bfloat16: QType.BF16,
@@ -28,13 +29,15 @@ _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
 class LiveSource:
-    """A scratch folder with the model's present config and tokenizer, but without weights."""
+    """A job's source, whose weights are a torch model's. The scratch `folder` gets the rest."""
+
+    stream, conversion = False, ConversionOptions()
 
     def __init__(self, model: torch.nn.Module, folder: str) -> None:
-        self._folder, self._title = Path(folder), type(model).__name__
+        self.weights: Weights = dict(model.named_parameters(remove_duplicate=False))
+        self.path, self._folder, self._title = folder, Path(folder), type(model).__name__
         config = getattr(model, "config", None)
         self._is_bare = not hasattr(config, "to_json_string")
-        self.spec = SourceSpec(folder)
         if config is None or self._is_bare:
             return
         # The vocabulary counts towards a size, and is part of a legacy file's header.
@@ -45,28 +48,33 @@ class LiveSource:
         values = json.loads(config.to_json_string()) | {"architectures": [self._title]}
         (self._folder / "config.json").write_text(json.dumps(values), "utf-8")
 
-    def open(self, tensors: list[LazyTensor]) -> LazyModel:
-        """Convert these tensors. Views cache what they read, so open again after a change."""
-        path = self._folder / "model.safetensors" if self._is_bare else self._folder
-        model = open_with_tensors(str(path), tensors)
-        if model.refusal and (model.bare or has_vocabulary(model)):
-            reason = str(model.refusal).replace(str(self._folder), self._title)
-            raise type(model.refusal)(reason)
-        return replace(model, path=self._title, refusal=None, gguf_refusal=None)
-
-    def forget_vocabulary(self, model: LazyModel) -> None:
-        """Delete the tokenizer's files, since reading them is most of the time of an opening."""
+    def open(self, *, headers_only: bool = False) -> LazyModel:
+        model = self.convert(lazy_tensors(self.weights))
         if model.container is Container.GGUF:
+            # Only planning needs the vocabulary, which would be most of each later conversion.
             for path in self._folder.iterdir():
                 if path.name != "config.json":
                     path.unlink()
+        return model
+
+    def pinned(self, opened: LazyModel) -> Self:
+        return self
+
+    def convert(self, tensors: list[LazyTensor]) -> LazyModel:
+        """Convert these tensors. Views cache what they read, so convert again after a change."""
+        path = self._folder / "model.safetensors" if self._is_bare else self._folder
+        model = open_with_tensors(str(path), tensors)
+        if model.refusal and (model.bare or has_vocabulary(model)):
+            reason = str(model.refusal).replace(self.path, self._title)
+            raise type(model.refusal)(reason)
+        return replace(model, path=self._title, refusal=None, gguf_refusal=None)
 
 
 def has_vocabulary(model: LazyModel) -> bool:
     return "tokenizer.ggml.tokens" in model.metadata
 
 
-def lazy_tensors(weights: Mapping[str, torch.Tensor]) -> list[LazyTensor]:
+def lazy_tensors(weights: Weights) -> list[LazyTensor]:
     """Wrap torch weights. Tied ones share a reader, which shows them equal without reading."""
     readers = {id(weight): _reader(weight) for weight in weights.values()}
     for name, weight in weights.items():
@@ -81,7 +89,7 @@ def lazy_tensors(weights: Mapping[str, torch.Tensor]) -> list[LazyTensor]:
     ]
 
 
-def _reader(weight: torch.Tensor) -> Reader:
+def _reader(weight: torch.Tensor) -> Callable[[Piece], Bytes]:
     flat = weight.detach().reshape(-1)
 
     def read(piece: Piece) -> Bytes:

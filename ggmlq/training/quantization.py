@@ -13,18 +13,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..errors import BadTypeError, BadValueError
 from ..files.scratch import scratch_folder
-from ..inputs import StrPath, as_path, read_document
-from ..kernels.array_checks import Effort, effort_number
-from ..kernels.threads import check_threads
+from ..inputs import StrPath, read_document
+from ..job import Job
+from ..kernels.array_checks import Effort
 from ..plan.options import Options
 from ..plan.recipes import Recipe
+from ..plan.rules import plan_as_recipe
 from ..quantizing import targets
 from ..remarks import collecting
 from ..training_configs import TrainingConfig, parse
 from .effective_weights import EffectiveWeights, ParameterSlot, WeightHooks
-from .live_source import LiveSource, lazy_tensors
+from .live_source import LiveSource
 from .modules import NamedModules
-from .shipping import FileQuantizer
+from .shipping import FileQuantizer, plan_for_training, training_pruner
 from .techniques import Techniques
 
 _STEPS = "ggmlq_steps"  # a buffer of the model, if its config has schedules
@@ -52,21 +53,11 @@ def prepare(
         raise BadTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if model in _prepared:
         raise BadValueError("The model is prepared already; call remove() on that result first.")
-    effort_number(effort)
-    check_threads(threads)
-    options = Options(
-        effort=effort,
-        threads=threads,
-        imatrix=None if imatrix is None else as_path(imatrix, "imatrix"),
-        feedback=feedback,
-        pure=pure,
-        allow_estimated_importance=allow_estimated_importance,
-    )
-    with collecting() as remarks:
-        quantization = Quantization(model, target, options)
-    for warning in dict.fromkeys(remarks.warnings):
-        warnings.warn(warning, stacklevel=2)
-    return quantization
+    keywords = {
+        "imatrix": imatrix, "effort": effort, "feedback": feedback, "pure": pure,
+        "allow_estimated_importance": allow_estimated_importance, "threads": threads,
+    }  # fmt: skip
+    return Quantization(model, target, Options.of(keywords))
 
 
 class Quantization:
@@ -77,29 +68,23 @@ class Quantization:
     """
 
     def __init__(self, model: nn.Module, target: targets.Target, options: Options) -> None:
-        slots = [
-            ParameterSlot(path, module, attribute)
-            for path, module in model.named_modules(remove_duplicate=False)
-            for attribute, parameter in module._parameters.items()
-            if parameter is not None
-        ]
-        weights = {slot.name: slot.parameter for slot in slots}
         with ExitStack() as files:
             live = LiveSource(model, files.enter_context(scratch_folder(catch_signals=False)))
-            source = live.open(lazy_tensors(weights))
-            recipe = targets.as_recipe(target, source)
-            quantizer = early = FileQuantizer(live, weights, source, recipe, options, files)
-            kept = None if recipe.keep_layers is None else [int(n) for n in recipe.keep_layers]
-            modules = NamedModules(model, kept, source.layer_count)
+            with collecting() as remarks:
+                job = files.enter_context(Job(live, options, training_pruner))
+                recipe = targets.as_recipe(target, job.model)
+                plan = plan_for_training(job, recipe)
+            for warning in dict.fromkeys(remarks.warnings + plan.remarks.warnings):
+                warnings.warn(warning, stacklevel=3)
+            modules = NamedModules(model, recipe.kept_layers, job.model.layer_count)
             self._techniques = Techniques(model, _training_config(target), modules)
+            quantizer = early = FileQuantizer(live, job, plan, recipe.prunings)
             if recipe.prune and self._techniques.pruned_from:
-                early = FileQuantizer(
-                    live, weights, source, replace(recipe, prune=()), options, files
-                )
-            live.forget_vocabulary(source)
-            self._weights = EffectiveWeights(slots, self._techniques, quantizer, early)
+                unpruned = plan_for_training(job, replace(recipe, prune=()))
+                early = FileQuantizer(live, job, unpruned, ())
+            self._weights = EffectiveWeights(model, self._techniques, quantizer, early)
             self._close = weakref.finalize(self, files.pop_all().close)
-        self.recipe: Recipe = quantizer.recipe
+        self.recipe: Recipe = plan_as_recipe(plan, recipe)
         self._model, self._steps = model, 0
         self._stepped = weakref.WeakSet[torch.optim.Optimizer]()  # in the step counted last
         self._attach(modules)
@@ -192,9 +177,7 @@ def _training_config(target: targets.Target) -> TrainingConfig | None:
     if isinstance(target, Mapping):
         return parse(target, "the training config")
     path = targets.recipe_path(target)
-    if path is None or not path.lower().endswith(".json"):
-        return None
-    return parse(read_document(path), path)
+    return None if path is None else parse(read_document(path), path)
 
 
 def _skip_layer(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:

@@ -1,7 +1,6 @@
 """The weights of the file that `quantize` would write now, in the torch model's layout."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,62 +8,58 @@ import numpy as np
 import torch
 
 from ..errors import BadValueError
+from ..job import Job
 from ..kernels.array_checks import Floats
 from ..kernels.codec import decode
 from ..kernels.threads import run_jobs
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, Role
-from ..plan.importance import ImportanceKind, Importances
+from ..plan.importance import ImportanceKind
 from ..plan.options import Options
-from ..plan.plan import Decision, Edit, Inputs
-from ..plan.planner import inputs_for, make_plan
-from ..plan.presets import parse_size
-from ..plan.recipes import Recipe, prunings_of
-from ..plan.rules import plan_as_recipe
+from ..plan.plan import Decision, Edit, Inputs, Plan
+from ..plan.recipes import Prune, Recipe
 from ..pruning.edits import Shrink
 from ..pruning.planning import pruning_edits
-from ..quantizing import targets
-from ..remarks import collecting, warn
+from ..remarks import warn
 from ..run.tasks import Task, TaskEncoder
 from ..runtimes.layers import KeepLayers
 from .index_maps import IndexMap, trace
-from .live_source import LiveSource, has_vocabulary, lazy_tensors
+from .live_source import LiveSource, Weights, has_vocabulary, lazy_tensors
 
-Weights = Mapping[str, torch.Tensor]
 # A weight's first name, and whether this is the file's output matrix, which may be a second copy.
 WeightKey = tuple[str, bool]
+
+
+def training_pruner(
+    prunes: Sequence[Prune], inputs: Inputs, options: Options, *, scored: bool = True
+) -> list[Edit]:
+    """Prune even by a guess, since training makes up for it and a config's masks replace it."""
+    guessing = replace(options, allow_estimated_importance=True)
+    return pruning_edits(prunes, inputs, guessing, scored=scored)
+
+
+def plan_for_training(job: Job, recipe: Recipe) -> Plan:
+    """Plan a file that is never written. Each step prunes anew, so only a size needs scores."""
+    if not recipe.size:
+        return job.draft(recipe).finish("")
+    if not has_vocabulary(job.model):
+        warn("The model's tokenizer was not found, so the size leaves out its vocabulary.")
+    return job.plan(recipe, "")
 
 
 class FileQuantizer:
     """Encodes the live weights by one plan, as `quantize` would, and decodes them again."""
 
-    def __init__(
-        self,
-        live: LiveSource,
-        weights: Weights,
-        source: LazyModel,
-        recipe: Recipe,
-        options: Options,
-        files: ExitStack,
-    ) -> None:
-        self._live, self._prunings = live, prunings_of(recipe)
-        # Training makes up for a guess at what to prune, and a config's masks replace it.
-        self._options = replace(options, allow_estimated_importance=True)
-        if parse_size(targets.target_text(recipe.base)) and not has_vocabulary(source):
-            warn("The model's tokenizer was not found, so the size leaves out its vocabulary.")
-        with collecting():  # what pruning says of untrained weights will not hold
-            spec = inputs_for(live.spec, source, recipe, self._options)
-        inputs = files.enter_context(spec.open(source))
-        self._plan = make_plan(inputs, live.spec.path + "/model", recipe, options)
+    def __init__(self, live: LiveSource, job: Job, plan: Plan, prunings: Sequence[Prune]) -> None:
+        self._live, self._options, self._plan, self._prunings = live, job.options, plan, prunings
+        inputs, edits = job.inputs_of(plan), plan.inputs.edits
         self._imatrix = inputs.importances.imatrix
-        self.recipe = plan_as_recipe(self._plan, recipe)
-
-        self._layer_edits = [edit for edit in inputs.spec.edits if isinstance(edit, KeepLayers)]
-        self._shrinks = [edit for edit in inputs.spec.edits if isinstance(edit, Shrink)]
-        unpruned = _edited(source, self._layer_edits).tensors
+        self._layer_edits = tuple(edit for edit in edits if isinstance(edit, KeepLayers))
+        self._shrinks = [edit for edit in edits if isinstance(edit, Shrink)]
+        unpruned = self._unpruned(job.model).model.tensors
         self._decisions = [d for d in self._plan.decisions if _differs(d, inputs.model, unpruned)]
         self._shrunk = [d for d in self._decisions if d.tensor.shape != unpruned[d.index].shape]
-        self._maps = self._trace(weights, self._decisions)
+        self._maps = self._trace(self._decisions)
         self._decoded: dict[WeightKey, torch.Tensor] = {}
         self._estimates: dict[int, Floats] = {}
 
@@ -74,40 +69,38 @@ class FileQuantizer:
 
     def decoded(self, weights: Weights, changed: Collection[str]) -> dict[WeightKey, torch.Tensor]:
         """Return the file's weights. `changed` names those that differ from the last call's."""
-        with collecting():  # all was said when it was planned
-            inputs = self._inputs(weights)
-            stale = (d for d in self._decisions if self._is_stale(d, inputs, changed))
-            keys = self._keys_of(*stale)
-            # A weight may be split over several tensors, and what the file leaves out is zero.
-            decisions = {d.index: d for d in self._decisions if keys & self._keys_of(d)}
-            fresh = {key: weights[key[0]].new_zeros(weights[key[0]].shape) for key in keys}
-            encoder = TaskEncoder([self._plan], inputs)
-            tasks = (task for task in encoder.tasks() if task.tensor in decisions)
-            run_jobs(partial(self._decode, encoder, decisions, fresh), tasks, self._options.threads)
+        inputs = self._inputs(weights)
+        stale = (d for d in self._decisions if self._is_stale(d, inputs, changed))
+        keys = self._keys_of(*stale)
+        # A weight may be split over several tensors, and what the file leaves out is zero.
+        decisions = {d.index: d for d in self._decisions if keys & self._keys_of(d)}
+        fresh = {key: weights[key[0]].new_zeros(weights[key[0]].shape) for key in keys}
+        encoder = TaskEncoder([self._plan], inputs)
+        tasks = (task for task in encoder.tasks() if task.tensor in decisions)
+        run_jobs(partial(self._decode, encoder, decisions, fresh), tasks, self._options.threads)
         self._decoded |= fresh
         return self._decoded
 
+    def _unpruned(self, source: LazyModel) -> Inputs:
+        return Inputs.of(self._plan.inputs._replace(edits=self._layer_edits), source, self._imatrix)
+
     def _inputs(self, weights: Weights) -> Inputs:
-        """Pruning chooses anew, as it will when the weights are shipped."""
-        source = self._live.open(lazy_tensors(weights))
-        model = _edited(source, self._layer_edits)
-        inputs = Inputs(self._plan.inputs, source, model, Importances(model, self._imatrix))
+        """Convert the weights, and prune them anew, as `quantize` will when they are shipped."""
+        inputs = self._unpruned(self._live.convert(lazy_tensors(weights)))
         if not self._prunings:
             return inputs
-        edits = pruning_edits(self._prunings, inputs, self._options)
+        edits = training_pruner(self._prunings, inputs, self._options)
         shrinks = [edit for edit in edits if isinstance(edit, Shrink)]
         if shrinks != self._shrinks:
             self._shrinks = shrinks
-            self._maps |= self._trace(weights, self._shrunk)
-        model = _edited(model, edits)
-        return inputs._replace(model=model, importances=Importances(model, self._imatrix))
+            self._maps |= self._trace(self._shrunk)
+        return inputs.edited(edits)
 
-    def _trace(self, weights: Weights, decisions: list[Decision]) -> dict[int, list[IndexMap]]:
+    def _trace(self, decisions: list[Decision]) -> dict[int, list[IndexMap]]:
         def convert(probes: list[LazyTensor]) -> LazyModel:
-            return _edited(self._live.open(probes), [*self._layer_edits, *self._shrinks])
+            return self._unpruned(self._live.convert(probes)).edited(self._shrinks).model
 
-        with collecting():
-            return trace(weights, convert, [decision.index for decision in decisions])
+        return trace(self._live.weights, convert, [decision.index for decision in decisions])
 
     def _keys_of(self, *decisions: Decision) -> set[WeightKey]:
         return {
@@ -117,7 +110,7 @@ class FileQuantizer:
         }
 
     def _is_stale(self, decision: Decision, inputs: Inputs, changed: Collection[str]) -> bool:
-        """Estimated importance follows from other weights, so a frozen tensor may change too."""
+        """Return whether to encode again. Even a frozen tensor's estimated importance may move."""
         keys = self._keys_of(decision)
         is_new = not keys <= self._decoded.keys()
         if self._prunings or (not is_new and any(name in changed for name, _ in keys)):
@@ -150,15 +143,10 @@ class FileQuantizer:
                 index_map.put_back(rows, task.piece.start // columns, flat)
 
 
-def _edited(model: LazyModel, edits: Sequence[Edit]) -> LazyModel:
-    for edit in edits:
-        model = edit.apply(model)
-    return model
-
-
 def _differs(decision: Decision, model: LazyModel, unpruned: list[LazyTensor]) -> bool:
-    """A vector that is fused from several has no single index_map, and is left as it is."""
+    """Return whether the file's tensor has other values than the model's."""
     tensor = model.tensors[decision.index]
+    # A vector that is fused from several weights has no single index map, and is left as it is.
     if not tensor.size or (len(tensor.shape) < 2 and len(tensor.checkpoint_names) > 1):
         return False
     return decision.converts or tensor.read is not unpruned[decision.index].read

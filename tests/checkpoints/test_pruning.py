@@ -11,8 +11,9 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from ggmlq import Recipe
+from ggmlq.job import Job
 from ggmlq.plan.options import Options
-from ggmlq.plan.planner import inputs_for
+from ggmlq.pruning.planning import pruning_edits
 from ggmlq.source import SourceSpec
 from testkit import builders, calibrations, decoders, encoders, experts, libllama
 from testkit.checkpoints import INNER, checkpoint, edit_json, random_tensors
@@ -220,10 +221,9 @@ def test_bert_follows_deepspeeds_examples_without_an_imatrix(folder, out):
 
 def test_the_edits_pickle(llama, convert):
     recipe = Recipe("f32", prune=[{"unit": u, "keep": 0.5} for u in ("neurons", "rows", "weights")])
-    spec = SourceSpec(str(llama))
-    source, options = spec.open(), Options(allow_estimated_importance=True)
-    inputs = pickle.loads(pickle.dumps(inputs_for(spec, source, recipe, options)))
-    source.close()
+    options = Options(allow_estimated_importance=True)
+    with Job(SourceSpec(str(llama)), options, pruning_edits) as job:
+        inputs = pickle.loads(pickle.dumps(job.plan(recipe, "").inputs))
     written = convert(llama, recipe, allow_estimated_importance=True)
     with inputs.open() as opened:
         for tensor in opened.model.tensors:

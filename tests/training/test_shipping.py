@@ -111,6 +111,18 @@ def test_a_size_ships_by_its_recipe_and_a_frozen_matrix_follows_its_norm(make_mo
     assert_ships_what_was_seen(model, quantization, tmp_path, quantization.recipe)
 
 
+def test_a_recipes_pruning_trains_the_neurons_that_ship(make_model, tmp_path):
+    model = make_model()
+    recipe = ggmlq.Recipe("q4_0", prune=[{"unit": "neurons", "keep": 0.5, "score": "l1"}])
+    quantization = prepare(model, recipe)
+    train(model, 1)
+    seen = weights_seen(model)["model.layers.1.mlp.down_proj.weight"].numpy()
+    quantization.remove()
+    shipped = converted(model, tmp_path / "shipped", recipe)["blk.1.ffn_down.weight"]
+    assert seen[:, 256:].any()
+    np.testing.assert_array_equal(seen[:, seen.any(0)], shipped)
+
+
 def test_dropped_layers_are_skipped(make_model):
     model = make_model(num_hidden_layers=3)
     student = copy.deepcopy(model)
