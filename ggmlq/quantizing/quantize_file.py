@@ -73,9 +73,10 @@ def quantize_file(
             if not options.dry_run:
                 job.find_unfinished_work(path, recipe)
             report = _write(job, job.plan(recipe, path), recipe, path)
+    is_recipe = not (is_preset or targets.is_named_target(typed))
     return replace(
         report,
-        target=report.target if is_preset or targets.is_named_target(typed) else typed,
+        target=typed if is_recipe and not runtime_of(job.model).weight_types else report.target,
         seconds=time.perf_counter() - started,
         warnings=(*remarks.warnings, *report.warnings),
         notices=(*remarks.notices, *report.notices),
