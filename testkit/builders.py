@@ -195,50 +195,75 @@ LEGACY_DIALECTS = ("whisper", "gpt2", "gptj", "bark-early", "bark-ten-field", "b
 
 def legacy_tensors(dialect, width=64, dtype=np.float16):
     """Those that the dialect's own quantizer converts, and those that it copies."""
-    floats = {"dtype": np.float32}
-    vector, table = weights(width, **floats), weights(3, width, **floats)
-    parts = ("attn/c_attn", "attn/c_proj", "mlp/c_fc", "mlp/c_proj")
-    layer = [f"model/h0/{part}/w" for part in parts]
+    vector, square, words = (width,), (width, width), (4, width)
+    up, down = (4 * width, width), (width, 4 * width)
+    parts = {"attn/c_attn": (3 * width, width), "attn/c_proj": square}
+    parts |= {"mlp/c_fc": up, "mlp/c_proj": down}
+    layer = {f"model/h0/{part}/w": shape for part, shape in parts.items()}
     norms = ["model/h0/ln_1", "model/h0/ln_2", "model/ln_f"]
-    copied = {"model/wpe": table} | {f"{norm}/g": vector for norm in norms}
-    names = ["model/wte/0", "model/lm_head/0", *layer]
+    copied = {"model/wpe": (8, width)} | {f"{norm}/g": vector for norm in norms}
+    converted = {"model/wte/0": words, "model/lm_head/0": words, **layer}
     if dialect == "gpt2":
-        names = ["model/wte", "model/lm_head", *layer]
-        copied |= {f"{name.removesuffix('/w')}/b": vector for name in (*norms, *layer)}
+        converted = {"model/wte": words, "model/lm_head": words, **layer}
+        copied |= {f"{norm}/b": vector for norm in norms}
+        copied |= {f"model/h0/{part}/b": shape[:1] for part, shape in parts.items()}
     elif dialect == "gptj":
-        biased = ["transformer.h.0.mlp.fc_in", "transformer.h.0.mlp.fc_out", "lm_head"]
-        plain = ["transformer.wte", *(f"transformer.h.0.attn.{x}_proj" for x in (*"qkv", "out"))]
-        names = [f"{name}.weight" for name in (*plain, *biased)]
-        norms = ["transformer.h.0.ln_1", "transformer.ln_f"]
+        block = "transformer.h.0"
+        biased = {f"{block}.mlp.fc_in": up, f"{block}.mlp.fc_out": down, "lm_head": words}
+        plain = {f"{block}.attn.{x}_proj": square for x in (*"qkv", "out")}
+        matrices = {"transformer.wte": words} | plain | biased
+        converted = {f"{name}.weight": shape for name, shape in matrices.items()}
+        norms = dict.fromkeys([f"{block}.ln_1", "transformer.ln_f"], vector)
         copied = {f"{name}.weight": vector for name in norms}
-        copied |= {f"{name}.bias": vector for name in (*norms, *biased)}
+        copied |= {f"{name}.bias": shape[:1] for name, shape in (norms | biased).items()}
     elif dialect == "whisper":
-        names = ["decoder.token_embedding.weight", "encoder.blocks.0.attn.key.weight"]
-        copied = {f"{side}coder.positional_embedding": table for side in ("en", "de")}
-        copied |= {f"encoder.conv{n}.weight": weights(4, 2, 3, dtype=dtype) for n in (1, 2)}
-        copied |= {f"encoder.conv{n}.bias": vector[:, None] for n in (1, 2)}
+        converted = {"decoder.token_embedding.weight": (9, width)}
+        converted["encoder.blocks.0.attn.key.weight"] = square
+        copied = {f"{side}coder.positional_embedding": (3, width) for side in ("en", "de")}
+        copied |= {"encoder.conv1.weight": (width, 2, 3), "encoder.conv2.weight": (*square, 3)}
+        copied |= {f"encoder.conv{n}.bias": (width, 1) for n in (1, 2)}
         copied |= {
             f"{name}.{part}": vector
             for name in ("encoder.ln_post", "decoder.ln")
             for part in ("weight", "bias")
         }
-    return {name: weights(2, width, seed=n, dtype=dtype) for n, name in enumerate(names)}, copied
+    return (
+        {k: weights(*shape, seed=n, dtype=dtype) for n, (k, shape) in enumerate(converted.items())},
+        {k: weights(*shape, dtype=dtype if shape[2:] else "f4") for k, shape in copied.items()},
+    )
+
+
+def _bark_codec():
+    """Has the names that Bark needs, which are all that ggmlq asks of a codec."""
+    convolutions = ["0.conv.conv", "15.conv.conv"]
+    for at in (3, 6, 9, 12):
+        convolutions.append(f"{at}.convtr.convtr")
+        convolutions += [f"{at + 1}.{x}.conv.conv" for x in ("block.1", "block.3", "shortcut")]
+    names = []
+    for part in ("weight", "bias"):
+        names += [f"decoder.model.{name}.{part}" for name in convolutions]
+        names += [f"decoder.model.1.lstm.{part}_{x}h_l{n}" for x in "ih" for n in (0, 1)]
+    names += [f"quantizer.vq.layers.{n}._codebook.embed" for n in range(8)]
+    header = b"lmgg" + ints(1, 32, 2, 7, 3, 8, 24, 24000, 1)
+    return header + b"".join(record(name, weights(2, 32)) for name in names)
 
 
 def legacy_bytes(dialect, tensors=None, ftype=1):
+    """The header takes its width from the first tensor."""
     if tensors is None:
         converted, copied = legacy_tensors(dialect)
         tensors = converted | copied
+    width = next(iter(tensors.values())).shape[-1]
     records = b"".join(record(name, tensor) for name, tensor in tensors.items())
-    ten_fields = ints(1, 2, 64, 8, 0, 4, 4, 1, 1, ftype)
+    ten_fields = ints(1, 2, width, 8, 0, 4, 4, 1, 1, ftype)
     if dialect == "bark":
-        codec = b"lmgg" + ints(1, 32, 2, 7, 3, 8, 24, 24000, 1) + record("lstm.w", weights(2, 32))
-        return b"lmgg" + _TOKENS + 3 * (ten_fields + ints(len(tensors)) + records) + codec
+        return b"lmgg" + _TOKENS + 3 * (ten_fields + ints(len(tensors)) + records) + _bark_codec()
+    filters = ints(2, 3) + bytes(range(24))
     header = {
-        "whisper": ints(9, 3, 64, 2, 0, 3, 64, 2, 0, 2, ftype, 2, 3) + bytes(range(24)) + _TOKENS,
-        "gpt2": ints(4, 8, 64, 2, 1, ftype) + _TOKENS,
-        "gptj": ints(4, 8, 64, 2, 1, 16, ftype) + _TOKENS,
-        "bark-early": ints(1, 2, 64, 8, 4, 4, 1, 1, ftype),
+        "whisper": ints(9, 3, width, 2, 0, 3, width, 2, 0, 2, ftype) + filters + _TOKENS,
+        "gpt2": ints(4, 8, width, 2, 1, ftype) + _TOKENS,
+        "gptj": ints(4, 8, width, 2, 1, 16, ftype) + _TOKENS,
+        "bark-early": ints(1, 2, width, 8, 4, 4, 1, 1, ftype),
         "bark-ten-field": ten_fields,
     }[dialect]
     return b"lmgg" + header + records

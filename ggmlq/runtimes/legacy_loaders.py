@@ -1,8 +1,9 @@
 """The loaders of legacy GGML files: whisper.cpp, bark.cpp, and ggml's GPT-2 and GPT-J examples."""
 
+import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
@@ -262,24 +263,58 @@ def refuse_missing_tensors(model: LazyModel) -> None:
     Most of these files do not count their tensors, so nothing else shows that one is cut off.
     """
     loader = LOADERS[model.format]
-    for section in (s for s in model.sections if s.name != _CODEC):
-        prefix = f"{section.name}." if section.name else ""
-        needed = dict.fromkeys(_CODEC_TENSORS, "") if section.name == _CODEC else loader.needed
-        present = {tensor.name for tensor in model.tensors if tensor.section == section.name}
-        for template in needed:
-            for name in _expanded(template, model, prefix):
-                if name not in present:
-                    raise BadValueError(
-                        f"{printable(model.path)} lacks the tensor {quoted(name)}, which its "
-                        "loader needs. It may be cut off: download or convert it again."
-                    )
+    for section in (section.name for section in model.sections):
+        tensors = {tensor.name: tensor for tensor in model.tensors if tensor.section == section}
+        prefix = f"{section}." if section else ""
+        header = {key.removeprefix(prefix): model.setting(key) for key in model.metadata}
+        for template in _CODEC_TENSORS if section == _CODEC else loader.needed:
+            if lost := next((n for n in _expanded(template, header) if n not in tensors), None):
+                raise BadValueError(
+                    f"{printable(model.path)} lacks the tensor {quoted(lost)}, which its loader "
+                    "needs. It may be cut off: download or convert it again."
+                )
+        if section != _CODEC:
+            _refuse_misfits(
+                model.path, tensors.values(), {**loader.needed, **loader.optional}, header
+            )
 
 
-def _expanded(template: str, model: LazyModel, prefix: str) -> Iterator[str]:
+def _refuse_misfits(
+    path: str, tensors: Iterable[TensorInfo], shapes: Shapes, header: Mapping[str, int]
+) -> None:
+    expected = {
+        name: tuple(
+            math.prod(int(header.get(factor, factor)) for factor in size.split("*"))
+            for size in sizes.split()
+        )
+        for template, sizes in shapes.items()
+        for name in _expanded(template, header)
+    }
+    numberless = {re.sub("[0-9]+", "", name) for name in expected}
+    for tensor in tensors:
+        shape = expected.get(tensor.name)
+        if shape is None and re.sub("[0-9]+", "", tensor.name) in numberless:
+            problem = "is more than the header counts"
+        elif shape is not None and _padded(tensor.shape) != _padded(shape):
+            problem = f"has shape {tensor.shape}, but the header implies {shape}"
+        else:
+            continue
+        raise BadValueError(
+            f"{printable(path)}: {tensor.label} {problem}, so its loader would refuse the file. "
+            "Convert the model again, with its own config."
+        )
+
+
+def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape with four axes, as the loaders compare it."""
+    return (1, 1, 1, 1, *shape)[-4:]
+
+
+def _expanded(template: str, header: Mapping[str, int]) -> Iterator[str]:
     match = re.fullmatch(r"(.*?)\{(.*?)\}(.*)", template)
     if match is None:
         yield template
         return
     start, inner, end = match.groups()
-    for choice in inner.split(",") if "," in inner else range(model.setting(prefix + inner)):
-        yield from _expanded(f"{start}{choice}{end}", model, prefix)
+    for choice in inner.split(",") if "," in inner else range(header[inner]):
+        yield from _expanded(f"{start}{choice}{end}", header)

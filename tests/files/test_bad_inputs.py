@@ -53,13 +53,13 @@ def test_values_that_are_not_finite_are_refused_by_index(value, word, target):
 def test_the_index_counts_from_the_start_of_a_large_tensor():
     x = np.zeros((3, 700, 512), np.float16)
     x[2, 699, 5] = np.nan
-    converted, copied = legacy_tensors("gpt2")
-    converted["model/wte"] = x.reshape(-1, 512)
+    converted, copied = legacy_tensors("gpt2", width=576)
+    converted["model/h0/mlp/c_fc/w"][2099, 5] = np.nan
     Path("in.bin").write_bytes(legacy_bytes("gpt2", converted | copied))
     write_one(x)
     with refused("(2, 699, 5)"):
         quantize_file("in.gguf", "out.gguf", "q4_0")
-    with refused("in.bin", "model/wte", "(2099, 5)"):
+    with refused("in.bin", "model/h0/mlp/c_fc/w", "(2099, 5)"):
         quantize_file("in.bin", "out.bin", "q4_0")
 
 

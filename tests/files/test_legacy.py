@@ -193,6 +193,32 @@ def test_a_file_that_lacks_any_tensor_is_refused(dialect):
             quantize_file(SOURCE, RESULT, "q4_0")
 
 
+@pytest.mark.parametrize("dialect", LEGACY_DIALECTS)
+def test_any_tensor_of_another_shape_than_the_header_implies_is_refused(dialect):
+    converted, copied = legacy_tensors(dialect)
+    tensors = converted | copied
+    for name in sorted(tensors.keys() - {"encoder.blocks.0.attn.key.weight"}):
+        SOURCE.write_bytes(legacy_bytes(dialect, tensors | {name: tensors[name][1:]}))
+        with refused("in.bin", f"'{name}'", f"the header implies {tensors[name].shape}"):
+            quantize_file(SOURCE, RESULT, "q4_0")
+
+
+def test_a_layer_that_the_header_does_not_count_is_refused():
+    converted, copied = legacy_tensors("gpt2")
+    extra = {"model/h1/ln_1/g": copied["model/h0/ln_1/g"]}
+    SOURCE.write_bytes(legacy_bytes("gpt2", converted | copied | extra))
+    with refused("in.bin", "model/h1/ln_1/g", "more than the header counts"):
+        quantize_file(SOURCE, RESULT, "q4_0")
+
+
+def test_a_bundle_cut_before_any_tensor_of_its_codec_is_refused():
+    data = bark.build("bundle", "f16", 0, 1, 32)
+    for spec in bark.codec_specs():
+        SOURCE.write_bytes(data[: data.rindex(bark.tensor(spec, "0/codec", half=True))])
+        with refused("in.bin", "lacks the tensor", "cut off"):
+            quantize_file(SOURCE, RESULT, "q4_0")
+
+
 def test_whisper_cut_between_its_layers_tensors_is_refused():
     data = small_whisper(width=32)
     SOURCE.write_bytes(data[: data.rindex(b"decoder.blocks.0.cross_attn.out.weight") - 20])

@@ -45,4 +45,4 @@ def test_its_files_open_whole():
     Path("in.bin").write_bytes(builders.legacy_bytes("bark"))
     quantize_file("in.bin", "once.bin", "q4_0")
     quantize_file("once.bin", "twice.bin", "q4_0")
-    assert digest(Path("twice.bin").read_bytes()) == "0e61275d59a42fcc"
+    assert digest(Path("twice.bin").read_bytes()) == "b081e3b577d3828e"

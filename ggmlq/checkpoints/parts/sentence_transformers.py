@@ -14,7 +14,7 @@ from ...remarks import note
 from ...settings import Settings, shown
 from ..family import Checkpoint
 from ..tokenizers.tokenizer_json import steps
-from ..unpack.fp8 import as_tensors
+from ..unpack.stage import unpacked
 from ..weights import read_weights, weights_name_in
 
 POOLING_KEY = "pooling_type"
@@ -199,7 +199,7 @@ def _dense_tensors(folder: Folder) -> list[LazyTensor]:
     for number, module in enumerate(modules_of(folder, "Dense"), 2):
         dense = module.settings(folder)
         weights = read_weights(folder, weights_name_in(folder, module.path))
-        stored = sorted(as_tensors(weights.entries, dense), key=lambda tensor: tensor.name)
+        stored = sorted(unpacked(weights.entries, dense), key=lambda tensor: tensor.name)
         expected: dict[str, tuple[int, ...]] = {"linear.weight": _dense_shape(dense)}
         if dense.flag("bias", True):
             expected["linear.bias"] = _dense_shape(dense)[:1]
