@@ -223,6 +223,12 @@ def test_glms_predictor_is_kept_if_it_is_there(folder, out, refused):
     assert counts() == [4, None]
 
 
+def test_glm_without_a_layer_has_one_less_in_its_config(folder, tmp_path):
+    with_predictor(folder, "glm4_moe")
+    ggmlq.quantize_file(folder, tmp_path / "model.safetensors", "f32", prune_layers=[1])
+    assert json.loads((tmp_path / "config.json").read_text())["num_hidden_layers"] == 2
+
+
 @pytest.mark.parametrize(
     ("model_type", "key", "value"),
     [

@@ -22,11 +22,7 @@ from ..parts.classifiers import (
     with_scores,
     without_label_place,
 )
-from ..parts.sentence_transformers import (
-    POOLING_KEY,
-    SETTINGS_FILE,
-    modules_of,
-)
+from ..parts.sentence_transformers import POOLING_KEY, SETTINGS_FILE, modules_of
 from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import Framing, TokenizerQuirks
 
@@ -48,7 +44,7 @@ _BASE_MODEL = re.compile(r"^base_model:.*(\n[ -].*)*|base_model:\S+", re.M)
 
 @dataclass(frozen=True)
 class Bert(Family):
-    positive_second: bool = False
+    positive_second: bool = False  # Of two labels, the one to rank by is the second.
 
     architecture = "bert"
 

@@ -20,16 +20,8 @@ from ...runtimes.layer_rules import (
 from ...runtimes.tags import OUTPUT
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
-from ..parts.layer_kinds import (
-    FULL,
-    SLIDING,
-    full_attention_period,
-    layer_count,
-)
-from ..parts.rope import (
-    rope_of_layers,
-    rope_settings,
-)
+from ..parts.layer_kinds import FULL, SLIDING, full_attention_period, layer_count
+from ..parts.rope import rope_of_layers, rope_settings
 from ..parts.tables import PLUS_ONE, module, stated_scale, varied
 from .llama import llama_table
 
@@ -52,6 +44,7 @@ class _Gemma(Family):
             return self.stated_query_scale
         sizes = map(config.count, ("hidden_size", "num_attention_heads", "head_dim"))
         divisor = gemma_divisor(self.architecture, layer_count(config), *sizes)
+        # It is rounded as a file stores it, so that both ways back give the same weights.
         return float(np.float32(math.sqrt(divisor / config.positive("query_pre_attn_scalar"))))
 
     def _scale_metadata(self, config: Settings) -> dict[str, Value]:

@@ -9,26 +9,12 @@ import numpy as np
 
 from ...model import views
 from ...model.metadata import Kind, Value
-from ...runtimes.layer_rules import (
-    SHARED_KEYS_KEY,
-    WINDOW_PATTERN_KEY,
-)
+from ...runtimes.layer_rules import SHARED_KEYS_KEY, WINDOW_PATTERN_KEY
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table
-from ..parts.experts import (
-    check_expert_counts,
-)
-from ..parts.layer_kinds import (
-    FULL,
-    SLIDING,
-    full_attention,
-    layer_count,
-)
-from ..parts.rope import (
-    MAX_HEAD_SIZE,
-    rope_of_layers,
-    rope_settings,
-)
+from ..parts.experts import check_expert_counts
+from ..parts.layer_kinds import FULL, SLIDING, full_attention, layer_count
+from ..parts.rope import MAX_HEAD_SIZE, rope_of_layers, rope_settings
 from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .gemma import final_cap, gemma_table

@@ -15,12 +15,8 @@ from ..parts.experts import (
     stacked_experts,
     with_dense_then_routed,
 )
-from ..parts.layer_kinds import (
-    with_prediction_layers,
-)
-from ..parts.rope import (
-    partial_rope,
-)
+from ..parts.layer_kinds import with_prediction_layers
+from ..parts.rope import partial_rope
 from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .llama import llama_table

@@ -25,11 +25,7 @@ from ..parts.experts import (
     routed_rules,
     with_feed_forward,
 )
-from ..parts.rope import (
-    rope_section,
-    rope_settings,
-    with_rope_section,
-)
+from ..parts.rope import rope_section, rope_settings, with_rope_section
 from ..parts.tables import varied, with_own_output
 from .llama import llama_table
 

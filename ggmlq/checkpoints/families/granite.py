@@ -8,7 +8,7 @@ from ...runtimes.layer_rules import picked_runs
 from ...settings import Settings
 from ..family import Extras, Family, Step, Table
 from ..parts.tables import module, varied
-from .llama import llama_table
+from .llama import Llama, llama_table
 
 _MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
@@ -18,17 +18,8 @@ _MULTIPLIERS = {
 }
 
 
-class Granite(Family):
+class Granite(Llama):
     architecture = "granite"
-
-    @property
-    def table(self) -> Table:
-        return llama_table(
-            qkv_bias="attention_bias",
-            output_bias="attention_bias",
-            mlp_bias="mlp_bias",
-            max_position_embeddings=2048,
-        )
 
     def extras(self, config: Settings) -> Extras:
         # llama.cpp takes zero for absent, so they must be positive.

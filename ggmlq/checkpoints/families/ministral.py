@@ -44,7 +44,7 @@ class Ministral3(Family):
             numbers = {
                 f"rope.scaling.yarn_{key}": rope.positive(key, _BETAS[key]) for key in _BETAS
             }
-            if rope.get("mscale") and rope.get("mscale_all_dim"):  # neither counts alone
+            if rope.get("mscale") and rope.get("mscale_all_dim"):  # Neither counts alone.
                 numbers["rope.scaling.yarn_log_multiplier"] = rope.positive("mscale_all_dim")
                 if rope.number("mscale") != 1:
                     raise rope.wrong("mscale", "1 for llama.cpp")

@@ -7,14 +7,13 @@ from ...model.tensor import LazyTensor
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table
 from ..parts.experts import check_expert_counts, routed_rules, stacked_experts, with_feed_forward
-from ..parts.layer_kinds import with_context_in_window
-from .llama import Llama, llama_table
+from .llama import Mistral, llama_table
 
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _PROJECTION = re.compile(r"(?<=[0-9]\.)w[123]\b")
 
 
-class Mixtral(Llama):
+class Mixtral(Mistral):
     @property
     def table(self) -> Table:
         return with_feed_forward(
@@ -35,9 +34,6 @@ class Mixtral(Llama):
 
     def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
         return stacked_experts(stored, checkpoint)
-
-    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_context_in_window(model, checkpoint.config)
 
     def for_file(self, model: LazyModel) -> Family | None:
         return self if model.count_setting("expert_count") > 0 else None

@@ -1,8 +1,8 @@
 """Phi-3, Phi-3.5 and Phi-4.
 
 llama.cpp strips the spaces after Phi-3's special tokens only if the model's name says "Phi-3". That
-goes by the tokenizer, which other families borrow,
-so `tokenizers/` and `model/naming.py` see to it.
+goes by the tokenizer, which other families borrow, so `tokenizers/` and `model/naming.py`
+see to it.
 """
 
 import math
@@ -29,7 +29,7 @@ class Phi3(Family):
 
     @property
     def table(self) -> Table:
-        layer, width = "model.layers.{n}", "hidden_size"
+        layer, width, inner = "model.layers.{n}", "hidden_size", "intermediate_size"
         fused = "num_attention_heads * head_dim + 2 * num_key_value_heads * head_dim"
         table = llama_table(
             reorder=False,
@@ -42,9 +42,7 @@ class Phi3(Family):
             changes=dict.fromkeys(["attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up"]),
             rules=[
                 module(f"{layer}.self_attn.qkv_proj", "blk.{n}.attn_qkv", fused, width),
-                module(
-                    f"{layer}.mlp.gate_up_proj", "blk.{n}.ffn_up", "2 * intermediate_size", width
-                ),
+                module(f"{layer}.mlp.gate_up_proj", "blk.{n}.ffn_up", f"2 * {inner}", width),
             ],
         )
 
@@ -59,9 +57,8 @@ class Phi3(Family):
         if rope_kind(config) in _LONGROPE:
             plain = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
             values = partial_rope(config.changed(rope_scaling=plain)).values
-            values["rope.scaling.attn_factor"] = Value.of(
-                Kind.F32, _attention_factor(config, original)
-            )
+            factor = _attention_factor(config, original)
+            values["rope.scaling.attn_factor"] = Value.of(Kind.F32, factor)
             tensors = [_divisors(config, "long"), _divisors(config, "short")]
         else:
             values = partial_rope(config, "longrope").values

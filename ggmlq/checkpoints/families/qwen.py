@@ -24,15 +24,8 @@ from ..parts.classifiers import (
     with_scores,
     without_label_place,
 )
-from ..parts.layer_kinds import (
-    with_context_in_window,
-)
-from ..parts.sentence_transformers import (
-    SETTINGS_FILE,
-    module_settings,
-    modules_of,
-    stated_prompts,
-)
+from ..parts.layer_kinds import with_context_in_window
+from ..parts.sentence_transformers import SETTINGS_FILE, module_settings, modules_of, stated_prompts
 from ..parts.tables import varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .llama import llama_table
@@ -99,7 +92,7 @@ class Qwen3Reranker(Qwen3):
 
 @dataclass(frozen=True)
 class Qwen3Classifier(Qwen3):
-    positive_second: bool = False
+    positive_second: bool = False  # Of two labels, the one to rank by is the second.
 
     @property
     def table(self) -> Table:

@@ -13,9 +13,7 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, position_of
 from ...qtype import QType
-from ...runtimes.layer_rules import (
-    with_period,
-)
+from ...runtimes.layer_rules import with_period
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
 from ..parts.layer_kinds import (
@@ -25,12 +23,7 @@ from ..parts.layer_kinds import (
     layer_count,
     with_prediction_layers,
 )
-from ..parts.rope import (
-    exp,
-    log,
-    partial_rope,
-    rope_section,
-)
+from ..parts.rope import exp, log, partial_rope, rope_section
 from ..parts.tables import PLUS_ONE, module, regrouped, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .llama import llama_table

@@ -10,9 +10,7 @@ from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, listed
 from ...remarks import note
 from ..family import Checkpoint, Family, Table
-from ..parts.classifiers import (
-    model_class,
-)
+from ..parts.classifiers import model_class
 from ..parts.tables import module, stated_scale, varied
 
 _WIDTH, _INNER, _HEADS_WIDTH = "d_model", "d_ff", "num_heads * d_kv"
