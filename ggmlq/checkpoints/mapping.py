@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ..errors import BadValueError, printable, quoted, suggestion
-from ..inputs import read_document
 from ..model.metadata import Kind, Value
 from ..settings import Settings, is_formula, shown
 from .family import Family, Step
@@ -113,10 +112,6 @@ class TensorMapping:
     def full_key(self, key: str) -> str:
         is_global = key.startswith(("general.", "tokenizer.", "ggmlq."))
         return key if is_global else f"{self.architecture}.{key}"
-
-
-def read_mapping(path: str) -> TensorMapping:
-    return parse_mapping(read_document(path), path)
 
 
 def parse_mapping(

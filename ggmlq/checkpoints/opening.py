@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..errors import option
 from ..files.folder import Folder
 from ..files.hub import HUB
+from ..inputs import read_document
 from ..model.model import LazyModel
 from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
 from ..settings import Settings, shown
@@ -16,7 +17,7 @@ from .bare import bare_model, for_reading_only, image_weights_name, recognise_im
 from .conversion import Conversion
 from .family import Checkpoint, Family
 from .mapped import mapped_model
-from .mapping import parse_mapping, read_mapping
+from .mapping import parse_mapping
 from .multimodal import text_config
 from .registry import FAMILIES, family_named
 from .weights import has_weights, index_of, is_usual_name, part_of_a_model, read_weights
@@ -88,7 +89,8 @@ def _by_own_mapping(conversion: Conversion, checkpoint: Checkpoint, name: str | 
     if isinstance(conversion.mapping, dict):
         mapping = parse_mapping(conversion.mapping, "the mapping")
     else:
-        mapping = read_mapping(conversion.files.open(str(conversion.mapping)).path)
+        path = conversion.files.open(str(conversion.mapping)).path
+        mapping = parse_mapping(read_document(path), path)
     refuse_misspelling(mapping.architecture, LLAMA_CPP_ARCHITECTURES)
     family = family_named(checkpoint.config.get("model_type"))
     return mapped_model(conversion, checkpoint, family, name, mapping)

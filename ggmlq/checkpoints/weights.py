@@ -181,17 +181,10 @@ def read_weights(folder: Folder, name: str, *, packed_too: bool = False) -> Weig
     return Weights(weights.format, {}, list(entries.values()))
 
 
-class StoredView(NamedTuple):
-    format: str
-    notes: dict[str, str]
-    entries: list[Entry]
-    nbytes: int
-
-
-def stored_view(location: str) -> StoredView:
-    """Read the headers alone, and refuse nothing for the way in which it is packed."""
+def stored_view(location: str) -> tuple[Weights, int]:
+    """Return the entries and the files' size from the headers, however the weights are packed."""
     with closing(InputFiles(headers_only=True)) as files:
         place, name = (location, None) if is_folder(location) else split_location(location)
         folder = folder_at(place, files)
         weights = read_weights(folder, name or weights_name(folder), packed_too=True)
-        return StoredView(weights.format, weights.notes, weights.entries, files.nbytes)
+        return weights, files.nbytes

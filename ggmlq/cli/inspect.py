@@ -82,7 +82,7 @@ def _read(spec: SourceSpec) -> _Contents:
 def _as_stored(path: str, refusal: GgmlqError) -> _Contents:
     """List the entries of weights that cannot be opened as a model, such as GPTQ's."""
     try:
-        form, notes, entries, size = stored_view(path)
+        (form, notes, entries), size = stored_view(path)
     except (GgmlqError, OSError):
         raise refusal from None
     metadata = {f"safetensors.{key}": Value.of(Kind.STRING, text) for key, text in notes.items()}

@@ -90,7 +90,7 @@ def _scale_names(name: str) -> list[str]:
 def _is_scaled(tensor: LazyTensor, scale_names: list[str]) -> bool:
     """Say whether a scale beside it belongs to it. A mere `scale` may be a parameter of its own."""
     certain = any(name.endswith(("weight_scale", "weight_scale_inv")) for name in scale_names)
-    return certain or (bool(scale_names) and tensor.qtype in INTEGERS)
+    return certain or tensor.qtype in INTEGERS
 
 
 def _check_plain_cast(
