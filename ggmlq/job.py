@@ -10,10 +10,13 @@ from .errors import BadValueError, option, printable
 from .files.destinations import check_destinations, check_space, try_folder
 from .files.output_file import FileLayout, OutputFile, writing
 from .kernels.cpu import backend
+from .model.metadata import Value
 from .plan.decide import Draft, decide, refuse_if_strict
 from .plan.importance import ImatrixSpec
+from .plan.metadata import OutputMetadata
 from .plan.options import Options
 from .plan.plan import Edit, Inputs, InputSpec, Plan, Source
+from .plan.presets import PRESETS
 from .plan.recipes import Prune, Recipe
 from .remarks import Remarks, advance, collecting
 from .run.passes import run_plans
@@ -79,6 +82,21 @@ class Job:
     def input_paths(self) -> list[str]:
         """The files that the job reads, and so never replaces."""
         return [*self.model.files.paths, *self.options.input_paths]
+
+    def with_options(self, options: Options) -> "Job":
+        """Return a job that shares this one's open source, but keeps no work and has no cluster.
+
+        It needs no `with`, and ends when this one does.
+        """
+        job = Job(self.source, options, self._pruner)
+        job.model, job._stack = self.model, self._stack
+        return job
+
+    def output_metadata(self) -> dict[str, Value]:
+        """Return the source's keys as the options leave them in a file, whatever its target."""
+        inputs = Inputs.of(InputSpec(self.source), self.model, None)
+        with collecting():  # each plan makes these remarks
+            return OutputMetadata(inputs, self.options).for_file(PRESETS["COPY"], [])
 
     def find_unfinished_work(self, destination: str, recipe: Recipe | None = None) -> None:
         """Take up the work that is kept under this name, or refuse if it would be lost.

@@ -5,8 +5,8 @@ import os
 
 from ..errors import printable
 from ..inputs import size_text
-from ..release.card import measures
-from ..release.release_model import ReleaseReport, release_model
+from ..release.release_model import release_model
+from ..release.report import ReleaseReport, quality_columns
 from .terminal import (
     counted,
     print_fields,
@@ -51,7 +51,7 @@ def _print_report(report: ReleaseReport) -> None:
     title = f"Released {counted(len(report.files), 'file')} in {report.folder} ({size})"
     print_fields(title, {label: text for label, text in fields.items() if text})
     print()
-    heads, cells = measures(report.files)
+    heads, cells = quality_columns(report.files)
     rows = [
         [file.target, size_text(file.nbytes), f"{file.bits_per_weight:.2f}", *figures]
         for file, figures in zip(report.files, cells, strict=True)

@@ -1,6 +1,6 @@
-"""What a release has written in its folder, so that it keeps that, and harms nothing else.
+"""The record of what a release has written, so that a later run keeps that and harms nothing else.
 
-The record is a hidden file in the folder. It has digests of the inputs, and no paths. A product
+It is a hidden file in the folder, with digests of the inputs and no paths. An artifact
 is made in a hidden work folder, and waits there until it is published under its name.
 """
 
@@ -14,13 +14,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..errors import BadValueError, ExistsError, option, printable
+from ..files.input_file import checksum, quick_stamp
 from ..files.output_file import save_bytes
 from ..inputs import parse_json, read_text
 from ..model.naming import last_name
 from ..remarks import note
 from ..settings import Settings
 
-NAME, WORK = ".ggmlq-release.json", ".ggmlq-work"
+NAME, _WORK = ".ggmlq-release.json", ".ggmlq-work"
 _VERSION = 1
 
 
@@ -28,26 +29,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def stamp(path: str) -> list[int]:
-    """Returns a file's size and time, or nothing if it is absent."""
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return []
-    return [status.st_size, status.st_mtime_ns]
-
-
-def checksum(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 @dataclass(eq=False)
-class Product:
-    """One target's file or shards, the calibration, the chart or a licence."""
+class Artifact:
+    """An artifact is one target's file or shards, the calibration, the chart or a licence."""
 
     folder: str  # where it lies now
-    inputs: str  # a digest of what all of a run's products are made from
+    inputs: str  # a digest of what all of a run's artifacts are made from
     own_inputs: str  # and of what only this one is
     stamps: dict[str, list[int]]  # by name
     checksums: list[str]  # in that order; ggmlq 0.1.0 recorded none
@@ -55,7 +42,7 @@ class Product:
 
     @property
     def name(self) -> str:
-        """The name of its first file."""
+        """Return the name of its first file."""
         return next(iter(self.stamps))
 
     @property
@@ -66,36 +53,40 @@ class Product:
     def nbytes(self) -> int:
         return sum(size for size, _ in self.stamps.values())
 
+    @property
+    def is_model(self) -> bool:
+        return "target" in self.facts
+
     def is_unchanged(self, name: str, *, trust_time: bool = False) -> bool:
-        """A copy has another time, so the contents decide."""
+        """Return whether a file is as it was written. A copy has a new time, so contents decide."""
         path, known = os.path.join(self.folder, name), self.stamps[name]
-        if stamp(path) == known and (trust_time or not self.checksums):
+        if quick_stamp(path) == known and (trust_time or not self.checksums):
             return True
-        if stamp(path)[:1] != known[:1] or not self.checksums:
+        if quick_stamp(path)[:1] != known[:1] or not self.checksums:
             return False
         if checksum(path) != self.checksums[list(self.stamps).index(name)]:
             return False
-        self.stamps[name] = stamp(path)
+        self.stamps[name] = quick_stamp(path)
         return True
 
     def is_intact(self) -> bool:
         return all(self.is_unchanged(name, trust_time=True) for name in self.stamps)
 
     def may_be_unchanged(self, name: str) -> bool:
-        """Whether the size agrees, where there is no checksum that could tell more."""
-        size = stamp(os.path.join(self.folder, name))[:1]
+        """Return whether the size agrees, where there is no checksum that could tell more."""
+        size = quick_stamp(os.path.join(self.folder, name))[:1]
         return not self.checksums and size == self.stamps[name][:1]
 
 
 class Record:
-    """The files in `inputs` are never replaced or deleted, even with `force`."""
+    """A folder's artifacts. The `inputs` are never replaced or deleted, even with `force`."""
 
     def __init__(self, folder: str, inputs: Iterable[str], *, force: bool) -> None:
-        self.folder, self.work, self.force = folder, os.path.join(folder, WORK), force
+        self.folder, self.work, self.force = folder, os.path.join(folder, _WORK), force
         self._inputs = [os.stat(path) for path in inputs]
         self.model = ""  # a digest of some of its weights
-        self.products: dict[str, Product] = {}  # published
-        self.waiting: dict[str, Product] = {}  # finished, and still in the work folder
+        self.published: dict[str, Artifact] = {}
+        self.waiting: dict[str, Artifact] = {}  # finished, and still in the work folder
         with suppress(FileNotFoundError):
             self._read(self.path(NAME))
         self._forget_missing()
@@ -106,8 +97,8 @@ class Record:
             if document.get("version") != _VERSION:
                 raise document.wrong("version", f"{_VERSION}, the one that this ggmlq reads")
             self.model = document.typed("model", str, "")
-            self.products = _products(document.section("products"), self.folder)
-            self.waiting = _products(document.section("waiting"), self.work)
+            self.published = _artifacts(document.section("products"), self.folder)
+            self.waiting = _artifacts(document.section("waiting"), self.work)
         except BadValueError as error:
             raise BadValueError(
                 f"{error} Delete it, and the files that it lists, to start afresh."
@@ -116,10 +107,14 @@ class Record:
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
-    def finished(self, key: str, inputs: str, own_inputs: str = "") -> Product | None:
-        for product in filter(None, (self.waiting.get(key), self.products.get(key))):
-            if (product.inputs, product.own_inputs) == (inputs, own_inputs) and product.is_intact():
-                return product
+    def finished(self, key: str, inputs: str, own_inputs: str) -> Artifact | None:
+        """Return the artifact, published or waiting, if it is whole and from these inputs."""
+        for artifact in filter(None, (self.waiting.get(key), self.published.get(key))):
+            if (artifact.inputs, artifact.own_inputs) == (
+                inputs,
+                own_inputs,
+            ) and artifact.is_intact():
+                return artifact
         return None
 
     def is_input(self, name: str) -> bool:
@@ -128,10 +123,13 @@ class Record:
             os.path.samestat(os.stat(path), status) for status in self._inputs
         )
 
-    def _owner(self, name: str) -> Product | None:
-        return next((product for product in self.products.values() if name in product.stamps), None)
+    def _owner(self, name: str) -> Artifact | None:
+        return next(
+            (artifact for artifact in self.published.values() if name in artifact.stamps), None
+        )
 
     def check_replaceable(self, names: Iterable[str]) -> None:
+        """Refuse if any of these names is taken by a file that a release may not replace."""
         for name in names:
             path, owner = self.path(name), self._owner(name)
             if self.is_input(name) or os.path.isdir(path):
@@ -149,30 +147,29 @@ class Record:
                     f"or pass {option('force', True)} to replace it."
                 )
 
-    def add(self, key: str, inputs: str, own_inputs: str, paths: Sequence[str]) -> Product:
-        """Records files that were just written in the work folder."""
-        stamps = {os.path.basename(path): stamp(path) for path in paths}
+    def add(self, key: str, inputs: str, own_inputs: str, paths: Sequence[str]) -> Artifact:
+        """Record files that were just written in the work folder."""
+        stamps = {os.path.basename(path): quick_stamp(path) for path in paths}
         checksums = list(map(checksum, paths))
-        self.waiting[key] = Product(self.work, inputs, own_inputs, stamps, checksums)
+        self.waiting[key] = Artifact(self.work, inputs, own_inputs, stamps, checksums)
         return self.waiting[key]
 
-    def add_bytes(self, key: str, name: str, data: bytes) -> Product:
+    def publish_bytes(self, key: str, name: str, data: bytes) -> None:
         path = os.path.join(self.work, name)
-        save_bytes(path, data)
-        return self.add(key, "", "", [path])
+        save_bytes(path, data, force=True)
+        self.publish(key, self.add(key, "", "", [path]))
 
     def publish_if_new(self, key: str) -> None:
-        """What would replace an earlier file waits until the whole release has succeeded."""
-        product = self.waiting[key]
-        if key not in self.products and not any(
-            map(os.path.lexists, map(self.path, product.stamps))
-        ):
-            self.publish(key, product)
+        """Publish it now, unless it would replace a file: that waits until all has succeeded."""
+        artifact = self.waiting[key]
+        is_in_use = any(os.path.lexists(self.path(name)) for name in artifact.stamps)
+        if key not in self.published and not is_in_use:
+            self.publish(key, artifact)
         self.save()
 
-    def publish(self, key: str, product: Product, names: Sequence[str] = ()) -> None:
-        """Gives it its place in the folder, under other names if those are given."""
-        moves = dict(zip(names or product.stamps, product.paths, strict=True))
+    def publish(self, key: str, artifact: Artifact, names: Sequence[str] = ()) -> None:
+        """Move an artifact into the folder, under other names if those are given."""
+        moves = dict(zip(names or artifact.stamps, artifact.paths, strict=True))
         if all(path == self.path(name) for name, path in moves.items()):
             return
         for name, path in moves.items():
@@ -181,24 +178,24 @@ class Record:
                 os.replace(self.path(name), os.path.join(self._aside, name))
         for name, path in moves.items():
             os.replace(path, self.path(name))
-        product.folder = self.folder
-        product.stamps = {name: stamp(self.path(name)) for name in moves}
-        if self.products.get(key) is not product:
+        artifact.folder = self.folder
+        artifact.stamps = {name: quick_stamp(self.path(name)) for name in moves}
+        if self.published.get(key) is not artifact:
             self.remove(key, but=list(moves))
-        self.products[key] = product
+        self.published[key] = artifact
         self.waiting.pop(key, None)
         self.save()
 
     def remove(self, key: str, but: Sequence[str] = ()) -> None:
-        """A file that somebody has changed, or uses as an input, stays and is theirs."""
-        if older := self.products.get(key):
+        """Delete an artifact. A file that somebody has changed, or uses as an input, stays."""
+        if older := self.published.get(key):
             for name in older.stamps:
                 if name not in but and not self.is_input(name) and older.is_unchanged(name):
                     os.unlink(self.path(name))
-            del self.products[key]
+            del self.published[key]
 
     def _is_unproven(self, name: str) -> bool:
-        """In a copy of a folder without checksums, a file may or may not have been edited."""
+        """Return whether nothing can tell if it was edited, as in a copy without checksums."""
         owner = self._owner(name)
         if self.force or owner is None:
             return False
@@ -214,28 +211,28 @@ class Record:
         return folder
 
     def _forget_missing(self) -> None:
-        """A file which later takes such a name must not be mistaken for a release's."""
-        for products in (self.products, self.waiting):
-            for key, product in list(products.items()):
-                if not any(map(stamp, product.paths)):
-                    del products[key]
+        """Forget deleted files, so that one which later takes such a name is not taken for ours."""
+        for artifacts in (self.published, self.waiting):
+            for key, artifact in list(artifacts.items()):
+                if not any(map(quick_stamp, artifact.paths)):
+                    del artifacts[key]
 
     def save(self) -> None:
         self._forget_missing()
         document: dict[str, object] = {"version": _VERSION, "model": self.model}
-        for section, products in (("products", self.products), ("waiting", self.waiting)):
+        for section, artifacts in (("products", self.published), ("waiting", self.waiting)):
             document[section] = {
-                key: {name: value for name, value in vars(product).items() if name != "folder"}
-                for key, product in products.items()
+                key: {name: value for name, value in vars(artifact).items() if name != "folder"}
+                for key, artifact in artifacts.items()
             }
-        save_bytes(self.path(NAME), json.dumps(document, indent=1).encode())
+        save_bytes(self.path(NAME), json.dumps(document, indent=1).encode(), force=True)
 
 
-def _products(section: Settings, folder: str) -> dict[str, Product]:
-    return {key: _product(section.section(key), folder) for key in section.values}
+def _artifacts(section: Settings, folder: str) -> dict[str, Artifact]:
+    return {key: _artifact(section.section(key), folder) for key in section.values}
 
 
-def _product(entry: Settings, folder: str) -> Product:
+def _artifact(entry: Settings, folder: str) -> Artifact:
     stamps, facts = entry.section("stamps"), entry.typed("facts", dict)
     if not stamps.values or not all(n == last_name(n) and n.isprintable() for n in stamps.values):
         raise entry.wrong("stamps", "names of files in its own folder")
@@ -248,4 +245,4 @@ def _product(entry: Settings, folder: str) -> Product:
     if len(checksums) not in (0, len(by_name)):
         raise entry.wrong("checksums", "one for each file")
     inputs, own_inputs = entry.typed("inputs", str), entry.typed("own_inputs", str)
-    return Product(folder, inputs, own_inputs, by_name, checksums, facts)
+    return Artifact(folder, inputs, own_inputs, by_name, checksums, facts)

@@ -1,178 +1,276 @@
 """A release's three steps: check all, make the files, and only then replace the earlier ones."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from .. import __version__
 from ..errors import BadValueError, option, printable
+from ..evaluation.chart import divergence_chart
+from ..files.input_file import checksum
+from ..job import Job
 from ..model.naming import last_name
-from ..plan.importance import ImatrixSpec
-from ..plan.options import Options
-from ..plan.plan import InputSpec
+from ..plan.plan import Plan
 from ..quantizing.targets import Target
-from ..remarks import collecting, warn
-from ..run.runner import Runner
-from . import folder as folders
-from .card import CardFacts, card_text, use_of
-from .card_file import CHART, card_name, draw_chart, not_yet_copied, read_licences, write_card
-from .files import give_tags, released_file
-from .measures import CALIBRATION, Measurer
-from .record import Product, checksum, digest
-from .targets import Rung, Sketcher
-from .writing import FileWriter, key_of
+from ..remarks import note, warn
+from ..settings import Settings, is_number
+from .card import CardFacts, card_text
+from .folder import card_name, check_names, check_room, write_card
+from .identity import Identity, give_tags
+from .licences import not_yet_copied, read_licences
+from .measurements import CALIBRATION, Measurements
+from .record import NAME, Artifact, Record, digest
+from .report import MEASURES, ReleasedFile, relative_loss
+from .targets import ReleaseTarget, default_ladder, given_targets
+
+_CHART = "chart"  # its key in the record
+_HUB_FILE_LIMIT, _SHARD_SIZE = 50 * 10**9, 48 * 10**9
+_MOST_PER_PASS = 24  # each plan holds its file's header, and so a copy of the vocabulary
+# The card says nothing of these options, so one release's files may differ in them.
+_OPTIONS_OF_ONE_FILE = ("effort", "allow_estimated_importance", "keep_split", "split_max_size")
 
 
 class Release:
+    """One run of `release_model`. The job must be open for `check` and `make`."""
+
     def __init__(
-        self, measurer: Measurer, options: Options, given: Sequence[Target], runner: Runner
+        self,
+        job: Job,
+        record: Record,
+        identity: Identity,
+        measurements: Measurements,
+        given: Sequence[Target],
     ) -> None:
-        if measurer.texts and not measurer.calibrates:  # the imatrix may hold such a text's name
-            items = (("quantize.imatrix.dataset", None), *options.metadata.items)
-            options = replace(options, metadata=options.metadata._replace(items=items))
-        self._measurer, self._options, self._given, self._runner = measurer, options, given, runner
-        self._record, self._model = measurer.record, measurer.model
-        self._identity = measurer.identity
-        self._continues = bool(self._record.products)
-        self._licences = read_licences(measurer.spec.path)
-        self._left_out: list[str] = []
-        self._files: dict[str, Product] = {}  # for the card, by key, from the largest down
+        self._job, self._record, self._identity = job, record, identity
+        self._measurements, self._given = measurements, given
+        self._continues = bool(record.published)
+        self._licences = read_licences(job.source.path)
+        self._left_out: dict[str, str] = {}  # the reasons, by target
+        self._files: dict[str, Artifact] = {}  # for the card, by key, from the largest down
         self._written: set[str] = set()
 
     @property
-    def _calibration(self) -> Product | None:
-        return self._measurer.finished_calibration() if self._measurer.calibrates else None
-
-    @property
     def imatrix(self) -> str | None:
-        return product.paths[0] if (product := self._calibration) else self._options.imatrix
-
-    def _rungs(self, will_calibrate: bool) -> list[Rung]:
-        imatrix = None if self.imatrix is None else ImatrixSpec(self.imatrix)
-        with InputSpec(self._measurer.spec, (), imatrix).open(self._model) as inputs:
-            options = replace(self._options, imatrix=self.imatrix)
-            sketcher = Sketcher(inputs, options, will_calibrate)
-            self._left_out = sketcher.left_out
-            if self._given:
-                return sketcher.chosen(self._given)
-            return sketcher.ladder(self._identity.is_adapter)
-
-    def _writer(self) -> FileWriter:
-        measurer, identity, imatrix = self._measurer, self._identity, self.imatrix
-        inputs = digest(
-            __version__,
-            measurer.weights,
-            identity.stem,
-            [(key, value.raw) for key, value in identity.keys.items()],
-            self._options.metadata.items,
-            imatrix and (last_name(imatrix), checksum(imatrix)),
-        )
-        options = replace(self._options, imatrix=imatrix)
-        return FileWriter(
-            measurer.spec, self._model, options, identity, self._record, inputs, self._runner
-        )
+        """Return the path of the imatrix that was given, or that is finished by now."""
+        calibration = self._measurements.finished_calibration()
+        return calibration.paths[0] if calibration else self._job.options.imatrix
 
     def check(self) -> None:
-        """Refuses all that can be known before the long work."""
-        measurer, record, identity = self._measurer, self._record, self._identity
-        will_calibrate = measurer.can_run and self.imatrix is None
-        with collecting():  # `make` says what became of the ladder
-            rungs = self._rungs(will_calibrate)
-        writer, calibration = self._writer(), self._calibration
+        """Refuse all that can be known before the long work."""
+        measurements, record, identity = self._measurements, self._record, self._identity
+        will_calibrate = measurements.can_run and self.imatrix is None
+        calibration = measurements.finished_calibration()
         renames = calibration is not None and calibration.name != identity.calibration_name
-        waiting = [r for r in rungs if will_calibrate or renames or not writer.finished(r)]
-        if waiting:
-            folders.check_names(record, identity, waiting)
-        record.check_replaceable(not_yet_copied(record, self._licences))
+        waiting = self._targets(will_calibrate=will_calibrate)
         if will_calibrate or renames:
             record.check_replaceable([identity.calibration_name])
-        if measurer.can_run:
+        else:
+            inputs = self._shared_inputs()
+            waiting = [target for target in waiting if not self._finished(target, inputs)]
+        if waiting:
+            check_names(record, identity, waiting)
+        record.check_replaceable(not_yet_copied(record, self._licences))
+        if measurements.can_run:
             record.check_replaceable([identity.chart_name])
         card_name(record, continues=self._continues)
-        needed = sum(rung.nbytes for rung in waiting)
-        folders.check_room(
-            record.folder, measurer.room_needed(needed) if will_calibrate else needed
-        )
+        needed = sum(target.nbytes for target in waiting)
+        if waiting:  # a run that only renews the card needs no copy of the model
+            needed += measurements.room_needed(will_calibrate=will_calibrate)
+        check_room(record.folder, needed)
 
     def make(self) -> None:
-        self._measurer.calibrate()
-        if self.imatrix is None and CALIBRATION in self._record.products and not self._record.force:
+        """Calibrate, write the files that are not yet finished, and evaluate them."""
+        record = self._record
+        self._measurements.calibrate()
+        if self.imatrix is None and CALIBRATION in record.published and not record.force:
             raise BadValueError(
-                f"The files in {printable(self._record.folder)} were calibrated, and this run "
+                f"The files in {printable(record.folder)} were calibrated, and this run "
                 f"cannot calibrate. Install the `llama` extra, pass an {option('imatrix')}, or "
                 f"pass {option('force', True)} to replace them with uncalibrated ones."
             )
-        writer, rungs = self._writer(), self._rungs(False)
-        waiting = [rung for rung in rungs if not writer.finished(rung)]
-        writer.write(waiting)
-        self._written = set(map(key_of, waiting))
-        files = self._earlier_files(writer.inputs)
-        for rung in rungs:
-            if not (product := writer.finished(rung)):
-                raise BadValueError(f"The file for {rung.label} changed during the run; run again.")
-            files[key_of(rung)] = product
-        self._files = dict(sorted(files.items(), key=lambda item: -item[1].nbytes))
-        self._measurer.evaluate(list(self._files.values()))
+        inputs, targets = self._shared_inputs(), self._targets(will_calibrate=False)
+        for name, reason in self._left_out.items():
+            note(f"{name} was left out. {reason}")
+        for one_pass in _passes([t for t in targets if not self._finished(t, inputs)]):
+            self._write(one_pass, inputs)
 
-    def _earlier_files(self, inputs: str) -> dict[str, Product]:
-        """An earlier run's other targets stay on the card, unless something has changed since."""
-        return {
-            key: product
-            for key, product in self._record.products.items()
-            if "target" in product.facts and product.inputs == inputs and product.is_intact()
+        # An earlier run's other targets stay on the card, unless something has changed since.
+        files = {
+            key: file
+            for key, file in record.published.items()
+            if file.is_model and file.inputs == inputs and file.is_intact()
         }
+        for target in targets:
+            if not (file := self._finished(target, inputs)):
+                raise BadValueError(f"The {target.label} file changed during the run; run again.")
+            files[target.key] = file
+        self._files = dict(sorted(files.items(), key=lambda item: -item[1].nbytes))
+        self._measurements.evaluate(list(self._files.values()))
 
-    def publish(self) -> tuple[CardFacts, str, list[str]]:
-        """Returns what the card says, its name, and the names of all files to upload."""
-        record, identity, writer = self._record, self._identity, self._writer()
-        give_tags(list(self._files.values()))
-        if calibration := self._calibration:
+    def publish(self, *, is_requantized: bool) -> tuple[CardFacts, str, list[str]]:
+        """Return what the card says, its name, and the names of all files to upload."""
+        record, identity, artifacts = self._record, self._identity, list(self._files.values())
+        give_tags(artifacts)
+        if calibration := self._measurements.finished_calibration():
             record.publish(CALIBRATION, calibration)
-        for key, product in self._files.items():
-            record.publish(key, product, writer.final_names(product))
+        for key, artifact in self._files.items():
+            record.publish(key, artifact, identity.final_names(artifact))
         for name in not_yet_copied(record, self._licences):
-            self._publish_bytes(f"licence {name}", name, self._licences[name])
-        files = [
-            released_file(record, p, kept=k not in self._written) for k, p in self._files.items()
-        ]
-        if chart := draw_chart(identity, files):
-            self._publish_bytes(CHART, identity.chart_name, chart)
-        else:
-            record.remove(CHART)
+            record.publish_bytes(f"licence {name}", name, self._licences[name])
+        files = list(map(self._released_file, self._files))
+        chart = self._publish_chart(files)
         record.waiting.clear()
         record.save()
 
         # A calibration gives away most of the words of the text that it was made on.
-        is_public = calibration is not None and not self._measurer.texts
-        evaluated = next((p.facts for p in self._files.values() if "on" in p.facts), {})
+        is_public = calibration is not None and not self._measurements.texts
+        calibrated_on = str(calibration.facts.get("on", "")) if calibration else ""
+        evaluated = next((file.facts for file in artifacts if "on" in file.facts), {})
         perplexity = evaluated.get("original_perplexity")
         facts = CardFacts(
             identity=identity,
-            use=use_of(self._model, identity),
+            options=self._job.options,
             files=files,
-            chart=identity.chart_name if chart else None,
+            pruned=[str(file.facts["target"]) for file in artifacts if file.facts.get("pruned")],
+            is_requantized=is_requantized,
+            chart=chart,
             licences=list(self._licences),
             left_out=[t for t in self._left_out if t not in (file.target for file in files)],
-            calibration=self.imatrix
-            and str(calibration.facts.get("on", "") if calibration else ""),
+            calibration=calibrated_on if self.imatrix else None,
             imatrix=identity.calibration_name if is_public else None,
             evaluation=str(evaluated.get("on", "")),
             original_perplexity=perplexity if isinstance(perplexity, float) else None,
         )
         card = write_card(record, card_text(facts), continues=self._continues)
-        self._warn_of_stale_files()
-        models = [name for product in self._files.values() for name in product.stamps]
-        others = filter(None, (facts.imatrix, facts.chart, *self._licences))
-        return facts, card, [*models, *others, card]
+        self._warn_of_outdated_files()
+        models = [name for artifact in artifacts for name in artifact.stamps]
+        return facts, card, [*models, *filter(None, (facts.imatrix, chart)), *self._licences, card]
 
-    def _publish_bytes(self, key: str, name: str, data: bytes) -> None:
-        self._record.publish(key, self._record.add_bytes(key, name, data))
+    def _changes(self) -> dict[str, Any]:
+        """Return the options in which a release's plans differ from the job's."""
+        changes: dict[str, Any] = {"imatrix": self.imatrix}
+        options = self._job.options
+        if options.imatrix and self._measurements.texts and not self._identity.is_legacy:
+            # The imatrix may hold the text's name, of which nothing is to be published.
+            items = (("quantize.imatrix.dataset", None), *options.metadata.items)
+            changes["metadata"] = options.metadata._replace(items=items)
+        return changes
 
-    def _warn_of_stale_files(self) -> None:
-        products = self._record.products.items()
-        if stale := [
-            p.name for key, p in products if "target" in p.facts and key not in self._files
-        ]:
+    def _targets(self, *, will_calibrate: bool) -> list[ReleaseTarget]:
+        changes = self._changes()
+        if will_calibrate:  # so what needs an imatrix is not refused yet
+            changes["allow_estimated_importance"] = True
+        if self._given:
+            return given_targets(self._job, self._given, **changes)
+        is_adapter, is_calibrated = self._identity.is_adapter, will_calibrate or bool(self.imatrix)
+        targets, self._left_out = default_ladder(
+            self._job, is_adapter=is_adapter, is_calibrated=is_calibrated, **changes
+        )
+        return targets
+
+    def _shared_inputs(self) -> str:
+        """Return a digest of all that the files on one card must have in common."""
+        options, imatrix = self._job.options, self.imatrix
+        return digest(
+            __version__,
+            self._measurements.source_digest,
+            self._identity.stem,
+            [(key, value.raw) for key, value in self._identity.keys.items()],
+            [item for item in options.shaping().items() if item[0] not in _OPTIONS_OF_ONE_FILE],
+            options.allow_requantize,
+            list(self._changes()),
+            imatrix and (last_name(imatrix), checksum(imatrix)),
+        )
+
+    def _own_inputs(self, target: ReleaseTarget) -> str:
+        options = [getattr(self._job.options, name) for name in _OPTIONS_OF_ONE_FILE]
+        return digest(target.definition, options)
+
+    def _finished(self, target: ReleaseTarget, inputs: str) -> Artifact | None:
+        return self._record.finished(target.key, inputs, self._own_inputs(target))
+
+    def _plan(self, target: ReleaseTarget) -> Plan:
+        options, changes = self._job.options, self._changes()
+        may_split = not (options.keep_split or options.split_max_size or self._identity.is_legacy)
+        if may_split and target.nbytes > _HUB_FILE_LIMIT:
+            changes["split_max_size"] = _SHARD_SIZE
+        path = os.path.join(self._record.work, self._identity.file_name(target.label))
+        return self._job.plan(target.recipe, path, **changes)
+
+    def _write(self, targets: Sequence[ReleaseTarget], inputs: str) -> None:
+        """Write these targets in one pass over the source."""
+        record, plans = self._record, list(map(self._plan, targets))
+        for layout in (layout for plan in plans for layout in plan.layouts):
+            Path(layout.path).unlink(missing_ok=True)  # an outdated file may still wait there
+        reports = self._job.run(plans)
+
+        labels_by_warning: dict[str, list[str]] = {}
+        for target, plan, report in zip(targets, plans, reports, strict=True):
+            file = record.add(target.key, inputs, self._own_inputs(target), report.destinations)
+            file.facts |= {"target": target.label, "bits_per_weight": report.bits_per_weight}
+            if self._is_pruned(plan, target):
+                file.facts["pruned"] = 1
+            if target.is_preset:
+                record.publish_if_new(target.key)
+            else:  # its name depends on the other files' tags
+                file.facts["type"] = plan.base
+            for warning in report.warnings:
+                labels_by_warning.setdefault(warning, []).append(target.label)
+        record.save()
+        self._written.update(target.key for target in targets)
+        for notice in reports[0].notices:  # those about one file are detail that a release omits
+            if all(notice in report.notices for report in reports):
+                note(notice)
+        for warning, labels in labels_by_warning.items():
+            warn(warning if len(labels) == len(targets) else f"{', '.join(labels)}: {warning}")
+
+    def _is_pruned(self, plan: Plan, target: ReleaseTarget) -> bool:
+        """Return whether weights are zeroed or left out. Layers may also just be rearranged."""
+        is_smaller = sum(d.tensor.size for d in plan.decisions) < self._job.model.size
+        return is_smaller or bool(target.recipe.prune or self._job.options.prune_layers)
+
+    def _released_file(self, key: str) -> ReleasedFile:
+        artifact = self._files[key]
+        facts = Settings(artifact.facts, self._record.path(NAME))
+        return ReleasedFile(
+            target=facts.typed("target", str),
+            paths=tuple(artifact.paths),
+            nbytes=artifact.nbytes,
+            bits_per_weight=facts.number("bits_per_weight"),
+            kept=key not in self._written,
+            **{name: facts.number(name) for name in MEASURES if is_number(facts.get(name))},
+        )
+
+    def _publish_chart(self, files: Sequence[ReleasedFile]) -> str | None:
+        """Draw the chart and return its name, or else remove the earlier one."""
+        points = [(file.target, file) for file in files if relative_loss(file) is not None]
+        if points and find_spec("matplotlib"):
+            chart = divergence_chart(points, self._identity.stem, "png")
+            self._record.publish_bytes(_CHART, self._identity.chart_name, chart)
+            return self._identity.chart_name
+        if points:
+            note("The card's chart needs ggmlq's `plot` extra: pip install matplotlib")
+        self._record.remove(_CHART)
+        return None
+
+    def _warn_of_outdated_files(self) -> None:
+        published = self._record.published.items()
+        if names := [a.name for key, a in published if a.is_model and key not in self._files]:
             warn(
                 "Left off the card and out of the upload, since they or what they were made from "
-                f"have changed: {printable(', '.join(stale))}. Name their targets to renew them."
+                f"have changed: {printable(', '.join(names))}. Name their targets to renew them."
             )
+
+
+def _passes(targets: Sequence[ReleaseTarget]) -> list[list[ReleaseTarget]]:
+    """Group the targets. A recipe that prunes reads another model, so it needs its own pass."""
+    groups: dict[str, list[ReleaseTarget]] = {}
+    for target in targets:
+        groups.setdefault(repr((target.recipe.kept_layers, target.recipe.prune)), []).append(target)
+    return [
+        group[start : start + _MOST_PER_PASS]
+        for group in groups.values()
+        for start in range(0, len(group), _MOST_PER_PASS)
+    ]

@@ -1,176 +1,118 @@
-"""The targets of a release, checked and sized from the headers alone."""
+"""The targets of a release, named, checked and sized from the headers alone."""
 
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from typing import Any
 
-from ..errors import BadValueError, GgmlqError, option, quoted
-from ..model.model import Container, LazyModel
-from ..model.tensor import LazyTensor, listed
-from ..plan.options import Options
-from ..plan.plan import Inputs, Plan
-from ..plan.planner import inputs_for, make_plan
+from ..errors import BadValueError, GgmlqError, quoted
+from ..job import Job
+from ..model.tensor import LazyTensor
 from ..plan.presets import parse_size
 from ..plan.recipes import Recipe
-from ..plan.size_fit import SizeFit
-from ..plan.weighting import Weighting
 from ..qtype import QType
-from ..quantizing import targets
-from ..remarks import collecting, note
-from ..runtimes.architectures import architecture_of
+from ..quantizing.targets import Target, as_recipe, recipe_path, target_text
+from ..remarks import note
+from ..runtimes.layers import layers_to_keep
 from ..runtimes.runtime import runtime_of
 from .identity import as_file_name
 
-# Each from the largest down.
+# Each ladder goes from the largest down.
 _PRESETS = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M")
 _CALIBRATED_PRESETS = ("IQ3_XS", "IQ2_M")
 _FOR_ODD_ROWS = ("Q8_0", "6.5bpw", "5.5bpw", "5bpw", "4.5bpw")
 _FOR_OTHER_LOADERS = ("Q8_0", "Q5_0", "Q4_0")
 _FOR_ADAPTERS = ("F16",)
-_SHARE_THAT_DEFEATS = 1 / 3  # of the weights, in rows that K-quants do not fit
-_LEAST_STEP = 0.15  # between two rungs, in bits for each weight of a matrix
+_MOST_ODD_SHARE = 1 / 3  # of the weights, in rows that K-quants do not fit
+_LEAST_STEP = 0.15  # between two of a ladder's targets, in bits for each weight of a matrix
 
 
 @dataclass(frozen=True)
-class Rung:
+class ReleaseTarget:
     label: str  # the preset; or the size or the recipe's name, which a file's tag then follows
     is_preset: bool
     recipe: Recipe
-    nbytes: int  # about
+    nbytes: int  # for a size, this is an upper bound
 
     @property
-    def recipe_text(self) -> str:
-        """Equal for two spellings of one size."""
-        base = targets.target_text(self.recipe.base)
+    def key(self) -> str:
+        """Return the key of its file in the record."""
+        return f"file {self.label.lower()}"
+
+    @property
+    def definition(self) -> str:
+        """Return a text that is equal for two spellings of one target."""
+        if self.is_preset:
+            return self.label
+        base = target_text(self.recipe.base)
         return repr(replace(self.recipe, base=_size_label(base) if parse_size(base) else base))
 
 
-@dataclass(frozen=True)
-class Sketcher:
-    inputs: Inputs  # without edits
-    options: Options
-    will_calibrate: bool
-    left_out: list[str] = field(default_factory=list)  # of the ladder's targets
-
-    @property
-    def _has_imatrix(self) -> bool:
-        return self.will_calibrate or self.inputs.importances.imatrix is not None
-
-    def chosen(self, given: Sequence[targets.Target]) -> list[Rung]:
-        rungs: dict[str, Rung] = {}
-        for target in given:
-            rung = self._rung(target)
-            twin = rungs.setdefault(rung.label.lower(), rung)
-            if twin.recipe_text != rung.recipe_text and not (twin.is_preset and rung.is_preset):
-                raise BadValueError(f"Two targets would both be called {quoted(rung.label)}.")
-        return sorted(rungs.values(), key=lambda rung: -rung.nbytes)
-
-    def ladder(self, is_adapter: bool) -> list[Rung]:
-        """Those rungs that the model can reach, and that differ in size."""
-        first, *others = _FOR_ADAPTERS if is_adapter else self._usual_targets()
-        rungs, weights = [self._rung(first)], sum(t.size for t in _matrices(self.inputs.source))
-        for target in others:
-            try:
-                rung = self._rung(target)
-            except GgmlqError as error:
-                self._leave_out(target, str(error))
-                continue
-            if 8 * (rungs[-1].nbytes - rung.nbytes) > _LEAST_STEP * weights:
-                rungs.append(rung)
-            else:
-                self._leave_out(target, f"It would be hardly smaller than {rungs[-1].label}.")
-        return rungs
-
-    def _leave_out(self, target: str, reason: str) -> None:
-        self.left_out.append(target)
-        note(f"{target} was left out. {reason}")
-
-    def _usual_targets(self) -> tuple[str, ...]:
-        model = self.inputs.source
-        if model.container is Container.LEGACY or not architecture_of(model).for_llama_cpp:
-            return _FOR_OTHER_LOADERS
-        if _odd_share(model) > _SHARE_THAT_DEFEATS:
-            note(
-                "This model's rows do not fit the K-quants, so presets such as Q4_K_M would all "
-                "come out much alike. The smaller files are made to sizes instead."
-            )
-            return _FOR_ODD_ROWS
-        if self._has_imatrix:
-            return _PRESETS + _CALIBRATED_PRESETS
-        for target in _CALIBRATED_PRESETS:
-            self._leave_out(target, "It needs a calibration.")
-        return _PRESETS
-
-    def _rung(self, target: targets.Target) -> Rung:
-        source = self.inputs.source
-        with collecting():  # the real plan makes the same remarks
-            recipe = targets.as_recipe(target, source)
-            base, nbytes = self._sketch(recipe)
-        text, path = targets.target_text(target), targets.recipe_path(target)
-        if path is not None:
-            text = os.path.splitext(os.path.basename(path))[0]
-        elif parse_size(text):
-            text = _size_label(text)
-        elif text != "recipe":
-            return Rung(base, True, recipe, nbytes)
-        return Rung(as_file_name(text) or "recipe", False, recipe, nbytes)
-
-    def _sketch(self, recipe: Recipe) -> tuple[str, int]:
-        """The preset's name, and the file's size. Importance that is yet to come is assumed."""
-        options = replace(
-            self.options, allow_estimated_importance=self.will_calibrate, dry_run=True
-        )
-        spec = inputs_for(self.inputs.spec.source, self.inputs.source, recipe, options)
-        model = self.inputs.source
-        for edit in spec.edits:
-            model = edit.apply(model)
-        inputs = self.inputs._replace(spec=spec, model=model)
-        size = parse_size(targets.target_text(recipe.base))
-        if size is None or model.container is Container.LEGACY:
-            plan = make_plan(inputs, "sketch", recipe, options)
-            self._check_importance(plan, Weighting(inputs, options, runtime_of(model).types))
-            return plan.base, plan.layouts[0].size
-
-        plan = make_plan(inputs, "sketch", replace(recipe, base="F16"), options)
-        if recipe.rules:  # only the real plan knows which tensors they leave to the size
-            return plan.base, size.budget(model.size)
-        header = plan.layouts[0].size - sum(decision.nbytes for decision in plan.decisions)
-        fit = SizeFit(
-            size,
-            model,
-            [decision for decision in plan.decisions if decision.selected],
-            Weighting(inputs, options, runtime_of(model).types),
-            lambda: header + sum(decision.nbytes for decision in plan.decisions),
-        )
-        return plan.base, fit.check_from_headers()
-
-    def _check_importance(self, plan: Plan, weighting: Weighting) -> None:
-        converted = (decision for decision in plan.decisions if decision.converts)
-        lacking = [
-            d.tensor for d in converted if weighting.is_lacking(d.tensor, d.qtype, plan.base)
-        ]
-        if lacking:
-            raise BadValueError(
-                f"{plan.base} would be very poor without a calibration, and there is none for "
-                f"{listed(lacking, 2)}. Leave that target out, or pass an {option('imatrix')} that "
-                "covers them."
-            )
+def given_targets(job: Job, given: Sequence[Target], **changes: Any) -> list[ReleaseTarget]:
+    """Return each target once, from the largest down. The `changes` are as for `Job.draft`."""
+    targets: dict[str, ReleaseTarget] = {}
+    for target in (_drafted(job, one, changes) for one in given):
+        if targets.setdefault(target.key, target).definition != target.definition:
+            raise BadValueError(f"Two targets would both be called {quoted(target.label)}.")
+    return sorted(targets.values(), key=lambda target: -target.nbytes)
 
 
-def _matrices(model: LazyModel) -> list[LazyTensor]:
-    return [tensor for tensor in model.tensors if not tensor.tags.kept]
+def default_ladder(
+    job: Job, *, is_adapter: bool, is_calibrated: bool, **changes: Any
+) -> tuple[list[ReleaseTarget], dict[str, str]]:
+    """Return the usual targets that suit the model, and the reason for each that is left out."""
+    layers = layers_to_keep(job.model, None, job.options.prune_layers)
+    model = layers.apply(job.model) if layers else job.model
+    matrices = [tensor for tensor in model.tensors if not tensor.tags.kept]
+    least_step = _LEAST_STEP * sum(tensor.size for tensor in matrices) / 8
+
+    first, *others = _FOR_ADAPTERS if is_adapter else _usual_targets(job, matrices)
+    targets, left_out = [_drafted(job, first, changes)], {}
+    for name in others:
+        if name in _CALIBRATED_PRESETS and not is_calibrated:
+            left_out[name] = "It needs a calibration."
+            continue
+        try:
+            target = _drafted(job, name, changes)
+        except GgmlqError as error:
+            left_out[name] = str(error)
+            continue
+        if targets[-1].nbytes - target.nbytes > least_step:
+            targets.append(target)
+        else:
+            left_out[name] = f"It would be hardly smaller than {targets[-1].label}."
+    return targets, left_out
 
 
-def _odd_share(model: LazyModel) -> float:
-    matrices = _matrices(model)
+def _usual_targets(job: Job, matrices: Sequence[LazyTensor]) -> tuple[str, ...]:
+    if not runtime_of(job.model).uses_mixtures:
+        return _FOR_OTHER_LOADERS
     odd = sum(tensor.size for tensor in matrices if tensor.columns % QType.Q4_K.block_size)
-    return odd / max(sum(tensor.size for tensor in matrices), 1)
+    if odd <= _MOST_ODD_SHARE * sum(tensor.size for tensor in matrices):
+        return _PRESETS + _CALIBRATED_PRESETS
+    note(
+        "This model's rows do not fit the K-quants, so presets such as Q4_K_M would all "
+        "come out much alike. The smaller files are made to sizes instead."
+    )
+    return _FOR_ODD_ROWS
+
+
+def _drafted(job: Job, target: Target, changes: dict[str, Any]) -> ReleaseTarget:
+    recipe, label, path = as_recipe(target, job.model), target_text(target), recipe_path(target)
+    draft = job.draft(recipe, **changes)
+    if path is not None:
+        label = os.path.splitext(os.path.basename(path))[0]
+    elif parse_size(label):
+        label = _size_label(label)
+    elif label != "recipe":
+        return ReleaseTarget(draft.target, True, recipe, draft.nbytes)
+    return ReleaseTarget(as_file_name(label) or "recipe", False, recipe, draft.nbytes)
 
 
 def _size_label(text: str) -> str:
-    """One spelling for each: 4.5bpw, 3.8GB, 3.5GiB."""
+    """Return a size in its one spelling: 4.5bpw, 3.8GB, 3.5GiB."""
     number, unit = re.split(r" *(?=[a-z])", text.lower(), maxsplit=1)
     if unit != "bpw":
         unit = unit.upper().removesuffix("B").replace("I", "i") + "B"

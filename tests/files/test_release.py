@@ -20,7 +20,7 @@ from ggmlq.errors import RuntimeFailedError
 from ggmlq.evaluation.chart import divergence_chart
 from ggmlq.files.input_file import InputFile
 from ggmlq.measuring import child
-from ggmlq.release.files import ReleasedFile, recommended
+from ggmlq.release.report import ReleasedFile, recommended
 from testkit.builders import importances, legacy_bytes, transformer, write_gguf, write_imatrix
 from testkit.checkpoints import adapter, checkpoint, write_json
 from testkit.encoders import add_modules, bert_checkpoint
@@ -95,7 +95,7 @@ def test_the_source_is_read_once(named, monkeypatch):
 
 
 def test_many_targets_take_several_passes(named, monkeypatch):
-    monkeypatch.setattr("ggmlq.release.writing._MOST_PER_PASS", 2)
+    monkeypatch.setattr("ggmlq.release.steps._MOST_PER_PASS", 2)
 
     def stop_in_second_pass(done, total):
         if os.path.exists("out/Tiny-1M-Q8_0.gguf"):
@@ -134,8 +134,8 @@ def test_the_ladder_suits_the_model():
 
 
 def test_files_over_the_hubs_limit_are_split(named, monkeypatch):
-    monkeypatch.setattr("ggmlq.release.writing._HUB_FILE_LIMIT", 55_000)
-    monkeypatch.setattr("ggmlq.release.writing._SHARD_SIZE", 50_000)
+    monkeypatch.setattr("ggmlq.release.steps._HUB_FILE_LIMIT", 55_000)
+    monkeypatch.setattr("ggmlq.release.steps._SHARD_SIZE", 50_000)
     report = release_model(named, "out", ["q8_0", "q4_0", "70kB"])
     assert {f.target: len(f.paths) for f in report.files} == {"Q8_0": 2, "70KB": 2, "Q4_0": 1}
     alone = quantize_file(named, "alone.gguf", "q8_0", split_max_size=50_000).destinations
@@ -383,7 +383,7 @@ def test_all_is_checked_before_anything_is_written(named, monkeypatch):
     for words, source, folder, targets in [
         ("Closest: Q4_", named, "out", ["q8_0", "q4_9"]),
         ("cannot be made 45bpw", named, "out", ["q8_0", "45bpw"]),
-        ("without a calibration", named, "out", ["q8_0", "iq2_xs"]),
+        ("without an imatrix", named, "out", ["q8_0", "iq2_xs"]),
         ("both be called", named, "out", [ggmlq.Recipe("q8_0"), ggmlq.Recipe("q4_0")]),
         ("already quantized", "small.gguf", "out", None),
         ("is a target", named, "q4_k_m", "q8_0"),
@@ -549,7 +549,7 @@ def test_calibrated_evaluated_and_continued(monkeypatch):
     quantize_file("in.gguf", "alone.gguf", "q4_0", imatrix=report.imatrix, metadata=NAMED)
     assert Path("alone.gguf").read_bytes() == Path(report.files[1].paths[0]).read_bytes()
 
-    monkeypatch.setattr("ggmlq.release.measures.calibrate_model", None)
+    monkeypatch.setattr("ggmlq.release.measurements.run_calibration", None)
     again = release_model("in.gguf", "out", "q5_0", **options)
     assert kept(again) == {"Q8_0": True, "Q5_0": False, "Q4_0": True}
     assert [file.mean_kld for file in again.files[::2]] == [f.mean_kld for f in report.files]
@@ -593,7 +593,7 @@ def test_a_model_that_does_not_run_gets_no_card():
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("step", ["calibrate_model", "evaluate_models"])
+@pytest.mark.parametrize("step", ["run_calibration", "run_evaluation"])
 def test_a_failure_of_llama_cpp_leaves_the_earlier_release_whole(step, monkeypatch):
     def killed(*arguments, **keywords):
         raise RuntimeFailedError("It was killed.")
@@ -605,14 +605,14 @@ def test_a_failure_of_llama_cpp_leaves_the_earlier_release_whole(step, monkeypat
     release_model("in.gguf", "out", "q4_0", tokens=32, threads=1)
     before = published()
     with monkeypatch.context() as patch, refused("killed", "No card"):
-        patch.setattr(f"ggmlq.release.measures.{step}", killed)
+        patch.setattr(f"ggmlq.release.measurements.{step}", killed)
         release_model("in.gguf", "out", "q4_0", tokens=64, threads=1)
     with monkeypatch.context() as patch, refused("were calibrated", "force"):
         patch.setattr(child, "find_spec", lambda name: None)
         release_model("in.gguf", "out", "q4_0", tokens=96)
     assert published() == before
     report = release_model("in.gguf", "out", "q4_0", tokens=64, threads=1)
-    assert kept(report) == {"Q4_0": step == "evaluate_models"} and "on 64 tokens" in card()
+    assert kept(report) == {"Q4_0": step == "run_evaluation"} and "on 64 tokens" in card()
     assert sorted(os.listdir("out")) == [".ggmlq-release.json", *uploaded(report)]
 
 
