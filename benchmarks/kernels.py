@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggmlq import QType, dequantize_array, quantize_array, reference
-from ggmlq.calibration.correlations import RANK
+from ggmlq.calibration.statistics import RANK
 from ggmlq.qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, SEARCHED_ON_REQUEST
 from testkit import weights
 from testkit.peers import UnavailableError

@@ -1,5 +1,6 @@
 """Checking and parsing what users give: arguments, sizes, layers, patterns and text files."""
 
+import codecs
 import json
 import os
 import re
@@ -136,10 +137,14 @@ def compile_pattern(pattern: str, origin: str, flags: int = 0) -> re.Pattern[str
         ) from None
 
 
-def decode_text(data: bytes, origin: object) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and unify line endings."""
+def decode_text(data: bytes, origin: object, *, may_be_cut: bool = False) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and unify line endings.
+
+    If the data `may_be_cut`, a last character that is incomplete is left out.
+    """
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decoder.decode(data, final=not may_be_cut)
     except UnicodeDecodeError as error:
         place = len(data) - len(error.object) + error.start  # the codec may have dropped the mark
         raise BadValueError(

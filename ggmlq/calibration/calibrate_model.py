@@ -29,9 +29,9 @@ from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
 from ..source import SourceSpec
 from .activations import Activations
-from .correlations import RANK
 from .generation import chunk_shape, write_chunks
 from .sensitivities import can_disturb, measure_sensitivities, plan_probes
+from .statistics import RANK
 
 DEFAULT_TOKENS = 32768
 

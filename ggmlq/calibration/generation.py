@@ -1,7 +1,4 @@
-"""What a model is given to start writing from, when it is calibrated.
-
-Text that a model writes itself, many chunks at once.
-"""
+"""The text that a model writes to be calibrated on, and the prompts that it starts from."""
 
 import itertools
 from collections import deque
@@ -11,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import BadValueError
+from ..kernels.array_checks import Floats
 from ..measuring.chats import Chat
-from ..measuring.loaded_model import Floats, LoadedModel, Tokens
+from ..measuring.loaded_model import LoadedModel, Tokens
 from ..remarks import warn
 
 # ruff: noqa: RUF001
@@ -94,14 +92,15 @@ REQUESTS = (  # which go through the model's chat template
     "¿Cómo se prepara una paella?",
 )
 
-
 _MOST_SEQUENCES = 32  # each needs a cache; more would run little faster
 _SHORTEST_CHUNK = 128
 _LONGEST_ANSWER = 200  # then another prompt changes the subject
-_GROUP = 256
+_GROUP = 256  # tokens of the vocabulary
 
 
-class Shape(NamedTuple):
+class ChunkShape(NamedTuple):
+    """How the tokens to write are divided. A round writes many sequences at once."""
+
     rounds: int
     sequences: int  # in a round
     length: int  # of a sequence
@@ -111,17 +110,17 @@ class Shape(NamedTuple):
         return self.rounds * self.sequences * self.length
 
 
-def chunk_shape(tokens: int, chunk_size: int) -> Shape:
-    """One that comes to `tokens`, or a few less."""
+def chunk_shape(tokens: int, chunk_size: int) -> ChunkShape:
+    """Return a shape that comes to `tokens`, or a few less."""
     sequences = min(max(tokens // _SHORTEST_CHUNK, 1), _MOST_SEQUENCES)
     rounds = -(-tokens // (sequences * chunk_size))
-    return Shape(rounds, sequences, tokens // (rounds * sequences))
+    return ChunkShape(rounds, sequences, tokens // (rounds * sequences))
 
 
 def write_chunks(
-    loaded: LoadedModel, shape: Shape, after_step: Callable[[int], None]
+    loaded: LoadedModel, shape: ChunkShape, after_step: Callable[[int], None]
 ) -> list[Tokens]:
-    """The loaded must be prepared for the shape's sequences."""
+    """Let the model write chunks of text. It must be prepared for the shape's sequences."""
     rounds, sequences, length = shape
     random = np.random.default_rng(0)
     openings = _openings(loaded, random)
@@ -168,7 +167,7 @@ def _requests(loaded: LoadedModel) -> list[str]:
 
 
 def _sample(logits: Floats, random: np.random.Generator) -> int:
-    """From the model's whole distribution: a lower temperature would narrow the text."""
+    """Draw a token from the whole distribution, since a lower temperature would narrow the text."""
 
     def pick(weights: Floats) -> int:
         cumulative = np.cumsum(weights)

@@ -1,12 +1,10 @@
-"""Disturbing a running model as if some of its matrices had been quantized.
+"""How much each matrix matters: the divergence that a unit of its relative squared error causes.
 
-Only a few rows of each are. Their errors show how the rounding meets this matrix's inputs, and a
-random mixture of them, scaled to each row's weights, stands for the errors of all the rows.
+A probe runs a text with noise on some matrices, as if they had been quantized. One probe of each
+kind of matrix, on a long text, gives the kind's total, and short probes of layers share that out.
 
-How much each matrix matters: the divergence that a unit of its relative squared error causes.
-
-A probe runs a text with noise on some matrices. One probe of each kind of matrix, on a long text,
-gives the kind's total, and short probes of single layers share that out.
+Only a few rows of each matrix are really quantized. Their errors show how the rounding meets its
+inputs, and a random mixture of them, scaled to each row's weights, stands for those of all rows.
 """
 
 import zlib
@@ -28,12 +26,26 @@ from ..measuring.loaded_model import LoadedModel, Tokens
 from ..model.tensor import LazyTensor
 from ..qtype import QType
 
+Doubles = NDArray[np.float64]
+
 _SAMPLED_ROWS = 64
 _WEIGHTS_AT_ONCE = 1 << 20
+# Probing may run this share of the calibration's tokens, or twice that to reach enough.
+_SHARE_OF_TOKENS = 0.15
+_ENOUGH_TOKENS = 5000
+_SHORT = 64  # tokens in a probe of a layer
+_SHORTEST_LONG, _LONGEST = 64, 384  # and in a probe of a kind
+# Noise is amplified to stand out from that of llama.cpp's own rounding. This gives it the power
+# of less than two bits rather than four, beyond which a matrix no longer responds in proportion.
+_MOST_POWER = 48.0
+_MOST_DIVERGENCE = 0.25  # beyond this the model does not either
+_AIMED_DIVERGENCE = 0.03
+_USUAL_SENSITIVITY = 2.0  # of all the matrices of one kind
+_LEAST_SHARE = 0.1  # of its kind's median: a short text can miss what a layer does
 
 
 @dataclass(frozen=True)
-class Noise:
+class _Noise:
     """What quantizing a matrix to about four bits would do."""
 
     errors: Floats  # of the sampled rows, each scaled to a root mean square of 1
@@ -45,7 +57,7 @@ def can_disturb(tensor: LazyTensor) -> bool:
     return tensor.size > 0 and tensor.columns % QType.IQ4_NL.block_size == 0
 
 
-def noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> Noise:
+def _noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> _Noise:
     all_rows = tensor.size // tensor.columns
     picked = (2 * np.arange(_SAMPLED_ROWS) + 1) * all_rows // (2 * _SAMPLED_ROWS)
     rows = np.stack(
@@ -71,7 +83,7 @@ def noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> Noise:
     else:
         by_weight = np.tile(importance[0], len(rows))
         relative = difference(weights, QType.F32, blocks, qtype, by_weight).relative_rmse ** 2
-    return Noise(errors, _row_scales(tensor), relative)
+    return _Noise(errors, _row_scales(tensor), relative)
 
 
 def _root_mean_squares(rows: Floats) -> Floats:
@@ -80,7 +92,7 @@ def _root_mean_squares(rows: Floats) -> Floats:
 
 
 def _row_scales(tensor: LazyTensor) -> Floats:
-    """Of a stack of matrices, the first stands for all."""
+    """Return each row's root mean square. In a stack of matrices, the first stands for all."""
     rows, step = tensor.shape[-2], max(_WEIGHTS_AT_ONCE // tensor.columns, 1)
     parts = []
     for first in range(0, rows, step):
@@ -89,10 +101,10 @@ def _row_scales(tensor: LazyTensor) -> Floats:
     return np.concatenate(parts)
 
 
-class Disturbance(NodeWatcher):
-    """Adds these matrices' noise, amplified, to whatever is made from them."""
+class _Disturbance(NodeWatcher):
+    """A watcher that adds these matrices' noise, amplified, to whatever is made from them."""
 
-    def __init__(self, noises: Mapping[str, Noise], gain: float) -> None:
+    def __init__(self, noises: Mapping[str, _Noise], gain: float) -> None:
         self._noises, self._gain = noises, np.float32(gain)
 
     def wants(self, node: Node) -> bool:
@@ -117,26 +129,12 @@ class Disturbance(NodeWatcher):
         node.overwrite(outputs)
 
 
-Doubles = NDArray[np.float64]
-
-# Probing may run this share of the calibration's tokens, or twice that to reach enough.
-_SHARE_OF_TOKENS = 0.15
-_ENOUGH_TOKENS = 5000
-_SHORT = 64  # tokens in a probe of a layer
-_SHORTEST_LONG, _LONGEST = 64, 384  # and in a probe of a kind
-# Noise is amplified to stand out from that of llama.cpp's own rounding. This gives it the power
-# of less than two bits rather than four, beyond which a matrix no longer responds in proportion.
-_MOST_POWER = 48.0
-_MOST_DIVERGENCE = 0.25  # beyond this the model does not either
-_AIMED_DIVERGENCE = 0.03
-_USUAL_SENSITIVITY = 2.0  # of all the matrices of one kind
-_LEAST_SHARE = 0.1  # of its kind's median: a short text can miss what a layer does
-
-
 @dataclass(frozen=True)
 class Probes:
+    """The plan of which matrices are disturbed together, and on how many tokens."""
+
     kinds: list[list[list[LazyTensor]]]  # by kind, then by the group that one probe disturbs
-    long: int
+    long: int  # tokens in a probe of a kind
 
     @property
     def tokens(self) -> int:
@@ -156,7 +154,7 @@ def plan_probes(matrices: Sequence[LazyTensor], calibrated_tokens: int) -> Probe
 
 
 def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
-    """Neighbours are alike, except at the ends."""
+    """Group neighbouring layers, which are alike, but leave the first and the last alone."""
     if most >= len(layers):
         return [[tensor] for tensor in layers]
     if most < 3:
@@ -166,7 +164,7 @@ def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
     return [layers[:1], *inner, layers[-1:]]
 
 
-class _Text:
+class _ProbeText:
     """A text to probe with, and what the undisturbed model makes of it."""
 
     def __init__(
@@ -179,12 +177,12 @@ class _Text:
         self._original = loaded.finite(loaded.run(tokens, self._first_scored)).copy()
         self._floor = 0.0
 
-    def find_floor(self, noises: Mapping[str, Noise]) -> None:
-        """The slightest change to an early layer makes llama.cpp round differently from there."""
+    def find_floor(self, noises: Mapping[str, _Noise]) -> None:
+        """Measure what the slightest early change causes, as llama.cpp then rounds differently."""
         self._floor = self._divergence(noises, power=1e-3)
 
-    def response(self, noises: Mapping[str, Noise], power: float) -> float:
-        """The divergence that the noise would cause at a power of 1."""
+    def response(self, noises: Mapping[str, _Noise], power: float) -> float:
+        """Return the divergence that the noise would cause at a power of 1."""
         divergence = self._divergence(noises, power)
         for _ in range(3):
             if divergence <= _MOST_DIVERGENCE:
@@ -193,8 +191,8 @@ class _Text:
             divergence = self._divergence(noises, power)
         return max(divergence - self._floor, divergence / 4) / power
 
-    def _divergence(self, noises: Mapping[str, Noise], power: float) -> float:
-        self._loaded.watcher = Disturbance(noises, power**0.5)
+    def _divergence(self, noises: Mapping[str, _Noise], power: float) -> float:
+        self._loaded.watcher = _Disturbance(noises, power**0.5)
         disturbed = self._loaded.run(self._tokens, self._first_scored)
         pairs = zip(self._original, disturbed, strict=True)
         if self._loaded.embeds:
@@ -207,7 +205,7 @@ def _mean(divergences: Doubles) -> float:
 
 
 def _steady_mean(divergences: Doubles) -> float:
-    """A plain mean of so few would hang on the largest one."""
+    """Average the square roots, since a plain mean of so few would hang on the largest."""
     return float(np.sqrt(np.maximum(divergences, 0)).mean() ** 2)
 
 
@@ -218,30 +216,30 @@ def measure_sensitivities(
     chunks: Sequence[Tokens],
     counter: TokenCounter,
 ) -> dict[str, float]:
-    """A matrix that the model did not respond to is left out."""
+    """Return each matrix's sensitivity, but for those that the model did not respond to."""
     measured = {name: known for known in inputs for name in known.matrices}
     loaded.prepare(watched=True)
-    long = _Text(loaded, _varied(chunks, probes.long), _mean)
-    short = _Text(loaded, _varied(chunks, _SHORT), _steady_mean)
+    long = _ProbeText(loaded, _varied(chunks, probes.long), _mean)
+    short = _ProbeText(loaded, _varied(chunks, _SHORT), _steady_mean)
     matrices = [tensor for kind in probes.kinds for group in kind for tensor in group]
-    noises = {tensor.name: noise_of(tensor, measured.get(tensor.name)) for tensor in matrices}
+    noises = {tensor.name: _noise_of(tensor, measured.get(tensor.name)) for tensor in matrices}
     if early := [tensor for tensor in matrices if tensor.tags.layer == 0]:
         for text in (long, short):
-            text.find_floor(_of(early[:1], noises))
+            text.find_floor(_noises_for(early[:1], noises))
 
     divergences: dict[str, float] = {}
     for kind in probes.kinds:
-        members = _of([tensor for group in kind for tensor in group], noises)
+        members = _noises_for([tensor for group in kind for tensor in group], noises)
         error = float(np.mean([noise.relative_error for noise in members.values()]))
         total = long.response(members, _power_for(_USUAL_SENSITIVITY * error))
         counter.add(probes.long)
-        shares = _shares(short, [_of(group, noises) for group in kind], total, counter)
+        shares = _shares(short, [_noises_for(group, noises) for group in kind], total, counter)
         divergences.update(zip(members, (total * shares).tolist(), strict=True))
     ratios = {name: d / (noises[name].relative_error or np.inf) for name, d in divergences.items()}
     return {name: ratio for name, ratio in ratios.items() if 1e-30 < ratio < 1e30}
 
 
-def _of(tensors: Sequence[LazyTensor], noises: Mapping[str, Noise]) -> dict[str, Noise]:
+def _noises_for(tensors: Sequence[LazyTensor], noises: Mapping[str, _Noise]) -> dict[str, _Noise]:
     return {tensor.name: noises[tensor.name] for tensor in tensors}
 
 
@@ -250,9 +248,9 @@ def _power_for(expected_divergence: float) -> float:
 
 
 def _shares(
-    text: _Text, groups: list[dict[str, Noise]], total: float, counter: TokenCounter
+    text: _ProbeText, groups: list[dict[str, _Noise]], total: float, counter: TokenCounter
 ) -> Doubles:
-    """Each matrix's part of its kind's total."""
+    """Return each matrix's part of its kind's total."""
     sizes = [len(group) for group in groups]
     responses = np.ones(len(groups))
     if len(groups) > 1:
@@ -266,6 +264,6 @@ def _shares(
 
 
 def _varied(chunks: Sequence[Tokens], size: int) -> Tokens:
-    """A chunk's start that is neither repetitive, which nothing disturbs, nor gibberish."""
+    """Pick a chunk's start that is neither repetitive, which nothing disturbs, nor gibberish."""
     starts = sorted((chunk[:size] for chunk in chunks), key=lambda start: len(np.unique(start)))
     return starts[len(starts) * 2 // 3]

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         _print_report(report)
     if arguments.plot:
-        plot.write_divergence_plot(report, arguments.plot)
+        plot.write_divergence_plot(report, arguments.plot, force)
     print_remarks(() if arguments.quiet else report.notices, report.warnings)
 
 

@@ -21,7 +21,8 @@ def _format_of(path: str) -> str:
     return os.path.splitext(path)[1][1:].lower()
 
 
-def check_plot(path: str, inputs: list[str], force: bool = False) -> None:
+def check_plot(path: str, inputs: list[str], force: bool) -> None:
+    """Refuse, before any work, a chart that could not be drawn or written."""
     if _format_of(path) not in _FORMATS:
         raise BadValueError(f"--plot {printable(path)}: the name must end in .png, .svg or .pdf.")
     if find_spec("matplotlib") is None:
@@ -29,7 +30,8 @@ def check_plot(path: str, inputs: list[str], force: bool = False) -> None:
     check_destinations([FileLayout(path)], inputs, force=force)
 
 
-def write_plot(comparison: Comparison, path: str) -> None:
+def write_plot(comparison: Comparison, path: str, force: bool = True) -> None:
+    """Draw each role's error by layer, and write the image."""
     from matplotlib import colormaps, rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -64,10 +66,10 @@ def write_plot(comparison: Comparison, path: str) -> None:
         figure.legend(loc="outside right upper", fontsize="small", title=title)
         image = io.BytesIO()
         figure.savefig(image, format=_format_of(path))
-    save_bytes(path, image.getvalue())
+    save_bytes(path, image.getvalue(), force=force)
 
 
-def write_divergence_plot(report: EvaluationReport, path: str) -> None:
+def write_divergence_plot(report: EvaluationReport, path: str, force: bool) -> None:
     files = [(os.path.basename(file.path).removesuffix(".gguf"), file) for file in report.models]
     original = os.path.basename(os.path.normpath(report.original))
-    save_bytes(path, divergence_chart(files, original, _format_of(path)))
+    save_bytes(path, divergence_chart(files, original, _format_of(path)), force=force)

@@ -9,7 +9,9 @@ from ..errors import printable
 _LEAST_LOSS = 1e-8  # a logarithmic axis has no zero
 
 
-class Measured(Protocol):
+class EvaluatedFile(Protocol):
+    """The figures that the chart takes from an evaluation's file, or from a release's."""
+
     @property
     def nbytes(self) -> int: ...
 
@@ -26,7 +28,7 @@ class Measured(Protocol):
     def mean_score_change(self) -> float | None: ...
 
 
-def _loss(file: Measured) -> tuple[str, float]:
+def _loss(file: EvaluatedFile) -> tuple[str, float]:
     if file.mean_score_change is not None:
         return "mean change of a score", file.mean_score_change
     if file.mean_cosine is not None:
@@ -34,8 +36,8 @@ def _loss(file: Measured) -> tuple[str, float]:
     return "mean KL divergence", file.mean_kld or 0
 
 
-def divergence_chart(files: Sequence[tuple[str, Measured]], original: str, form: str) -> bytes:
-    """Each file comes with its label. `form` is png, svg or pdf."""
+def divergence_chart(files: Sequence[tuple[str, EvaluatedFile]], original: str, form: str) -> bytes:
+    """Draw files, each with its label, and return the image. `form` is png, svg or pdf."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullFormatter

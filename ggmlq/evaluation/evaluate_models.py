@@ -39,7 +39,7 @@ DEFAULT_TOKENS = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEvaluation:
-    """A language model has divergences, an embedding model cosines, and a classifier scores."""
+    """One file's figures: a language model's divergences, or else cosines, or else scores."""
 
     path: str
     nbytes: int
@@ -59,6 +59,8 @@ class ModelEvaluation:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationReport:
+    """What each file has lost against the original, and on what that was measured."""
+
     original: str
     original_nbytes: int
     original_perplexity: float | None

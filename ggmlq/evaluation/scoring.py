@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 
 from ..errors import BadValueError, printable
+from ..kernels.array_checks import Floats
 from ..measuring.child import TokenCounter
 from ..measuring.divergence import compress, cosine, expand, kl_divergence, log_probabilities
-from ..measuring.loaded_model import Floats, LoadedModel, ModelFile, Tokens
+from ..measuring.loaded_model import LoadedModel, ModelFile, Tokens
 from ..measuring.texts import Text, cut_into_chunks, cut_into_pairs
 
 ScoredUnit = Literal["token", "passage", "pair"]  # what a model gives one output for
@@ -23,6 +24,8 @@ _KINDS = {"token": "a language model", "passage": "an embedding model", "pair": 
 
 @dataclass(frozen=True)
 class Recording:
+    """What the original was run on, and where its outputs are saved."""
+
     path: str  # of the original's outputs: compressed logits, embeddings or scores
     chunks: list[Tokens]
     unit: ScoredUnit
@@ -115,7 +118,7 @@ def _compare_predictions(
 
 
 def _compare_scores(originals: Floats, scores: Floats) -> Figures:
-    """Each row has a pair's scores, by label. llama-server ranks by the first label."""
+    """Compare rows of a pair's scores by label. llama-server ranks by the first label."""
     changes = np.abs(scores - originals)
     figures = {"mean_score_change": changes.mean(), "max_score_change": changes.max()}
     if shifts := range(1, min(len(scores), _MOST_RIVALS)):

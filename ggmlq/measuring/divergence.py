@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from ..kernels.array_checks import Floats
 
 # Stored logits are 16-bit steps below the highest. What is lower than the last step is too unlikely
 # to count, and the rounding adds about 1e-8 to a divergence.
@@ -11,14 +11,14 @@ _STEP = np.float32(32 / 65535)
 
 
 def log_probabilities(logits: Floats) -> Floats:
-    """Of one token's logits."""
+    """Return the log-softmax of one token's logits."""
     shifted: Floats = logits - logits.max()
     shifted -= np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
     return shifted
 
 
 def compress(logits: Floats) -> NDArray[np.uint16]:
-    """Half the room, for one token's logits. Only the first of the highest becomes 0."""
+    """Store one token's logits in half the room. Only the first of the highest becomes 0."""
     below: Floats = np.rint((logits.max() - logits) / _STEP)
     steps = below.clip(1, 65535).astype(np.uint16)
     steps[logits.argmax()] = 0
@@ -26,11 +26,12 @@ def compress(logits: Floats) -> NDArray[np.uint16]:
 
 
 def expand(steps: NDArray[np.uint16]) -> Floats:
+    """Undo `compress`, but for a shift of all the logits."""
     return steps.astype(np.float32) * -_STEP
 
 
 def kl_divergence(original: Floats, changed: Floats) -> float:
-    """Of one token's logits."""
+    """Return the KL divergence between two models' logits for one token."""
     p, q = log_probabilities(original), log_probabilities(changed)
     # Some models rule tokens out with a logit of minus infinity.
     counted = p > -30

@@ -1,10 +1,4 @@
-"""The nodes of a ggml graph, as llama.cpp's evaluation callback shows them.
-
-A running model's large matrix products, done by ggmlq's own kernel.
-
-They are most of a calibration's time. pip builds llama.cpp with no BLAS, and with AVX2 its products
-of float weights run at half the speed of those in 16-bit integers.
-"""
+"""The nodes of a ggml graph, as llama.cpp's callback shows them: watching, and computing some."""
 
 import ctypes
 import ctypes.util
@@ -22,17 +16,21 @@ from numpy.typing import NDArray
 
 from ..errors import MissingExtraError
 from ..kernels import _kernels
-from ..kernels.codec import backend
+from ..kernels.cpu import backend
 from ..qtype import QType
 
 _COMPUTE_FLAG = 16
 _WEIGHTS_USAGE = 1
 _LIBRARY_SUFFIXES = ([".so"], [".dylib"], [".dll"])
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
+_FLOAT_TYPES = {QType.F32.value, QType.F16.value, QType.BF16.value}
+_FEWEST_TOKENS = 16  # with fewer, converting the weights costs more than it saves
+_FEWEST_MULTIPLICATIONS = 1 << 22  # and with fewer of these, Python does
+_MULTIPLICATIONS_TO_START_A_THREAD = 1 << 20  # as many as take the same time
 
 
-class _Tensor(ctypes.Structure):
-    """ggml_tensor, which the bindings do not declare."""
+class _GgmlTensor(ctypes.Structure):
+    """The layout of ggml_tensor, which the bindings do not declare."""
 
     _fields_ = (
         ("type", ctypes.c_int),
@@ -89,21 +87,21 @@ def _operation_name(number: int) -> str:
 
 
 class Node:
-    """Valid only during the callback that gave its address."""
+    """A tensor of the graph, which is valid only during the callback that gave its address."""
 
     def __init__(self, address: int) -> None:
         self.address = address
-        self._tensor = _Tensor.from_address(address)
+        self._tensor = _GgmlTensor.from_address(address)
 
     def check_layout(self) -> None:
-        """The name is the last field and the shape one of the first, so they vouch for the rest."""
-        name_agrees = _ggml().ggml_get_name(self.address) == self.address + _Tensor.name.offset
+        """Refuse an unknown ggml. The name comes last and the shape early, and vouch for all."""
+        name_agrees = _ggml().ggml_get_name(self.address) == self.address + _GgmlTensor.name.offset
         if not name_agrees or _ggml().ggml_nelements(self.address) != np.prod(self.shape):
             raise _unknown_build("lays out its tensors in a way that ggmlq does not know")
 
     @property
     def is_computed(self) -> bool:
-        """A graph also holds the branches that are not taken, with nothing valid in them."""
+        """Whether llama.cpp computes it. A graph also holds the branches that are not taken."""
         return bool(self._tensor.flags & _COMPUTE_FLAG)
 
     @is_computed.setter
@@ -127,7 +125,7 @@ class Node:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Four extents, in NumPy's order."""
+        """The four extents, in NumPy's order."""
         return tuple(self._tensor.ne)[::-1]
 
     def source(self, index: int) -> "Node":
@@ -135,7 +133,7 @@ class Node:
 
     @property
     def is_weight(self) -> bool:
-        """One of the model's own tensors, which neither change nor move."""
+        """Whether it is one of the model's own tensors, which neither change nor move."""
         buffer = self._tensor.buffer
         if not buffer or self.operation != "NONE":
             return False
@@ -143,58 +141,54 @@ class Node:
 
     @property
     def is_plain_memory(self) -> bool:
-        """In one piece, on the CPU, and not repacked."""
+        """Whether it is in one piece, on the CPU, and not repacked."""
         buffer = self._tensor.buffer
         on_host = buffer and _ggml().ggml_backend_buffer_is_host(buffer)
         return bool(on_host and _ggml().ggml_is_contiguous(self.address))
 
     def memory(self) -> NDArray[np.uint8]:
-        """The bytes themselves, if they are plain memory."""
+        """Return the bytes themselves, which must be plain memory."""
         size = _ggml().ggml_nbytes(self.address)
         return np.frombuffer((ctypes.c_uint8 * size).from_address(self._tensor.data), np.uint8)
 
     def read(self) -> NDArray[Any]:
-        """A copy, from whichever device holds it."""
+        """Return a copy of the values, from whichever device holds them."""
         data = np.empty(_ggml().ggml_nbytes(self.address), np.uint8)
         _ggml().ggml_backend_tensor_get(self.address, data.ctypes.data, 0, data.size)
         strides = tuple(self._tensor.nb)[::-1]
         return np.ndarray(self.shape, _DTYPES[self._tensor.type], data, strides=strides)
 
     def overwrite(self, values: NDArray[Any]) -> None:
-        """For the results of products and look-ups, which are contiguous."""
+        """Replace the result of a product or a look-up, which is contiguous."""
         data = np.ascontiguousarray(values, _DTYPES[self._tensor.type])
         assert data.nbytes == _ggml().ggml_nbytes(self.address)
         _ggml().ggml_backend_tensor_set(self.address, data.ctypes.data, 0, data.nbytes)
 
     @property
     def is_product(self) -> bool:
-        """Source 0 is then the weight, 1 its input, and for experts 2 has those chosen."""
+        """Whether it multiplies a matrix (source 0) by inputs (1), for the experts chosen (2)."""
         return self.operation in ("MUL_MAT", "MUL_MAT_ID") and 0 not in self.shape
 
 
 class NodeWatcher(ABC):
+    """A hook that may read or change the nodes of a model while it runs."""
+
     has_seen_enough = False  # so the rest of this run is skipped
 
     def next_graph(self, first_tokens: int) -> None:  # noqa: B027
-        """Nodes' addresses are about to be used again. So many leading rows each start a text."""
+        """Begin a run, which reuses the nodes' addresses. So many leading rows start a text."""
 
     @abstractmethod
     def wants(self, node: Node) -> bool:
-        """Asked of every node that is about to be computed."""
+        """Say whether to stop at a node that is about to be computed."""
 
     @abstractmethod
     def sees(self, node: Node) -> None:
-        """Called with a wanted node once it is computed, before any later node is."""
-
-
-_FLOAT_TYPES = {QType.F32.value, QType.F16.value, QType.BF16.value}
-_FEWEST_TOKENS = 16  # with fewer, converting the weights costs more than it saves
-_FEWEST_MULTIPLICATIONS = 1 << 22  # and with fewer of these, Python does
-_MULTIPLICATIONS_TO_START_A_THREAD = 1 << 20  # as many as take the same time
+        """Take a wanted node once it is computed, before any later node is."""
 
 
 def quicker_types(features: bytes) -> set[int]:
-    """The types of weights that are better multiplied here, given llama.cpp's system info."""
+    """Return the weight types that are better multiplied here, given llama.cpp's system info."""
     if backend().name not in ("avx2", "avx512"):
         return set()
     if b"AVX512_BF16 = 1" in features:
@@ -203,11 +197,17 @@ def quicker_types(features: bytes) -> set[int]:
 
 
 def unknown_steps(rows: int, columns: int) -> NDArray[np.float32]:
-    """Where the kernel notes a matrix's scales, for the next time."""
+    """Return an empty table in which the kernel notes a matrix's scales for the next time."""
     return np.zeros((rows, -(-columns // _kernels.LINEAR_PANEL)), np.float32)
 
 
-class Products:
+class MatrixProducts:
+    """A running model's large matrix products, done by ggmlq's own kernel.
+
+    They are most of a calibration's time. pip builds llama.cpp with no BLAS, and with AVX2 its
+    products of float weights run at half the speed of those in 16-bit integers.
+    """
+
     def __init__(self, types: set[int], threads: int) -> None:
         self._types, self._threads = types, threads
         self._pool = ThreadPoolExecutor(threads)

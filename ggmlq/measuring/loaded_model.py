@@ -1,4 +1,4 @@
-"""A model loaded in llama.cpp. Only ever used in a child process."""
+"""A model that is loaded in llama.cpp, which happens only in a child process."""
 
 import ctypes
 import os
@@ -19,10 +19,10 @@ from ..errors import (
     UnknownArchitectureError,
     printable,
 )
+from ..kernels.array_checks import Floats
 from .chats import Chat, render
-from .graph import Node, NodeWatcher, Products, quicker_types
+from .graph import MatrixProducts, Node, NodeWatcher, quicker_types
 
-Floats = NDArray[np.float32]
 Tokens = NDArray[np.int32]
 
 CHUNK = 512  # tokens, as in llama-imatrix and llama-perplexity
@@ -32,6 +32,8 @@ _LACKS_ARCHITECTURE = re.compile("(unknown|unsupported) model architecture")
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A local GGUF file, and how to run it."""
+
     path: str
     name: str  # what the user called it: the file may be a temporary conversion
     threads: int
@@ -55,14 +57,15 @@ def has_gpu() -> bool:
 
 
 def _repacks_safely(features: bytes) -> bool:
-    """A build for Intel's AMX repacks for that, and its kernels crash under some compilers."""
+    """Say whether weights may be repacked. The kernels for AMX crash under some compilers."""
     return b"AMX_INT8 = 1" not in features
 
 
 class LoadedModel:
     def __init__(self, file: ModelFile, *, repack: bool = True, own_products: bool = False) -> None:
-        """Repacking makes quantized weights faster to run, and slower to load.
+        """Load the file. Call `prepare` before running it.
 
+        `repack` makes quantized weights faster to run, and slower to load.
         `own_products` makes float weights faster to run on a CPU, and rounds unlike llama.cpp.
         """
         self.file = file
@@ -78,10 +81,10 @@ class LoadedModel:
         llama.llama_log_set(self._log_callback, None)
         llama.llama_backend_init()
         features = llama.llama_print_system_info()
-        self._products: Products | None = None
+        self._products: MatrixProducts | None = None
         self._on_gpu = file.on_gpu and llama.llama_supports_gpu_offload()
         if own_products and not self._on_gpu:
-            self._products = Products(quicker_types(features), file.threads)
+            self._products = MatrixProducts(quicker_types(features), file.threads)
         parameters = llama.llama_model_default_params()
         parameters.use_extra_bufts = repack and _repacks_safely(features)
         parameters.n_gpu_layers = -1 if self._on_gpu else 0  # all, or none
@@ -128,7 +131,7 @@ class LoadedModel:
         return value(value(b"general.architecture") + b"." + key.encode()).decode()
 
     def tokenize(self, text: str, *, ends: bool = False) -> Tokens:
-        """Control tokens are read by name. `ends` adds what the model wants around a text."""
+        """Tokenize, reading control tokens by name. `ends` adds the opening and closing ones."""
         data = text.encode(errors="replace")
         room = len(data) + 8
         while True:
@@ -250,11 +253,12 @@ class LoadedModel:
             self.watcher.sees(node)
 
     def forget(self) -> None:
+        """Clear the cache of the tokens that were run."""
         if memory := self._llama.llama_get_memory(self._context):
             self._llama.llama_memory_clear(memory, False)
 
     def run(self, tokens: Tokens, first_output: int = 0) -> Floats:
-        """One text's logits, or embeddings, from a position on. The next run overwrites them."""
+        """Return a text's logits or embeddings from a position on, valid until the next run."""
         self.forget()
         if self._has_encoder and not self.embeds:
             # The decoder is to carry on from the part that only the encoder sees.
@@ -271,7 +275,7 @@ class LoadedModel:
         return self._outputs(count - first_output)
 
     def step(self, tokens: Tokens, position: int) -> Floats:
-        """One more token for each sequence, and the logits of what follows each."""
+        """Run one more token of each sequence, and return the logits of what follows each."""
         count = len(tokens)
         self._compute(self._llama.llama_decode, tokens, [position] * count, range(count), 0)
         return self._outputs(count)

@@ -1,10 +1,5 @@
-"""The texts that a model is run on.
+"""The texts that a model is run on: reading them, and cutting them into chunks of tokens."""
 
-Cutting texts into the chunks of tokens that a model runs.
-"""
-
-import codecs
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +8,16 @@ from importlib.resources import files
 import numpy as np
 
 from ..errors import BadValueError, printable
-from ..inputs import StrPath, as_path
+from ..inputs import StrPath, as_path, decode_text
 from ..remarks import note
 from .chats import Chat, parse_records
 from .loaded_model import LoadedModel, Tokens
 
 EVALUATION_TEXT = "ggmlq's evaluation text"
 
-_LEAST_READ, _BYTES_PER_TOKEN = 4 << 20, 16  # far more than any usual text takes
+_LEAST_READ = 4 << 20  # bytes
+_MOST_PER_TOKEN = 16  # bytes or characters, and more than any usual text takes
+_QUERY_SHARE = 8  # a query has an eighth of its passage's tokens
 _LEAST_TO_SPLIT = 20_000  # characters, so that the part held out fills a chunk
 _MOST_HELD_OUT = 200_000
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -39,6 +36,8 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Text:
+    """A named run of plain texts and chats."""
+
     name: str
     parts: tuple[str | Chat, ...]
 
@@ -70,9 +69,9 @@ def _length(part: str | Chat) -> int:
 def read_text_file(path: str, tokens: int) -> Text:
     """Read plain text, or chats and texts in JSON, as far as so many tokens may need."""
     with open(path, "rb") as file:
-        data = file.read(_LEAST_READ + _BYTES_PER_TOKEN * tokens)
+        data = file.read(_LEAST_READ + _MOST_PER_TOKEN * tokens)
         is_whole = not file.read(1)
-    content = _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+    content = _decode(data, path)
     if not content.strip():
         raise BadValueError(f"{printable(path)} is too short: it has no text.")
     if path.lower().endswith((".json", ".jsonl", ".ndjson")):
@@ -88,14 +87,7 @@ def _decode(data: bytes, path: str) -> str:
     for signature, kind in _OTHER_FORMATS.items():
         if re.match(signature, data, re.S):
             raise BadValueError(f"{printable(path)} is not text but {kind}.")
-    try:  # An incremental decoder leaves out a last character that was cut.
-        content = codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
-    except UnicodeDecodeError as error:
-        place = len(data) - len(error.object) + error.start
-        raise BadValueError(
-            f"{printable(path)} is not text in Unicode: the byte at offset {place}, "
-            f"0x{data[place]:02X}, is not valid {error.encoding.upper()}. Save it as UTF-8."
-        ) from None
+    content = decode_text(data, path, may_be_cut=True)
     start = content[: 1 << 16]
     if len(_CONTROLS.findall(start)) > len(start) // 100:
         raise BadValueError(f"{printable(path)} is not text; give plain text in UTF-8.")
@@ -117,14 +109,10 @@ def python_manual() -> Text:
     return Text("the Python manual", ("\n\n".join(list(paragraphs)[::2]),))
 
 
-_CHARACTERS_PER_TOKEN = 16  # more than any usual text takes
-_QUERY_SHARE = 8  # a query has an eighth of its passage's tokens
-
-
 def cut_into_chunks(
     loaded: LoadedModel, texts: Sequence[Text], tokens: int, size: int
 ) -> list[Tokens]:
-    """At most so many tokens, from the texts' starts. The texts take turns while they last."""
+    """Cut at most so many tokens from the texts' starts, which take turns while they last."""
     size = min(size, tokens)
     by_text = [_chunks_of(loaded, text, size, tokens // size) for text in texts]
     longest = max(map(len, by_text))
@@ -178,7 +166,7 @@ def _passages(loaded: LoadedModel, text: Text, size: int, most: int) -> Tokens:
     """Return the text's first tokens, in at most so many rows."""
     found, count = [np.empty(0, np.int32)], 0
     for content in _rendered(loaded, text):
-        start = content[: (most + 1) * size * _CHARACTERS_PER_TOKEN]
+        start = content[: (most + 1) * size * _MOST_PER_TOKEN]
         tokens = loaded.tokenize(start)
         if len(tokens) <= most * size and len(start) < len(content):
             tokens = loaded.tokenize(content)

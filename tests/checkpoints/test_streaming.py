@@ -10,10 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 import ggmlq
+from ggmlq.calibration.calibrate_model import run_calibration
+from ggmlq.evaluation.evaluate_models import run_evaluation
 from ggmlq.files.hub import folder_at
 from ggmlq.files.input_file import InputFiles
+from ggmlq.files.scratch import scratch_folder
 from ggmlq.kernels.threads import run_jobs
 from ggmlq.measuring import child
+from ggmlq.plan.options import Options
+from ggmlq.quantizing import new_job, source_at
+from ggmlq.remarks import watching
 from testkit.builders import transformer, write_shards
 from testkit.checkpoints import checkpoint, shard
 from testkit.hub_server import COMMIT, serving
@@ -162,6 +168,21 @@ def test_a_release_calibrates_on_a_copy_that_it_removes(hub, folder, tmp_path, m
     files = [Path(each.files[0].paths[0]) for each in (report, again, plain)]
     assert metadata_of(files[0]) == metadata_of(files[2])
     assert len({path.read_bytes() for path in files}) == 1
+
+
+def test_a_streamed_model_is_fetched_once_to_calibrate_and_evaluate(hub, folder, tmp_path):
+    write_decoder(folder / "m.gguf")
+    options = Options.of({"stream": True, "threads": 1, "prune_layers": "1"})
+    imatrix, starts = str(tmp_path / "m.imatrix"), []
+    with (
+        new_job(source_at("hf://o/n/m.gguf", options), options) as job,
+        scratch_folder(str(tmp_path)) as scratch,
+        watching(lambda stage, done, total: done or starts.append(stage)),
+    ):
+        calibration = run_calibration(job, scratch, imatrix, [], 64, force=False)
+        evaluation = run_evaluation(job, scratch, [str(folder / "m.gguf")], None, 64)
+    assert starts == ["fetching", "calibrating", "evaluating"] and not cached_weights(tmp_path)
+    assert calibration.matrices == 15 and evaluation.models[0].mean_kld < 1e-6
 
 
 def test_a_local_source_is_only_warned_of(llama, out):

@@ -343,7 +343,7 @@ def logits_of(own_products, threads):
     graph._FEWEST_MULTIPLICATIONS = graph._MULTIPLICATIONS_TO_START_A_THREAD = 1
     loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
     if own_products:  # whatever this CPU is best at
-        loaded._products = graph.Products({QType.F32, QType.F16}, threads)
+        loaded._products = graph.MatrixProducts({QType.F32, QType.F16}, threads)
     tokens = np.arange(3, 63, dtype=np.int32)
     loaded.prepare()
     logits = [loaded.run(text).copy() for text in (tokens, tokens[::-1], tokens[:5])]

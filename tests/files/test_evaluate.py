@@ -9,6 +9,7 @@ import pytest
 
 from ggmlq import evaluate_models, quantize_file
 from ggmlq.errors import RuntimeFailedError, UnknownArchitectureError
+from ggmlq.remarks import watching
 from testkit import runnable
 from testkit.builders import U32, Typed, write_gguf
 from testkit.cache import download
@@ -116,6 +117,13 @@ def test_a_rerankers_scores_are_compared(cli, keys):
 def test_a_chart_that_exists_is_kept(cli):
     Path("a.svg").write_text("mine")
     status, _, err = cli("evaluate in.gguf q.gguf --plot a.svg")
+    assert status == 1 and "--force" in err and Path("a.svg").read_text() == "mine"
+
+
+def test_a_chart_that_appears_meanwhile_is_kept(cli):
+    runnable.write_decoder("in.gguf")
+    with watching(lambda *step: Path("a.svg").write_text("mine")):
+        status, _, err = cli("evaluate in.gguf in.gguf --tokens 32 --threads 1 --plot a.svg")
     assert status == 1 and "--force" in err and Path("a.svg").read_text() == "mine"
 
 

@@ -1,26 +1,31 @@
 """The parts of calibrating and evaluating that need no llama.cpp."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ggmlq import QType
-from ggmlq.calibration.correlations import RANK, Sketch
+from ggmlq import QType, quantize_file
 from ggmlq.calibration.generation import chunk_shape
 from ggmlq.calibration.sensitivities import plan_probes
+from ggmlq.calibration.statistics import RANK, CorrelationSketch, InputStatistics
 from ggmlq.errors import RuntimeFailedError
 from ggmlq.measuring import child
 from ggmlq.measuring.child import TokenCounter, run_in_child, run_model
 from ggmlq.measuring.divergence import compress, expand, kl_divergence
 from ggmlq.measuring.loaded_model import ModelFile
+from ggmlq.measuring.runnable import runnable_file
 from ggmlq.model.tensor import TensorInfo, position_of
+from ggmlq.plan.options import Options
+from ggmlq.quantizing import new_job, source_at
 from ggmlq.remarks import collecting, watching
+from testkit.checkpoints import checkpoint
 from testkit.support import refused
 
 
 def sketched(inputs):
-    sketch = Sketch(inputs.shape[1])
+    sketch = CorrelationSketch(inputs.shape[1])
     for rows in np.split(inputs, range(256, len(inputs), 256)):
         sketch.add(rows, np.square(rows, dtype=np.float64).sum(axis=0))
     return sketch.factor().astype(np.float64)
@@ -47,6 +52,17 @@ def test_inputs_that_never_vary(scale):
     inputs[:, 40:] = 0
     factor, used = sketched(inputs), inputs[0] > 0
     assert factor @ factor.T == pytest.approx(np.outer(used, used) * 1.0, abs=0.01)
+
+
+def test_statistics_are_gathered_from_plain_arrays():
+    inputs = np.random.default_rng(0).standard_normal((2, 3, 50, 64), np.float32)
+    statistics = InputStatistics(1, 64)
+    for batch in inputs:
+        statistics.add(batch)
+        statistics.digest()
+    measured = statistics.result()
+    assert measured.counts == 300 and measured.correlations.shape == (64, 32)
+    assert measured.sums[0] == pytest.approx(np.square(inputs).sum(axis=(0, 1, 2)), rel=1e-5)
 
 
 def test_divergence_from_stored_logits():
@@ -76,6 +92,20 @@ def test_probing_takes_a_smaller_share_of_a_longer_calibration():
     assert probed[8192] < probed[32768] < probed[131072]
     assert 0.2 < probed[8192] / 8192 <= 0.3
     assert 0.1 < probed[32768] / 32768 <= 0.16
+
+
+@pytest.mark.parametrize(("keep_f32", "target"), [(False, "bf16"), (True, "f32")])
+def test_a_jobs_options_do_not_shape_the_original_that_is_run(tmp_path, keep_f32, target):
+    checkpoint(tmp_path / "model")
+    quantize_file("model", "plain.gguf", target, threads=1)
+    shaping = {"prune_layers": "1", "tensor_type": "ffn=q8_0", "override_kv": {"general.name": "A"}}
+    options = Options.of({"threads": 1, "resume": True, "split_max_size": "50k", **shaping})
+    os.mkdir("scratch")
+    with new_job(source_at("model", options), options) as job:
+        job.find_unfinished_work("out.gguf")
+        with runnable_file(job, "scratch", keep_f32=keep_f32) as file:
+            assert Path(file.path).read_bytes() == Path("plain.gguf").read_bytes()
+    assert os.listdir("scratch") == []
 
 
 def dies():

@@ -40,9 +40,9 @@ def test_a_text_that_was_cut_within_a_character_is_still_unicode():
     [
         ("a.txt", b"", "too short"),
         ("a.txt", b"\xef\xbb\xbf \n", "too short"),
-        ("a.txt", PROSE.encode("cp1252"), "offset 3, 0xE9"),
-        ("a.txt", b"\xef\xbb\xbf" + PROSE.encode("cp1252"), "offset 6, 0xE9"),
-        ("a.txt", PROSE.encode() + b"\xff.", f"offset {len(PROSE.encode())}, 0xFF"),
+        ("a.txt", PROSE.encode("cp1252"), "byte 3 is"),
+        ("a.txt", b"\xef\xbb\xbf" + PROSE.encode("cp1252"), "byte 6 is"),
+        ("a.txt", PROSE.encode() + b"\xff.", f"byte {len(PROSE.encode())} is"),
         ("a.txt", bytes(range(128)) * 9, "not text"),
         ("a.parquet", b"PAR1\x15\0" + PROSE.encode(), "Parquet"),
         ("a.jsonl", gzip.compress(PROSE.encode(), mtime=0), "compressed"),
