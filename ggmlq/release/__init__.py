@@ -1,1 +1,1 @@
-"""The parts of a release: its targets, its files' names, what is finished, and its card."""
+"""`release`: a folder of calibrated, evaluated files with a model card. See `steps.Release`."""

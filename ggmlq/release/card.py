@@ -143,6 +143,15 @@ class CardFacts:
     original_perplexity: float | None
 
     @property
+    def recommendation(self) -> tuple[ReleasedFile, str]:
+        """Return the file to take, and why. Only a measurement can speak for a pruned one."""
+        whole = [file for file in self.files if file.target not in self.pruned]
+        if self.evaluation or len(whole) in (0, len(self.files)):
+            return recommended(self.files)
+        best, why = recommended(whole)
+        return best, f"{why} among those that are not pruned"
+
+    @property
     def lost_tags(self) -> list[str]:
         """Return the source's tags that are about the part of it that was left behind."""
         if not (_use_of(self.identity) in _TEXT_USES or _TEXT_ONLY in self.identity.keys):
@@ -152,7 +161,7 @@ class CardFacts:
 
 def card_text(facts: CardFacts) -> str:
     identity = facts.identity
-    best, why = recommended(facts.files)
+    best, why = facts.recommendation
     name = last_name(identity.text("name")) if has_name(identity.keys) else identity.stem
     sections = [
         _front_matter(facts),
@@ -162,7 +171,7 @@ def card_text(facts: CardFacts) -> str:
         _pruning(facts),
         _requantizing(facts),
         "## Which file to take",
-        _advice(facts.files, best, why),
+        _advice(facts, best, why),
         _files_table(facts.files),
         _tags(facts, best),
         _table_key(facts),
@@ -183,6 +192,7 @@ def _front_matter(facts: CardFacts) -> str:
     # A tag with a slash holds a path, or names a model that the Hub links by itself.
     tags = [tag for tag in identity.texts("tags") if tag not in lost and tag == last_name(tag)]
     pipeline = next((tag for tag in reversed(tags) if tag in _PIPELINE_TAGS), "")
+    others = [tag for tag in tags if tag != pipeline and tag not in _FORMAT_TAGS]
     languages = [text.lower().partition("-")[0] for text in identity.texts("languages")]
     bases, relation = _lineage(facts)
     return _as_yaml(
@@ -192,14 +202,9 @@ def _front_matter(facts: CardFacts) -> str:
             "base_model": bases,
             "base_model_relation": relation if bases else "",
             "pipeline_tag": pipeline,
-            "tags": list(
-                dict.fromkeys(
-                    tag for tag in (identity.form.lower(), "ggmlq", *tags)
-                    if tag != pipeline and tag not in _FORMAT_TAGS
-                )
-            ),
+            "tags": list(dict.fromkeys([identity.form.lower(), "ggmlq", *others])),
         }
-    )  # fmt: skip
+    )
 
 
 def _lineage(facts: CardFacts) -> tuple[list[str], str]:
@@ -243,9 +248,8 @@ def _text_only(facts: CardFacts) -> str:
 def _pruning(facts: CardFacts) -> str:
     if not facts.pruned:
         return ""
-    text = (
-        f"**Pruned: {_as_markdown(', '.join(facts.pruned))}.** Parts of the original are left out"
-    )
+    targets = _as_markdown(", ".join(facts.pruned))
+    text = f"**Pruned: {targets}.** Parts of the original are left out"
     if layers := sorted(set(facts.options.prune_layers)):
         text += f" (layers {format_layers(layers)}, counted from 0)"
     return f"{text}, so expect more loss than from quantizing alone."
@@ -275,9 +279,10 @@ def _prompts(identity: Identity) -> str:
     return f"{text}\n\n```json\n{as_text(json.dumps(prompts, indent=2, ensure_ascii=False))}\n```"
 
 
-def _advice(files: Sequence[ReleasedFile], best: ReleasedFile, why: str) -> str:
+def _advice(facts: CardFacts, best: ReleasedFile, why: str) -> str:
+    files = facts.files
     text = f"**Take {_as_markdown(best.target)}** ({size_text(best.nbytes)}): it is {why}."
-    if files[0] is not best:
+    if files[0] is not best and len(facts.pruned) in (0, len(files)):
         text += " A larger file is more faithful, and slower."
     if files[-1] is not best:
         text += " Take a smaller one only if this does not fit in your memory."
@@ -286,9 +291,8 @@ def _advice(files: Sequence[ReleasedFile], best: ReleasedFile, why: str) -> str:
 
 def _tags(facts: CardFacts, best: ReleasedFile) -> str:
     """Give the best file's tag, without which llama.cpp downloads Q4_K_M."""
-    if _use_of(facts.identity) not in _TEXT_USES or all(
-        find_preset(file.target) for file in facts.files
-    ):
+    are_presets = all(find_preset(file.target) for file in facts.files)
+    if are_presets or _use_of(facts.identity) not in _TEXT_USES:
         return ""
     tag = SHARD.sub("", best.paths[0]).removesuffix(".gguf").rpartition("-")[2]
     return (

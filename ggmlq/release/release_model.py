@@ -22,7 +22,7 @@ from ..remarks import Progress, collecting, reporting_progress
 from .folder import check_release_folder, claim_for_model, opened_folder, upload_command
 from .identity import identity_of, remark_on_gaps
 from .measurements import Measurements
-from .report import ReleaseReport, recommended
+from .report import ReleaseReport
 from .steps import Release
 
 
@@ -87,7 +87,7 @@ def release_model(
         source=spec.path,
         folder=place,
         files=tuple(facts.files),
-        recommended=recommended(facts.files)[0].target,
+        recommended=facts.recommendation[0].target,
         imatrix=release.imatrix,
         card=record.path(card),
         chart=facts.chart and record.path(facts.chart),

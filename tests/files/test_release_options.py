@@ -94,6 +94,11 @@ def test_the_card_says_what_is_pruned(named):
     assert "**Pruned: recipe.**" in card() and front()["base_model_relation"] == "quantized"
 
 
+def test_a_pruned_file_is_not_recommended_unmeasured(named):
+    report = release_model(named, "out", ["q8_0", Recipe("q8_0", keep_layers="0,2")])
+    assert report.recommended == "Q8_0" and "among those that are not pruned" in card()
+
+
 def test_the_card_and_the_names_follow_overridden_keys():
     write_decoder("in.gguf")
     overrides = {"general.name": "Mine 2M", "general.license": "mit", "llama.pooling_type": 4}
