@@ -1,7 +1,7 @@
 """`calibrate_model`: run a model, and write what `quantize_file` takes as its imatrix."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +14,12 @@ from ..files.destinations import check_destinations, check_folder
 from ..files.imatrix import Calibration, lay_out_calibration
 from ..files.output_file import FileLayout, writing
 from ..files.scratch import scratch_folder
-from ..inputs import StrPath, as_list, as_path, format_layers
+from ..inputs import Paths, StrPath, as_path, as_paths, format_layers
 from ..job import Job
 from ..measuring.child import TokenCounter, require_llama, run_model
 from ..measuring.loaded_model import LoadedModel, ModelFile
 from ..measuring.runnable import check_runnable, check_tokens, runnable_file, usual_type
-from ..measuring.texts import Text, as_text, cut_into_chunks, python_manual
+from ..measuring.texts import Text, cut_into_chunks, python_manual, read_text_file
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
@@ -62,12 +62,12 @@ class CalibrationReport:
         return {"version": JSON_VERSION, **plain_data(self)}
 
 
-@takes_options([*RUNNING_OPTIONS, "force", "arch"])
+@takes_options([*RUNNING_OPTIONS, "force"])
 def calibrate_model(
     source: StrPath,
     destination: StrPath,
     *,
-    text: StrPath | Text | Iterable[StrPath | Text] | None = None,
+    text: Paths | None = None,
     tokens: int | None = None,
     progress: Progress | None = None,
     **keywords: Any,
@@ -84,9 +84,9 @@ def calibrate_model(
     with collecting() as remarks, reporting_progress(progress, _CALIBRATING, wanted):
         options = Options.of(keywords)
         spec, path = source_at(source, options), as_path(destination, "destination")
-        texts = [as_text(given, wanted) for given in as_list([] if text is None else text)]
-        inputs = [spec.path, *(given.name for given in texts)]
-        check_destinations([FileLayout(path)], inputs, force=options.force)
+        text_paths = [] if text is None else as_paths(text, "text")
+        texts = [read_text_file(name, wanted) for name in text_paths]
+        check_destinations([FileLayout(path)], [spec.path, *text_paths], force=options.force)
         require_llama()
         with new_job(spec, options) as job, scratch_folder(check_folder(path)) as scratch:
             report = run_calibration(job, scratch, path, texts, tokens, force=options.force)

@@ -12,7 +12,7 @@ from ..errors import BadValueError, printable
 from ..files.destinations import check_space
 from ..files.output_file import FileLayout
 from ..files.scratch import scratch_folder
-from ..inputs import Paths, StrPath, as_paths
+from ..inputs import Paths, StrPath, as_path, as_paths
 from ..job import Job
 from ..measuring.child import require_llama, run_model
 from ..measuring.runnable import (
@@ -23,7 +23,7 @@ from ..measuring.runnable import (
     runnable_file,
     usual_type,
 )
-from ..measuring.texts import Text, as_text, evaluation_text
+from ..measuring.texts import Text, evaluation_text, read_text_file
 from ..model.metadata import Kind
 from ..model.model import LazyModel
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
@@ -78,12 +78,12 @@ class EvaluationReport:
         return {"version": JSON_VERSION, **plain_data(self)}
 
 
-@takes_options([*RUNNING_OPTIONS, "arch"])
+@takes_options(RUNNING_OPTIONS)
 def evaluate_models(
     original: StrPath,
     quantized: Paths,
     *,
-    text: StrPath | Text | None = None,
+    text: StrPath | None = None,
     tokens: int | None = None,
     progress: Progress | None = None,
     **keywords: Any,
@@ -103,7 +103,7 @@ def evaluate_models(
         spec, paths = source_at(original, options, "original"), as_paths(quantized, "quantized")
         if not paths:
             raise BadValueError("Give at least one quantized file to evaluate.")
-        read = None if text is None else as_text(text, wanted)
+        read = None if text is None else read_text_file(as_path(text, "text"), wanted)
         require_llama()
         with (
             new_job(spec, options) as job,

@@ -7,18 +7,13 @@ from contextlib import contextmanager
 
 from ..errors import BadValueError, printable
 from ..files.hub import HUB
-from ..inputs import Paths as Paths
-from ..inputs import as_paths as as_paths
 from ..inputs import check_whole_number
 from ..job import Job
 from ..kernels.cpu import usable_cpus
-from ..kernels.threads import check_threads
 from ..model.model import LazyModel
 from ..plan.options import Options
-from ..plan.plan import Source
 from ..plan.recipes import Recipe
 from ..qtype import QType, nbytes
-from ..quantizing import new_job
 from ..runtimes.runtime import runtime_of
 from .loaded_model import ModelFile
 
@@ -29,11 +24,6 @@ _RANK_POOLING = 4
 def check_tokens(tokens: int | None) -> None:
     if tokens is not None:
         check_whole_number(tokens, "The number of tokens", _FEWEST_TOKENS, _MOST_TOKENS)
-
-
-def check_running(tokens: int | None, threads: object, progress: object) -> None:
-    check_threads(threads)
-    check_tokens(tokens)
 
 
 def check_runnable(model: LazyModel) -> None:
@@ -56,13 +46,9 @@ def is_streamed(job: Job) -> bool:
     return job.source.stream and job.source.path.startswith(HUB)
 
 
-def is_runnable_as_stored(source: Source, model: LazyModel) -> bool:
-    return model.format == "gguf" and not source.conversion.given()
-
-
 def _copy_type(job: Job, keep_f32: bool) -> QType | None:
     """Return the float type that the source is converted to, or None if it is GGUF already."""
-    if is_runnable_as_stored(job.source, job.model):
+    if job.model.format == "gguf" and not job.source.conversion.given():
         return None
     usual = usual_type(job.model)
     return usual if usual is QType.F16 or (keep_f32 and usual is QType.F32) else QType.BF16
@@ -108,6 +94,5 @@ def runnable_file(job: Job, scratch: str, *, keep_f32: bool = False) -> Iterator
 
 def _write_copy(job: Job, qtype: QType | None, path: str, stage: str) -> None:
     """Write the source itself, whatever types, layers or metadata the job gives its own files."""
-    plain = new_job(job.source, Options(threads=job.options.threads, allow_requantize=True))
-    plain.model = job.model
+    plain = job.with_options(Options(threads=job.options.threads, allow_requantize=True))
     plain.run([plain.plan(Recipe("COPY" if qtype is None else qtype), path)], stage=stage)

@@ -8,7 +8,7 @@ from importlib.resources import files
 import numpy as np
 
 from ..errors import BadValueError, printable
-from ..inputs import StrPath, as_path, decode_text
+from ..inputs import decode_text
 from ..remarks import note
 from .chats import Chat, parse_records
 from .loaded_model import LoadedModel, Tokens
@@ -77,10 +77,6 @@ def read_text_file(path: str, tokens: int) -> Text:
     if path.lower().endswith((".json", ".jsonl", ".ndjson")):
         return Text(path, tuple(parse_records(content, path, is_whole=is_whole)))
     return Text(path, (content,))
-
-
-def as_text(text: StrPath | Text, tokens: int) -> Text:
-    return text if isinstance(text, Text) else read_text_file(as_path(text, "text"), tokens)
 
 
 def _decode(data: bytes, path: str) -> str:
