@@ -89,9 +89,11 @@ def flags_of(cli, command):
 def test_every_flag_is_documented(cli):
     for command in ("quantize", "inspect", "compare"):
         assert undocumented(flags_of(cli, command), REFERENCE) == []
-    pages = {"calibrate": CALIBRATION, "evaluate": CALIBRATION, "release": RELEASING}
-    for command, page in pages.items():  # these refer to quantize for the flags that they share
-        assert undocumented(flags_of(cli, command) - flags_of(cli, "quantize"), page) == []
+    for command in ("calibrate", "evaluate"):
+        assert undocumented(flags_of(cli, command), CALIBRATION) == []
+    # The page on releasing says which of quantize's flags it lacks, and names only its own.
+    release, quantize = flags_of(cli, "release"), flags_of(cli, "quantize")
+    assert undocumented(release ^ quantize, RELEASING) == []
 
 
 def test_every_json_field_is_documented(cli, model):
