@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import ggmlq
-from ggmlq.run import ray_batches, ray_cluster
+from ggmlq.run import ray_cluster
+from ggmlq.run import ray_cluster as ray_batches
 from testkit.builders import transformer, write_gguf
 from testkit.peers import UnavailableError
 from testkit.ray_cluster import cluster_of, isolated

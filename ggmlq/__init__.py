@@ -44,7 +44,7 @@ if _TYPE_CHECKING:
     from .calibration.calibrate_model import calibrate_model
     from .errors import GgmlqError
     from .evaluation.evaluate_models import evaluate_models
-    from .inspecting.open_model import Model, Tensor, open_model
+    from .inspecting import Model, Tensor, open_model
     from .kernels.uniform import Uniform
     from .plan.recipes import Recipe, Rule
     from .qtype import QType
@@ -59,7 +59,7 @@ else:
         "calibration.calibrate_model": ("calibrate_model",),
         "errors": ("GgmlqError",),
         "evaluation.evaluate_models": ("evaluate_models",),
-        "inspecting.open_model": ("Model", "Tensor", "open_model"),
+        "inspecting": ("Model", "Tensor", "open_model"),
         "kernels.uniform": ("Uniform",),
         "plan.recipes": ("Recipe", "Rule"),
         "qtype": ("QType",),

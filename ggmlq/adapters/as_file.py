@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checkpoints.description import Card, card_keys, name_keys
+from ..checkpoints.description import Card, card_keys, name_keys, reference_to
 from ..checkpoints.family import Checkpoint, Step
 from ..checkpoints.mapper import Mapper, Placement
 from ..checkpoints.mapping import mapping_of
-from ..checkpoints.model_names import reference_to
 from ..checkpoints.multimodal import text_config
 from ..checkpoints.registry import family_named
 from ..checkpoints.weights import names_weights
@@ -25,15 +24,13 @@ from ..files.input_file import InputFiles
 from ..kernels.array_checks import Floats
 from ..model import naming as keys
 from ..model import views
-from ..model.local_paths import is_repository
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
-from ..model.naming import REPOSITORY, counted_size_label, last_name
+from ..model.naming import REPOSITORY, counted_size_label, is_repository, last_name
 from ..model.tensor import LazyTensor
 from ..qtype import QType
 from ..settings import shown
-from .adapter import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter
-from .reading import read_adapter
+from .reading import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter, read_adapter
 
 _EMBEDDING = "token_embd.weight"
 

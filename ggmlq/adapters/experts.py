@@ -19,8 +19,8 @@ from ..kernels.threads import shared_recent
 from ..model import views
 from ..model.tensor import LazyTensor, Tensors
 from ..qtype import INTEGERS, QType
-from .adapter import Adapter
 from .merging import NEVER_TRANSPOSED, BaseLayout, computed, merge
+from .reading import Adapter
 
 _SINGLE = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,8})\.(\w+)", re.S)
 _FUSED = re.compile(r"(.*\.experts)(?:\.base_layer)*", re.S)  # one wrapper for each parameter

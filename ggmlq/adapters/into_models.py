@@ -20,10 +20,9 @@ from ..model.tensor import Tensors
 from ..qtype import QType
 from ..runtimes.architectures import architecture_of
 from ..settings import Settings
-from .adapter import Adapter
 from .experts import merge_with_experts
 from .merging import NEVER_TRANSPOSED, BaseLayout, merge
-from .reading import WEIGHTS_NAMES, is_lone_file, read_adapter, read_lone_adapter
+from .reading import WEIGHTS_NAMES, Adapter, is_lone_file, read_adapter, read_lone_adapter
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 

@@ -17,7 +17,7 @@ from ..kernels.threads import shared_recent
 from ..model.tensor import LazyTensor, Tensors
 from ..model.views import float_rows, from_rows, row_width, transposed, with_shortcut
 from ..qtype import INTEGERS, QType
-from .adapter import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter
+from .reading import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter
 
 _ROWS_PER_SUM = 128  # fixed, so that the order of additions never changes
 _FACTORS_KEPT = 4

@@ -11,11 +11,10 @@ from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..remarks import note, warn
-from ..runtimes.architectures import ARCHITECTURES
-from ..runtimes.image_architectures import ANY_TYPE_LOADER, PREFIX, ImageFamily
-from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
+from ..runtimes.architectures import ARCHITECTURES, LLAMA_CPP_ARCHITECTURES, refuse_misspelling
+from ..runtimes.image_architectures import ANY_TYPE_LOADER, PREFIX, ImageArchitecture
 from ..settings import Settings, shown
-from .conversion import Conversion
+from .conversion import OpenCheckpoint
 from .description import described
 from .family import Checkpoint
 from .leftovers import LORA_FACTOR, renamed, unmerged_lora
@@ -23,7 +22,7 @@ from .mapping import checked_name
 from .weights import weights_name, weights_name_in
 
 _IMAGE_ARCHITECTURES = {
-    name: row for name, row in ARCHITECTURES.items() if isinstance(row, ImageFamily)
+    name: row for name, row in ARCHITECTURES.items() if isinstance(row, ImageArchitecture)
 }
 _PIPELINE_PARTS = ("transformer", "unet")
 _PREFIXES = ("", PREFIX, "diffusion_model.", "transformer.", "unet.", "model.", "net.")
@@ -37,7 +36,7 @@ _OPENAI_WHISPER = {"encoder.conv1.weight", "decoder.blocks.0.cross_attn.key.weig
 
 
 def bare_model(
-    conversion: Conversion, checkpoint: Checkpoint, name: str | None = None
+    conversion: OpenCheckpoint, checkpoint: Checkpoint, name: str | None = None
 ) -> LazyModel:
     """Take the weights in the file `name`, or else the folder's, under their own names."""
     conversion.refuse(["pre_tokenizer"], "is taken as bare tensors, without a vocabulary")
@@ -69,7 +68,7 @@ def bare_model(
 
 
 def for_reading_only(
-    conversion: Conversion, refusal: GgmlqError, checkpoint: Checkpoint, name: str | None = None
+    conversion: OpenCheckpoint, refusal: GgmlqError, checkpoint: Checkpoint, name: str | None = None
 ) -> LazyModel:
     """Return a model that cannot be converted as bare weights, which can still be looked at."""
     conversion.deferred(refusal)

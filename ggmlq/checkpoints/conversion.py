@@ -13,7 +13,7 @@ from ..settings import Settings
 from .family import Checkpoint, Family
 from .leftovers import without_averages, without_wrappers
 from .mapper import Mapper
-from .unpack.stage import unpacked
+from .unpack import unpacked
 from .weights import read_weights, weights_name
 
 KEYWORDS = ("lora", "arch", "pre_tokenizer", "mapping")
@@ -44,7 +44,7 @@ class Stored:
 
 
 @dataclass
-class Conversion:
+class OpenCheckpoint:
     """One opening of a checkpoint. Whoever made `files` closes them if it fails."""
 
     path: str

@@ -1,6 +1,7 @@
 """The general.* keys, by which a converted model says what it is.
 
-They come from its model card, its name, and the sampling defaults in generation_config.json.
+They come from its model card, its name, and the sampling defaults in generation_config.json. Only a
+path's last name is ever used.
 """
 
 import json
@@ -12,31 +13,35 @@ from typing import Any
 
 from ..errors import BadValueError, GgmlqError, option, printable
 from ..files.folder import Folder, refuse_impostors
-from ..files.hub import is_folder, split_location
+from ..files.hub import HUB, is_folder, parse_address, split_location
 from ..inputs import MAX_TEXT_BYTES
 from ..model import naming as keys
-from ..model.local_paths import public_tags, without_local_paths
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
 from ..model.naming import (
+    HUB_PAGES,
     PHI3,
+    REPOSITORY,
     SAMPLING,
     SAMPLING_KINDS,
     as_title,
     counted_size_label,
+    is_hash,
+    is_repository,
+    is_working_name,
     last_name,
     name_for_tokenizer,
     parts_of,
+    public_tags,
+    without_local_paths,
 )
 from ..remarks import warn
 from ..settings import Settings, is_number, shown
 from .family import Checkpoint
-from .model_names import as_text, folder_name, is_telling, reference_to, repository_of
 
+_IN_HUB_CACHE = re.compile(r"[/\\]models--([^/\\]+)[/\\]snapshots[/\\][^/\\]+(?:[/\\](.+))?$")
 _FENCED = re.compile(r"\s*(---[ \t]*\n.*?)^(?:---|\.\.\.)[ \t]*$", re.S | re.M)
 _NOTHING = ("", "~", "null", "Null", "NULL")
-
-
 # What generation_config.json calls a sampling key, if not as GGUF does. The first name wins.
 _NAMES_IN_CONFIG = {
     "temp": ("temperature",),
@@ -72,6 +77,67 @@ _CARD_TEXTS = {
     "license.name": ("license_name",),
     "license.link": ("license_link",),
 }
+
+
+def _hub_place(path: str) -> tuple[str, str] | None:
+    """Return the repository and the path within it, for an address or a path in the cache."""
+    if path.startswith(HUB):
+        return parse_address(path)[:2]
+    for spelling in (os.path.abspath(path), os.path.realpath(path)):  # files there link to blobs
+        if cached := _IN_HUB_CACHE.search(spelling):
+            return cached[1].replace("--", "/", 1), cached[2] or ""
+    return None
+
+
+def repository_of(path: str) -> str | None:
+    """Return `owner/name` for an address on the Hub or a path in its cache."""
+    place = _hub_place(path)
+    return place[0] if place and REPOSITORY.fullmatch(place[0]) else None
+
+
+def folder_name(path: str) -> str:
+    """Return a name that is the same for an address, its folder in the cache, and a clone."""
+    place = _hub_place(path)
+    name = last_name(place[1] or place[0]) if place else last_name(os.path.realpath(path))
+    return as_text(name)
+
+
+def as_text(name: str) -> str:
+    """A path may hold bytes that are not UTF-8, and GGUF's strings may not."""
+    return name.encode(errors="replace").decode()
+
+
+def is_telling(name: str, *, published: bool = False) -> bool:
+    """Say whether a name is the model's, and not a hash, `checkpoint-500` or a plain word.
+
+    A model that is published, and so has a card, may well be called by one word.
+    """
+    if not name or is_hash(name) or is_working_name(name):
+        return False
+    return published or not re.fullmatch("[a-z]+", name)
+
+
+def reference_to(mention: str, section: str = "", folder: str | None = None) -> dict[str, str]:
+    """Return the fields for a base model or a dataset, given its id, its URL or a local path.
+
+    `folder` is that of the model whose card mentions it.
+    """
+    pages = HUB_PAGES + section
+    repository = mention.removeprefix(pages).rstrip("/")
+    is_page = mention.startswith(pages) and REPOSITORY.fullmatch(repository)
+    if is_page or is_repository(mention, folder):
+        owner, name = repository.split("/")
+        return {
+            "name": as_title(name),
+            "version": parts_of(name, 0).version,
+            "organization": as_title(owner),
+            "repo_url": pages + repository,
+        }
+    if mention.startswith(("https://", "http://")):
+        return {"repo_url": re.sub(r"(?<=://)[^/]*@", "", mention)}  # without a login
+    if cached := _IN_HUB_CACHE.search(mention):
+        return {"name": as_title(last_name(cached[1].replace("--", "/", 1)))}
+    return {"name": as_title(last_name(mention))}
 
 
 def described(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:

@@ -16,7 +16,7 @@ from ..model.tensor import LazyTensor
 from ..qtype import QType
 from .backwards import CheckpointOrigin
 from .bare import for_reading_only
-from .conversion import Conversion
+from .conversion import OpenCheckpoint
 from .description import described, generation_settings
 from .family import Checkpoint, Extras, Family
 from .leftovers import under_any_prefix, unmerged_lora, without_value_head
@@ -50,7 +50,7 @@ class _Setup(NamedTuple):
 
 
 def mapped_model(
-    conversion: Conversion,
+    conversion: OpenCheckpoint,
     original: Checkpoint,
     family: Family,
     name: str | None = None,
@@ -149,7 +149,7 @@ def _table_of(family: Family) -> TensorMapping:
 
 
 def _tokenizer(
-    conversion: Conversion, setup: _Setup, adapter_folders: list[Folder]
+    conversion: OpenCheckpoint, setup: _Setup, adapter_folders: list[Folder]
 ) -> Tokenizer | None:
     if not setup.mapping.vocabulary:
         conversion.refuse(["pre_tokenizer"], "gets no vocabulary from its mapping")
@@ -169,7 +169,7 @@ def _tokenizer(
 
 
 def _placed(
-    conversion: Conversion, setup: _Setup, is_embedder: bool, stored: list[LazyTensor]
+    conversion: OpenCheckpoint, setup: _Setup, is_embedder: bool, stored: list[LazyTensor]
 ) -> tuple[list[LazyTensor], CheckpointOrigin]:
     """Let the family prepare the stored tensors, merge the adapters in, and run the mapping."""
     family, mapping, path = setup.family, setup.mapping, conversion.path

@@ -11,10 +11,10 @@ from ..files.folder import Folder
 from ..files.hub import HUB
 from ..inputs import read_document
 from ..model.model import LazyModel
-from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
+from ..runtimes.architectures import LLAMA_CPP_ARCHITECTURES, refuse_misspelling
 from ..settings import Settings, shown
 from .bare import bare_model, for_reading_only, image_weights_name, recognise_image_model
-from .conversion import Conversion
+from .conversion import OpenCheckpoint
 from .family import Checkpoint, Family
 from .mapped import mapped_model
 from .mapping import parse_mapping
@@ -23,7 +23,7 @@ from .registry import FAMILIES, family_named
 from .weights import has_weights, index_of, is_usual_name, part_of_a_model, read_weights
 
 
-def open_folder(conversion: Conversion, folder: Folder) -> LazyModel:
+def open_folder(conversion: OpenCheckpoint, folder: Folder) -> LazyModel:
     config = folder.settings("config.json")
     checkpoint = Checkpoint(folder, config)
     if conversion.mapping is not None:
@@ -47,7 +47,7 @@ def open_folder(conversion: Conversion, folder: Folder) -> LazyModel:
     return for_reading_only(conversion, refusal, checkpoint)
 
 
-def open_file(conversion: Conversion, folder: Folder, name: str) -> LazyModel:
+def open_file(conversion: OpenCheckpoint, folder: Folder, name: str) -> LazyModel:
     """Open the model that a file of weights belongs to.
 
     A shard stands for its index, and weights for the model that config.json describes.
@@ -75,7 +75,7 @@ def open_file(conversion: Conversion, folder: Folder, name: str) -> LazyModel:
     return bare_model(conversion, checkpoint if is_usual else alone, name)
 
 
-def open_file_alone(conversion: Conversion, folder: Folder, name: str) -> LazyModel:
+def open_file_alone(conversion: OpenCheckpoint, folder: Folder, name: str) -> LazyModel:
     """Open just this file's tensors, or this index's, whatever lies beside them."""
     conversion.file_alone = True
     model = bare_model(conversion, Checkpoint(folder, Settings({}, conversion.path)), name)
@@ -85,7 +85,9 @@ def open_file_alone(conversion: Conversion, folder: Folder, name: str) -> LazyMo
     return model
 
 
-def _by_own_mapping(conversion: Conversion, checkpoint: Checkpoint, name: str | None) -> LazyModel:
+def _by_own_mapping(
+    conversion: OpenCheckpoint, checkpoint: Checkpoint, name: str | None
+) -> LazyModel:
     if isinstance(conversion.mapping, dict):
         mapping = parse_mapping(conversion.mapping, "the mapping")
     else:

@@ -2,7 +2,7 @@
 
 from ..model.model import LazyModel
 from ..runtimes.architectures import architecture_of
-from .families import (
+from .families import (  # fmt: skip
     bert,
     deepseek,
     gemma,
@@ -23,7 +23,7 @@ from .families import (
     smollm3,
     t5,
     whisper,
-)  # fmt: skip
+)
 from .family import Family
 
 # The keys are the values of model_type in config.json.

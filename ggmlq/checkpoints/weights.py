@@ -13,7 +13,7 @@ from ..files.input_file import InputFile, InputFiles
 from ..files.safetensors import INDEX_ENDING, Entry, read_header, starts_like_safetensors
 from ..files.torch_file import read_torch
 from ..remarks import warn
-from .unpack.stage import refuse_packed_names
+from .unpack import refuse_packed_names
 
 _SHARD_NAME = re.compile(r".*-[0-9]+-of-(?!0*1\.)[0-9]+(\.\w+)*\.(safetensors|bin)", re.S)
 # Meta's and DeepSpeed's files for each GPU, of which each has a slice of every tensor.

@@ -4,11 +4,18 @@ import argparse
 from contextlib import closing
 
 from ..errors import BadValueError
-from ..inspecting.comparison import Comparison, TensorDifference, compare_models
+from ..inspecting import Comparison, TensorDifference, compare_models
 from ..source import SourceSpec
 from . import plot
-from .layer_groups import grouped, ungrouped
-from .terminal import print_fields, print_json, print_remarks, print_table, shape_text
+from .terminal import (
+    grouped,
+    print_fields,
+    print_json,
+    print_remarks,
+    print_table,
+    shape_text,
+    ungrouped,
+)
 
 _MOST_PROBLEMS = 10
 _GIVE_THE_FOLDER = (
@@ -34,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         if not comparison.tensors:
             raise BadValueError("The models have no tensor in common, so there is nothing to plot.")
-        plot.write_plot(comparison, arguments.plot)
+        plot.write_plot(comparison, arguments.plot, bool(arguments.force))
 
 
 def _print_comparison(comparison: Comparison, verbose: bool) -> None:

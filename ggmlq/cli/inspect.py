@@ -10,8 +10,15 @@ from ..errors import GgmlqError
 from ..inputs import size_text
 from ..model.metadata import Kind, Value
 from ..source import SourceSpec
-from .layer_groups import grouped, ungrouped
-from .terminal import print_fields, print_json, print_remarks, print_table, shape_text
+from .terminal import (
+    grouped,
+    print_fields,
+    print_json,
+    print_remarks,
+    print_table,
+    shape_text,
+    ungrouped,
+)
 
 _ITEMS_SHOWN = 4
 _AS_STORED = "Shown as stored, since it cannot be converted"

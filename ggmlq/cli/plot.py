@@ -9,7 +9,7 @@ from ..evaluation.chart import divergence_chart
 from ..evaluation.evaluate_models import EvaluationReport
 from ..files.destinations import check_destinations
 from ..files.output_file import FileLayout, save_bytes
-from ..inspecting.comparison import Comparison
+from ..inspecting import Comparison
 from ..model.tensor import position_of
 from ..run.report import full_name
 
@@ -30,7 +30,7 @@ def check_plot(path: str, inputs: list[str], force: bool) -> None:
     check_destinations([FileLayout(path)], inputs, force=force)
 
 
-def write_plot(comparison: Comparison, path: str, force: bool = True) -> None:
+def write_plot(comparison: Comparison, path: str, force: bool) -> None:
     """Draw each role's error by layer, and write the image."""
     from matplotlib import colormaps, rc_context
     from matplotlib.figure import Figure

@@ -2,19 +2,23 @@
 
 import json
 import os
+import re
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from typing import Any, TextIO
+from typing import Any, Generic, NamedTuple, TextIO
 from unicodedata import east_asian_width
 
 from ..errors import printable
+from ..inputs import format_layers
 from ..remarks import watching
-from ..run.report import JSON_VERSION, plain_data
+from ..run.report import JSON_VERSION, Item, full_name, plain_data
 
 WIDTH = 80
 _LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt}, ETA {remaining}"
+_NUMBER = re.compile(r"(?:(?<=[./])|(?<=/h))[0-9]{1,5}(?=[./])")
+_LONGEST_LIST = 9
 
 
 def prepare_streams() -> None:
@@ -162,3 +166,39 @@ def print_table(
             row, start = [*start, part], [""] * len(start)
             fitted = (_fitted(row[i], widths[i], heads[i] in right.split(",")) for i in shown)
             print("  ".join(fitted).rstrip())
+
+
+class Group(NamedTuple, Generic[Item]):
+    name: str  # with N for each number in which they may differ
+    layers: str
+    members: list[Item]
+
+
+def grouped(tensors: Iterable[Item], alike: Callable[[Item], Hashable]) -> list[Group[Item]]:
+    """Group tensors of one name for which `alike` agrees, in the order of their first members."""
+    families: dict[str, dict[Hashable, list[Item]]] = {}
+    for tensor in tensors:
+        name = full_name(_NUMBER.sub("N", tensor.name), tensor.section)
+        families.setdefault(name, {}).setdefault(alike(tensor), []).append(tensor)
+    groups = []
+    for name, family in families.items():
+        everywhere = _layers(tensor for members in family.values() for tensor in members)
+        for members in family.values():
+            if len(members) == 1:
+                groups += ungrouped(members)
+                continue
+            layers = _layers(members)
+            text = format_layers(layers)
+            if len(text) > _LONGEST_LIST:
+                text = f"{len(layers)} of {len(everywhere)}"
+            groups.append(Group(name, text, members))
+    return groups
+
+
+def ungrouped(tensors: Iterable[Item]) -> list[Group[Item]]:
+    return [Group(full_name(tensor.name, tensor.section), "", [tensor]) for tensor in tensors]
+
+
+def _layers(tensors: Iterable[Item]) -> list[int]:
+    numbers = (_NUMBER.search(tensor.name) for tensor in tensors)
+    return sorted({int(number[0]) for number in numbers if number})

@@ -18,8 +18,8 @@ from ..plan.plan import Inputs
 from ..pruning.choices import TO_ZERO
 from ..qtype import QType
 from ..remarks import note
+from ..runtimes.architecture import OUTPUT
 from ..runtimes.layers import KeepLayers
-from ..runtimes.tags import OUTPUT
 from ..settings import shown
 
 _LAYERS, _HEADS, _HEAD_SIZE = "block_count", "attention.head_count", "attention.key_length"

@@ -20,14 +20,11 @@ from ..model import views
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor, Role, Tensors
 from ..remarks import note
-from ..runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES
+from ..runtimes.architectures import LLAMA_CPP_ARCHITECTURES
 
 _ONE_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
 _FROM_THE_CONFIG = "rope_"  # tables of frequencies, which no checkpoint stores
 _IN_OWN_FOLDERS = "dense_"  # the modules that sentence-transformers adds to a checkpoint
-
-
-Exported = Unmapped
 
 
 def exported_tensors(model: LazyModel) -> list[Unmapped]:

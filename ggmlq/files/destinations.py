@@ -9,15 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ..errors import (
-    BadValueError,
-    MissingPathError,
-    NoSpaceError,
-    UnwritableError,
-    printable,
-)
-from .output_file import FileLayout, own_descriptor
-from .output_file import refuse_existing as refuse_existing
+from ..errors import BadValueError, MissingPathError, NoSpaceError, UnwritableError, printable
+from .output_file import FileLayout, own_descriptor, refuse_existing
 from .scratch import space_held
 
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json", "params.json")

@@ -176,7 +176,7 @@ class OutputFile:
 
 @contextmanager
 def writing(
-    layouts: Sequence[FileLayout], kept: Mapping[str, str] | None = None, *, force: bool = True
+    layouts: Sequence[FileLayout], kept: Mapping[str, str] | None = None, *, force: bool = False
 ) -> Iterator[list[OutputFile]]:
     """Yield temporary files, which are synced and renamed if the block ends without an error.
 
@@ -202,7 +202,7 @@ def writing(
             _rename_all(files)
 
 
-def save_bytes(path: str, data: bytes, *, force: bool = True) -> None:
+def save_bytes(path: str, data: bytes, *, force: bool = False) -> None:
     layout = FileLayout(path)
     layout.add_bytes(data)
     with writing([layout], force=force):

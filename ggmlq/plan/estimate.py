@@ -18,8 +18,8 @@ from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, TensorInfo, position_of
 from ..model.views import sliced
 from ..qtype import INTEGERS
+from ..runtimes.architecture import EMBEDDINGS, OUTPUT
 from ..runtimes.architectures import architecture_of, predicts_tokens
-from ..runtimes.tags import EMBEDDINGS, OUTPUT
 
 _SHORTCUT_SCALE = 32  # of the pieces that the extension reads by itself
 _NORMS_KEPT = 32  # several matrices follow each

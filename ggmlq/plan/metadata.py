@@ -8,9 +8,8 @@ from ..errors import BadValueError, option, quoted
 from ..files.gguf import SPLIT_KEYS
 from ..files.imatrix import Imatrix
 from ..files.input_file import MAX_KEYS
-from ..model.local_paths import without_local_paths
 from ..model.metadata import Kind, Value, encode_name, set_last
-from ..model.naming import last_name
+from ..model.naming import last_name, without_local_paths
 from ..qtype import QType
 from ..runtimes.layers import KeepLayers
 from .metadata_edits import MetadataEdits

@@ -172,20 +172,16 @@ class Recipe:
 
     @property
     def prunings(self) -> list[Prune]:
-        return prunings_of(self)
-
-
-def prunings_of(recipe: Recipe) -> list[Prune]:
-    if not isinstance(recipe.prune, (list, tuple)):
-        raise BadValueError("prune must be a list of tables: start each with [[prune]].")
-    prunings = []
-    for number, table in enumerate(recipe.prune, start=1):
-        try:
-            _check_keys(table, Prune, required=("unit", "keep"))
-            prunings.append(Prune(**table))
-        except GgmlqError as error:
-            raise BadValueError(f"pruning {number}: {error}") from None
-    return prunings
+        if not isinstance(self.prune, (list, tuple)):
+            raise BadValueError("prune must be a list of tables: start each with [[prune]].")
+        prunings = []
+        for number, table in enumerate(self.prune, start=1):
+            try:
+                _check_keys(table, Prune, required=("unit", "keep"))
+                prunings.append(Prune(**table))
+            except GgmlqError as error:
+                raise BadValueError(f"pruning {number}: {error}") from None
+        return prunings
 
 
 def storable_type(value: object) -> QType:

@@ -10,8 +10,8 @@ from ..inputs import compile_pattern, format_layers, layer_spans
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import QType
+from ..runtimes.architecture import EMBEDDINGS, OUTPUT
 from ..runtimes.layers import KeepLayers
-from ..runtimes.tags import EMBEDDINGS, OUTPUT
 from .options import Options
 from .plan import Plan
 from .recipes import KEEP, Recipe, Rule, rule_type

@@ -15,7 +15,7 @@ from ..plan.importance import ImportanceKind, Importances
 from ..plan.recipes import Prune, Score, Unit
 from ..qtype import INTEGERS
 from ..runtimes.architectures import architecture_of
-from .blocks import Block, attention_blocks, feed_forward_blocks
+from .edits import Block, attention_blocks, feed_forward_blocks
 from .scores import Mask, Scores, best_mask, column_sums, last_to_stay, row_energies, row_l1
 
 TO_ZERO = "shrink = false in a recipe, or no related_modules in a DeepSpeed config"

@@ -22,9 +22,19 @@ from ..plan.plan import Edit, Inputs
 from ..plan.recipes import Prune, Score, Unit
 from ..remarks import advance, note, warn, warn_unless_strict
 from ..runtimes.architectures import architecture_of
-from .blocks import Block, Layer, attention_blocks, biases_of, feed_forward_blocks
 from .choices import TO_ZERO, Candidates, Survivors, candidates_of, choose
-from .edits import Shrink, Slices, Threshold, ZeroSlices, ZeroWeights
+from .edits import (
+    Block,
+    Layer,
+    Shrink,
+    Slices,
+    Threshold,
+    ZeroSlices,
+    ZeroWeights,
+    attention_blocks,
+    biases_of,
+    feed_forward_blocks,
+)
 from .scores import kept_count
 
 _BLOCK_SIZES = (256, 32)  # of the K-quants, and of the types that they fall back to

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from ..checkpoints.options import conversion_options
 from ..inputs import StrPath, as_path
 from ..job import Job
 from ..plan.options import Options
 from ..plan.plan import Edit, Inputs, Source
 from ..plan.recipes import Prune
-from ..source import SourceSpec
+from ..source import SourceSpec, conversion_options
 
 
 def source_at(path: StrPath, options: Options, keyword: str = "source") -> SourceSpec:

@@ -152,7 +152,7 @@ def _write(job: Job, plan: Plan, recipe: Recipe, path: str) -> Report:
             beside.append(FileLayout(options.save_recipe))
             beside[0].add_bytes(text)
     if plan.format == Safetensors.format:
-        from ..exporting.export import export  # late, since it loads every family
+        from ..exporting import export  # late, since it loads every family
 
         report = export(job, plan, path, beside)
     elif options.dry_run:

@@ -15,15 +15,17 @@ from . import _decoding, _layouts, _searches
 from ._decoding import SHIFT_SPANS
 from ._fit_exact import CLOSE_SHARE
 from ._layouts import Fields
-from ._rounding import (
+from ._search_tools import (
     GROUP,
+    SEARCHED_FORMATS,
+    Array,
+    Objective,
     entry_fields,
     nearest_codes,
     nearest_entries,
     nearest_entries_and_shifts,
     take_signs,
 )
-from ._search_tools import SEARCHED_FORMATS, Array, Objective
 
 TILE = 256
 

@@ -9,17 +9,20 @@ import numpy as np
 
 from ..qtype import QType
 from ._decoding import CODEBOOK_UNITS, IQ1_SHIFT, SHIFT_SPANS, entries_of
-from ._rounding import entry_fields, nearest_entries, nearest_entries_and_shifts, take_signs
 from ._search_tools import (
     SEARCHED_FORMATS,
     Array,
     Fit,
     Objective,
     block_total,
+    entry_fields,
     least,
+    nearest_entries,
+    nearest_entries_and_shifts,
     ratio,
     storable,
     storable_super_scale,
+    take_signs,
     total,
     values_of,
 )

@@ -6,8 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ._layouts import Fields
-from ._rounding import nearest_codes
-from ._search_tools import F16_MAX, Array, Fit, GridKind, Ladder, SearchedFormat, ratio, storable
+from ._search_tools import (
+    F16_MAX,
+    Array,
+    Fit,
+    GridKind,
+    Ladder,
+    SearchedFormat,
+    nearest_codes,
+    ratio,
+    storable,
+)
 
 # Squared errors, as shares of the weights' own squares.
 CLOSE_SHARE = 2.0**-16  # within the rounding of weights to bfloat16

@@ -13,7 +13,6 @@ from ._fit_affine import fit_affine
 from ._fit_codebook import fit_codebook
 from ._fit_exact import with_exact_fits
 from ._layouts import Fields
-from ._rounding import nearest_codes
 from ._search_tools import (
     SEARCHED_FORMATS,
     Array,
@@ -22,6 +21,7 @@ from ._search_tools import (
     Objective,
     SearchedFormat,
     least,
+    nearest_codes,
     pick_along,
     ratio,
     storable,

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import yaml
 
 from .. import __version__
-from ..checkpoints.model_names import as_text
+from ..checkpoints.description import as_text
 from ..inputs import format_layers, size_text
 from ..model import naming as keys
 from ..model.metadata import Kind

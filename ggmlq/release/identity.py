@@ -10,8 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..checkpoints.description import Card, card_keys
-from ..checkpoints.model_names import folder_name, is_telling, repository_of
+from ..checkpoints.description import Card, card_keys, folder_name, is_telling, repository_of
 from ..errors import option
 from ..files.hub import folder_at, is_folder, split_location
 from ..files.input_file import InputFiles

@@ -1,77 +1,17 @@
 """One pass over the source: every task is encoded, written at its offset, and counted."""
 
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from ..files.output_file import TensorSlot, Writable
 from ..kernels.codec import Measured
-from ..kernels.cpu import usable_cpus
-from ..kernels.threads import run_jobs
 from ..plan.plan import Inputs, Plan
 from ..remarks import Progress
-from .tasks import Outcome, Task, TaskEncoder
+from .resume import Journal
+from .tasks import Outcome, Tally, Task, TaskEncoder, run_tasks
 
 if TYPE_CHECKING:
     from .ray_cluster import Cluster
-    from .resume import Journal
-
-Stored = TypeVar("Stored")
-
-_FETCHERS = 8  # threads beyond those that encode, so that some are always waiting for the Hub
-
-
-class Finished(NamedTuple):
-    """How many of a tensor's first weights are written, and what they measured."""
-
-    weights: int
-    outcomes: list[Outcome]  # by plan
-
-
-class Tally:
-    """How far a pass has come. This is all that resuming stores."""
-
-    def __init__(self, tensors: dict[int, Finished] | None = None) -> None:
-        self.tensors = tensors or {}  # by index
-        self.weights = sum(finished.weights for finished in self.tensors.values())
-
-    def has(self, task: Task) -> bool:
-        finished = self.tensors.get(task.tensor)
-        return finished is not None and task.piece.start + task.piece.size <= finished.weights
-
-    def add(self, task: Task, outcomes: Sequence[Outcome]) -> None:
-        """Count the next task. The entry is replaced whole, so Ctrl-C cannot leave half of it."""
-        before, sums = self.tensors.get(task.tensor), list(outcomes)
-        if before:
-            sums = [Outcome() for _ in outcomes]
-            for total, older, newer in zip(sums, before.outcomes, outcomes, strict=True):
-                total.add(older)
-                total.add(newer)
-        end = task.piece.start + task.piece.size
-        self.tensors[task.tensor] = Finished(end, sums)
-        self.weights += end - (before.weights if before else 0)
-
-    def outcome(self, tensor: int, plan: int) -> Outcome:
-        return self.tensors[tensor].outcomes[plan] if tensor in self.tensors else Outcome()
-
-
-def run_tasks(
-    encoder: TaskEncoder,
-    tasks: Iterable[Task],
-    threads: int | None,
-    store: Callable[[Task, Iterable[Measured]], Stored],
-    collect: Callable[[Task, Stored], object],
-) -> None:
-    """Encode on this machine. Any thread calls `store`; this one calls `collect`, in order."""
-    threads = threads or usable_cpus()
-    turn = threading.Semaphore(threads) if encoder.streams else nullcontext()
-
-    def work(task: Task) -> tuple[Task, Stored]:
-        return task, store(task, encoder.encode(task, turn))
-
-    fetchers = _FETCHERS if encoder.streams else 0
-    run_jobs(work, tasks, threads + fetchers, lambda result: collect(*result))
 
 
 def run_plans(
@@ -80,7 +20,7 @@ def run_plans(
     files: Sequence[Writable],
     threads: int | None,
     progress: Progress | None = None,
-    journal: "Journal | None" = None,
+    journal: Journal | None = None,
     cluster: "Cluster | None" = None,
 ) -> list[list[Outcome]]:
     """Read the source once for all the plans, and return each one's outcomes by tensor."""
@@ -108,7 +48,7 @@ def run_plans(
     tasks = (task for task in encoder.tasks() if not tally.has(task))
     left = total - tally.weights
     if cluster:
-        from .ray_batches import BatchRun
+        from .ray_cluster import BatchRun  # late, since it loads the network code
 
         BatchRun(cluster, encoder, plans, inputs, tasks, left).run(store, collect)
     else:

@@ -16,8 +16,7 @@ from ..kernels.array_checks import Bytes, Floats
 from ..kernels.codec import Measured
 from ..model.model import LazyModel
 from ..plan.plan import Plan, Source
-from .passes import run_tasks
-from .tasks import SideInput, Task, TaskEncoder
+from .tasks import SideInput, Task, TaskEncoder, run_tasks
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ from ..plan.plan import Inputs, Plan
 from ..plan.presets import usual_name
 from ..plan.recipes import Recipe
 from ..remarks import note, warn
-from .passes import Finished, Tally
-from .tasks import Outcome
+from .tasks import Finished, Outcome, Tally
 
 VERSION = 1
 

@@ -1,11 +1,12 @@
 """Tasks are independent: each reads one piece of a tensor, and encodes it for every plan."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from ..errors import BadValueError, printable
 from ..kernels._kernels import FEEDBACK_ROWS
 from ..kernels.array_checks import Bytes, Floats, effort_number
 from ..kernels.codec import Conversion, Difference, Measured, decode
+from ..kernels.cpu import usable_cpus
 from ..kernels.feedback import SharedFeedback
 from ..kernels.file_rows import FileRows
 from ..kernels.pieces import Piece, pieces, row_bands
-from ..kernels.threads import Recent
+from ..kernels.threads import Recent, run_jobs
 from ..model.tensor import TensorInfo
 from ..plan.importance import ImportanceKind
 from ..plan.plan import Decision, Inputs, Plan
@@ -27,6 +29,9 @@ _OUTPUT_BITS_PER_PIECE_WEIGHT = 144  # 9 MiB
 _QUICK_SCALE, _SLOW_SCALE = 40, 4
 _STREAM_SCALE = 4  # each piece is a request
 _AT_ONCE = nullcontext()
+_FETCHERS = 8  # threads beyond those that encode, so that some are always waiting for the Hub
+
+Stored = TypeVar("Stored")
 
 
 class Task(NamedTuple):
@@ -210,3 +215,55 @@ class TaskEncoder:
             )
             for plan, decision in zip(self._plans, decisions, strict=True)
         ]
+
+
+class Finished(NamedTuple):
+    """How many of a tensor's first weights are written, and what they measured."""
+
+    weights: int
+    outcomes: list[Outcome]  # by plan
+
+
+class Tally:
+    """How far a pass has come. This is all that resuming stores."""
+
+    def __init__(self, tensors: dict[int, Finished] | None = None) -> None:
+        self.tensors = tensors or {}  # by index
+        self.weights = sum(finished.weights for finished in self.tensors.values())
+
+    def has(self, task: Task) -> bool:
+        finished = self.tensors.get(task.tensor)
+        return finished is not None and task.piece.start + task.piece.size <= finished.weights
+
+    def add(self, task: Task, outcomes: Sequence[Outcome]) -> None:
+        """Count the next task. The entry is replaced whole, so Ctrl-C cannot leave half of it."""
+        before, sums = self.tensors.get(task.tensor), list(outcomes)
+        if before:
+            sums = [Outcome() for _ in outcomes]
+            for total, older, newer in zip(sums, before.outcomes, outcomes, strict=True):
+                total.add(older)
+                total.add(newer)
+        end = task.piece.start + task.piece.size
+        self.tensors[task.tensor] = Finished(end, sums)
+        self.weights += end - (before.weights if before else 0)
+
+    def outcome(self, tensor: int, plan: int) -> Outcome:
+        return self.tensors[tensor].outcomes[plan] if tensor in self.tensors else Outcome()
+
+
+def run_tasks(
+    encoder: TaskEncoder,
+    tasks: Iterable[Task],
+    threads: int | None,
+    store: Callable[[Task, Iterable[Measured]], Stored],
+    collect: Callable[[Task, Stored], object],
+) -> None:
+    """Encode on this machine. Any thread calls `store`; this one calls `collect`, in order."""
+    threads = threads or usable_cpus()
+    turn = threading.Semaphore(threads) if encoder.streams else nullcontext()
+
+    def work(task: Task) -> tuple[Task, Stored]:
+        return task, store(task, encoder.encode(task, turn))
+
+    fetchers = _FETCHERS if encoder.streams else 0
+    run_jobs(work, tasks, threads + fetchers, lambda result: collect(*result))

@@ -3,21 +3,64 @@
 An architecture without a row is quantized all the same, but gets no estimated importance.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 
-from ..errors import BadValueError, printable
+from ..errors import BadValueError, printable, quoted
 from ..files.legacy import Dialect
 from ..inputs import MAX_LAYERS
 from ..model.model import Container, LazyModel
 from ..model.tensor import Role, Tags, TensorInfo
 from . import image_architectures as images
 from . import layer_rules
-from .architecture import Architecture, LayerPattern
+from .architecture import (
+    Architecture,
+    LayerPattern,
+    bare_tags,
+    classifier_tags,
+    ggml_tags,
+    gpt_oss_tags,
+)
 from .layer_rules import LINEAR_ATTENTION, sliding_window
 from .legacy_loaders import LOADERS
-from .tags import bare_tags, classifier_tags, ggml_tags, gpt_oss_tags
+
+_FEED_FORWARD = {"ffn_down.weight": ("ffn_up.weight", "ffn_gate.weight")}
+_FEED_FORWARD_INPUTS = [
+    f"ffn_{x}{kind}" for x in ("up", "gate") for kind in ("", "_exps", "_shexp")
+]
+_EXPERTS = _FEED_FORWARD | {
+    f"ffn_down_{kind}.weight": (f"ffn_up_{kind}.weight", f"ffn_gate_{kind}.weight")
+    for kind in ("exps", "shexp")
+}
+_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
+_INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
+_UNKNOWN = Architecture()
+_BARE = Architecture(tag=bare_tags, for_llama_cpp=False)
+_LEGACY = {name: Architecture(loader=loader, tag=loader.tag) for name, loader in LOADERS.items()}
+LLAMA_CPP_ARCHITECTURES = frozenset(
+    """
+    afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bailingmoe3 beam bert bitnet
+    bloom chameleon chatglm clef clip clover_moe codeshell cogvlm cohere2 cohere2moe command-r dbrx
+    deci deepseek deepseek2 deepseek2-ocr deepseek32 deepseek4 deepseek41 dflash domynedge dots1
+    dots3note dream eagle3 ernie4_5 ernie4_5-moe eurobert exaone exaone-moe exaone4 falcon falcon-h1
+    flint gemma gemma-embedding gemma-embedding2 gemma2 gemma3 gemma3n gemma4 gemma4-assistant
+    glm-dsa glm4 glm4moe glm5-next gpt-oss gpt2 gptj gptneox granite granite_swa granitehybrid
+    granitemoe graniteswitch grok grovemoe hrm_text hunyuan-dense hunyuan-moe hunyuan_vl hy_v3 hy_v4
+    inkling2 inkling2_loop internlm2 jais jais2 jamba jina-bert-v2 jina-bert-v3 k2-horizon kimi-k3
+    kimi-k31 kimi-linear kokoro kolibri1 laguna lfm2 lfm2moe lfm3 limite llada llada-moe llama
+    llama-embed llama4 maincoder maion-coder mamba mamba2 maple mellum metis16 mimo2 minicpm
+    minicpm3 minimax-01 minimax-m2 minimax-m3 mistral-large4 mistral3 mistral4 modern-bert moshi mpt
+    muse-glimmer muse-spark nanbeige nemotron nemotron_h nemotron_h_moe neo-bert nomic-bert
+    nomic-bert-moe olmo olmo2 olmoe openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo
+    plamo2 plamo3 plm pockettts qwen qwen2 qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe
+    qwen3next qwen3tts qwen3vl qwen3vlmoe qwen4exp refact ricursive rnd1 rwkv6 rwkv6qwen2 rwkv7
+    seed_oss sensenova_u1 smallthinker smollm3 spark2_5 stablelm starcoder starcoder2 step35 t5
+    t5encoder talkie tiny-voca vllm-decision2 wavtokenizer-dec xing4_0 xverse zaya1 zonos3
+    """.split()
+)
 
 
 def _fed_by(norm: str, *matrices: str) -> dict[str, str]:
@@ -29,16 +72,6 @@ _PRE_NORM = {
     **_fed_by("ffn_norm", "ffn_up", "ffn_gate", "ffn_up_exps", "ffn_gate_exps"),
     **_fed_by("output_norm", "output"),
 }
-_FEED_FORWARD = {"ffn_down.weight": ("ffn_up.weight", "ffn_gate.weight")}
-_FEED_FORWARD_INPUTS = [
-    f"ffn_{x}{kind}" for x in ("up", "gate") for kind in ("", "_exps", "_shexp")
-]
-_EXPERTS = _FEED_FORWARD | {
-    f"ffn_down_{kind}.weight": (f"ffn_up_{kind}.weight", f"ffn_gate_{kind}.weight")
-    for kind in ("exps", "shexp")
-}
-_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
-_INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
 
 
 def _always(model: LazyModel) -> bool:
@@ -226,16 +259,13 @@ ARCHITECTURES: dict[str, Architecture] = {
     "stable-diffusion.cpp": images.ANY_MODEL,
     "wan": images.WAN,
 }
-_UNKNOWN = Architecture()
-_BARE = Architecture(tag=bare_tags, for_llama_cpp=False)
-_LEGACY = {name: Architecture(loader=loader, tag=loader.tag) for name, loader in LOADERS.items()}
 
 
 def architecture_of(model: LazyModel) -> Architecture:
     if model.container is Container.LEGACY:
         return _LEGACY[model.format]
     row = ARCHITECTURES.get(model.architecture, _UNKNOWN)
-    if isinstance(row, images.ImageFamily):
+    if isinstance(row, images.ImageArchitecture):
         # Without a linear layer, the tensors' names are not torch's and say nothing.
         if any(map(images.is_linear, model.tensors)):
             return row
@@ -263,3 +293,26 @@ def predicts_tokens(model: LazyModel) -> bool:
     causal = model.setting(f"{model.architecture}.attention.causal", True)
     pooled = model.count_setting("pooling_type") > 0
     return architecture_of(model).predicts_tokens and bool(causal) and not pooled
+
+
+def refuse_misspelling(name: str, known: Collection[str]) -> None:
+    """Refuses a name that is nearly a known one. Any other may be a newer or another runtime's."""
+    if name in known:
+        return
+
+    def digits(text: str) -> str:
+        return re.sub(r"[^0-9]", "", text)
+
+    same_version = {
+        re.sub(r"[^a-z0-9]", "", other): other
+        for other in sorted(known)
+        if digits(other) == digits(name)
+    }
+    plain = re.sub(r"[^a-z0-9]", "", name.lower())
+    for near in get_close_matches(plain, same_version, n=1, cutoff=0.85):
+        if abs(len(near) - len(plain)) < 2:  # a longer ending marks a variant
+            raise BadValueError(
+                f"The runtimes know no architecture {quoted(name)} and would not load this file; "
+                f"{quoted(same_version[near])} may be meant. For a runtime of your own, choose a "
+                "name that is less like it."
+            )

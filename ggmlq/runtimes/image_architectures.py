@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from ..model.tensor import Tags, TensorInfo
 from ..qtype import INTEGERS, QType, is_quantized
-from .architecture import Architecture
-from .tags import bare_tags
+from .architecture import Architecture, bare_tags
 
 PREFIX = "model.diffusion_model."  # This marks the model in a file that also has text encoders.
 MAX_NAME_BYTES = 127  # stable-diffusion.cpp builds ggml with longer names than llama.cpp does.
@@ -31,7 +30,7 @@ _USUAL_ENDS = "final_layer final_linear norm_out proj_out"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ImageFamily(Architecture):
+class ImageArchitecture(Architecture):
     """An image or video architecture, with the signs by which its weights are recognised."""
 
     for_llama_cpp: bool = False
@@ -88,13 +87,13 @@ def _keeping_ends(modules: str) -> Callable[[TensorInfo], Tags]:
     return tag
 
 
-def only_by_name(title: str) -> ImageFamily:
+def only_by_name(title: str) -> ImageArchitecture:
     """Returns the row for an architecture of ComfyUI-GGUF's that ggmlq does not recognise."""
-    return ImageFamily(title=title, tag=_keeping_ends(_USUAL_ENDS), keeps_prefix=True)
+    return ImageArchitecture(title=title, tag=_keeping_ends(_USUAL_ENDS), keeps_prefix=True)
 
 
 # ComfyUI-GGUF loads Flux 2 and Chroma as Flux too.
-FLUX = ImageFamily(
+FLUX = ImageArchitecture(
     title="Flux",
     classes=("FluxTransformer2DModel",),
     signs=("double_blocks.0.img_attn.proj.weight", "txt_in.weight"),
@@ -110,7 +109,7 @@ FLUX = ImageFamily(
         "norm_out proj_out"
     ),
 )
-SD3 = ImageFamily(
+SD3 = ImageArchitecture(
     title="Stable Diffusion 3",
     classes=("SD3Transformer2DModel",),
     signs=("joint_blocks.0.x_block.attn.qkv.weight",),
@@ -124,7 +123,7 @@ SD3 = ImageFamily(
 )
 # Its convolutions keep their shapes and stay floats. ComfyUI-GGUF's own converter reshapes them to
 # quantize them, but then neither diffusers nor stable-diffusion.cpp can load the file.
-SDXL = ImageFamily(
+SDXL = ImageArchitecture(
     title="Stable Diffusion XL",
     classes=("UNet2DConditionModel",),
     signs=("label_emb.0.0.weight", "input_blocks.0.0.weight", "out.2.weight"),
@@ -136,7 +135,7 @@ SDXL = ImageFamily(
     tag=_keeping_ends("label_emb"),
     keeps_prefix=True,
 )
-WAN = ImageFamily(
+WAN = ImageArchitecture(
     title="Wan",
     classes=("WanModel", "VaceWanModel", "WanTransformer3DModel", "WanVACETransformer3DModel"),
     signs=("blocks.0.self_attn.norm_q.weight", "text_embedding.2.weight", "head.modulation"),
@@ -148,20 +147,20 @@ WAN = ImageFamily(
     tag=_keeping_ends("time_projection img_emb head motion_encoder proj_out"),
 )
 # Its authors use diffusers' names.
-QWEN_IMAGE = ImageFamily(
+QWEN_IMAGE = ImageArchitecture(
     title="Qwen-Image",
     classes=("QwenImageTransformer2DModel",),
     signs=("transformer_blocks.0.img_mod.1.weight", "txt_norm.weight", "proj_out.weight"),
     tag=_keeping_ends("img_in txt_in norm_out proj_out"),
 )
-LUMINA_2 = ImageFamily(
+LUMINA_2 = ImageArchitecture(
     title="Lumina 2 or Z-Image",
     classes=("ZImageTransformer2DModel",),
     signs=("cap_embedder.1.weight", "context_refiner.0.attention.qkv.weight"),
     diffusers_signs=("cap_embedder.1.weight", "all_x_embedder.2-1.weight", "x_pad_token"),
     tag=_keeping_ends(f"{_USUAL_ENDS} all_final_layer"),
 )
-ANY_MODEL = ImageFamily(
+ANY_MODEL = ImageArchitecture(
     title=ANY_TYPE_LOADER,
     tag=_keeping_ends(
         f"{_USUAL_ENDS} all_final_layer img_in txt_in time_in vector_in guidance_in label_emb "

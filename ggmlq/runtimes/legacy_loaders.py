@@ -257,7 +257,7 @@ LOADERS = {
 }
 
 
-def refuse_missing_tensors(model: LazyModel) -> None:
+def refuse_wrong_tensors(model: LazyModel) -> None:
     """Refuses a file whose tensors are not those that its header announces to the loader.
 
     Most of these files do not count their tensors, so nothing else shows that one is cut off.

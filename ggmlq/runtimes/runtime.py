@@ -13,9 +13,8 @@ from ..model.tensor import TensorInfo, listed
 from ..qtype import INTEGERS, QType, is_quantized
 from ..remarks import warn_unless_strict
 from . import image_architectures as image
-from .architectures import architecture_of
-from .legacy_loaders import refuse_missing_tensors
-from .llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES
+from .architectures import LLAMA_CPP_ARCHITECTURES, architecture_of
+from .legacy_loaders import refuse_wrong_tensors
 
 _GGUF_OPTIONS = ("override_kv", "metadata", "keep_split", "split_max_size")
 
@@ -164,7 +163,7 @@ class Legacy(Runtime):
         return self._loader.float_type(tensor, weight_type)
 
     def check_model(self) -> None:
-        refuse_missing_tensors(self.model)
+        refuse_wrong_tensors(self.model)
 
     def check_types(self, outputs: Sequence[OutputTensor], weight_type: QType | None) -> None:
         if self.format == "whisper" and weight_type is QType.F32:
@@ -221,7 +220,7 @@ def runtime_of(model: LazyModel, destination: str = "") -> Runtime:
         return Safetensors(runtime_of(model))
     if architecture.loader:
         return Legacy(model)
-    if isinstance(architecture, image.ImageFamily):
+    if isinstance(architecture, image.ImageArchitecture):
         return ImageLoaders(model)
     return LlamaCpp(model) if architecture.for_llama_cpp else Runtime(model)
 

@@ -10,14 +10,13 @@ from typing import Any, Self
 
 import torch
 
-from ..checkpoints.options import ConversionOptions
 from ..errors import BadTypeError, quoted
 from ..kernels.array_checks import Bytes
 from ..kernels.pieces import Piece
 from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType
-from ..source import open_with_tensors
+from ..source import ConversionOptions, open_with_tensors
 
 Weights = Mapping[str, torch.Tensor]
 

@@ -10,7 +10,7 @@ from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor
 from ..plan.recipes import Prune, Score, Unit
 from ..plan.rules import exact_pattern, pattern_in_any_layer
-from ..pruning.blocks import feed_forward_blocks
+from ..pruning.edits import feed_forward_blocks
 from ..runtimes.architectures import architecture_of
 from ..runtimes.layers import layers_to_keep
 from ..settings import Settings

@@ -7,8 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ggmlq
-from ggmlq.model.local_paths import without_local_paths
-from ggmlq.model.naming import name_for_tokenizer, parts_of, text_values
+from ggmlq.model.naming import name_for_tokenizer, parts_of, text_values, without_local_paths
 from testkit.cache import download
 from testkit.checkpoints import adapter, checkpoint, edit_json, random_tensors, write_json
 from testkit.oracles import random_model

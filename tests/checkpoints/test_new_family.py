@@ -10,9 +10,8 @@ import ggmlq
 from ggmlq.checkpoints.families.llama import llama_table
 from ggmlq.checkpoints.family import Family
 from ggmlq.checkpoints.registry import FAMILIES
-from ggmlq.runtimes.architectures import ARCHITECTURES, DECODER
-from ggmlq.runtimes.image_architectures import ImageFamily
-from ggmlq.runtimes.llama_cpp_architectures import LLAMA_CPP_ARCHITECTURES
+from ggmlq.runtimes.architectures import ARCHITECTURES, DECODER, LLAMA_CPP_ARCHITECTURES
+from ggmlq.runtimes.image_architectures import ImageArchitecture
 from testkit.checkpoints import adapter, checkpoint
 from testkit.oracles import logit_error, random_model
 from testkit.support import metadata_of, refused
@@ -76,7 +75,7 @@ def test_a_family_and_the_row_of_its_architecture_hide_nothing(name, folder, out
 
 
 def test_no_row_or_family_misspells_its_architecture():
-    rows = {name for name, row in ARCHITECTURES.items() if not isinstance(row, ImageFamily)}
+    rows = {name for name, row in ARCHITECTURES.items() if not isinstance(row, ImageArchitecture)}
     assert rows <= LLAMA_CPP_ARCHITECTURES
     assert {family.architecture for family in FAMILIES.values() if not family.loader} <= rows
 

@@ -13,7 +13,7 @@ import atheris
 with atheris.instrument_imports(include=["ggmlq", "tomllib"]):
     import tomllib  # noqa: F401
 
-    import ggmlq.inspecting.open_model  # noqa: F401
+    import ggmlq.inspecting  # noqa: F401
 
     from .targets import PARSERS, Workbench
 

@@ -7,7 +7,7 @@ from ...errors import BadValueError, printable, quoted
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, listed
 from ...remarks import note
-from ...runtimes.tags import SCORES
+from ...runtimes.architecture import SCORES
 from ...settings import Settings
 from ..family import MODEL_TYPE_KEY, Checkpoint, Family, Table
 from ..parts.classifiers import (

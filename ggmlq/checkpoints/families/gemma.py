@@ -10,6 +10,7 @@ from ...errors import BadValueError, printable
 from ...model import views
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
+from ...runtimes.architecture import OUTPUT
 from ...runtimes.layer_rules import (
     QUERY_SCALE_KEY,
     WINDOW_PATTERN_KEY,
@@ -17,7 +18,6 @@ from ...runtimes.layer_rules import (
     warn_if_all_sliding,
     with_period,
 )
-from ...runtimes.tags import OUTPUT
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
 from ..parts.layer_kinds import FULL, SLIDING, full_attention_period, layer_count

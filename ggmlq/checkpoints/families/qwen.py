@@ -11,7 +11,7 @@ from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...remarks import note
-from ...runtimes.tags import EMBEDDINGS, OUTPUT, SCORES
+from ...runtimes.architecture import EMBEDDINGS, OUTPUT, SCORES
 from ...settings import Settings
 from ..family import Checkpoint, Family, Table
 from ..parts.classifiers import (

@@ -13,8 +13,8 @@ from ...model.tensor import LazyTensor
 from ...remarks import note
 from ...settings import Settings, shown
 from ..family import Checkpoint
-from ..tokenizers.tokenizer_json import steps
-from ..unpack.stage import unpacked
+from ..tokenizers.vocabulary import steps
+from ..unpack import unpacked
 from ..weights import read_weights, weights_name_in
 
 POOLING_KEY = "pooling_type"

@@ -15,7 +15,7 @@ from ...model import views
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...qtype import QType, is_quantized
-from ...runtimes.tags import EMBEDDINGS, OUTPUT
+from ...runtimes.architecture import EMBEDDINGS, OUTPUT
 from ...settings import Settings
 from ..family import Step, Table
 

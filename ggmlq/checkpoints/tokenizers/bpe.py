@@ -8,8 +8,16 @@ from typing import Any
 from ...errors import option
 from ...files.folder import Folder
 from ...settings import Settings, shown
-from .tokenizer_json import bpe_tokens, read_merges, steps
-from .vocabulary import Algorithm, TokenizerQuirks, Vocabulary, string_array, tokens_by_number
+from .vocabulary import (
+    Algorithm,
+    TokenizerQuirks,
+    Vocabulary,
+    bpe_tokens,
+    read_merges,
+    steps,
+    string_array,
+    tokens_by_number,
+)
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

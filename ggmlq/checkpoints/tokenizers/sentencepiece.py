@@ -8,8 +8,17 @@ from ...errors import BadValueError, printable
 from ...files.folder import refuse_impostors
 from ...files.input_file import InputFile
 from ...settings import Settings, shown
-from .tokenizer_json import APPLY_IT_YOURSELF, bpe_tokens, read_merges, steps
-from .vocabulary import SPACE_MARK, Algorithm, TokenType, Vocabulary, string_array
+from .vocabulary import (
+    APPLY_IT_YOURSELF,
+    SPACE_MARK,
+    Algorithm,
+    TokenType,
+    Vocabulary,
+    bpe_tokens,
+    read_merges,
+    steps,
+    string_array,
+)
 
 _MAX_BYTES = 64 << 20
 _VARINT, _LENGTH_PREFIXED = 0, 2

@@ -9,8 +9,15 @@ from ...files.folder import Folder
 from ...model.metadata import Kind, Value
 from ...remarks import warn
 from ...settings import Settings
-from .tokenizer_json import steps
-from .vocabulary import Algorithm, Framing, TokenizerQuirks, TokenType, Vocabulary, token_text
+from .vocabulary import (
+    Algorithm,
+    Framing,
+    TokenizerQuirks,
+    TokenType,
+    Vocabulary,
+    steps,
+    token_text,
+)
 
 # GGUF's names for the roles that transformers calls otherwise. The misspelling is GGUF's.
 _KEY_NAMES = {"unk": "unknown", "pad": "padding", "sep": "seperator"}

@@ -25,8 +25,16 @@ from .special_tokens import (
     suppressed_tokens,
 )
 from .tekken import mistral_template, read_tekken
-from .tokenizer_json import add_tokens, steps
-from .vocabulary import MAX_TOKENS, Algorithm, TokenizerQuirks, TokenType, Vocabulary, string_array
+from .vocabulary import (
+    MAX_TOKENS,
+    Algorithm,
+    TokenizerQuirks,
+    TokenType,
+    Vocabulary,
+    add_tokens,
+    steps,
+    string_array,
+)
 
 _NAMED_FOLDER = "additional_chat_templates"
 

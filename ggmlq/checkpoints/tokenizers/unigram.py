@@ -6,8 +6,15 @@ from ...errors import BadValueError, printable
 from ...model.metadata import ARRAY_HEAD, Kind, Value
 from ...settings import Settings, is_number, shown
 from .sentencepiece import SentencePieceModel, metaspace_adds_space
-from .tokenizer_json import APPLY_IT_YOURSELF, steps
-from .vocabulary import SPACE_MARK, Algorithm, Framing, TokenType, Vocabulary
+from .vocabulary import (
+    APPLY_IT_YOURSELF,
+    SPACE_MARK,
+    Algorithm,
+    Framing,
+    TokenType,
+    Vocabulary,
+    steps,
+)
 
 _USUAL_SPECIAL_TOKENS = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
 _ONE_SPACE = ({"String": " "}, {"Regex": " "})

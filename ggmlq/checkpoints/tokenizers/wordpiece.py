@@ -7,8 +7,17 @@ from ...errors import printable
 from ...files.folder import Folder
 from ...remarks import warn
 from ...settings import Settings, shown
-from .tokenizer_json import APPLY_IT_YOURSELF, read_tokens, steps
-from .vocabulary import SPACE_MARK, Algorithm, Framing, TokenType, Vocabulary, token_text
+from .vocabulary import (
+    APPLY_IT_YOURSELF,
+    SPACE_MARK,
+    Algorithm,
+    Framing,
+    TokenType,
+    Vocabulary,
+    read_tokens,
+    steps,
+    token_text,
+)
 
 _CHINESE = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 

@@ -13,14 +13,7 @@ from ...files.safetensors import Entry
 from ...kernels.array_checks import Bytes, Floats
 from ...kernels.pieces import Piece
 from ...model.tensor import LazyTensor
-from ...model.views import (
-    as_float32,
-    float_rows,
-    from_rows,
-    matrix_of,
-    stack_of,
-    stored_rows,
-)
+from ...model.views import as_float32, float_rows, from_rows, matrix_of, stack_of, stored_rows
 from ...qtype import INTEGERS, QType
 from ...remarks import warn
 from ...settings import Settings

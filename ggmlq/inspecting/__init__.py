@@ -1,1 +1,0 @@
-"""`inspect`, `compare` and `open_model`: looking at models without writing any."""
