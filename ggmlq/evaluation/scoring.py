@@ -28,6 +28,7 @@ class Recording:
 
     path: str  # of the original's outputs: compressed logits, embeddings or scores
     chunks: list[Tokens]
+    first_scored: int  # token of each chunk
     unit: ScoredUnit
     width: int  # of one output
     scored: int
@@ -42,8 +43,19 @@ def check_loads(file: ModelFile) -> None:
     LoadedModel(file, repack=False).prepare()
 
 
-def record(text: Text, tokens: int, path: str, file: ModelFile, *, runs: int = 1) -> Recording:
-    """Run the original, as the first of so many `runs`, and save its outputs at `path`."""
+def record(
+    text: Text,
+    tokens: int,
+    path: str,
+    file: ModelFile,
+    *,
+    runs: int = 1,
+    first_scored: int | None = None,
+) -> Recording:
+    """Run the original, as the first of so many `runs`, and save its outputs at `path`.
+
+    A language model is scored from the middle of each chunk, or from the token `first_scored`.
+    """
     loaded = LoadedModel(file)
     unit = _unit(loaded)
     size = min(loaded.chunk_size, _PASSAGE if loaded.embeds else tokens)
@@ -51,12 +63,13 @@ def record(text: Text, tokens: int, path: str, file: ModelFile, *, runs: int = 1
         chunks = cut_into_pairs(loaded, text, tokens, size)
     else:
         chunks = cut_into_chunks(loaded, [text], tokens, size)
+    first = size // 2 if first_scored is None else first_scored
     counter = TokenCounter(EVALUATING, runs * sum(map(len, chunks)))
     loaded.prepare(pooled=True)
     surprises: list[float] = []
     with open(path, "wb") as saved:
         for chunk in chunks:
-            outputs = _scored_outputs(loaded, chunk)
+            outputs = _scored_outputs(loaded, chunk, first)
             if unit == "token":
                 saved.writelines(compress(logits).tobytes() for logits in outputs)
                 surprises += _surprises(outputs, chunk)
@@ -64,7 +77,7 @@ def record(text: Text, tokens: int, path: str, file: ModelFile, *, runs: int = 1
                 saved.write(outputs.tobytes())
             counter.add(len(chunk))
     perplexity = _perplexity(surprises) if surprises else None
-    return Recording(path, chunks, unit, loaded.width, len(surprises or chunks), perplexity)
+    return Recording(path, chunks, first, unit, loaded.width, len(surprises or chunks), perplexity)
 
 
 def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1) -> Figures:
@@ -82,7 +95,7 @@ def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1)
     originals = np.fromfile(recording.path, np.float32).reshape(-1, recording.width)
     outputs = np.empty_like(originals)
     for output, chunk in zip(outputs, recording.chunks, strict=True):
-        output[:] = _scored_outputs(loaded, chunk)[0]
+        output[:] = _scored_outputs(loaded, chunk, recording.first_scored)[0]
         counter.add(len(chunk))
     if recording.unit == "pair":
         return _compare_scores(originals, outputs)
@@ -100,7 +113,7 @@ def _compare_predictions(
     divergences, same_top, surprises = [], [], []
     with open(recording.path, "rb") as saved:
         for chunk in recording.chunks:
-            outputs = _scored_outputs(loaded, chunk)
+            outputs = _scored_outputs(loaded, chunk, recording.first_scored)
             for output in outputs:
                 original = expand(np.fromfile(saved, np.uint16, output.size))
                 divergences.append(kl_divergence(original, output))
@@ -132,9 +145,9 @@ def _compare_scores(originals: Floats, scores: Floats) -> Figures:
     return {name: float(figure) for name, figure in figures.items()}
 
 
-def _scored_outputs(loaded: LoadedModel, chunk: Tokens) -> Floats:
-    """Return the chunk's one output, or the logits of its second half whose next token is known."""
-    outputs = loaded.run(chunk) if loaded.embeds else loaded.run(chunk, len(chunk) // 2)[:-1]
+def _scored_outputs(loaded: LoadedModel, chunk: Tokens, first: int) -> Floats:
+    """Return the chunk's one output, or its logits from `first` on whose next token is known."""
+    outputs = loaded.run(chunk) if loaded.embeds else loaded.run(chunk, first)[:-1]
     return loaded.finite(outputs)
 
 

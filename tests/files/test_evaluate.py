@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,10 @@ import pytest
 
 from ggmlq import evaluate_models, quantize_file
 from ggmlq.errors import RuntimeFailedError, UnknownArchitectureError
+from ggmlq.evaluation.scoring import record, score
+from ggmlq.measuring.child import run_model
+from ggmlq.measuring.loaded_model import ModelFile
+from ggmlq.measuring.texts import evaluation_text
 from ggmlq.remarks import watching
 from testkit import runnable
 from testkit.builders import U32, Typed, write_gguf
@@ -71,6 +76,17 @@ def test_progress_counts_every_pass_once():
     files = with_quants(runnable.decoder(), "q8_0", "q4_0")
     evaluate_models("in.gguf", files, tokens=64, threads=1, progress=lambda *s: steps.append(s))
     assert steps == sorted(steps) and (steps[0], steps[-1]) == ((0, 3 * 64), (3 * 64, 3 * 64))
+
+
+@pytest.mark.parametrize(("first", "scored"), [(None, 31), (0, 63), (10, 53)])
+def test_scoring_starts_where_a_benchmark_says(first, scored):
+    runnable.write_decoder("in.gguf")
+    file = ModelFile("in.gguf", "in.gguf", 1)
+    task = partial(record, evaluation_text(), 64, "outputs", first_scored=first)
+    recording = run_model(task, file)
+    figures = run_model(partial(score, recording), file)
+    assert recording.scored == scored
+    assert figures["mean_kld"] < 1e-6 and figures["perplexity"] == recording.perplexity
 
 
 def test_an_encoder_with_a_decoder(cli):
