@@ -13,6 +13,7 @@ import pytest
 import ggmlq
 from ggmlq import QType, quantize_file
 from ggmlq.plan.presets import PRESETS
+from testkit import checkpoints
 from testkit.builders import legacy_bytes, transformer, weights, write_gguf
 from testkit.support import COMMAND, contents, float_tensors, needs_posix, relative_rmse, run_python
 
@@ -288,3 +289,14 @@ def test_plot(cli, model):
     assert {"layer", "relative RMSE", "attn_v", "ffn_down", "token_embd"} <= set(labels)
     assert cli("compare in.gguf in.gguf --plot x.PNG").status == 0
     assert Path("x.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("dtype", ["I32", "F4"])
+def test_inspect_shows_weights_that_cannot_be_converted(cli, tmp_path, dtype):
+    checkpoints.checkpoint(tmp_path / "model", quantization_config={"quant_method": "gptq"})
+    stored = {"layers.0.qweight": (dtype, (8, 8), bytes(256 if dtype == "I32" else 32))}
+    checkpoints.raw_safetensors(tmp_path / "model" / "model.safetensors", stored)
+    for source in ("model", "model/model.safetensors"):
+        status, out, err = cli("inspect --json", source)
+        assert status == 0 and "cannot be converted" in err
+        assert [(t["name"], t["qtype"]) for t in json.loads(out)["tensors"]] == [(*stored, dtype)]
