@@ -9,16 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import BadValueError, printable, quoted
+from ..errors import BadValueError, option, printable, quoted
 from ..files.destinations import check_destinations, check_folder
 from ..files.imatrix import Calibration, lay_out_calibration
 from ..files.output_file import FileLayout, writing
 from ..files.scratch import scratch_folder
-from ..inputs import Paths, StrPath, as_path, as_paths, format_layers
+from ..inputs import Paths, StrPath, as_path, as_paths, check_whole_number, format_layers
 from ..job import Job
 from ..measuring.child import TokenCounter, require_llama, run_model
-from ..measuring.loaded_model import LoadedModel, ModelFile
-from ..measuring.runnable import check_runnable, check_tokens, runnable_file, usual_type
+from ..measuring.loaded_model import CHUNK, LoadedModel, ModelFile
+from ..measuring.runnable import (
+    FEWEST_TOKENS,
+    check_runnable,
+    check_tokens,
+    runnable_file,
+    usual_type,
+)
 from ..measuring.texts import Text, cut_into_chunks, python_manual, read_text_file
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
@@ -36,6 +42,7 @@ from .statistics import RANK
 DEFAULT_TOKENS = 32768
 
 _FEW_TOKENS = 4096
+_LONGEST_CHUNK = 1 << 24
 _OWN_TEXT = "the model's own text"
 _CALIBRATING = "calibrating"  # the stage of progress that counts the tokens run
 
@@ -53,9 +60,9 @@ class CalibrationReport:
     correlations: int
     sensitivities: int
     unreached_experts: dict[str, tuple[int, ...]]  # by tensor
-    seconds: float
-    warnings: tuple[str, ...]
-    notices: tuple[str, ...]
+    seconds: float = 0
+    warnings: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data, as `--json` prints it."""
@@ -69,17 +76,19 @@ def calibrate_model(
     *,
     text: Paths | None = None,
     tokens: int | None = None,
+    chunk_size: int | None = None,
     progress: Progress | None = None,
     **keywords: Any,
 ) -> CalibrationReport:
     """Run a model in llama.cpp, and write an imatrix with correlations and sensitivities.
 
-    `text` is a file or several; without one the model writes its own. `progress` is called in this
-    thread with the tokens run and their total. The other keywords are `quantize_file`'s.
+    `text` is a file or several; without one the model writes its own. `chunk_size` is how many
+    tokens the model sees at once: by default up to 512, and at most its context. `progress` is
+    called in this thread with the tokens run and their total. Other keywords are `quantize_file`'s.
     Nothing is printed: warnings are in the report. It needs the `llama` extra.
     """
     started = time.perf_counter()
-    check_tokens(tokens)
+    check_lengths(tokens, chunk_size)
     wanted = int(tokens or DEFAULT_TOKENS)
     with collecting() as remarks, reporting_progress(progress, _CALIBRATING, wanted):
         options = Options.of(keywords)
@@ -89,36 +98,54 @@ def calibrate_model(
         check_destinations([FileLayout(path)], [spec.path, *text_paths], force=options.force)
         require_llama()
         with new_job(spec, options) as job, scratch_folder(check_folder(path)) as scratch:
-            report = run_calibration(job, scratch, path, texts, tokens, force=options.force)
-    return replace(
-        report,
-        seconds=time.perf_counter() - started,
-        warnings=(*remarks.warnings, *report.warnings),
-        notices=(*remarks.notices, *report.notices),
-    )
+            report = run_calibration(
+                job, scratch, path, texts, tokens, chunk_size, force=options.force
+            )
+    seconds, warnings, notices = time.perf_counter() - started, remarks.warnings, remarks.notices
+    return replace(report, seconds=seconds, warnings=tuple(warnings), notices=tuple(notices))
+
+
+def check_lengths(tokens: int | None, chunk_size: int | None) -> None:
+    check_tokens(tokens)
+    if chunk_size is not None:
+        check_whole_number(chunk_size, "The chunk size", FEWEST_TOKENS, _LONGEST_CHUNK)
+        if chunk_size > (tokens or DEFAULT_TOKENS):
+            raise BadValueError(
+                f"{tokens or DEFAULT_TOKENS} tokens do not fill one chunk of {chunk_size}; "
+                f"pass {option('tokens', str(chunk_size))} or more."
+            )
 
 
 def run_calibration(
-    job: Job, scratch: str, path: str, texts: Sequence[Text], tokens: int | None, *, force: bool
+    job: Job,
+    scratch: str,
+    path: str,
+    texts: Sequence[Text],
+    tokens: int | None,
+    chunk_size: int | None,
+    *,
+    force: bool,
 ) -> CalibrationReport:
     """Calibrate an open job's source as it is, whatever the job's options do to its own files."""
-    started, model = time.perf_counter(), job.model
+    model, size = job.model, chunk_size and int(chunk_size)
     check_runnable(model)
+    context = model.count_setting("context_length")
+    if size and context and size > context:
+        raise BadValueError(
+            f"{printable(job.source.path)} has a context of {context} tokens, so it cannot read "
+            f"chunks of {size}; pass {option('chunk_size', str(context))} or less."
+        )
     inputs = [*job.input_paths, *(text.name for text in texts)]
     check_destinations([FileLayout(path, _largest_size(model))], inputs, force=force)
-    with collecting() as remarks:
-        if is_quantized(usual_type(model)):
-            note(
-                f"{printable(job.source.path)} is quantized; its float weights would serve better."
-            )
-        with runnable_file(job, scratch) as file:
-            calibration = run_model(partial(_measure, texts, int(tokens or DEFAULT_TOKENS)), file)
-        model.files.check_unchanged()
-        layout = lay_out_calibration(path, calibration)
-        with writing([layout], force=force):
-            pass  # the layout holds all the bytes
-        _remark_on_text(calibration, texts, tokens)
-        unreached = _unreached_experts(calibration)
+    if is_quantized(usual_type(model)):
+        note(f"{printable(job.source.path)} is quantized; its float weights would serve better.")
+    with runnable_file(job, scratch) as file:
+        calibration = run_model(partial(_measure, texts, int(tokens or DEFAULT_TOKENS), size), file)
+    model.files.check_unchanged()
+    layout = lay_out_calibration(path, calibration)
+    with writing([layout], force=force):
+        pass  # the layout holds all the bytes
+    _remark_on_text(calibration, texts, tokens)
     return CalibrationReport(
         source=job.source.path,
         destination=path,
@@ -128,20 +155,19 @@ def run_calibration(
         matrices=sum(len(known.matrices) for known in calibration.inputs),
         correlations=sum(len(k.matrices) for k in calibration.inputs if k.correlations is not None),
         sensitivities=len(calibration.sensitivities),
-        unreached_experts=unreached,
-        seconds=time.perf_counter() - started,
-        warnings=tuple(remarks.warnings),
-        notices=tuple(remarks.notices),
+        unreached_experts=_unreached_experts(calibration),
     )
 
 
-def _measure(texts: Sequence[Text], tokens: int, file: ModelFile) -> Calibration:
+def _measure(
+    texts: Sequence[Text], tokens: int, chunk_size: int | None, file: ModelFile
+) -> Calibration:
     """Run the model, in the child process: first to watch its inputs, and then to disturb it."""
-    loaded = LoadedModel(file, own_products=True)
+    loaded = LoadedModel(file, chunk_size=chunk_size or CHUNK, own_products=True)
     if not texts and not loaded.can_write:
         texts = [python_manual()]
     chunks = cut_into_chunks(loaded, texts, tokens, loaded.chunk_size) if texts else []
-    shape = chunk_shape(tokens, loaded.chunk_size)
+    shape = chunk_shape(tokens, loaded.chunk_size, exact=chunk_size is not None)
     tokens = sum(map(len, chunks)) or shape.tokens
 
     with closing(SourceSpec(file.path).open()) as model:
@@ -158,8 +184,7 @@ def _measure(texts: Sequence[Text], tokens: int, file: ModelFile) -> Calibration
             loaded.prepare(watched=True)
             activations.skips_logits = loaded.can_write
             for chunk in chunks:
-                loaded.run(chunk)
-                after_run(len(chunk))
+                loaded.read(chunk, after_run)
         else:
             loaded.prepare(sequences=shape.sequences, watched=True)
             chunks = write_chunks(loaded, shape, after_run)

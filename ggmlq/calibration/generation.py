@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import BadValueError
 from ..kernels.array_checks import Floats
 from ..measuring.chats import Chat
-from ..measuring.loaded_model import LoadedModel, Tokens
+from ..measuring.loaded_model import CHUNK, LoadedModel, Tokens
 from ..remarks import warn
 
 # ruff: noqa: RUF001
@@ -93,44 +93,48 @@ REQUESTS = (  # which go through the model's chat template
 )
 
 _MOST_SEQUENCES = 32  # each needs a cache; more would run little faster
+_MOST_CACHED = _MOST_SEQUENCES * CHUNK  # tokens, so longer chunks take no more memory
 _SHORTEST_CHUNK = 128
 _LONGEST_ANSWER = 200  # then another prompt changes the subject
 _GROUP = 256  # tokens of the vocabulary
 
 
 class ChunkShape(NamedTuple):
-    """How the tokens to write are divided. A round writes many sequences at once."""
+    """How the tokens to write are divided."""
 
-    rounds: int
-    sequences: int  # in a round
-    length: int  # of a sequence
+    chunks: int
+    sequences: int  # the chunks that are written at once
+    length: int  # of a chunk
 
     @property
     def tokens(self) -> int:
-        return self.rounds * self.sequences * self.length
+        return self.chunks * self.length
 
 
-def chunk_shape(tokens: int, chunk_size: int) -> ChunkShape:
-    """Return a shape that comes to `tokens`, or a few less."""
+def chunk_shape(tokens: int, chunk_size: int, *, exact: bool = False) -> ChunkShape:
+    """Return a shape of at most `tokens`. Unless `exact`, chunks are shortened to run faster."""
+    if exact:
+        chunks = tokens // chunk_size
+        sequences = min(chunks, max(_MOST_CACHED // chunk_size, 1), _MOST_SEQUENCES)
+        return ChunkShape(chunks, sequences, chunk_size)
     sequences = min(max(tokens // _SHORTEST_CHUNK, 1), _MOST_SEQUENCES)
-    rounds = -(-tokens // (sequences * chunk_size))
-    return ChunkShape(rounds, sequences, tokens // (rounds * sequences))
+    chunks = sequences * -(-tokens // (sequences * chunk_size))
+    return ChunkShape(chunks, sequences, tokens // chunks)
 
 
 def write_chunks(
     loaded: LoadedModel, shape: ChunkShape, after_step: Callable[[int], None]
 ) -> list[Tokens]:
     """Let the model write chunks of text. It must be prepared for the shape's sequences."""
-    rounds, sequences, length = shape
     random = np.random.default_rng(0)
     openings = _openings(loaded, random)
     chunks: list[Tokens] = []
-    for _ in range(rounds):
+    while sequences := min(shape.sequences, shape.chunks - len(chunks)):
         loaded.forget()
-        written = np.empty((sequences, length), np.int32)
+        written = np.empty((sequences, shape.length), np.int32)
         queues = [deque(next(openings)) for _ in range(sequences)]
         answered = [0] * sequences
-        for position in range(length):
+        for position in range(shape.length):
             written[:, position] = [queue.popleft() for queue in queues]
             logits = loaded.step(written[:, position], position)
             for index, queue in enumerate(queues):

@@ -69,9 +69,9 @@ class EvaluationReport:
     scored: int
     scored_unit: ScoredUnit
     models: tuple[ModelEvaluation, ...]
-    seconds: float
-    warnings: tuple[str, ...]
-    notices: tuple[str, ...]
+    seconds: float = 0
+    warnings: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data, as `--json` prints it."""
@@ -111,20 +111,16 @@ def evaluate_models(
             reporting_progress(progress, EVALUATING, wanted * (1 + len(paths))),
         ):
             report = run_evaluation(job, scratch, paths, read, tokens)
-    return replace(
-        report,
-        seconds=time.perf_counter() - started,
-        warnings=(*remarks.warnings, *report.warnings),
-        notices=(*remarks.notices, *report.notices),
-    )
+    seconds, warnings, notices = time.perf_counter() - started, remarks.warnings, remarks.notices
+    return replace(report, seconds=seconds, warnings=tuple(warnings), notices=tuple(notices))
 
 
 def run_evaluation(
     job: Job, scratch: str, paths: Sequence[str], text: Text | None, tokens: int | None
 ) -> EvaluationReport:
     """Compare files with an open job's source, whatever the job's options do to its own files."""
-    started, read = time.perf_counter(), text or evaluation_text()
-    with collecting() as remarks, ExitStack() as stack:
+    read = text or evaluation_text()
+    with ExitStack() as stack:
         plain = Options(threads=job.options.threads)
         others = [stack.enter_context(new_job(SourceSpec(path), plain)) for path in paths]
         models = [opened.model for opened in (job, *others)]
@@ -151,9 +147,6 @@ def run_evaluation(
         scored=recording.scored,
         scored_unit=recording.unit,
         models=tuple(map(_evaluation, models[1:], figures)),
-        seconds=time.perf_counter() - started,
-        warnings=tuple(remarks.warnings),
-        notices=tuple(remarks.notices),
     )
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -62,9 +62,17 @@ def _repacks_safely(features: bytes) -> bool:
 
 
 class LoadedModel:
-    def __init__(self, file: ModelFile, *, repack: bool = True, own_products: bool = False) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        *,
+        chunk_size: int = CHUNK,
+        repack: bool = True,
+        own_products: bool = False,
+    ) -> None:
         """Load the file. Call `prepare` before running it.
 
+        `chunk_size` is the most tokens in one text, unless the model's context is shorter.
         `repack` makes quantized weights faster to run, and slower to load.
         `own_products` makes float weights faster to run on a CPU, and rounds unlike llama.cpp.
         """
@@ -98,7 +106,9 @@ class LoadedModel:
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(self._vocabulary)
         if not llama.llama_vocab_type(self._vocabulary):
             raise BadValueError(f"{printable(file.name)} has no tokenizer, so it cannot read text.")
-        self.chunk_size: int = min(CHUNK, llama.llama_model_n_ctx_train(self._model) or CHUNK)
+        self.chunk_size: int = min(
+            chunk_size, llama.llama_model_n_ctx_train(self._model) or chunk_size
+        )
         self._has_encoder: bool = llama.llama_model_has_encoder(self._model)
         self.embeds = (
             file.has_scores
@@ -109,7 +119,9 @@ class LoadedModel:
         self.can_write = not self.embeds and not self._has_encoder
         self._context: Any = None
         self._pooled = False
-        self._batch = llama.llama_batch_init(CHUNK, 0, 1)
+        # An encoder must see a whole text at once.
+        self._batch_size = CHUNK if self.can_write else max(CHUNK, self.chunk_size)
+        self._batch = llama.llama_batch_init(self._batch_size, 0, 1)
 
     def _log(self, level: int, text: bytes, _: object) -> None:
         if level == _LOG_ERROR:
@@ -205,7 +217,7 @@ class LoadedModel:
             llama.llama_free(self._context)
         parameters = llama.llama_context_default_params()
         parameters.n_ctx, parameters.n_seq_max = sequences * self.chunk_size, sequences
-        parameters.n_batch = parameters.n_ubatch = CHUNK
+        parameters.n_batch = parameters.n_ubatch = self._batch_size
         parameters.n_threads = parameters.n_threads_batch = self.file.threads
         parameters.embeddings = self.embeds
         if self.embeds and not pooled:
@@ -273,6 +285,16 @@ class LoadedModel:
             function = self._llama.llama_encode
         self._compute(function, tokens, range(count), [0] * count, first_output)
         return self._outputs(count - first_output)
+
+    def read(self, tokens: Tokens, after_batch: Callable[[int], None]) -> None:
+        """Run a chunk for the watcher, in batches, so that its inputs need not all be held."""
+        self.run(tokens[: self._batch_size])
+        after_batch(min(len(tokens), self._batch_size))
+        for start in range(self._batch_size, len(tokens), self._batch_size):
+            batch = tokens[start : start + self._batch_size]
+            positions = range(start, start + len(batch))
+            self._compute(self._llama.llama_decode, batch, positions, [0] * len(batch), 0)
+            after_batch(len(batch))
 
     def step(self, tokens: Tokens, position: int) -> Floats:
         """Run one more token of each sequence, and return the logits of what follows each."""

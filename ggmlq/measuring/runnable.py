@@ -17,13 +17,13 @@ from ..qtype import QType, nbytes
 from ..runtimes.runtime import runtime_of
 from .loaded_model import ModelFile
 
-_FEWEST_TOKENS, _MOST_TOKENS = 32, 1 << 24  # an imatrix counts them in float32
+FEWEST_TOKENS, _MOST_TOKENS = 32, 1 << 24  # an imatrix counts them in float32
 _RANK_POOLING = 4
 
 
 def check_tokens(tokens: int | None) -> None:
     if tokens is not None:
-        check_whole_number(tokens, "The number of tokens", _FEWEST_TOKENS, _MOST_TOKENS)
+        check_whole_number(tokens, "The number of tokens", FEWEST_TOKENS, _MOST_TOKENS)
 
 
 def check_runnable(model: LazyModel) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from .. import __version__
-from ..calibration.calibrate_model import CalibrationReport, run_calibration
+from ..calibration.calibrate_model import run_calibration
 from ..checkpoints.description import CARD
 from ..errors import (
     BadValueError,
@@ -17,14 +17,14 @@ from ..errors import (
     option,
     printable,
 )
-from ..evaluation.evaluate_models import DEFAULT_TOKENS, EvaluationReport, run_evaluation
+from ..evaluation.evaluate_models import DEFAULT_TOKENS, run_evaluation
 from ..files.input_file import quick_stamp, source_stamps
 from ..job import Job
 from ..measuring.child import require_llama
 from ..measuring.runnable import check_runnable, copy_size, is_streamed
 from ..measuring.texts import EVALUATION_TEXT, Text
 from ..model.naming import last_name
-from ..remarks import note, warn
+from ..remarks import collecting, note, warn
 from .identity import Identity
 from .record import Artifact, Record, digest
 from .report import MEASURES
@@ -45,9 +45,11 @@ class Measurements:
         identity: Identity,
         texts: Sequence[Text],
         tokens: int | None,
+        chunk_size: int | None,
     ) -> None:
         self._job, self._record, self._identity, self._tokens = job, record, identity, tokens
         self.texts, self.source_digest = texts, _source_digest(job)
+        self._chunk_size = chunk_size
         self._calibrates = job.options.imatrix is None
 
         # A text's name would go into the imatrix, and from there into every file.
@@ -59,7 +61,8 @@ class Measurements:
         halves = [text.hold_out() for text in self._unnamed if self._calibrates]
         self._calibration_texts = [start for start, _ in halves]
         self._evaluation_texts = [end for _, end in halves if end] if halves else self._unnamed
-        self._calibration_inputs = digest(self._calibration_texts, tokens)
+        lengths = (tokens, chunk_size) if chunk_size else (tokens,)
+        self._calibration_inputs = digest(self._calibration_texts, *lengths)
         self.can_run = self._check_can_run()
 
     def room_needed(self, *, will_calibrate: bool) -> int:
@@ -82,10 +85,12 @@ class Measurements:
                 self._add_calibration(path, str(earlier.facts.get("on", "")))
         elif self._calibrates and self.can_run:
             with self._running():
-                report = run_calibration(self._job, work, path, texts, self._tokens, force=True)
-                self._pass_on(report)
+                report = run_calibration(
+                    self._job, work, path, texts, self._tokens, self._chunk_size, force=True
+                )
                 public = " and ".join(report.texts) or "text that the model wrote"
                 origin = _PRIVATE if texts else public
+                origin += f", in chunks of {self._chunk_size:,}" if self._chunk_size else ""
                 self._add_calibration(path, f"{report.tokens:,} tokens of {origin}")
 
     def evaluate(self, files: Sequence[Artifact]) -> None:
@@ -109,7 +114,6 @@ class Measurements:
         with self._running():
             paths = [file.paths[0] for file in waiting]
             report = run_evaluation(self._job, self._record.work, paths, text, tokens)
-            self._pass_on(report)
             on = f"{report.scored:,} {report.scored_unit}s of {origin}"
             on += ", which calibration did not see" if self._calibrates else ""
             for file, result in zip(waiting, report.models, strict=True):
@@ -155,7 +159,8 @@ class Measurements:
                 "llama.cpp runs only local files, so a copy of the model was kept while measuring."
             )
         try:
-            yield
+            with collecting() as remarks:
+                yield
         except (UnknownArchitectureError, MissingExtraError) as error:
             self._give_up(str(error))
         except RuntimeFailedError as error:
@@ -165,18 +170,16 @@ class Measurements:
             ) from None
         except BadValueError as error:
             raise BadValueError(self._in_users_terms(str(error))) from None
+        for warning in remarks.warnings:
+            warn(self._in_users_terms(warning))
+        for notice in remarks.notices:
+            note(self._in_users_terms(notice))
 
     def _in_users_terms(self, message: str) -> str:
         """Give the texts their own names back, and leave out the work folder."""
         for text, unnamed in zip(self.texts[::-1], self._unnamed[::-1], strict=True):
             message = message.replace(unnamed.name, printable(text.name))
         return message.replace(printable(self._record.work + os.sep), "")
-
-    def _pass_on(self, report: CalibrationReport | EvaluationReport) -> None:
-        for warning in report.warnings:
-            warn(self._in_users_terms(warning))
-        for notice in report.notices:
-            note(self._in_users_terms(notice))
 
 
 def _source_digest(job: Job) -> str:

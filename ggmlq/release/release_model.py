@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ..calibration.calibrate_model import DEFAULT_TOKENS
+from ..calibration.calibrate_model import DEFAULT_TOKENS, check_lengths
 from ..errors import BadValueError, option, printable
 from ..inputs import Paths, StrPath, as_list, as_path, as_paths
 from ..job import QUANTIZING, Job
-from ..measuring.runnable import check_tokens
 from ..measuring.texts import read_text_file
 from ..plan.options import RELEASE_OPTIONS, Options, takes_options
 from ..qtype import is_quantized
@@ -34,6 +33,7 @@ def release_model(
     *,
     text: Paths | None = None,
     tokens: int | None = None,
+    chunk_size: int | None = None,
     progress: Progress | None = None,
     **keywords: Any,
 ) -> ReleaseReport:
@@ -48,14 +48,20 @@ def release_model(
     force     replace what is in the way, but never an input
     progress  called in this thread with the weights done and their total, also during other steps
 
-    The other keywords are `quantize_file`'s. Nothing is printed: warnings are in the report.
+    `chunk_size` is as for `calibrate_model`, and the other keywords as for `quantize_file`.
+    Nothing is printed: warnings are in the report.
     Calibrating and evaluating need the `llama` extra, and are skipped without it.
     """
     started = time.perf_counter()
     with collecting() as remarks, ExitStack() as stack:
         options = Options.of(keywords)
-        check_tokens(tokens)
-        tokens = None if tokens is None else int(tokens)
+        check_lengths(tokens, chunk_size)
+        tokens, chunk_size = tokens and int(tokens), chunk_size and int(chunk_size)
+        if chunk_size and options.imatrix:
+            raise BadValueError(
+                f"{option('chunk_size', 'N')} is for calibrating, which {option('imatrix', 'FILE')} "
+                "replaces; leave one of them out."
+            )
         spec, place = source_at(source, options), as_path(folder, "folder")
         given = _as_targets(targets, place)
         if options.imatrix:
@@ -74,7 +80,7 @@ def release_model(
             record = stack.enter_context(opened_folder(place, inputs, force=options.force))
             claim_for_model(record, job.model, identity)
             job.find_unfinished_work(record.path("release"))
-            measurements = Measurements(job, record, identity, texts, tokens)
+            measurements = Measurements(job, record, identity, texts, tokens, chunk_size)
             release = Release(job, record, identity, measurements, given)
             release.check()
             release.make()

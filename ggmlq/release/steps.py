@@ -87,7 +87,7 @@ class Release:
         if self.imatrix is None and CALIBRATION in record.published and not record.force:
             raise BadValueError(
                 f"The files in {printable(record.folder)} were calibrated, and this run "
-                f"cannot calibrate. Install the `llama` extra, pass an {option('imatrix')}, or "
+                f"cannot calibrate. Install the `llama` extra, pass {option('imatrix', 'FILE')}, or "
                 f"pass {option('force', True)} to replace them with uncalibrated ones."
             )
         inputs, targets = self._shared_inputs(), self._targets(will_calibrate=False)

@@ -207,6 +207,47 @@ def test_a_model_writes_its_own_text(cli):
 
 
 @peer
+@pytest.mark.parametrize("size", [128, 1024])
+def test_chunks_of_another_size_agree_with_llama_cpp(size):
+    Path("text.txt").write_bytes(np.random.default_rng(0).integers(33, 92, 2100, np.uint8).data)
+    model = runnable.decoder(context_length=1024)
+    calibrated(model, text="text.txt", tokens=2048, chunk_size=size)
+    flags = ("-c", size, "-b", size, "--chunks", 2048 // size, "-t", 1, "--no-ppl")
+    run("llama-imatrix", "-m", "in.gguf", "-f", "text.txt", "-o", "theirs.gguf", *flags)
+    ours = arrays_in("out.gguf")
+    for name, theirs in arrays_in("theirs.gguf").items():
+        assert ours[name].ravel() == pytest.approx(theirs.ravel(), rel=0.02), name
+    assert ours["output.weight.counts"] == 2048
+
+
+@peer
+@pytest.mark.parametrize(
+    "model",
+    [runnable.decoder(), runnable.decoder(pooling_type=1), runnable.encoder_and_decoder()],
+    ids=["writer", "embedder", "t5"],
+)
+def test_long_chunks_without_a_text(model):
+    tensors, metadata = model
+    context = {f"{metadata['general.architecture']}.context_length": 600}
+    report = calibrated((tensors, metadata | context), tokens=1300, chunk_size=np.int64(600))
+    assert gguf.GGUFReader("out.gguf").fields["imatrix.chunk_size"].contents() == 600
+    assert report.tokens == 1200 and report.sensitivities > 0
+
+
+@peer
+def test_an_unusable_chunk_size():
+    runnable.write_decoder("in.gguf")
+    for size, words in {
+        513: ("in.gguf", "context of 512", "chunk_size"),
+        2048: ("1024 tokens do not fill",),
+        0: ("chunk size", "from 32"),
+        "64": ("whole number",),
+    }.items():
+        with refused(*words):
+            calibrate_model("in.gguf", "out.gguf", tokens=1024, chunk_size=size)
+
+
+@peer
 def test_attentions_inputs_favour_first_tokens_and_the_mean(text):
     tensors, metadata = runnable.decoder()
     calibrated((tensors, metadata), text=text, tokens=512)

@@ -83,6 +83,13 @@ def test_a_model_writes_nearly_the_tokens_asked_for(tokens, chunk_size):
     assert 0.98 * tokens <= shape.tokens <= tokens and shape.length <= chunk_size
 
 
+def test_chunks_of_a_given_size_are_whole_and_take_no_larger_cache():
+    assert chunk_shape(32768, 4096, exact=True) == (8, 4, 4096)
+    assert chunk_shape(21000, 4096, exact=True) == (5, 4, 4096)
+    assert chunk_shape(32768, 32768, exact=True) == (1, 1, 32768)
+    assert chunk_shape(32768, 64, exact=True) == (512, 32, 64)
+
+
 def test_probing_takes_a_smaller_share_of_a_longer_calibration():
     matrices = [
         TensorInfo(name, (64, 64), QType.F16, tags=position_of(name))

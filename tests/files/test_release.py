@@ -7,6 +7,7 @@ import shlex
 import shutil
 from collections import Counter, namedtuple
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -614,6 +615,18 @@ def test_a_failure_of_llama_cpp_leaves_the_earlier_release_whole(step, monkeypat
     report = release_model("in.gguf", "out", "q4_0", tokens=64, threads=1)
     assert kept(report) == {"Q4_0": step == "run_evaluation"} and "on 64 tokens" in card()
     assert sorted(os.listdir("out")) == [".ggmlq-release.json", *uploaded(report)]
+
+
+@pytest.mark.peer
+def test_the_chunk_size_reaches_the_calibration_and_the_card():
+    write_decoder("in.gguf", context_length=1024)
+    release = partial(release_model, "in.gguf", "out", "q4_0", tokens=600, threads=1)
+    release()
+    report = release(chunk_size=600)
+    assert metadata_of(report.imatrix)["imatrix.chunk_size"] == 600
+    assert kept(report) == {"Q4_0": False} and "wrote, in chunks of 600." in card()
+    with refused("chunk_size", "imatrix"):
+        release(chunk_size=600, imatrix=report.imatrix)
 
 
 @pytest.mark.peer
