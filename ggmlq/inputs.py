@@ -54,7 +54,7 @@ def as_strings(value: str | Iterable[str] | None, keyword: str) -> list[str]:
 
 
 def as_pairs(
-    value: Mapping[str, Any] | str | Iterable[str] | None, flag: str, form: str
+    value: Mapping[str, Any] | Iterable[str], flag: str, form: str
 ) -> list[tuple[str, Any]]:
     """Return the items of a mapping, or of strings of the form `left=right`."""
     if isinstance(value, Mapping):
@@ -73,11 +73,6 @@ def check_whole_number(value: object, what: str, least: int, most: int) -> None:
         raise BadTypeError(f"{what} must be a whole number, not {value!r}.")
     if not least <= int(value) <= most:
         raise BadValueError(f"{what} must be from {least} to {most}, not {value}.")
-
-
-def check_progress(progress: object, unit: str) -> None:
-    if progress is not None and not callable(progress):
-        raise BadTypeError(f"progress must be a function of the {unit} done and their total.")
 
 
 def parse_byte_size(text: str) -> int | None:

@@ -15,6 +15,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.destination,
             text=arguments.text,
             tokens=arguments.tokens,
+            chunk_size=arguments.chunk_size,
             **arguments.options,
         )
     if arguments.json:

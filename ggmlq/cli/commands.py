@@ -46,6 +46,7 @@ examples:
   ggmlq release model-f16.gguf out q8_0 q4_k_m 3.5bpw --text my-data.txt"""
 
 _TEXT = "a text, or chats as .json or .jsonl"
+_CHUNK_SIZE = "tokens that the model sees at once while calibrating (default: 512)"
 # What some of the options' flags need beyond their declarations.
 _SPECIAL: dict[str, dict[str, Any]] = {
     "effort": {"choices": ("fast", "normal", "best"), "type": str.lower},
@@ -54,6 +55,15 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "no_clobber": {"dest": "force", "const": False},
 }
 _SHORT = {"threads": ["-t"], "force": ["-f"]}
+
+
+class _OneFile(argparse.Action):
+    """Takes a flag's file, and refuses a second one, which would silently displace it."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{flag} takes one file, and is given twice")
+        setattr(namespace, self.dest, value)
 
 
 def _add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -67,6 +77,8 @@ def _add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         how: dict[str, Any] = {"dest": name, "help": text, "metavar": value}
         if value.endswith("..."):
             how |= {"action": "append", "metavar": value[:-3], "help": f"{text} (repeatable)"}
+        elif value == "FILE":
+            how["action"] = _OneFile
         elif not value:
             how |= {"action": "store_const", "const": not is_default, "metavar": None}
         if name == "lora":
@@ -108,13 +120,15 @@ def _define_calibrate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("destination", metavar="DESTINATION", help="for quantize --imatrix")
     text = f"{_TEXT} (repeatable); by default the model writes its own"
     parser.add_argument("--text", metavar="FILE", action="append", help=text)
+    parser.add_argument("--chunk-size", type=int, metavar="N", help=_CHUNK_SIZE)
     _add_running(parser, 32768, ("force", "no_clobber", *RUNNING_OPTIONS))
 
 
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("original", metavar="ORIGINAL", help="a text model, as for quantize")
     parser.add_argument("quantized", metavar="QUANTIZED", nargs="+", help="files made from it")
-    parser.add_argument("--text", metavar="FILE", help=f"{_TEXT}; by default ggmlq's own")
+    text = f"{_TEXT}; by default ggmlq's own"
+    parser.add_argument("--text", metavar="FILE", action=_OneFile, help=text)
     parser.add_argument("--plot", metavar="FILE", help="draw KLD against size (PNG, SVG or PDF)")
     _add_running(parser, 8192, ("force", "no_clobber", *RUNNING_OPTIONS))
 
@@ -127,6 +141,7 @@ def _define_release(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("targets", nargs="*", default=[], help=argparse.SUPPRESS)
     text = f"{_TEXT}, to calibrate and evaluate on (repeatable); nothing of it is published"
     parser.add_argument("--text", metavar="FILE", action="append", help=text)
+    parser.add_argument("--chunk-size", type=int, metavar="N", help=_CHUNK_SIZE)
     _add_running(parser, 32768, RELEASE_OPTIONS)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..inputs import size_text
 from ..quantizing.quantize_file import quantize_file
-from ..quantizing.targets import is_named_target
+from ..quantizing.targets import MODEL_ENDINGS, RECIPE_ENDINGS, is_named_target
 from ..run.report import Report, TensorReport, full_name
 from .terminal import (
     counted,
@@ -112,13 +112,13 @@ def _positionals(arguments: argparse.Namespace) -> tuple[str, str | None, str, i
     words: list[str] = list(arguments.positionals)
 
     def is_target(word: str) -> bool:
-        return is_named_target(word) or word.lower().endswith((".toml", ".json"))
+        return is_named_target(word) or word.lower().endswith(RECIPE_ENDINGS)
 
     threads = None
     ends_in_number = len(words) > 2 and re.fullmatch(r"-?[0-9]{1,9}", words[-1])
     if ends_in_number and (len(words) == 4 or is_target(words[1])):
         threads = int(words.pop())
-    if len(words) == 2 and not words[1].lower().endswith((".gguf", ".bin")):
+    if len(words) == 2 and not words[1].lower().endswith(MODEL_ENDINGS):
         return words[0], None, words[1], threads
     if len(words) > 3 and all(map(is_target, words[2:])):
         arguments.usage_error("quantize takes one TARGET; for several, use `ggmlq release`")

@@ -29,8 +29,8 @@ def _alignment_of(metadata: dict[str, Value], origin: str) -> int:
     value = metadata.get("general.alignment", Value.of(Kind.U32, 32))
     alignment: int = value.decode() if value.kind is Kind.U32 else 0
     if alignment.bit_count() != 1 or alignment > _MAX_ALIGNMENT:
-        raise BadValueError(
-            f"{printable(origin)}: general.alignment must be a power of two up to "
+        raise BadValueError(  # a file that is only being planned has no name
+            f"{printable(origin or 'The output')}: general.alignment must be a power of two up to "
             f"{_MAX_ALIGNMENT}, stored as U32, not {value.kind.name} {quoted(value.decode(4))}."
         )
     return alignment

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from ..errors import BadValueError, option, quoted
+from ..errors import BadValueError, option
 from ..files.gguf import SPLIT_KEYS
 from ..files.imatrix import Imatrix
 from ..files.input_file import MAX_KEYS
@@ -13,46 +12,13 @@ from ..model.naming import last_name, without_local_paths
 from ..qtype import QType
 from ..runtimes.layers import KeepLayers
 from .metadata_edits import MetadataEdits
-from .options import Options, Pairs
+from .options import Options
 from .plan import Inputs
 from .presets import Preset, find_preset
 
 _QUANTIZATION_VERSION = 2
 _GUESSED_FILE_TYPE = 1024
 _IMATRIX_STRING_BYTES = 127
-_OVERRIDE_TYPES: dict[str, Any] = {
-    "int": int,
-    "float": float,
-    "bool": {"true": True, "false": False}.__getitem__,
-    "str": str,
-}
-
-
-def _parse_overrides(pairs: Pairs, source: dict[str, Value]) -> dict[str, Value]:
-    """Give each value its type. It is `TYPE:VALUE` text, or a Python number or bool."""
-    values: dict[str, Any] = {}
-    for key, given in pairs:
-        if not key or key in SPLIT_KEYS:
-            raise BadValueError(f"{option('override_kv')} cannot set the key {quoted(key)}.")
-        if isinstance(given, (list, tuple)):
-            raise BadValueError(
-                f"{option('override_kv')} takes single values; give a list, as for "
-                f"{quoted(key)}, to {option('metadata')}."
-            )
-        values.pop(key, None)  # a key that is set again moves to the end
-        try:
-            kind, text = given.split(":", 1) if isinstance(given, str) else (None, None)
-            values[key] = given if kind is None else _OVERRIDE_TYPES[kind](text)
-            if type(values[key]) not in (int, float, bool, str):
-                raise ValueError
-        except (KeyError, ValueError):
-            raise BadValueError(
-                f"{option('override_kv')} takes KEY=TYPE:VALUE, where TYPE is int, float, bool "
-                f"(true or false) or str; not {quoted(f'{key}={given}')}."
-            ) from None
-    edits = MetadataEdits(tuple(values.items()), keyword="override_kv")
-    edits.warn_of_respelling(source)
-    return {key: value for key, value in edits.resolved(source).items() if value}
 
 
 class OutputMetadata:
@@ -61,9 +27,9 @@ class OutputMetadata:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self._inputs, source = inputs, inputs.model.metadata
         self._source = without_local_paths(source)
-        self.overrides = _parse_overrides(options.override_kv, source)
-        self._edits = options.metadata.resolved(source)
-        options.metadata.warn_of_respelling(source)
+        overrides = MetadataEdits(tuple(options.override_kv), keyword="override_kv")
+        self.overrides = {key: value for key, value in overrides.resolved(source).items() if value}
+        self._edits = options.metadata.resolved(source) | self.overrides
 
     def for_file(self, preset: Preset, types: Sequence[QType]) -> dict[str, Value]:
         """Return the keys in llama-quantize's order, so that equal files have equal bytes."""
@@ -79,9 +45,9 @@ class OutputMetadata:
             key = f"{inputs.model.architecture}.block_count"
             set_last(metadata, key, self._source[key])
         for key, edit in self._edits.items():
-            if edit is None and key not in self.overrides:
+            if edit is None:
                 metadata.pop(key, None)
-            elif edit is not None and key not in self.overrides:
+            else:
                 metadata[key] = edit
         if len(metadata) > (most := MAX_KEYS - len(SPLIT_KEYS)):
             raise BadValueError(

@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from ..errors import BadTypeError, BadValueError, option, printable, quoted, suggestion
 from ..files.gguf import SPLIT_KEYS
-from ..inputs import StrPath, as_path, read_document
+from ..inputs import StrPath, as_pairs, as_path, read_document
 from ..model import naming as keys
 from ..model.metadata import Kind, Value
 from ..model.naming import PHI3, name_for_tokenizer, reads_as_phi3
@@ -43,13 +44,13 @@ _TOKENIZER_LISTS = "tokens token_type scores merges suppress_tokens precompiled_
 _LISTS = [f"tokenizer.ggml.{name}" for name in _TOKENIZER_LISTS.split()]
 _LISTS += ["tokenizer.chat_templates", "general.base_models", "general.datasets"]
 
-Metadata = Mapping[str, Any] | StrPath | None
-
 _KEY = re.compile(r"[^\s.]+(?:\.[^\s.]+)*")
 _MOST_LEVELS = 8
 # llama.cpp's converter takes these lists of objects, and writes numbered keys for them.
 _NUMBERED = {"general.base_models": keys.BASE_MODEL, "general.datasets": keys.DATASET}
 _FLOATS = (Kind.F32, Kind.F64)
+_OVERRIDE_TYPES: dict[str, Any] = {"int": int, "float": float, "str": str}
+_OVERRIDE_TYPES["bool"] = {"true": True, "false": False}.__getitem__
 _WANTED = {Kind.STRING: "a string", Kind.BOOL: "true or false"} | dict.fromkeys(_FLOATS, "a number")
 
 
@@ -116,17 +117,14 @@ class MetadataEdits(NamedTuple):
                 )
                 edits |= keys.numbered_keys(_NUMBERED[key], self._entries(key, given))
                 continue
-            given = _fit_for_tokenizer(given, source) if key == keys.NAME else given
-            edits[key] = None if given is None else self._value(key, given, source, known)
-        return edits
-
-    def warn_of_respelling(self, source: Mapping[str, Value]) -> None:
-        for key, given in self.items:
             if key == keys.NAME and (name := _fit_for_tokenizer(given, source)) != given:
+                given = name
                 warn(
                     f"{self._origin}: llama.cpp tokenizes by whether {key} holds 'phi-3' or "
                     f"'phi3', so it is written as {shown(name)}."
                 )
+            edits[key] = None if given is None else self._value(key, given, source, known)
+        return edits
 
     @property
     def _origin(self) -> str:
@@ -205,12 +203,37 @@ def _kind_for(items: list[Any], is_list: bool) -> Kind:
     return Kind.U32 if items[0] < 2**32 else Kind.U64
 
 
-def read_metadata_edits(given: Metadata) -> MetadataEdits:
-    if given is None:
-        return MetadataEdits()
-    path = None if isinstance(given, Mapping) else as_path(given, "metadata")
+def read_overrides(given: Any, keyword: str) -> list[tuple[str, Any]]:
+    """Read `KEY=TYPE:VALUE` texts. In a mapping, a value needs no type before it."""
+    values: dict[str, Any] = {}
+    for key, value in as_pairs(given, option(keyword), "KEY=TYPE:VALUE"):
+        value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers
+        if not key or key in SPLIT_KEYS:
+            raise BadValueError(f"{option(keyword)} cannot set the key {quoted(key)}.")
+        if isinstance(value, (list, tuple)):
+            raise BadValueError(
+                f"{option(keyword)} takes single values; give a list, as for {quoted(key)}, to "
+                f"{option('metadata')}."
+            )
+        values.pop(key, None)  # a key that is set again moves to the end
+        kind, colon, text = str(value).partition(":")
+        with suppress(KeyError, ValueError):
+            if colon and kind in _OVERRIDE_TYPES:
+                values[key] = _OVERRIDE_TYPES[kind](text)
+            elif isinstance(given, Mapping) and isinstance(value, (int, float, str)):
+                values[key] = value
+        if key not in values:
+            raise BadValueError(
+                f"{option(keyword)} takes KEY=TYPE:VALUE, where TYPE is int, float, bool (true or "
+                f"false) or str; not {quoted(f'{key}={value}')}."
+            )
+    return list(values.items())
+
+
+def read_metadata_edits(given: Mapping[str, Any] | StrPath, keyword: str) -> MetadataEdits:
+    path = None if isinstance(given, Mapping) else as_path(given, keyword)
     document = given if isinstance(given, Mapping) else read_document(str(path))
-    origin = printable(path) if path else option("metadata")
+    origin = printable(path) if path else option(keyword)
     items: dict[str, Any] = {}
     for key, value in _flattened(document, "", origin):
         removes_architecture = key == "general.architecture" and value is None

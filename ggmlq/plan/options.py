@@ -2,18 +2,17 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
-import numpy as np
-
-from ..errors import BadValueError, option, quoted
+from ..errors import BadTypeError, BadValueError, option, quoted
 from ..inputs import (
     as_pairs,
     as_path,
     as_strings,
-    check_progress,
+    compile_pattern,
     parse_byte_size,
     parse_layers,
     read_words,
@@ -22,8 +21,8 @@ from ..kernels.array_checks import Effort, effort_number
 from ..kernels.threads import check_threads
 from ..qtype import QType
 from ..remarks import warn
-from .metadata_edits import MetadataEdits, read_metadata_edits
-from .recipes import storable_type
+from .metadata_edits import MetadataEdits, read_metadata_edits, read_overrides
+from .recipes import rule_type, storable_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pairs = Sequence[tuple[str, Any]]
@@ -37,15 +36,25 @@ class Flag(NamedTuple):
     help: str
 
 
+def _declare(
+    group: str, default: Any, value: str, text: str, parse: Callable[[Any, str], Any] | None = None
+) -> Any:
+    """Declare an option. `parse` gets what the caller gave, unless that is None, and its name.
+
+    It refuses all that is wrong for any model, since opening the source may download it.
+    """
+    parse = parse or (_as_given if value else _switch)
+    return field(default=default, metadata={"flag": Flag(group, value, text), "parse": parse})
+
+
 def _as_given(value: Any, keyword: str) -> Any:
     return value
 
 
-def _declare(
-    group: str, default: Any, value: str, text: str, parse: Callable[[Any, str], Any] = _as_given
-) -> Any:
-    """Declare an option. `parse` gets what the caller gave, unless that is None, and its name."""
-    return field(default=default, metadata={"flag": Flag(group, value, text), "parse": parse})
+def _switch(value: object, keyword: str) -> bool:
+    if value not in (True, False):  # or force="no" would replace a file
+        raise BadTypeError(f"{keyword} must be True or False, not {quoted(value)}.")
+    return bool(value)
 
 
 def _effort(value: Effort, keyword: str) -> Effort:
@@ -58,16 +67,17 @@ def _threads(value: int, keyword: str) -> int:
     return int(value)
 
 
+def _existing_path(value: object, keyword: str) -> str:
+    os.stat(path := as_path(value, keyword))
+    return path
+
+
 def _type(value: object, keyword: str) -> QType:
     return storable_type(value)
 
 
 def _layers(value: object, keyword: str) -> list[int]:
     return parse_layers(value, option(keyword))
-
-
-def _metadata(value: Any, keyword: str) -> MetadataEdits:
-    return read_metadata_edits(value)
 
 
 def _placement(value: object, keyword: str) -> object:
@@ -85,21 +95,16 @@ def _size(value: object, keyword: str) -> int:
     return size
 
 
-def _tensor_types(value: Any, keyword: str) -> Pairs:
-    return as_pairs(value, option(keyword), "PATTERN=TYPE")
+def _patterns(value: Any, keyword: str) -> list[str]:
+    return [compile_pattern(text, option(keyword)).pattern for text in as_strings(value, keyword)]
 
 
-def _overrides(value: Any, keyword: str) -> Pairs:
-    """In a mapping, a string needs no type before it, and NumPy's numbers count as Python's."""
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, str) and not item.startswith(("int:", "float:", "bool:", "str:")):
-            return f"str:{item}"
-        return item.tolist() if isinstance(item, (np.number, np.bool_, np.ndarray)) else item
-
-    if isinstance(value, Mapping):
-        value = {key: plain(item) for key, item in value.items()}
-    return as_pairs(value, option(keyword), "KEY=TYPE:VALUE")
+def _tensor_types(value: Any, keyword: str, path: str = "") -> Pairs:
+    pairs = as_pairs(value, option(keyword, path), "PATTERN=TYPE, such as attn_v=q6_k")
+    for pattern, qtype in pairs:
+        compile_pattern(pattern, option(keyword, path))
+        rule_type(qtype)
+    return pairs
 
 
 _general, _importance, _types, _checkpoints, _gguf, _large = (
@@ -127,7 +132,7 @@ class Options:
     )
 
     imatrix: str | None = _importance(
-        None, "FILE", "a file from `ggmlq calibrate` or llama-imatrix", as_path
+        None, "FILE", "a file from `ggmlq calibrate` or llama-imatrix", _existing_path
     )
     feedback: bool = _importance(True, "", "do not use the correlations that were measured")
     include_weights: Sequence[str] = _importance(
@@ -141,8 +146,8 @@ class Options:
         False, "", "write types that need an imatrix without one"
     )
 
-    include: Sequence[str] = _types((), "PATTERN...", "convert these tensors too", as_strings)
-    exclude: Sequence[str] = _types((), "PATTERN...", "keep these as they are", as_strings)
+    include: Sequence[str] = _types((), "PATTERN...", "convert these tensors too", _patterns)
+    exclude: Sequence[str] = _types((), "PATTERN...", "keep these as they are", _patterns)
     tensor_type: Pairs = _types(
         (), "PATTERN=TYPE...", "give these tensors this type; the first match wins", _tensor_types
     )
@@ -165,10 +170,10 @@ class Options:
 
     prune_layers: Sequence[int] = _gguf((), "LIST...", "drop layers, such as 20,22-24", _layers)
     override_kv: Pairs = _gguf(
-        (), "KEY=TYPE:VALUE...", "set metadata; TYPE is int, float, bool or str", _overrides
+        (), "KEY=TYPE:VALUE...", "set metadata; TYPE is int, float, bool or str", read_overrides
     )
     metadata: MetadataEdits = _gguf(
-        MetadataEdits(), "FILE", "set or remove any keys, from JSON or TOML", _metadata
+        MetadataEdits(), "FILE", "set or remove any keys, from JSON or TOML", read_metadata_edits
     )
     keep_split: bool = _gguf(False, "", "write one shard for each shard of the source")
     split_max_size: int | None = _gguf(
@@ -187,6 +192,8 @@ class Options:
         """Parse and check a caller's keywords. None stands for an option's default."""
         parsers = {known.name: known.metadata["parse"] for known in fields(cls)}
         options = cls(**{k: parsers[k](v, k) for k, v in keywords.items() if v is not None})
+        if options.no_clobber is not None and options.no_clobber == keywords.get("force"):
+            raise BadValueError("force and no_clobber are opposites; give only one of them.")
         for first, second in _EXCLUSIVE:
             if getattr(options, first) and getattr(options, second):
                 raise BadValueError(f"Give {option(first)} or {option(second)}, not both.")
@@ -200,7 +207,7 @@ class Options:
             warn(f"{option('placement')} does nothing without {option('ray')}.")
         return replace(
             options,
-            force=bool(options.force) or options.no_clobber is False,
+            force=options.force or options.no_clobber is False,
             no_clobber=None,
             tensor_type=(*options.tensor_type, *_types_in_file(options.tensor_type_file)),
         )
@@ -220,11 +227,7 @@ class Options:
         return {name: values[name] for name in given}
 
 
-_EXCLUSIVE = (
-    ("force", "no_clobber"),
-    ("include_weights", "exclude_weights"),
-    ("keep_split", "split_max_size"),
-)
+_EXCLUSIVE = (("include_weights", "exclude_weights"), ("keep_split", "split_max_size"))
 FLAGS: dict[str, Flag] = {known.name: known.metadata["flag"] for known in fields(Options)}
 RELEASE_OPTIONS = [name for name in FLAGS if name not in ("dry_run", "save_recipe")]
 RUNNING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping"]  # of `calibrate` and `evaluate`
@@ -236,10 +239,9 @@ SHAPING = """effort feedback include_weights exclude_weights estimate_importance
 def _types_in_file(path: str | None) -> Pairs:
     if path is None:
         return ()
-    items, origin = read_words(path), option("tensor_type_file", path)
-    if not items:
-        warn(f"{origin} is empty.")
-    return as_pairs(items, origin, "items such as attn_v=q6_k")
+    if not (items := read_words(path)):
+        warn(f"{option('tensor_type_file', path)} is empty.")
+    return _tensor_types(items, "tensor_type_file", path)
 
 
 def takes_options(names: Iterable[str]) -> Callable[[Function], Function]:
@@ -259,7 +261,8 @@ def takes_options(names: Iterable[str]) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def checked(*arguments: Any, **keywords: Any) -> Any:
             signature.bind(*arguments, **keywords)
-            check_progress(keywords.get("progress"), "work")
+            if (progress := keywords.get("progress")) is not None and not callable(progress):
+                raise BadTypeError("progress must be a function of the work done and its total.")
             return function(*arguments, **keywords)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]

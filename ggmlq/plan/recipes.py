@@ -1,5 +1,7 @@
 """Recipes: a base preset or size, ordered rules and prunings, as objects and as TOML."""
 
+import json
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, StrEnum
@@ -234,7 +236,8 @@ def _check_keys(table: object, kind: type[Recipe | Rule | Prune], required: Sequ
             raise BadValueError(f"the key '{key}' is missing{example}.")
 
 
-def recipe_as_toml(recipe: Recipe) -> str:
+def recipe_as_text(recipe: Recipe, path: str) -> str:
+    """Return a recipe as TOML, or as JSON for a file whose name says so."""
     import tomli_w  # late, since few runs save a recipe
 
     def layers(value: object) -> str | None:
@@ -257,4 +260,6 @@ def recipe_as_toml(recipe: Recipe) -> str:
         qtype = rule.type.name.lower() if isinstance(rule.type, Enum) else rule.type
         rule_table = table(pattern=printable(rule.pattern), layers=layers(rule.layers), type=qtype)
         parts.append(f"[[rules]]\n{rule_table}")
-    return "\n".join(parts)
+    text = "\n".join(parts)
+    is_json = path.lower().endswith(".json")
+    return json.dumps(tomllib.loads(text), indent=1) + "\n" if is_json else text

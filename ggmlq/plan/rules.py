@@ -125,6 +125,7 @@ def _check_matches(
         raise BadValueError(f"{shown} matches no tensor{where} of {printable(model.path)}.{near}")
     changes = any(rule.qtype not in (None, tensor.qtype) for tensor in matched)
     if changes and all(tensor in unselected for tensor in matched):
+        is_final = is_final or all(tensor.tags.locked for tensor in matched)
         remedy = "Leave it out" if is_final else f"To convert them anyway, add {option('include')}"
         raise BadValueError(
             f"{shown} matches only tensors that are never converted, such as {matched[0].label} "

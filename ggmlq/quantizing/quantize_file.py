@@ -18,7 +18,7 @@ from ..job import QUANTIZING, Job
 from ..plan.options import FLAGS, Options, takes_options
 from ..plan.plan import Plan
 from ..plan.presets import find_preset, usual_name
-from ..plan.recipes import Recipe, recipe_as_toml
+from ..plan.recipes import Recipe, recipe_as_text
 from ..plan.rules import plan_as_recipe
 from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import Report, make_report
@@ -100,11 +100,15 @@ def _check_names(path: str | None, inputs: list[str], options: Options) -> None:
     names = [] if recipe is None or own_descriptor(recipe) is not None else [recipe]
     if path is not None:
         check_folder(path)
-    if path is not None and not options.dry_run:
-        splits = options.keep_split or options.split_max_size is not None
-        first_shards = f"{escape(path.removesuffix('.gguf'))}-00001-of-?????.gguf"
-        names += glob(first_shards) if splits else [path]
+        names += [] if options.dry_run else _files_in_the_way(path, options)
     check_destinations([FileLayout(name) for name in names], inputs, force=options.force)
+
+
+def _files_in_the_way(path: str, options: Options) -> list[str]:
+    """Return the destination, or for shards, whose count only the plan tells, any first one."""
+    if options.keep_split or options.split_max_size is not None:
+        return glob(f"{escape(path.removesuffix('.gguf'))}-00001-of-?????.gguf")
+    return [path]
 
 
 def _checked_destination(job: Job, given: str | None, target: Target) -> str:
@@ -125,8 +129,9 @@ def _checked_destination(job: Job, given: str | None, target: Target) -> str:
         if given:
             raise
         warn(str(error))  # with no name given, the question was about the model alone
-    if os.path.exists(path) and not options.force:
-        note(f"{printable(path)} exists, so a real run needs {option('force', True)}.")
+    for name in _files_in_the_way(path, options):
+        if os.path.exists(name) and not options.force:
+            note(f"{printable(name)} exists, so a real run needs {option('force', True)}.")
     return path
 
 
@@ -146,7 +151,8 @@ def _write(job: Job, plan: Plan, recipe: Recipe, path: str) -> Report:
     """Write the model, unless this is a dry run, and the plan as a recipe if that is wanted."""
     options, beside, stream, text = job.options, [], None, b""
     if options.save_recipe is not None:
-        text = recipe_as_toml(plan_as_recipe(plan, recipe, options.include)).encode()
+        saved = plan_as_recipe(plan, recipe, options.include)
+        text = recipe_as_text(saved, options.save_recipe).encode()
         stream = own_descriptor(options.save_recipe)  # such as /dev/stdout, which is added to
         if stream is None:
             beside.append(FileLayout(options.save_recipe))

@@ -14,6 +14,7 @@ from ..plan.recipes import Recipe, recipe_from_mapping
 from ..qtype import QType
 
 Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
+MODEL_ENDINGS, RECIPE_ENDINGS = (".gguf", ".bin", ".safetensors"), (".toml", ".json")
 
 
 def target_text(target: object) -> str:
@@ -38,14 +39,15 @@ def recipe_path(target: Target) -> str | None:
     text = target_text(target)
     if isinstance(target, (Recipe, Mapping)) or is_named_target(text):
         return None
-    return text if text.lower().endswith((".toml", ".json")) or os.path.isfile(text) else None
+    is_other_file = os.path.isfile(text) and not text.lower().endswith(MODEL_ENDINGS)
+    return text if text.lower().endswith(RECIPE_ENDINGS) or is_other_file else None
 
 
 def check_spelling(target: Target) -> None:
     """Refuse a target that is wrong for any model."""
     text, path = target_text(target), recipe_path(target)
     if path is not None:
-        os.stat(path)
+        read_document(path)
     elif not (isinstance(target, (Recipe, Mapping)) or is_named_target(text) or text.isdigit()):
         refuse_mistyped_size(text)
         as_preset(text)
@@ -56,8 +58,8 @@ def check_order(destination: str, target: Target) -> None:
     if isinstance(target, (Recipe, Mapping)):
         return
     text = target_text(target)
-    names_model = text.lower().endswith((".gguf", ".bin"))
-    names_recipe = destination.lower().endswith((".toml", ".json"))
+    names_model = text.lower().endswith(MODEL_ENDINGS)
+    names_recipe = destination.lower().endswith(RECIPE_ENDINGS)
     if not (is_named_target(destination) or (names_recipe and names_model)):
         return
     is_target = is_named_target(text) or text.isdigit() or recipe_path(target) is not None

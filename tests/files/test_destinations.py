@@ -119,3 +119,22 @@ def test_a_source_that_is_overwritten_during_the_run(model, tensors, resume):
     with pytest.raises(ValueError, match="changed while it was being read"):
         quantize_file(model, "out.gguf", "q4_0", progress=overwrite, resume=resume, threads=1)
     assert not os.path.exists("out.gguf") and not list(Path().glob(".*/state.json"))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"force": "no"}, {"force": "false"}, {"force": False, "no_clobber": False}],
+    ids=str,
+)
+def test_nothing_that_reads_as_a_no_replaces_a_file(model, keywords):
+    Path("out.gguf").write_text("older")
+    with refused("force"):
+        quantize_file(model, "out.gguf", "q4_0", **keywords)
+
+
+def test_a_dry_run_notes_the_shards_that_are_in_the_way(model):
+    def notices(**options):
+        return " ".join(quantize_file(model, "out.gguf", "q4_0", dry_run=True, **options).notices)
+
+    [first, *_] = quantize_file(model, "out.gguf", "q4_0", split_max_size="20K").destinations
+    assert f"{first} exists" in notices(split_max_size="20K") and "exists" not in notices()

@@ -186,3 +186,9 @@ def test_no_folder_is_recorded(tmp_path):
     keys = metadata_of("out.gguf")
     assert keys["quantize.imatrix.file"] == "own.imatrix"
     assert keys["quantize.imatrix.dataset"] == "wiki.txt"
+
+
+def test_an_override_wins_over_the_imatrixs_keys(model, imatrix):
+    given = {"quantize.imatrix.dataset": "withheld", "quantize.imatrix.file": "withheld"}
+    ggmlq.quantize_file(model, "out.gguf", "q4_0", imatrix=imatrix, override_kv=given)
+    assert given.items() <= metadata_of("out.gguf").items()

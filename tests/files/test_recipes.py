@@ -330,3 +330,9 @@ def test_a_size_makes_room_for_a_large_step():
     )
     limit = 13 / 8 * 1202 * 256
     assert 0.99 * limit <= plan("in.gguf", "13bpw").nbytes <= limit
+
+
+def test_a_recipe_that_is_saved_as_json_is_read_again(model):
+    quantize_file(model, "a.gguf", "q4_k_m", prune_layers="1", save_recipe="saved.json")
+    quantize_file(model, "b.gguf", "saved.json")
+    assert Path("a.gguf").read_bytes() == Path("b.gguf").read_bytes()

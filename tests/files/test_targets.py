@@ -82,3 +82,8 @@ def test_hints_that_would_not_help_are_left_out(cli, model):
     write_gguf("odd.gguf", *transformer(width=96))
     assert "--imatrix" not in cli("quantize odd.gguf 1bpw").err
     assert "Closest" not in cli("quantize in.gguf out.gguf model-f32.txt").err
+
+
+def test_a_model_in_the_targets_place(cli, model):
+    assert cli("quantize in.gguf out.safetensors").status == 2
+    assert "is not a preset" in cli("quantize in.gguf out.gguf in.gguf").err

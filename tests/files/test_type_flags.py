@@ -1,9 +1,10 @@
 """A flag that sets some tensors' types applies to them, and to no others."""
 
+import numpy as np
 import pytest
 
 from testkit.builders import transformer, write_gguf
-from testkit.support import plan, types_in
+from testkit.support import plan, refused, types_in
 
 
 @pytest.mark.parametrize("options", [{"target": "q4_0", "pure": True}, {"target": "f32"}], ids=str)
@@ -24,3 +25,9 @@ def test_no_other_tensor_changes_its_type(preset, options):
     plain, changed = types_in(plan("in.gguf", preset)), types_in(plan("in.gguf", preset, **options))
     others = [name for name in plain if not name.startswith(("blk.0.", "blk.1."))]
     assert [changed[name] for name in others] == [plain[name] for name in others]
+
+
+def test_include_is_not_suggested_for_integers():
+    write_gguf("in.gguf", {"ids": np.zeros((1, 32), np.int32)}, {"general.architecture": "mine"})
+    with refused("integers", "Leave it out"):
+        plan("in.gguf", "q4_0", tensor_type="ids=q8_0")
