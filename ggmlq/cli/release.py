@@ -60,4 +60,5 @@ def _print_report(report: ReleaseReport) -> None:
     print_table(heads, rows, right=",".join(heads[1:]))
     if "KLD" in heads:
         print_wrapped("KLD is how far a file's predictions are from the original's: 0 is the same.")
-    print(f"\nTo upload it, after `hf auth login`:\n{printable(report.upload_command)}")
+    print("\nTo upload it, with huggingface_hub 1.0 or later, after `hf auth login`:")
+    print(printable(report.upload_command))

@@ -2,33 +2,14 @@
 
 import io
 from collections.abc import Sequence
-from typing import Protocol
 
 from ..errors import printable
+from .evaluate_models import ModelEvaluation
 
 _LEAST_LOSS = 1e-8  # a logarithmic axis has no zero
 
 
-class EvaluatedFile(Protocol):
-    """The figures that the chart takes from an evaluation's file, or from a release's."""
-
-    @property
-    def nbytes(self) -> int: ...
-
-    @property
-    def mean_kld(self) -> float | None: ...
-
-    @property
-    def mean_kld_error(self) -> float | None: ...
-
-    @property
-    def mean_cosine(self) -> float | None: ...
-
-    @property
-    def mean_score_change(self) -> float | None: ...
-
-
-def _loss(file: EvaluatedFile) -> tuple[str, float]:
+def _loss(file: ModelEvaluation) -> tuple[str, float]:
     if file.mean_score_change is not None:
         return "mean change of a score", file.mean_score_change
     if file.mean_cosine is not None:
@@ -36,7 +17,9 @@ def _loss(file: EvaluatedFile) -> tuple[str, float]:
     return "mean KL divergence", file.mean_kld or 0
 
 
-def divergence_chart(files: Sequence[tuple[str, EvaluatedFile]], original: str, form: str) -> bytes:
+def divergence_chart(
+    files: Sequence[tuple[str, ModelEvaluation]], original: str, form: str
+) -> bytes:
     """Draw files, each with its label, and return the image. `form` is png, svg or pdf."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure

@@ -3,16 +3,20 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import date
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
-from ..errors import BadValueError, printable
+from ..errors import BadValueError, printable, quoted
 
 _CHAT_KEYS = (["messages"], ["conversations"], ["conversation"], ["prompt", "completion"])
-_REQUEST_KEYS = ("prompt", "instruction", "question", "input")
+_REQUEST_KEYS = ("prompt", "instruction", "question", "input", "context")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
-_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
+_SYSTEM_KEYS = ("system", "system_prompt")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = {"human": "user", "observation": "tool"}  # as ShareGPT and its like name them
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 # This tag only marks the tokens that transformers trains on.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
@@ -76,39 +80,59 @@ def _is_chat(value: Any) -> bool:
 def _message(value: Any) -> dict[str, Any] | None:
     match value:
         case {"from": str(role), "value": str(content)}:
-            return {"role": _ROLES.get(role, role), "content": content}
-        case {"role": str(), "content": list(parts)}:
+            value = {}
+        case {"role": str(role), "content": list(parts)}:
             texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-            return {**value, "content": "\n".join(t for t in texts if isinstance(t, str))}
-        case {"role": str(), "content": str()}:
-            return dict(value)
-        case {"role": str(), "tool_calls": list()}:
-            return {**value, "content": ""}
-    return None
+            content = "\n".join(text for text in texts if isinstance(text, str))
+        case {"role": str(role), "content": str(content)}:
+            pass
+        case {"role": str(role), "tool_calls": list()}:
+            content = ""
+        case _:
+            return None
+    # A table's export gives every message every key, and templates ask only whether it is there.
+    given = {key: item for key, item in value.items() if item not in (None, [])}
+    role = role.strip().lower()
+    return given | {"role": _ROLES.get(role, role), "content": content}
 
 
 def _text_or_chat(record: Any) -> str | Chat | None:
     fields = record if isinstance(record, dict) else {"text": record, "messages": record}
+    if not (messages := _turns(fields)):
+        texts = map(fields.get, ("text", "content"))
+        return next((text for text in texts if isinstance(text, str)), None)
+    if (system := _joined(fields, _SYSTEM_KEYS)) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = fields.get("tools")
+    if isinstance(tools, str):  # as data sets store them, since their schemas differ
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    return Chat(messages, tools or None)
+
+
+def _turns(fields: dict[str, Any]) -> list[dict[str, Any]]:
     for keys in _CHAT_KEYS:
         if all(_is_chat(fields.get(key)) for key in keys):
-            messages = (_message(message) for key in keys for message in fields[key])
-            return Chat(list(filter(None, messages)), fields.get("tools"))
-    request, answer = (
-        "\n\n".join(fields[key] for key in keys if isinstance(fields.get(key), str)).strip()
-        for keys in (_REQUEST_KEYS, _ANSWER_KEYS)
-    )
-    if request and answer:
-        turns = ("user", request), ("assistant", answer)
-        return Chat([{"role": role, "content": content} for role, content in turns])
-    return next((fields[k] for k in ("text", "content") if isinstance(fields.get(k), str)), None)
+            return list(filter(None, (_message(turn) for key in keys for turn in fields[key])))
+    turns = {"user": _joined(fields, _REQUEST_KEYS), "assistant": _joined(fields, _ANSWER_KEYS)}
+    pair = [{"role": role, "content": content} for role, content in turns.items()]
+    return pair if all(turns.values()) else []
+
+
+def _joined(fields: dict[str, Any], keys: tuple[str, ...]) -> str:
+    return "\n\n".join(fields[key] for key in keys if isinstance(fields.get(key), str)).strip()
 
 
 def render(template: str, chat: Chat, **variables: object) -> str:
     """Render as transformers does. A template is a stranger's program, so it runs in a sandbox."""
     try:
-        return _compiled(template)(messages=chat.messages, tools=chat.tools, **variables)
+        text = _compiled(template)(messages=chat.messages, tools=chat.tools, **variables)
     except Exception as error:  # a template may raise anything
         raise BadValueError(printable(str(error)[:300].rstrip("."))) from None
+    for message in chat.messages:  # many templates pass over a role that they do not know
+        if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
+            raise BadValueError(f"it has no role {quoted(message['role'])}")
+    return text
 
 
 @cache

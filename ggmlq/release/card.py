@@ -22,7 +22,15 @@ from ..runtimes.architectures import predicts_tokens
 from ..runtimes.runtime import ImageLoaders, LlamaCpp
 from .identity import SHARD, Identity, has_name
 from .licences import licence_fields
-from .report import CLOSE_COSINE, CLOSE_KLD, CLOSE_ORDER, ReleasedFile, quality_columns, recommended
+from .report import (
+    CLOSE_COSINE,
+    CLOSE_KLD,
+    CLOSE_ORDER,
+    ReleasedFile,
+    quality_columns,
+    recommended,
+    relative_loss,
+)
 
 _RANKING = 4  # as a pooling_type
 _OLLAMA_PARAMETERS = {
@@ -282,7 +290,9 @@ def _prompts(identity: Identity) -> str:
 def _advice(facts: CardFacts, best: ReleasedFile, why: str) -> str:
     files = facts.files
     text = f"**Take {_as_markdown(best.target)}** ({size_text(best.nbytes)}): it is {why}."
-    if files[0] is not best and len(facts.pruned) in (0, len(files)):
+    larger = [relative_loss(file) for file in files[: files.index(best)]]
+    is_beaten = all((loss or 0) <= (relative_loss(best) or 0) for loss in larger)
+    if larger and is_beaten and len(facts.pruned) in (0, len(files)):
         text += " A larger file is more faithful, and slower."
     if files[-1] is not best:
         text += " Take a smaller one only if this does not fit in your memory."
@@ -319,9 +329,10 @@ def _table_key(facts: CardFacts) -> str:
     if not facts.evaluation:
         return "The files were not run, and their quality was not measured."
     original = "quantized source" if facts.is_requantized else "unquantized GGUF"
+    which = "Those with figures" if None in map(relative_loss, facts.files) else "All"
     measured = (
-        f"The original here is the {original} that the files were made from. All were run as "
-        f"stored, in llama.cpp, and scored on {_as_markdown(facts.evaluation)}."
+        f"The original here is the {original} that the files were made from. {which} were run "
+        f"as stored, in llama.cpp, and scored on {_as_markdown(facts.evaluation)}."
     )
     if facts.original_perplexity is not None:
         measured += f" The {original}'s perplexity is {facts.original_perplexity:.2f}."

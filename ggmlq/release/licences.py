@@ -10,7 +10,11 @@ from ..files.input_file import InputFiles
 from .identity import Identity
 from .record import Record
 
-_FILE = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)[\w.-]{0,40}", re.I)
+# These are uploaded, so `notice_to_staff.txt`, `LICENSE.key` and `LICENSE.bak` must not match.
+_FILE = re.compile(
+    r"(?!.*(?i:key|\.(bak|orig|old)))([A-Z0-9]+[-_])?(LICEN[CS]E|NOTICE|USE_POLICY)[\w.-]{0,40}"
+    r"|(?i:(model[-_])?(licen[cs]e|notice|use_policy)([-_](model|code))?(\.(md|txt|pdf))?)"
+)
 _MOST_LICENCE_BYTES = 1 << 20
 
 # The Hub refuses a card that names any other.

@@ -59,8 +59,8 @@ def release_model(
         tokens, chunk_size = tokens and int(tokens), chunk_size and int(chunk_size)
         if chunk_size and options.imatrix:
             raise BadValueError(
-                f"{option('chunk_size', 'N')} is for calibrating, which {option('imatrix', 'FILE')} "
-                "replaces; leave one of them out."
+                f"{option('chunk_size', 'N')} is for calibrating, which "
+                f"{option('imatrix', 'FILE')} replaces; leave one of them out."
             )
         spec, place = source_at(source, options), as_path(folder, "folder")
         given = _as_targets(targets, place)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..evaluation.evaluate_models import ModelEvaluation
 from ..run.report import JSON_VERSION, plain_data
 
 # Each measure of quality has a heading and a format in the tables.
@@ -40,6 +41,10 @@ class ReleasedFile:
     min_cosine: float | None = None
     mean_score_change: float | None = None
     same_order: float | None = None
+
+    def evaluation(self) -> ModelEvaluation:
+        figures = {name: getattr(self, name) for name in ("nbytes", "bits_per_weight", *MEASURES)}
+        return ModelEvaluation(path=self.paths[0], **figures)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ class Release:
         self._job, self._record, self._identity = job, record, identity
         self._measurements, self._given = measurements, given
         self._continues = bool(record.published)
-        self._licences = read_licences(job.source.path)
+        self._licences = read_licences(job.model.path)
         self._left_out: dict[str, str] = {}  # the reasons, by target
         self._files: dict[str, Artifact] = {}  # for the card, by key, from the largest down
         self._written: set[str] = set()
@@ -87,8 +87,8 @@ class Release:
         if self.imatrix is None and CALIBRATION in record.published and not record.force:
             raise BadValueError(
                 f"The files in {printable(record.folder)} were calibrated, and this run "
-                f"cannot calibrate. Install the `llama` extra, pass {option('imatrix', 'FILE')}, or "
-                f"pass {option('force', True)} to replace them with uncalibrated ones."
+                f"cannot calibrate. Install the `llama` extra, pass {option('imatrix', 'FILE')}, "
+                f"or pass {option('force', True)} to replace them with uncalibrated ones."
             )
         inputs, targets = self._shared_inputs(), self._targets(will_calibrate=False)
         for name, reason in self._left_out.items():
@@ -245,7 +245,7 @@ class Release:
 
     def _publish_chart(self, files: Sequence[ReleasedFile]) -> str | None:
         """Draw the chart and return its name, or else remove the earlier one."""
-        points = [(file.target, file) for file in files if relative_loss(file) is not None]
+        points = [(f.target, f.evaluation()) for f in files if relative_loss(f) is not None]
         if points and find_spec("matplotlib"):
             chart = divergence_chart(points, self._identity.stem, "png")
             self._record.publish_bytes(_CHART, self._identity.chart_name, chart)

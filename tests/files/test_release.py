@@ -19,6 +19,7 @@ import ggmlq
 from ggmlq import quantize_file, release_model
 from ggmlq.errors import RuntimeFailedError
 from ggmlq.evaluation.chart import divergence_chart
+from ggmlq.evaluation.evaluate_models import ModelEvaluation
 from ggmlq.files.input_file import InputFile
 from ggmlq.measuring import child
 from ggmlq.release.report import ReleasedFile, recommended
@@ -308,6 +309,17 @@ def test_hf_takes_the_upload_command(named, monkeypatch):
     assert sorted(sent) == ["README.md", *models()]
 
 
+def test_only_licences_are_taken_from_the_sources_folder():
+    licences = ["LICENSE-MODEL", "License.txt", "MODEL_LICENSE", "NOTICE", "USE_POLICY.md"]
+    others = ["LICENSE.bak", "LICENSE_KEY", "license.key", "licenses.csv", "notice_to_staff.txt"]
+    checkpoint(Path("model"))
+    for name in licences + others:
+        Path("model", name).write_text("Terms.")
+    for number, source in enumerate(["model", "model/model.safetensors"]):
+        names = uploaded(release_model(source, f"out{number}", "q8_0"))
+        assert [name for name in names if name in licences + others] == licences
+
+
 def test_a_licence_is_never_mistaken_for_the_users():
     checkpoint(Path("model"))
     Path("model/LICENSE").write_text("Terms.")
@@ -566,7 +578,7 @@ def test_calibrated_evaluated_and_continued(monkeypatch):
 @pytest.mark.peer
 @pytest.mark.parametrize("least", [0.1, 0.001])
 def test_the_charts_axis_has_plain_numbers(least):
-    file = ReleasedFile(target="", paths=(), nbytes=1, bits_per_weight=1, kept=False, mean_kld=0.3)
+    file = ModelEvaluation(path="", nbytes=1, bits_per_weight=1, mean_kld=0.3)
     chart = divergence_chart([("$a$", file), ("b", replace(file, mean_kld=least))], "", "svg")
     assert b"<!-- 0.1 -->" in chart and b"<!-- $a$ -->" in chart and b"mathdefault" not in chart
 
@@ -627,6 +639,21 @@ def test_the_chunk_size_reaches_the_calibration_and_the_card():
     assert kept(report) == {"Q4_0": False} and "wrote, in chunks of 600." in card()
     with refused("chunk_size", "imatrix"):
         release(chunk_size=600, imatrix=report.imatrix)
+
+
+@pytest.mark.peer
+def test_the_card_claims_no_more_than_was_measured(monkeypatch):
+    write_decoder("in.gguf")
+    Path("odd.toml").write_text(
+        'version = 1\nbase = "f32"\n[[rules]]\npattern = "output|ffn"\ntype = "q4_0"\n'
+    )
+    release = partial(release_model, "in.gguf", "out", tokens=64, threads=1)
+    larger, smaller = release(["odd.toml", "q8_0"]).files
+    assert larger.mean_kld > smaller.mean_kld and "more faithful" not in card()
+    assert "All were run" in card()
+    monkeypatch.setattr(child, "find_spec", lambda name: None)
+    assert release("q4_0").files[-1].mean_kld is None
+    assert "Those with figures were run" in card()
 
 
 @pytest.mark.peer

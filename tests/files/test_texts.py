@@ -67,6 +67,9 @@ def test_what_is_no_text(name, data, words):
         MESSAGES,
         {"conversations": [{"from": "human", "value": ASKED}, {"from": "gpt", "value": ANSWERED}]},
         {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in MESSAGES]},
+        {"messages": [m | {"role": m["role"].title() + " "} for m in MESSAGES], "tools": ""},
+        {"messages": [m | {"tool_calls": None, "name": None} for m in MESSAGES], "system": None},
+        [{"role": "human", "content": ASKED}, {"role": "model", "content": ANSWERED}],
         {"instruction": ASKED, "input": "", "output": ANSWERED},
         {"prompt": MESSAGES[:1], "completion": MESSAGES[1:]},
     ],
@@ -77,6 +80,30 @@ def test_chats_as_data_sets_store_them(record):
     assert parts_of("a.JSONL", lines.encode("utf-16")) == (chat, chat)
     assert parts_of("a.json", json.dumps([record, record], indent=2)) == (chat, chat)
     assert parts_of("a.json", json.dumps(record, indent=2)) == (chat,)
+
+
+def test_what_stands_beside_a_chat_is_part_of_it():
+    system, tools = {"role": "system", "content": "Be brief."}, [{"name": "add"}]
+    records = [
+        {"messages": MESSAGES, "system": "Be brief.", "tools": json.dumps(tools)},
+        {"system_prompt": "Be brief.", "question": ASKED, "response": ANSWERED},
+        {"instruction": "Sum up.", "context": "A tale.", "response": ANSWERED},
+    ]
+    assert parts_of("a.json", json.dumps(records)) == (
+        Chat([system, *MESSAGES], tools),
+        Chat([system, *MESSAGES]),
+        Chat([{"role": "user", "content": "Sum up.\n\nA tale."}, MESSAGES[1]]),
+    )
+
+
+@pytest.mark.peer
+def test_a_turn_that_the_template_would_drop_is_refused():
+    template = (
+        "{% for m in messages if m.role in ('user', 'narrator') %}{{ m.content }}{% endfor %}"
+    )
+    assert render(template, Chat([{"role": "narrator", "content": ASKED}])) == ASKED
+    with refused("no role 'customer'"):
+        render(template, Chat([{"role": "customer", "content": ASKED}]))
 
 
 def test_texts_in_json():
