@@ -122,7 +122,7 @@ def run_calibration(
     path: str,
     texts: Sequence[Text],
     tokens: int | None,
-    chunk_size: int | None,
+    chunk_size: int | None = None,
     *,
     force: bool,
 ) -> CalibrationReport:
@@ -136,7 +136,7 @@ def run_calibration(
             f"chunks of {size}; pass {option('chunk_size', str(context))} or less."
         )
     inputs = [*job.input_paths, *(text.name for text in texts)]
-    check_destinations([FileLayout(path, _largest_size(model))], inputs, force=force)
+    check_destinations([FileLayout(path, largest_size(model))], inputs, force=force)
     if is_quantized(usual_type(model)):
         note(f"{printable(job.source.path)} is quantized; its float weights would serve better.")
     with runnable_file(job, scratch) as file:
@@ -201,7 +201,7 @@ def _matrices_of(model: LazyModel) -> list[LazyTensor]:
     return [t for t in model.tensors if t.size > t.columns and not t.tags.locked]
 
 
-def _largest_size(model: LazyModel) -> int:
+def largest_size(model: LazyModel) -> int:
     """Return the size that the file would have if no matrices shared an input."""
     return sum(t.columns * (4 * t.experts + 4 + 2 * RANK) for t in _matrices_of(model))
 

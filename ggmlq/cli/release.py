@@ -6,7 +6,7 @@ import os
 from ..errors import printable
 from ..inputs import size_text
 from ..release.release_model import release_model
-from ..release.report import ReleaseReport, quality_columns
+from ..release.report import ReleaseReport, figures_table
 from .terminal import (
     counted,
     print_fields,
@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.targets,
             text=arguments.text,
             tokens=arguments.tokens,
+            chunk_size=arguments.chunk_size,
             **arguments.options,
         )
     # They come first, so that the last thing printed is what to do next.
@@ -51,13 +52,9 @@ def _print_report(report: ReleaseReport) -> None:
     title = f"Released {counted(len(report.files), 'file')} in {report.folder} ({size})"
     print_fields(title, {label: text for label, text in fields.items() if text})
     print()
-    heads, cells = quality_columns(report.files)
-    rows = [
-        [file.target, size_text(file.nbytes), f"{file.bits_per_weight:.2f}", *figures]
-        for file, figures in zip(report.files, cells, strict=True)
-    ]
-    heads = ["target", "size", "bits per weight", *heads]
-    print_table(heads, rows, right=",".join(heads[1:]))
+    heads, cells = figures_table(report.files)
+    rows = [[file.target, *figures] for file, figures in zip(report.files, cells, strict=True)]
+    print_table(["target", *heads], rows, right=",".join(heads))
     if "KLD" in heads:
         print_wrapped("KLD is how far a file's predictions are from the original's: 0 is the same.")
     print("\nTo upload it, with huggingface_hub 1.0 or later, after `hf auth login`:")

@@ -288,12 +288,13 @@ class LoadedModel:
 
     def read(self, tokens: Tokens, after_batch: Callable[[int], None]) -> None:
         """Run a chunk for the watcher, in batches, so that its inputs need not all be held."""
-        self.run(tokens[: self._batch_size])
-        after_batch(min(len(tokens), self._batch_size))
-        for start in range(self._batch_size, len(tokens), self._batch_size):
+        for start in range(0, len(tokens), self._batch_size):
             batch = tokens[start : start + self._batch_size]
-            positions = range(start, start + len(batch))
-            self._compute(self._llama.llama_decode, batch, positions, [0] * len(batch), 0)
+            if start == 0:
+                self.run(batch)
+            else:
+                positions = range(start, start + len(batch))
+                self._compute(self._llama.llama_decode, batch, positions, [0] * len(batch), 0)
             after_batch(len(batch))
 
     def step(self, tokens: Tokens, position: int) -> Floats:

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from typing import Literal
 from urllib.parse import quote
 
 import yaml
@@ -27,7 +27,7 @@ from .report import (
     CLOSE_KLD,
     CLOSE_ORDER,
     ReleasedFile,
-    quality_columns,
+    figures_table,
     recommended,
     relative_loss,
 )
@@ -66,55 +66,44 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _UNUSUAL_OPTIONS = """pure include exclude tensor_type output_tensor_type token_embedding_type
     leave_output_tensor include_weights exclude_weights""".split()
 
-
-class _Use(Enum):
-    CHAT = auto()
-    COMPLETION = auto()
-    EMBEDDING = auto()
-    RANKING = auto()
-    ADAPTER = auto()
-    SPEECH = auto()
-    IMAGES = auto()
-    UNKNOWN = auto()
-
-
-_TEXT_USES = (_Use.CHAT, _Use.COMPLETION, _Use.EMBEDDING, _Use.RANKING)
+_Use = Literal["chat", "completion", "embedding", "ranking", "adapter", "speech", "images", "other"]
+_TEXT_USES = ("chat", "completion", "embedding", "ranking")
 
 
 def _use_of(identity: Identity) -> _Use:
     runtime, model = identity.runtime, identity.runtime.model
     if identity.is_adapter:
-        return _Use.ADAPTER
+        return "adapter"
     if runtime.format == "whisper":
-        return _Use.SPEECH
+        return "speech"
     if isinstance(runtime, ImageLoaders):
-        return _Use.IMAGES
+        return "images"
     if not isinstance(runtime, LlamaCpp) or "tokenizer.ggml.model" not in model.metadata:
-        return _Use.UNKNOWN
+        return "other"
     if model.count_setting("pooling_type") == _RANKING:
-        return _Use.RANKING
+        return "ranking"
     if not predicts_tokens(model):
-        return _Use.EMBEDDING
-    return _Use.CHAT if "tokenizer.chat_template" in identity.keys else _Use.COMPLETION
+        return "embedding"
+    return "chat" if "tokenizer.chat_template" in identity.keys else "completion"
 
 
 def _how_to_run(identity: Identity, file: ReleasedFile) -> str:
     use, name = _use_of(identity), os.path.basename(file.paths[0])  # which needs no quoting
     program, command = {
-        _Use.CHAT: ("llama.cpp, to chat in a browser", f"llama-server -m {name}"),
-        _Use.COMPLETION: ("llama.cpp", f'llama-completion -m {name} -p "Once upon a time"'),
-        _Use.EMBEDDING: ("llama.cpp", f"llama-server -m {name} --embeddings"),
-        _Use.RANKING: ("llama.cpp", f"llama-server -m {name} --reranking"),
-        _Use.ADAPTER: ("llama.cpp and the base model", f"llama-cli -m BASE.gguf --lora {name}"),
-        _Use.SPEECH: ("whisper.cpp", f"whisper-cli -m {name} -f speech.wav"),
-        _Use.IMAGES: ("ComfyUI-GGUF, stable-diffusion.cpp or diffusers", ""),
-        _Use.UNKNOWN: ("a program that reads this model in GGML's formats", ""),
+        "chat": ("llama.cpp, to chat in a browser", f"llama-server -m {name}"),
+        "completion": ("llama.cpp", f'llama-completion -m {name} -p "Once upon a time"'),
+        "embedding": ("llama.cpp", f"llama-server -m {name} --embeddings"),
+        "ranking": ("llama.cpp", f"llama-server -m {name} --reranking"),
+        "adapter": ("llama.cpp and the base model", f"llama-cli -m BASE.gguf --lora {name}"),
+        "speech": ("whisper.cpp", f"whisper-cli -m {name} -f speech.wav"),
+        "images": ("ComfyUI-GGUF, stable-diffusion.cpp or diffusers", ""),
+        "other": ("a program that reads this model in GGML's formats", ""),
     }[use]
     if not command:
         return f"Load the file with {program}, in place of the original's weights."
     download = "Download all parts of the file" if len(file.paths) > 1 else "Download the file"
     text = f"{download}. Then, with {program}:\n\n```sh\n{command}\n```"
-    if use is _Use.CHAT and len(file.paths) == 1:
+    if use == "chat" and len(file.paths) == 1:
         text += f"\n\n{_with_ollama(identity, name)}"
     return text
 
@@ -175,9 +164,7 @@ def card_text(facts: CardFacts) -> str:
         _front_matter(facts),
         f"# {_as_markdown(name)}, {identity.form}",
         _introduction(identity, name),
-        _text_only(facts),
-        _pruning(facts),
-        _requantizing(facts),
+        *_cautions(facts),
         "## Which file to take",
         _advice(facts, best, why),
         _files_table(facts.files),
@@ -245,27 +232,20 @@ def _introduction(identity: Identity, name: str) -> str:
     return text
 
 
-def _text_only(facts: CardFacts) -> str:
+def _cautions(facts: CardFacts) -> Iterator[str]:
+    text_only = "**These files are text only.**"
     if _TEXT_ONLY in facts.identity.keys:
-        return (
-            "**These files are text only.** The original's parts for images or sound are left out."
-        )
-    return "**These files are text only.** They take no images or sound." if facts.lost_tags else ""
-
-
-def _pruning(facts: CardFacts) -> str:
-    if not facts.pruned:
-        return ""
-    targets = _as_markdown(", ".join(facts.pruned))
-    text = f"**Pruned: {targets}.** Parts of the original are left out"
-    if layers := sorted(set(facts.options.prune_layers)):
-        text += f" (layers {format_layers(layers)}, counted from 0)"
-    return f"{text}, so expect more loss than from quantizing alone."
-
-
-def _requantizing(facts: CardFacts) -> str:
-    text = "**The source was already quantized.** Its errors add to these files' own."
-    return text if facts.is_requantized else ""
+        yield f"{text_only} The original's parts for images or sound are left out."
+    elif facts.lost_tags:
+        yield f"{text_only} They take no images or sound."
+    if facts.pruned:
+        targets = _as_markdown(", ".join(facts.pruned))
+        text = f"**Pruned: {targets}.** Parts of the original are left out"
+        if layers := sorted(set(facts.options.prune_layers)):
+            text += f" (layers {format_layers(layers)}, counted from 0)"
+        yield f"{text}, so expect more loss than from quantizing alone."
+    if facts.is_requantized:
+        yield "**The source was already quantized.** Its errors add to these files' own."
 
 
 def _unusual_options(options: Options) -> str:
@@ -313,14 +293,14 @@ def _tags(facts: CardFacts, best: ReleasedFile) -> str:
 
 
 def _files_table(files: Sequence[ReleasedFile]) -> str:
-    heads, cells = quality_columns(files)
+    heads, cells = figures_table(files)
     rows = []
     for file, figures in zip(files, cells, strict=True):
         name = os.path.basename(file.paths[0])
         parts = f" and {len(file.paths) - 1} more" if len(file.paths) > 1 else ""
         link = f"[{_as_markdown(name)}]({quote(name)}){parts}"
-        rows.append([link, size_text(file.nbytes), f"{file.bits_per_weight:.2f}", *figures])
-    heads = ["File", "Size", "Bits per weight", *(head[0].upper() + head[1:] for head in heads)]
+        rows.append([link, *figures])
+    heads = ["File", *(head[0].upper() + head[1:] for head in heads)]
     rule = ["---", *["--:"] * (len(heads) - 1)]
     return "\n".join(f"| {' | '.join(line)} |" for line in (heads, rule, *rows))
 

@@ -12,20 +12,13 @@ from contextlib import closing, contextmanager, suppress
 import numpy as np
 
 from ..checkpoints.description import CARD
-from ..errors import (
-    BadValueError,
-    ExistsError,
-    GgmlqError,
-    MissingPathError,
-    NoSpaceError,
-    option,
-    printable,
-)
+from ..errors import BadValueError, ExistsError, GgmlqError, NoSpaceError, option, printable
 from ..files.destinations import try_folder
 from ..files.output_file import save_bytes
 from ..files.scratch import locked, space_held, unwinding_on_termination
 from ..inputs import size_text
 from ..kernels.pieces import PIECE_WEIGHTS, Piece
+from ..measuring.divergence import cosine
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType
@@ -45,12 +38,8 @@ _MOST_CARD_BYTES = 1 << 20
 def check_release_folder(folder: str, source: str) -> None:
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise BadValueError(f"{printable(folder)} is a file; name a folder for the release.")
-    if not os.path.isdir(os.path.dirname(os.path.abspath(folder))):
-        raise MissingPathError(
-            f"The folder of {printable(folder)} does not exist; create it first."
-        )
     _refuse_sources_folder(folder, source)
-    try_folder(os.path.join(folder, NAME) if os.path.isdir(folder) else os.path.abspath(folder))
+    try_folder(os.path.join(folder, NAME) if os.path.isdir(folder) else os.path.normpath(folder))
 
 
 def _refuse_sources_folder(folder: str, source: str) -> None:
@@ -162,11 +151,11 @@ def _was_made_from(artifact: Artifact, model: LazyModel) -> bool:
     with suppress(GgmlqError, OSError), closing(SourceSpec(artifact.paths[0]).open()) as file:
         for tensor in file.tensors:
             if original := originals.get((tensor.section, tensor.name, tensor.shape)):
-                a, b = (t.read_floats(_first_row(t)).astype(np.float64) for t in (tensor, original))
+                a, b = (t.read_floats(_first_row(t)) for t in (tensor, original))
                 if tensor.qtype is QType.F32 and not np.allclose(a, b):
                     return False
                 if tensor.qtype is not QType.F32 and a.any() and b.any():
-                    cosines.append(a @ b / np.sqrt((a @ a) * (b @ b)))
+                    cosines.append(cosine(a, b))
         return not cosines or bool(np.median(cosines) > _LEAST_COSINE)
     return False
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from .. import __version__
-from ..calibration.calibrate_model import run_calibration
+from ..calibration.calibrate_model import largest_size, run_calibration
 from ..checkpoints.description import CARD
 from ..errors import (
     BadValueError,
@@ -32,7 +32,6 @@ from .report import MEASURES
 CALIBRATION = "calibration"  # its key in the record
 
 _PRIVATE = "the publisher's text"  # is all that a release says of the user's
-_BYTES_PER_COLUMN = 260  # of a calibration file, at most
 
 
 class Measurements:
@@ -67,9 +66,9 @@ class Measurements:
 
     def room_needed(self, *, will_calibrate: bool) -> int:
         """Return about the bytes of the model's float copy, and of a calibration yet to come."""
-        job, matrices = self._job, (t for t in self._job.model.tensors if len(t.shape) > 1)
+        job = self._job
         copy = copy_size(job, keep_f32=not is_streamed(job)) if self.can_run else 0
-        return copy + sum(_BYTES_PER_COLUMN * t.columns for t in matrices if will_calibrate)
+        return copy + (largest_size(job.model) if will_calibrate else 0)
 
     def finished_calibration(self) -> Artifact | None:
         if not self._calibrates:

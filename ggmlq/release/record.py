@@ -110,10 +110,8 @@ class Record:
     def finished(self, key: str, inputs: str, own_inputs: str) -> Artifact | None:
         """Return the artifact, published or waiting, if it is whole and from these inputs."""
         for artifact in filter(None, (self.waiting.get(key), self.published.get(key))):
-            if (artifact.inputs, artifact.own_inputs) == (
-                inputs,
-                own_inputs,
-            ) and artifact.is_intact():
+            is_current = artifact.inputs == inputs and artifact.own_inputs == own_inputs
+            if is_current and artifact.is_intact():
                 return artifact
         return None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..evaluation.evaluate_models import ModelEvaluation
+from ..inputs import size_text
 from ..run.report import JSON_VERSION, plain_data
 
 # Each measure of quality has a heading and a format in the tables.
@@ -102,18 +103,14 @@ def recommended(files: Sequence[ReleasedFile]) -> tuple[ReleasedFile, str]:
     return min(close, key=lambda file: file.nbytes), "the smallest that stays close to the original"
 
 
-def quality_columns(files: Sequence[ReleasedFile]) -> tuple[list[str], list[list[str]]]:
-    """Return the headings of the columns of quality, and each file's cells."""
-
-    def cell(value: float | None, form: str) -> str:
-        return "" if value is None else format(value, form)
-
-    columns = [
-        (head, [cell(getattr(file, name), form) for file in files])
-        for name, head, form in _COLUMNS
-        if any(getattr(file, name) is not None for file in files)
-    ]
-    heads = [head for head, _ in columns]
-    if "KLD" not in heads:
-        heads = [head.replace("token", "label") for head in heads]
-    return heads, [[cells[row] for _, cells in columns] for row in range(len(files))]
+def figures_table(files: Sequence[ReleasedFile]) -> tuple[list[str], list[list[str]]]:
+    """Return the headings of the sizes and of the measures that were taken, and each file's row."""
+    heads = ["size", "bits per weight"]
+    rows = [[size_text(file.nbytes), f"{file.bits_per_weight:.2f}"] for file in files]
+    for name, head, form in _COLUMNS:
+        figures = [getattr(file, name) for file in files]
+        if any(figure is not None for figure in figures):
+            heads.append(head if "KLD" in heads else head.replace("token", "label"))
+            for row, figure in zip(rows, figures, strict=True):
+                row.append("" if figure is None else format(figure, form))
+    return heads, rows

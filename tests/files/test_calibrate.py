@@ -235,6 +235,12 @@ def test_long_chunks_without_a_text(model):
 
 
 @peer
+def test_the_last_round_writes_only_the_chunks_that_are_left():
+    assert calibrated(runnable.decoder(), tokens=35 * 32, chunk_size=32).tokens == 35 * 32
+    assert arrays_in("out.gguf")["output.weight.counts"] == 35 * 32
+
+
+@peer
 def test_an_unusable_chunk_size():
     runnable.write_decoder("in.gguf")
     for size, words in {

@@ -630,15 +630,16 @@ def test_a_failure_of_llama_cpp_leaves_the_earlier_release_whole(step, monkeypat
 
 
 @pytest.mark.peer
-def test_the_chunk_size_reaches_the_calibration_and_the_card():
+def test_the_chunk_size_reaches_the_calibration_and_the_card(cli):
     write_decoder("in.gguf", context_length=1024)
     release = partial(release_model, "in.gguf", "out", "q4_0", tokens=600, threads=1)
     release()
-    report = release(chunk_size=600)
-    assert metadata_of(report.imatrix)["imatrix.chunk_size"] == 600
-    assert kept(report) == {"Q4_0": False} and "wrote, in chunks of 600." in card()
+    out = cli("release in.gguf out q4_0 --tokens 600 --chunk-size 600 --threads 1 --json").out
+    report = json.loads(out)
+    assert metadata_of(report["imatrix"])["imatrix.chunk_size"] == 600
+    assert not report["files"][0]["kept"] and "wrote, in chunks of 600." in card()
     with refused("chunk_size", "imatrix"):
-        release(chunk_size=600, imatrix=report.imatrix)
+        release(chunk_size=600, imatrix=report["imatrix"])
 
 
 @pytest.mark.peer
