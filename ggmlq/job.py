@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from .errors import BadValueError, option, printable
 from .files.destinations import check_destinations, check_space, try_folder
 from .files.output_file import FileLayout, OutputFile, writing
+from .files.scratch import unwinding_on_termination
 from .kernels.cpu import backend
 from .model.metadata import Value
+from .model.naming import text_in
 from .plan.decide import Draft, decide, refuse_if_strict
 from .plan.importance import ImatrixSpec
 from .plan.metadata import OutputMetadata
@@ -70,6 +72,11 @@ class Job:
             self.model = stack.enter_context(closing(opened))
             if self.model.refusal:
                 raise self.model.refusal
+            if text_in(self.model.metadata, "general.type") == "imatrix":
+                raise BadValueError(
+                    f"{printable(self.model.path)} is an imatrix, not a model. Give the model as "
+                    f"the source, and this file to {option('imatrix')}."
+                )
             if self._cluster:
                 self._cluster.check_nodes(self.source, self.model)
             self._stack = stack.pop_all()
@@ -103,7 +110,10 @@ class Job:
 
         Call this before planning, which may take long. Without it, no work is kept.
         """
-        self._journal = self._stack.enter_context(Journal(destination, self.options))
+        self._journal = Journal(destination, self.options)
+        if self.options.resume:
+            self._stack.enter_context(unwinding_on_termination())
+            self._stack.enter_context(self._journal.folder.held())
         self._journal.check_arguments(self.model, recipe)
 
     def draft(self, recipe: Recipe, destination: str = "", **changes: Any) -> Draft:

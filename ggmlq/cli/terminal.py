@@ -6,7 +6,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Generic, NamedTuple, TextIO
 from unicodedata import east_asian_width
 
@@ -67,17 +67,20 @@ def print_remarks(notices: Iterable[str], warnings: Iterable[str]) -> None:
         say("warning", warning)
 
 
-class _Bars:
-    def __init__(self) -> None:
-        self._bar: Any = None
-        self._stage = ""
+@contextmanager
+def progress_bars(quiet: bool) -> Iterator[None]:
+    """On a terminal, show one bar at a time, for the stage that is under way."""
+    bar: Any = None
+    shown_stage = ""
 
-    def show(self, stage: str, done: int, total: int) -> None:
+    def show(stage: str, done: int, total: int) -> None:
         from tqdm import tqdm
 
-        if stage != self._stage:
-            self.close()
-            self._bar = tqdm(
+        nonlocal bar, shown_stage
+        if stage != shown_stage:
+            shown_stage = stage
+            last_bar.close()
+            bar = tqdm(
                 desc=stage,
                 total=total,
                 initial=done,
@@ -85,19 +88,11 @@ class _Bars:
                 bar_format=_LAYOUT,
                 leave=False,
             )
-            self._stage = stage
-        self._bar.update(done - self._bar.n)
+            last_bar.enter_context(bar)
+        bar.update(done - bar.n)
 
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-@contextmanager
-def progress_bars(quiet: bool) -> Iterator[None]:
-    """On a terminal, show one bar at a time, for the stage that is under way."""
     shown = sys.stderr.isatty() and not quiet
-    with closing(_Bars()) as bars, watching(bars.show) if shown else nullcontext():
+    with ExitStack() as last_bar, watching(show) if shown else nullcontext():
         yield
 
 

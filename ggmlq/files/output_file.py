@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol
 
 from ..errors import ExistsError, option, printable
 from ..kernels.array_checks import Bytes
@@ -53,24 +52,6 @@ class FileLayout:
 
     def align(self, alignment: int) -> None:
         self.size += -self.size % alignment
-
-
-class Writable(Protocol):
-    @property
-    def layout(self) -> FileLayout: ...
-
-    def write(self, offset: int, data: bytes | Bytes) -> None: ...
-
-
-class TensorSlot(NamedTuple):
-    """The place in an output file where one tensor's blocks go."""
-
-    file: Writable
-    offset: int
-    qtype: QType
-
-    def offset_of(self, weight: int) -> int:
-        return self.offset + nbytes(self.qtype, weight)
 
 
 class OutputFile:

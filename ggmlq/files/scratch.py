@@ -218,6 +218,14 @@ class KeptFolder:
             stack.callback(_held.reset, _held.set(self))
             yield
 
+    def remove(self) -> bool:
+        """Remove the folder unless a run is using it, and say whether one went."""
+        if os.path.isdir(self.path):
+            with suppress(BadValueError, OSError), self.held():
+                self.empty()
+                return True
+        return False
+
     def _remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.path)
@@ -229,16 +237,3 @@ def space_held(folder: str) -> int:
     if kept is None or os.stat(kept.path).st_dev != os.stat(folder).st_dev:
         return 0
     return kept.nbytes
-
-
-def remove_kept_work(destination: str) -> bool:
-    """Remove a destination's kept files unless a run is using them, and say whether any went."""
-    folder = KeptFolder(destination)
-    if not os.path.isdir(folder.path):
-        return False
-    try:
-        with folder.held():
-            folder.empty()
-    except (BadValueError, OSError):
-        return False
-    return True

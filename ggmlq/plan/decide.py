@@ -7,7 +7,7 @@ from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..files.output_file import FileLayout
 from ..model.tensor import TensorInfo
 from ..qtype import QType, is_quantized, spelling_key
-from ..remarks import Remarks, collecting, current_remarks, note
+from ..remarks import collecting, current_remarks, note
 from ..runtimes.runtime import Contents, Runtime, output_order
 from .metadata import OutputMetadata
 from .mixtures import Mixture, fitting_type, warn_of_fallbacks
@@ -25,7 +25,7 @@ _MOST_ACCURATE_FIRST = "F16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 Q3_K Q2_K"
 
 def decide(inputs: Inputs, recipe: Recipe, options: Options, runtime: Runtime) -> "Draft":
     """Choose, and refuse, all that the headers can tell. It reads no weights and writes nothing."""
-    return Draft(inputs, recipe, options, runtime, current_remarks())
+    return Draft(inputs, recipe, options, runtime)
 
 
 def refuse_if_strict(path: str, options: Options) -> None:
@@ -39,11 +39,9 @@ def refuse_if_strict(path: str, options: Options) -> None:
 class Draft:
     """A plan that has no destination yet, and whose types may still have to be fitted to a size."""
 
-    def __init__(
-        self, inputs: Inputs, recipe: Recipe, options: Options, runtime: Runtime, remarks: Remarks
-    ) -> None:
+    def __init__(self, inputs: Inputs, recipe: Recipe, options: Options, runtime: Runtime) -> None:
         self._inputs, self._recipe, self._options = inputs, recipe, options
-        self._model, self._runtime, self._remarks = inputs.model, runtime, remarks
+        self._model, self._runtime, self._remarks = inputs.model, runtime, current_remarks()
         runtime.check_model()
         self._metadata = OutputMetadata(inputs, options)
         self._weighting = Weighting(inputs, options, runtime.types)

@@ -44,34 +44,33 @@ def pattern_in_any_layer(tensor: TensorInfo) -> str:
     return r"^blk\.\d+\." + exact_pattern(tensor.tags.part).removeprefix("^")
 
 
-def _flag_rule(flag: str, names: Sequence[str], qtype: QType | None) -> ActiveRule:
-    pattern = re.compile("|".join(map(exact_pattern, names)))
-    return ActiveRule(flag, pattern, qtype)
+def _flag_rules(options: Options, keyword: str, names: Sequence[str]) -> list[ActiveRule]:
+    """Return the rule of a flag for these tensors, if it is given. A switch keeps their types."""
+    value, pattern = getattr(options, keyword), re.compile("|".join(map(exact_pattern, names)))
+    if isinstance(value, QType):
+        return [ActiveRule(option(keyword), pattern, value)]
+    return [ActiveRule(option(keyword, True), pattern, None)] if value else []
+
+
+def _pattern_rules(keyword: str, patterns: Sequence[str]) -> list[ActiveRule]:
+    flag = option(keyword)
+    return [ActiveRule(option(keyword, x), compile_pattern(x, flag), None) for x in patterns]
 
 
 def ordered_rules(recipe: Recipe, options: Options, *, tied: bool = False) -> list[ActiveRule]:
     """List the flags' and the recipe's rules. The first that matches a tensor decides."""
-    rules = [
-        ActiveRule(option("exclude", pattern), compile_pattern(pattern, option("exclude")), None)
-        for pattern in options.exclude
-    ]
-    if options.leave_output_tensor and not tied:
-        rules.append(_flag_rule(option("leave_output_tensor", True), [OUTPUT], None))
-    if options.token_embedding_type is not None:
-        rules.append(
-            _flag_rule(option("token_embedding_type"), EMBEDDINGS, options.token_embedding_type)
-        )
-    if options.output_tensor_type is not None and not tied:
-        rules.append(_flag_rule(option("output_tensor_type"), [OUTPUT], options.output_tensor_type))
+    leave = _flag_rules(options, "leave_output_tensor", EMBEDDINGS[:1] if tied else [OUTPUT])
+    output = _flag_rules(options, "output_tensor_type", EMBEDDINGS if tied else [OUTPUT])
+    embedding = _flag_rules(options, "token_embedding_type", EMBEDDINGS)
+    by_pattern = []
     for pattern, qtype in options.tensor_type:
         compiled = compile_pattern(pattern, option("tensor_type"), re.IGNORECASE)
-        rules.append(ActiveRule(option("tensor_type", pattern), compiled, rule_type(qtype)))
-    if tied and options.leave_output_tensor:
-        rules.append(_flag_rule(option("leave_output_tensor", True), EMBEDDINGS[:1], None))
-    if tied and options.output_tensor_type is not None:
-        rules.append(
-            _flag_rule(option("output_tensor_type"), EMBEDDINGS, options.output_tensor_type)
-        )
+        by_pattern.append(ActiveRule(option("tensor_type", pattern), compiled, rule_type(qtype)))
+    rules = _pattern_rules("exclude", options.exclude)
+    if tied:
+        rules += [*embedding, *by_pattern, *leave, *output]
+    else:
+        rules += [*leave, *embedding, *output, *by_pattern]
     for number, rule in enumerate(recipe.rules, start=1):
         layers = None if rule.layers is None else layer_spans(rule.layers, "layers")
         pattern_of_rule = compile_pattern(rule.pattern, "pattern")
@@ -94,10 +93,7 @@ def unselected_tensors(
 
     `is_final` says that the runtime needs them so, and `include` would not help.
     """
-    includes = [
-        ActiveRule(option("include", pattern), compile_pattern(pattern, option("include")), None)
-        for pattern in (*options.include, *recipe.include)
-    ]
+    includes = _pattern_rules("include", (*options.include, *recipe.include))
     unselected = {
         tensor: tensor.tags.kept
         for tensor in model.tensors

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ Sample = list[tuple[Piece, Floats]]
 Trial = Callable[[QType, int], float]  # the relative squared error of a type, at an effort
 
 
-def sample_of(tensor: LazyTensor, fewest_rows: int = 0) -> list[tuple[Piece, Floats]]:
+def sample_of(tensor: LazyTensor, fewest_rows: int = 0) -> Sample:
     """Read evenly spaced runs of whole rows, or the starts of very long rows."""
     wanted = min(max(tensor.size // _SAMPLE_SHARE, _FEWEST_WEIGHTS), _MOST_WEIGHTS)
     wanted = max(wanted, min(fewest_rows * tensor.columns, 16 * _MOST_WEIGHTS))
@@ -83,23 +84,6 @@ def _first_varied_row(tensor: LazyTensor, stretch: range, width: int) -> int | N
         varied = np.flatnonzero(_varied_rows(values, width))
         if varied.size:
             return first + int(varied[0])
-    return None
-
-
-def _smallest_exact_type(
-    sample: Floats, types: Iterable[QType], error_of: Callable[[QType], float]
-) -> QType | None:
-    """Find the smallest type that holds weights which already lie on a grid.
-
-    `error_of` gives a type's relative error on the sample, with every weight counting alike.
-    """
-    is_bfloat16 = not (sample.view(np.uint32) & 0xFFFF).any()
-    for qtype in sorted(types, key=lambda qtype: qtype.bits_per_weight):
-        try:
-            if error_of(qtype) <= (_BFLOAT16_ERROR if is_bfloat16 else _FP16_ERROR):
-                return qtype
-        except BadValueError:  # too large for this type
-            continue
     return None
 
 
@@ -198,6 +182,7 @@ def _finite_weights(sample: Sample) -> Floats:
 def _exact_type(
     tensor: LazyTensor, sample: Sample, types: list[QType], weighting: Weighting
 ) -> QType | None:
+    """Find the smallest type that holds weights which already lie on a grid."""
     if not types or not _repeats_itself(values := _finite_weights(sample)):
         return None
     extras = [
@@ -206,12 +191,14 @@ def _exact_type(
         if tensor.columns % qtype.block_size == 0 and qtype in weighting.loadable_types
     ]
     trial = _plain_trial(tensor, sample, weighting, weighted=False)
-
-    def error_of(qtype: QType) -> float:
+    is_bfloat16 = not (values.view(np.uint32) & 0xFFFF).any()
+    for qtype in sorted(dict.fromkeys(types + extras), key=lambda qtype: qtype.bits_per_weight):
         stop_if_abandoned()
-        return math.sqrt(trial(qtype, _trial_effort(qtype, weighting.options.effort)))
-
-    return _smallest_exact_type(values, dict.fromkeys(types + extras), error_of)
+        with suppress(BadValueError):  # too large for this type
+            error = math.sqrt(trial(qtype, _trial_effort(qtype, weighting.options.effort)))
+            if error <= (_BFLOAT16_ERROR if is_bfloat16 else _FP16_ERROR):
+                return qtype
+    return None
 
 
 def _excess_harm(qtype: QType) -> float:
@@ -239,12 +226,10 @@ def measure_candidates(
         stop_if_abandoned()
         if qtype is exact:
             continue
-        try:
+        with suppress(BadValueError):  # too large for this type
             error = trial(qtype, _trial_effort(qtype, weighting.options.effort))
-        except BadValueError:  # too large for this type
-            continue
-        loss = sensitivity * error * _excess_harm(qtype)
-        choices.append(Candidate(nbytes(qtype, tensor.size), loss, qtype))
+            loss = sensitivity * error * _excess_harm(qtype)
+            choices.append(Candidate(nbytes(qtype, tensor.size), loss, qtype))
 
     worthwhile: list[Candidate] = []
     for choice in sorted(choices) or [Candidate(tensor.nbytes, 0.0, tensor.qtype)]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from glob import escape, glob
 from typing import Any
 
-from ..errors import BadValueError, UnwritableError, option, printable
+from ..errors import BadValueError, ExistsError, UnwritableError, option, printable
 from ..files.destinations import check_destinations, check_folder, try_folder
 from ..files.hub import HUB
 from ..files.output_file import FileLayout, own_descriptor
@@ -106,7 +106,8 @@ def _check_names(path: str | None, inputs: list[str], options: Options) -> None:
 
 def _files_in_the_way(path: str, options: Options) -> list[str]:
     """Return the destination, or for shards, whose count only the plan tells, any first one."""
-    if options.keep_split or options.split_max_size is not None:
+    is_folder = os.path.basename(path) in ("", os.curdir, os.pardir)
+    if (options.keep_split or options.split_max_size is not None) and not is_folder:
         return glob(f"{escape(path.removesuffix('.gguf'))}-00001-of-?????.gguf")
     return [path]
 
@@ -129,9 +130,12 @@ def _checked_destination(job: Job, given: str | None, target: Target) -> str:
         if given:
             raise
         warn(str(error))  # with no name given, the question was about the model alone
-    for name in _files_in_the_way(path, options):
-        if os.path.exists(name) and not options.force:
-            note(f"{printable(name)} exists, so a real run needs {option('force', True)}.")
+        return path
+    try:
+        layouts = [FileLayout(name) for name in _files_in_the_way(path, options)]
+        check_destinations(layouts, job.input_paths, force=options.force)
+    except (BadValueError, ExistsError) as error:
+        note(f"A real run would be refused: {error}")
     return path
 
 

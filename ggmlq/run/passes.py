@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ..files.output_file import TensorSlot, Writable
+from ..files.output_file import OutputFile
 from ..kernels.codec import Measured
 from ..plan.plan import Inputs, Plan
+from ..qtype import QType, nbytes
 from ..remarks import Progress
 from .resume import Journal
 from .tasks import Outcome, Tally, Task, TaskEncoder, run_tasks
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def run_plans(
     plans: Sequence[Plan],
     inputs: Inputs,
-    files: Sequence[Writable],
+    files: Sequence[OutputFile],
     threads: int | None,
     progress: Progress | None = None,
     journal: Journal | None = None,
@@ -31,8 +32,8 @@ def run_plans(
     def store(task: Task, pieces: Iterable[Measured]) -> list[Outcome]:
         outcomes = []
         for of_plan, piece in zip(places, pieces, strict=True):
-            place = of_plan[task.tensor]
-            place.file.write(place.offset_of(task.piece.start), piece.data)
+            file, offset, qtype = of_plan[task.tensor]
+            file.write(offset + nbytes(qtype, task.piece.start), piece.data)
             outcomes.append(Outcome(piece.difference, piece.histogram))
         return outcomes
 
@@ -58,11 +59,12 @@ def run_plans(
     return [[tally.outcome(tensor, plan) for tensor in tensors] for plan in range(len(plans))]
 
 
-def _places(plan: Plan, files: Sequence[Writable]) -> dict[int, TensorSlot]:
+def _places(plan: Plan, files: Sequence[OutputFile]) -> dict[int, tuple[OutputFile, int, QType]]:
+    """Return each tensor's file, offset and type, by its index."""
     by_path = {file.layout.path: file for file in files}
     types = {decision.index: decision.qtype for decision in plan.decisions}
     return {
-        index: TensorSlot(by_path[layout.path], offset, types[index])
+        index: (by_path[layout.path], offset, types[index])
         for layout in plan.layouts
         for index, offset in layout.offsets.items()
     }

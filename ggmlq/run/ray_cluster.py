@@ -30,10 +30,11 @@ from ..errors import (
 from ..files.input_file import source_stamps
 from ..kernels.codec import Measured
 from ..model.model import LazyModel
+from ..plan.importance import ImportanceKind
 from ..plan.plan import Inputs, Plan, Source
 from ..remarks import advance
 from .ray_worker import Assignment
-from .tasks import Outcome, SideInput, Task, TaskEncoder
+from .tasks import CORRELATIONS, Outcome, SideInput, Task, TaskEncoder
 
 _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})")
 _CONNECTING_SECONDS = 20
@@ -293,7 +294,7 @@ class BatchRun:
 
     def _shares_feedback(self, first: Task, second: Task) -> bool:
         same = first.tensor == second.tensor
-        return same and SideInput.CORRELATIONS in self._encoder.side_inputs_of(first.tensor)
+        return same and CORRELATIONS in self._encoder.side_inputs_of(first.tensor)
 
     def _submit(self, tasks: list[Task]) -> None:
         tensors = list(dict.fromkeys(task.tensor for task in tasks))
@@ -301,10 +302,8 @@ class BatchRun:
             (tensor, kind) for tensor in tensors for kind in self._encoder.side_inputs_of(tensor)
         ]
         side_inputs = [self._side_input(name) for name in names]
-        batch = _Batch(tasks, side_inputs)
-        self._in_flight[self._cluster.submit("encode", *self._job, tasks, names, *side_inputs)] = (
-            batch
-        )
+        reference = self._cluster.submit("encode", *self._job, tasks, names, *side_inputs)
+        self._in_flight[reference] = batch = _Batch(tasks, side_inputs)
         self._in_order.append(batch)
         for name in names:
             if not self._next or name[0] != self._next.tensor:
@@ -312,13 +311,13 @@ class BatchRun:
 
     def _side_input(self, name: tuple[int, SideInput]) -> Any:
         """Share an imatrix's entry, or have one worker make an estimate for all."""
-        if name[1] is SideInput.ESTIMATE:
+        if name[1] is ImportanceKind.ESTIMATED:
             while self._to_estimate and (
                 name not in self._side_inputs or len(self._side_inputs) <= self._cpus
             ):
                 tensor = self._to_estimate.popleft()
                 estimate = self._cluster.submit("estimate", *self._job, tensor)
-                self._side_inputs[tensor, SideInput.ESTIMATE] = estimate
+                self._side_inputs[tensor, ImportanceKind.ESTIMATED] = estimate
         elif name not in self._side_inputs:
             self._side_inputs[name] = self._cluster.ray.put(self._encoder.load(*name))
         return self._side_inputs[name]

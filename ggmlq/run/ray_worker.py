@@ -15,6 +15,7 @@ from ..files.input_file import Stamp, source_stamps
 from ..kernels.array_checks import Bytes, Floats
 from ..kernels.codec import Measured
 from ..model.model import LazyModel
+from ..plan.importance import ImportanceKind
 from ..plan.plan import Plan, Source
 from .tasks import SideInput, Task, TaskEncoder, run_tasks
 
@@ -75,7 +76,7 @@ def check(key: str, pickled: Bytes) -> None:
 
 def estimate(key: str, pickled: Bytes, tensor: int) -> Floats:
     """Estimate a tensor's importance. If this fails, its batches try again and report it."""
-    return _opened.get(key, pickled)[1].load(tensor, SideInput.ESTIMATE)
+    return _opened.get(key, pickled)[1].load(tensor, ImportanceKind.ESTIMATED)
 
 
 def encode(

@@ -9,16 +9,16 @@ import os
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import ggmlq
 
 from ..errors import BadValueError, ExistsError, option, printable
 from ..files.input_file import file_stamp, source_stamps
 from ..files.output_file import FileLayout, OutputFile, sync_folder, writing
-from ..files.scratch import STATE, KeptFolder, remove_kept_work, unwinding_on_termination
+from ..files.scratch import STATE, KeptFolder
 from ..kernels.codec import Difference
 from ..model.model import LazyModel
 from ..plan.options import SHAPING, Options
@@ -110,22 +110,10 @@ class Journal:
     def __init__(self, destination: str, options: Options) -> None:
         self.folder, self._options = KeptFolder(destination), options
         self.tally = Tally()
-        self._stack = ExitStack()
         self._made_from: dict[str, str] = {}
-        self._inputs: Inputs | None = None
+        self._inputs: Inputs | None = None  # of the pass whose work may be saved
         self._files: Sequence[OutputFile] = ()
-        self._saved_at, self._may_save, self._gave_up = 0.0, False, False
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            if self._options.resume:
-                stack.enter_context(unwinding_on_termination())
-                stack.enter_context(self.folder.held())
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
+        self._saved_at, self._gave_up = 0.0, False
 
     def check_arguments(self, source: LazyModel, recipe: Recipe | None) -> None:
         """Refuse if the kept work is another run's, as far as can be told without planning."""
@@ -148,7 +136,7 @@ class Journal:
             self.tally = Tally()
             with writing(layouts, force=self._options.force) as files:
                 yield files
-            if remove_kept_work(self.folder.destination):
+            if self.folder.remove():
                 flag = option("resume", True)
                 note(f"The unfinished work of an earlier run with {flag} was removed.")
             return
@@ -156,11 +144,10 @@ class Journal:
         self._check_disks(own)
         kept = {layout.path: self.folder.file(f"{n}.tmp") for n, layout in enumerate(own)}
         self._made_from |= _made_from(plans, inputs)
-        self._inputs = inputs
         self.tally = self._earlier_work(plans, inputs, {kept[x.path]: x.size for x in own})
         with writing(layouts, kept, force=self._options.force) as files:
             self._files = [file for file in files if file.layout.path in kept]
-            self._saved_at, self._may_save = time.monotonic(), True
+            self._saved_at, self._inputs = time.monotonic(), inputs
             try:
                 yield files
             except BaseException:
@@ -177,14 +164,14 @@ class Journal:
             self._save()
 
     def _save(self) -> None:
-        if not (self._inputs and self._may_save and self.tally.tensors):
+        if not (self._inputs and self.tally.tensors):
             return
         self._inputs.check_unchanged()
         try:
             for file in self._files:
                 file.sync()
         except OSError:
-            self._may_save = False  # a second sync would succeed, though the data are lost
+            self._inputs = None  # a second sync would succeed, though the data are lost
             raise
         with open(self.folder.file(_NEXT_STATE), "wb") as state:
             state.write(state_bytes(ResumeState(self._made_from, self.tally.tensors)))
@@ -262,8 +249,8 @@ def _arguments(source: LazyModel, options: Options, recipe: Recipe | None) -> di
     shaping = dict.fromkeys(SHAPING) | options.shaping()
     known = {"ggmlq": ggmlq.__version__, "source": _digest(source_stamps(source))}
     known |= {name: _digest(value) for name, value in shaping.items()}
-    if options.imatrix:
-        known["imatrix"] = _digest(file_stamp(options.imatrix))
+    if options.imatrix or recipe:  # a release has no one recipe, and may make its own imatrix
+        known["imatrix"] = _digest(options.imatrix and file_stamp(options.imatrix))
     if recipe is not None:
         base = usual_name(recipe.base_text) or recipe.base_text.lower()
         known["target"] = _digest(replace(recipe, base=base))

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Final, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -39,18 +38,8 @@ class Task(NamedTuple):
     piece: Piece
 
 
-class SideInput(Enum):
-    """What a tensor's tasks may need beside its weights."""
-
-    IMATRIX = auto()
-    ESTIMATE = auto()
-    CORRELATIONS = auto()
-
-
-_SIDE_INPUTS = {
-    ImportanceKind.IMATRIX: SideInput.IMATRIX,
-    ImportanceKind.ESTIMATED: SideInput.ESTIMATE,
-}
+SideInput = ImportanceKind | Literal["correlations"]  # what tasks may need beside the weights
+CORRELATIONS: Final = "correlations"
 
 
 @dataclass
@@ -138,7 +127,8 @@ class TaskEncoder:
             yield encoded
 
     def _conversions_of(self, index: int) -> list[Conversion]:
-        if index in self._slowly_estimated and (index, SideInput.ESTIMATE) not in self.supplied:
+        is_supplied = (index, ImportanceKind.ESTIMATED) in self.supplied
+        if index in self._slowly_estimated and not is_supplied:
             self._importances.estimator.finish_reading(self._model.tensors[index])
         return self._conversions.get(index, partial(self._prepare, index))
 
@@ -148,14 +138,12 @@ class TaskEncoder:
     def side_inputs_of(self, index: int) -> list[SideInput]:
         """List what another process cannot make for a tensor, or should not make again."""
         decisions = self._decisions[index]
-        needed = {
-            SideInput.IMATRIX: any(
-                decision.importance is ImportanceKind.IMATRIX for decision in decisions
-            ),
-            SideInput.ESTIMATE: index in self._slowly_estimated,
-            SideInput.CORRELATIONS: any(decision.feedback for decision in decisions),
+        needed: dict[SideInput, bool] = {
+            ImportanceKind.IMATRIX: any(d.importance is ImportanceKind.IMATRIX for d in decisions),
+            ImportanceKind.ESTIMATED: index in self._slowly_estimated,
+            CORRELATIONS: any(d.feedback for d in decisions),
         }
-        return [kind for kind in SideInput if needed[kind]]
+        return [kind for kind in needed if needed[kind]]
 
     def slow_estimates(self, first: int) -> list[int]:
         """List the tensors whose estimate reads matrices, in order, from this one on."""
@@ -166,10 +154,9 @@ class TaskEncoder:
         tensor = self._model.tensors[index]
         if (index, kind) in self.supplied:
             return self.supplied[index, kind].copy()
-        if kind is SideInput.CORRELATIONS:
-            return self._importances.correlations(tensor)
-        origin = ImportanceKind.IMATRIX if kind is SideInput.IMATRIX else ImportanceKind.ESTIMATED
-        return self._importances.load(tensor, origin)
+        if isinstance(kind, ImportanceKind):
+            return self._importances.load(tensor, kind)
+        return self._importances.correlations(tensor)
 
     def _has_slow_estimate(self, index: int) -> bool:
         estimated = any(d.importance is ImportanceKind.ESTIMATED for d in self._decisions[index])
@@ -199,10 +186,10 @@ class TaskEncoder:
     def _prepare(self, index: int) -> list[Conversion]:
         tensor, decisions = self._model.tensors[index], self._decisions[index]
         origins = {decision.importance for decision in decisions if decision.importance}
-        loaded = {origin: self.load(index, _SIDE_INPUTS[origin]) for origin in origins}
+        loaded = {origin: self.load(index, origin) for origin in origins}
         feedback = None
         if any(decision.feedback for decision in decisions):
-            correlations = self.load(index, SideInput.CORRELATIONS)
+            correlations = self.load(index, CORRELATIONS)
             feedback = self._feedback.get(loaded[ImportanceKind.IMATRIX], correlations)
         return [
             Conversion(

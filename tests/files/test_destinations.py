@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ggmlq import quantize_file
+from ggmlq import GgmlqError, quantize_file
 from ggmlq.source import SourceSpec
 from testkit import builders, checkpoints
 from testkit.support import contents, needs_posix, plan, refused
@@ -138,3 +138,15 @@ def test_a_dry_run_notes_the_shards_that_are_in_the_way(model):
 
     [first, *_] = quantize_file(model, "out.gguf", "q4_0", split_max_size="20K").destinations
     assert f"{first} exists" in notices(split_max_size="20K") and "exists" not in notices()
+
+
+def test_a_dry_run_does_not_offer_force_for_an_input(model):
+    notices = " ".join(quantize_file(model, model, "q4_0", dry_run=True).notices)
+    assert "same file as a source" in notices and "force" not in notices
+
+
+@pytest.mark.parametrize("folder", [".", "out/"])
+def test_shards_are_not_named_for_a_folder(model, folder):
+    Path("out").mkdir()
+    with pytest.raises(GgmlqError, match="is a folder"):
+        quantize_file(model, folder, "q4_0", split_max_size="20K")

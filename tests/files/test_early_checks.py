@@ -71,3 +71,8 @@ def test_mistyped_options_are_refused_before_any_download(cli, monkeypatch, argu
 def test_a_second_file_does_not_displace_the_first(cli, model, flag):
     status, _, err = cli("quantize in.gguf out.gguf q4_0", flag, "a", flag, "b")
     assert status == 2 and f"{flag} takes one file" in err
+
+
+def test_an_imatrix_is_no_source(imatrix):
+    with refused(imatrix, "not a model", "imatrix="):
+        quantize_file(imatrix, "out.gguf", "q4_0")

@@ -220,3 +220,9 @@ def test_the_state_of_release_0_1_0_opens(monkeypatch):
         run("q8_0")
     monkeypatch.setattr(ggmlq, "__version__", "0.1.0")
     assert_finishes(resumed=True, target="q8_0")
+
+
+def test_a_forgotten_imatrix_is_refused_before_a_size_is_planned(model, imatrix):
+    stopped(target="6bpw", imatrix=imatrix)
+    with refused("imatrix", "force=True"):
+        run("6bpw", progress=lambda done, total: pytest.fail("planning began"))
