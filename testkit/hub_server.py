@@ -61,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
             names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
             rows = [{"type": "file", "path": name, "size": 0, "oid": ""} for name in names]
             self._send(200, {}, json.dumps(rows).encode())
+        elif model := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/revision/.*)?", path):
+            self._send(200, {}, json.dumps({"id": model[1], "sha": self.server.commit}).encode())
         else:
             self._send(404, {})
 

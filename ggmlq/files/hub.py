@@ -18,7 +18,7 @@ from ..errors import (
     suggestion,
 )
 from .folder import Folder
-from .hub_streaming import HeaderFile, StreamedFile, fetch_failure
+from .hub_streaming import StreamedFile, fetch_failure
 from .input_file import InputFile, InputFiles
 
 HUB = "hf://"
@@ -30,7 +30,6 @@ _WEIGHT_ENDINGS = (".gguf", ".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckp
 _FILE_ENDINGS = (*_WEIGHT_ENDINGS, ".json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _NO_LISTING = (403, 404, 405, 501)  # how a mirror that only serves files answers
-_OR_LOCALLY = " If the folder in the Hub's cache is complete, give its path instead."
 
 
 class HubAddress(NamedTuple):
@@ -132,6 +131,7 @@ class HubFolder(Folder):
         self._hub: Any = huggingface_hub
         self._found: dict[str, str | None] = {}
         self._snapshot: Path | None = None  # the commit's folder in the cache
+        self._cached: Path | None = None  # this folder there, if the Hub gives no listing
         self._list_error: Exception | None = None
         try:
             self._listing: list[str] | None = self._list_pinned() if files.stream else self._list()
@@ -170,7 +170,8 @@ class HubFolder(Folder):
             return sorted(x.removeprefix(prefix) for x in self._listing if x.startswith(prefix))
         status = getattr(getattr(self._list_error, "response", None), "status_code", None)
         if self._list_error and status not in _NO_LISTING:
-            raise fetch_failure(f"The list of files in {self.path}", self._list_error, _OR_LOCALLY)
+            what = f"The list of files in {self.path}"
+            raise fetch_failure(what, self._list_error, self._cached_instead())
         return sorted(os.listdir(self._snapshot / self._folder)) if self._snapshot else []
 
     def _is_not_listed(self, name: str) -> bool:
@@ -193,9 +194,8 @@ class HubFolder(Folder):
                 f"{printable(self.path)} has no {quoted(name)}.{suggestion(name, self.names())}"
             )
         if self._reads_by_range(name):
-            kind = HeaderFile if self.files.headers_only else StreamedFile
             url = self._url(self._inside(name))
-            file = self.files.add(kind(self._address_of(name), url, self._hub))
+            file = self.files.add(StreamedFile(self._address_of(name), url, self._hub))
         else:
             file = super().open(name)
         file.commit = self.files.commits.get(self._branch)
@@ -232,6 +232,8 @@ class HubFolder(Folder):
         try:
             if not _COMMIT.fullmatch(commit):
                 commit = (cache / "refs" / commit).read_text()
+            if (snapshot := cache / "snapshots" / commit / self._folder).is_dir():
+                self._cached = snapshot
             if (path := _listing_path(cache, commit)).exists():
                 names = list(json.loads(path.read_text()))
             else:
@@ -242,6 +244,13 @@ class HubFolder(Folder):
         self._pin(commit)
         return names
 
+    def _cached_instead(self) -> str:
+        """Name the cached folder, which only the user can know to be complete without a listing."""
+        if self._cached is None:
+            return ""
+        folder = printable(str(self._cached))
+        return f" Run once online; or, if {folder} has all of the model's files, give its path."
+
     def _fetch(self, name: str) -> str | None:
         hub, place = self._hub, (self._repository, self._inside(name))
         if self._listing is None:
@@ -251,7 +260,7 @@ class HubFolder(Folder):
         try:
             return str(hub.hf_hub_download(*place, revision=self._revision))
         except hub.utils.LocalEntryNotFoundError as error:
-            remedy = _OR_LOCALLY if self._snapshot and self._listing is None else ""
+            remedy = self._cached_instead() if self._listing is None else ""
             raise fetch_failure(self._address_of(name), error.__cause__ or error, remedy) from None
         except Exception as error:  # its HTTP client's errors share no base with its own
             if isinstance(error, hub.utils.EntryNotFoundError) and self._listing is None:

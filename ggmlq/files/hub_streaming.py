@@ -3,7 +3,6 @@
 huggingface_hub does the retrying and the logging in.
 """
 
-import math
 import re
 import threading
 from contextlib import suppress
@@ -16,31 +15,52 @@ from ..kernels.threads import call_abandonably, shared_recent, stop_if_abandoned
 from .input_file import InputFile
 
 _TIMEOUT = 30
+_UNKNOWN = -1
 _ROUNDS = 3  # of huggingface_hub's retries, each with a newly signed address
-_HEADER_BLOCK, _MOST_HEADER_BLOCKS = 256 << 10, 128
-_STREAM_BLOCK, _MOST_STREAM_BLOCKS = 64 << 10, 256
+_BLOCK_BYTES, _BLOCKS_KEPT = 64 << 10, 256
 
 
-class _Ranges:
-    """The byte ranges of one file on the Hub, which any thread may fetch."""
+class StreamedFile(InputFile):
+    """A file on the Hub. Each large read is a request, while small ones share cached blocks."""
+
+    is_local = False
 
     def __init__(self, path: str, url: str, hub: Any) -> None:
-        self._path, self._url, self._hub = path, url, hub
+        self.path, self._url, self._hub = path, url, hub
         self._lock = threading.Lock()
         self._location: str | None = None
-        self.size: int | None = None  # known after the first reply
+        self._blocks, self._key = shared_recent("blocks from the Hub", _BLOCKS_KEPT), object()
+        self.size = _UNKNOWN
+        self._block(0)  # whose reply gives the size
 
-    def read(self, offset: int, count: int) -> memoryview:
-        data = memoryview(bytearray(count))
-        return data[: self.fill(offset, data)]
+    def close(self) -> None:
+        pass
 
-    def fill(self, offset: int, out: memoryview) -> int:
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require(offset + out.nbytes, "the data")
+        if out.nbytes > _BLOCK_BYTES:
+            self._fetch(offset, out)
+            return
+        while out.nbytes:
+            number, skipped = divmod(offset, _BLOCK_BYTES)
+            data = self._block(number)[skipped : skipped + out.nbytes]
+            out[: len(data)] = data
+            offset, out = offset + len(data), out[len(data) :]
+
+    def _block(self, number: int) -> memoryview:
+        def fetch() -> memoryview:
+            data = memoryview(bytearray(_BLOCK_BYTES))
+            return data[: self._fetch(number * _BLOCK_BYTES, data)]
+
+        return self._blocks.get((self._key, number), fetch)
+
+    def _fetch(self, offset: int, out: memoryview) -> int:
         """Fill `out` and return the count of bytes, which is short only at the file's end."""
         return call_abandonably(partial(self._fill, offset, out))  # a retry may wait for minutes
 
     def _fill(self, offset: int, out: memoryview) -> int:
         done = failures = 0
-        while done < out.nbytes and (self.size is None or offset + done < self.size):
+        while done < out.nbytes and offset + done != self.size:
             stop_if_abandoned()
             location = None
             try:
@@ -49,7 +69,7 @@ class _Ranges:
             except Exception as error:  # the HTTP client's errors share no base with the Hub's
                 failures += 1
                 if failures == _ROUNDS:
-                    raise fetch_failure(self._path, error) from None
+                    raise fetch_failure(self.path, error) from None
                 with self._lock:
                     if self._location == location:  # its signature may have expired
                         self._location = None
@@ -93,7 +113,7 @@ class _Ranges:
         span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", stated)
         if span is None or int(span[1]) != offset:
             raise ValueError("the server does not send parts of files")
-        if self.size not in (None, int(span[2])):
+        if self.size not in (_UNKNOWN, int(span[2])):
             raise ValueError("its size changed while it was being read")
         self.size = int(span[2])
 
@@ -107,68 +127,3 @@ def fetch_failure(what: str, error: BaseException, remedy: str = "") -> MissingP
         "name, the revision and the connection; a gated or private model needs `hf auth login`."
         + remedy
     )
-
-
-class HeaderFile(InputFile):
-    """A file whose header is read in many small steps, so whole blocks are fetched and kept."""
-
-    is_local = False
-
-    def __init__(self, path: str, url: str, hub: Any) -> None:
-        self.path, self._ranges = path, _Ranges(path, url, hub)
-        self._lock = threading.Lock()
-        self._blocks: dict[int, memoryview] = {}
-        self._fetch(0, 1)
-        self.size = self._ranges.size or 0
-
-    def close(self) -> None:
-        self._blocks.clear()
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset + out.nbytes, "the data")
-        with self._lock:
-            while out.nbytes:
-                number, skipped = divmod(offset, _HEADER_BLOCK)
-                if number not in self._blocks:
-                    wanted = math.ceil((skipped + out.nbytes) / _HEADER_BLOCK)
-                    self._fetch(number, min(wanted, _MOST_HEADER_BLOCKS))
-                data = self._blocks[number][skipped : skipped + out.nbytes]
-                out[: len(data)] = data
-                offset, out = offset + len(data), out[len(data) :]
-
-    def _fetch(self, first: int, count: int) -> None:
-        data = self._ranges.read(first * _HEADER_BLOCK, count * _HEADER_BLOCK)
-        if len(self._blocks) + count > _MOST_HEADER_BLOCKS:
-            self._blocks.clear()
-        for number in range(count):
-            self._blocks[first + number] = data[number * _HEADER_BLOCK :][:_HEADER_BLOCK]
-
-
-class StreamedFile(InputFile):
-    """A file whose large reads are each a request, while small ones share cached blocks."""
-
-    is_local = False
-
-    def __init__(self, path: str, url: str, hub: Any) -> None:
-        self.path, self._ranges = path, _Ranges(path, url, hub)
-        self._blocks = shared_recent("blocks from the Hub", _MOST_STREAM_BLOCKS)
-        self._block(0)
-        self.size = self._ranges.size or 0
-
-    def close(self) -> None:
-        pass
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset + out.nbytes, "the data")
-        if out.nbytes > _STREAM_BLOCK:
-            self._ranges.fill(offset, out)
-            return
-        while out.nbytes:
-            number, skipped = divmod(offset, _STREAM_BLOCK)
-            data = self._block(number)[skipped : skipped + out.nbytes]
-            out[: len(data)] = data
-            offset, out = offset + len(data), out[len(data) :]
-
-    def _block(self, number: int) -> memoryview:
-        fetch = partial(self._ranges.read, number * _STREAM_BLOCK, _STREAM_BLOCK)
-        return self._blocks.get((self._ranges, number), fetch)

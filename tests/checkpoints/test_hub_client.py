@@ -45,10 +45,8 @@ def command(hub, tmp_path):
 def test_inspecting_and_a_dry_run_fetch_headers_only(hub, command, folder, out, inside):
     expected = ggmlq.quantize_file(folder / inside, out, "q8_0", dry_run=True)
     shown = json.loads(command("inspect", f"hf://o/n/{inside}", "--json").stdout)
-    assert (len(shown["tensors"]), shown["nbytes"]) == (
-        len(expected.tensors),
-        expected.source_nbytes,
-    )
+    local = json.loads(command("inspect", folder / inside, "--json").stdout)
+    assert (shown["tensors"], shown["nbytes"]) == (local["tensors"], local["nbytes"])
     done = command("quantize", f"hf://o/n/{inside}", out, "q8_0", "--dry-run", "--json")
     planned = [tensor["nbytes"] for tensor in json.loads(done.stdout)["tensors"]]
     assert planned == [tensor.nbytes for tensor in expected.tensors]

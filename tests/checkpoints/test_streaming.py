@@ -151,8 +151,19 @@ def test_an_outage_is_bridged_only_by_a_cache_that_knows_every_file(hub, folder,
     with pytest.raises(ggmlq.GgmlqError, match=r"chat_template\.jinja could not be fetched"):
         ggmlq.quantize_file("hf://o/n", tmp_path / "out.gguf", "q8_0")
     next(cache.glob(".ggmlq-files-*")).unlink()
-    with pytest.raises(ggmlq.GgmlqError, match=r"could not be fetched.*give its path"):
+    with pytest.raises(ggmlq.GgmlqError, match=r"could not be fetched.*give its path") as refusal:
         ggmlq.quantize_file("hf://o/n", tmp_path / "out.gguf", "q8_0")
+    assert str(cache / "snapshots" / COMMIT) in str(refusal.value)
+
+
+def test_a_downloaded_snapshot_serves_offline(hub, folder, monkeypatch):
+    import huggingface_hub
+
+    (folder / "chat_template.jinja").write_text("template")
+    huggingface_hub.snapshot_download("o/n", endpoint=hub.url)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    hub.is_down = True
+    assert metadata_of("hf://o/n")["tokenizer.chat_template"] == "template"
 
 
 def test_a_release_calibrates_on_a_copy_that_it_removes(hub, folder, tmp_path, monkeypatch):
