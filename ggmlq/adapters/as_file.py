@@ -33,8 +33,6 @@ from ..settings import shown
 from .reading import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter, read_adapter
 
 _EMBEDDING = "token_embd.weight"
-
-
 _BASE = "base_model_name_or_path"
 _REMEDY = (
     "Copy the base model's config.json into the adapter's folder; nothing else of it is needed"

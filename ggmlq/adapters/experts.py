@@ -20,7 +20,7 @@ from ..model import views
 from ..model.tensor import LazyTensor, Tensors
 from ..qtype import INTEGERS, QType
 from .merging import NEVER_TRANSPOSED, BaseLayout, computed, merge
-from .reading import Adapter
+from .reading import LINEAR_FACTORS, Adapter
 
 _SINGLE = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,8})\.(\w+)", re.S)
 _FUSED = re.compile(r"(.*\.experts)(?:\.base_layer)*", re.S)  # one wrapper for each parameter
@@ -44,14 +44,12 @@ def merge_with_experts(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -
     others = {}
     for module, parts in adapter.modules.items():
         single, fused = _SINGLE.fullmatch(module), _FUSED.fullmatch(module)
+        names = [f"{fused[1]}.{x}_proj.weight" for x in ("gate", "up", "down")] if fused else []
+        stacks = [changed.get(each.name, each) for each in map(stack_named, names) if each]
         if single and (stack := stack_named(f"{single[1]}.{single[3]}.weight")):
             singles.setdefault(stack, {})[int(single[2])] = module
-        elif fused and parts.keys() == {"lora_A", "lora_B"}:
-            found = (stack_named(f"{fused[1]}.{x}_proj.weight") for x in ("gate", "up", "down"))
-            if len(stacks := [changed.get(s.name, s) for s in found if s]) == 3:
-                changed |= _merge_fused(stacks, adapter, module, layout.experts_alternate)
-            else:
-                others[module] = parts
+        elif len(stacks) == 3 and parts.keys() == set(LINEAR_FACTORS):
+            changed |= _merge_fused(stacks, adapter, module, layout.experts_alternate)
         else:
             others[module] = parts
     for stack, modules in singles.items():
@@ -78,7 +76,7 @@ def _merge_fused(
 ) -> Tensors:
     """Merge the factors of gate_up_proj or of down_proj; only their shapes say which."""
     gate, up, down = stacks
-    a, b = (adapter.modules[module][role] for role in ("lora_A", "lora_B"))
+    a, b = (adapter.modules[module][role] for role in LINEAR_FACTORS)
     experts, inner, width = gate.shape
     shapes = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
     is_old = bool(_BEFORE_PEFT_0_19.match(str(adapter.config.get("peft_version"))))

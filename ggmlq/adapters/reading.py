@@ -48,6 +48,10 @@ _PEFT_KEY = re.compile(
     r"|(?:token_adapter\.)?(?:base_layer\.|modules_to_save\.)?([^.]+))",
     re.S,
 )
+# A model's own state_dict still has the adapter's name, which save_pretrained takes out.
+_ADAPTER_NAME = re.compile(r"(\.lora_\w+|\.modules_to_save)\.default\b")
+# VeLoRA and MonteCLoRA are plain LoRA once trained, and save what only their training reads.
+_FOR_TRAINING = (".lora_velora_embed", ".lora_monteclora_sampler.")
 # The others change the base model's weights as training starts.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _PLAIN_KEYS = frozenset(
@@ -58,7 +62,8 @@ _PLAIN_KEYS = frozenset(
     peft_version qalora_group_size r rank_pattern revision runtime_config target_modules
     target_modules_to_tie target_parameters task_type trainable_token_indices use_dora
     use_rslora loraplus_lr_ratio loraplus_lr_embedding lorap_lr_ratio lorap_emb_lr lora_dtype
-    transformers_version unsloth_version _commit_hash""".split()
+    transformers_version unsloth_version _commit_hash _from_model_config velora_config
+    monteclora_config""".split()
 )
 
 
@@ -147,7 +152,9 @@ def read_adapter(path: str, strength: float, files: InputFiles) -> Adapter:
     file = folder.open(name)
     adapter = Adapter(folder, file.path, folder_name(folder.path), config, strength, {})
     for tensor in without_wrappers(unpacked(read_file(file).entries, config)):
-        key = _PEFT_KEY.fullmatch(tensor.name.removeprefix(_PEFT_PREFIX))
+        if any(part in tensor.name for part in _FOR_TRAINING):
+            continue
+        key = _PEFT_KEY.fullmatch(_ADAPTER_NAME.sub(r"\1", tensor.name.removeprefix(_PEFT_PREFIX)))
         if key is None:
             raise adapter.error(tensor, "is not named as PEFT names its tensors.")
         _add(adapter, key[1], key[key.lastindex or 0], tensor)

@@ -25,6 +25,16 @@ def test_scales_in_every_form(llama, lora, convert):
         assert_close(convert(llama, lora=form), expected, 1e-6)
 
 
+def test_what_only_training_reads_is_passed_over(llama, lora, convert):
+    factors = adapter(lora, FACTORS)
+    expected = convert(llama, lora=lora)
+    adapter(lora, FACTORS, velora_config={"scale": 1}, _from_model_config=True, enable_lora=None)
+    named = {name.replace(".weight", ".default.weight"): each for name, each in factors.items()}
+    extra = random_tensors({f"{MODULE}.lora_velora_embed": (8,)})
+    save_file(named | extra, lora / "adapter_model.safetensors")
+    assert_close(convert(llama, lora=lora), expected)
+
+
 def test_a_bare_file_and_a_convolution(tmp_path, lora, convert):
     base = random_tensors({"conv.weight": (8, 4, 3, 3)})
     save_file(base, tmp_path / "unet.safetensors")

@@ -18,6 +18,8 @@ VARIANTS = {
     "plain": ("llama", {}, {}),
     "patterns": ("llama", {}, PATTERNS),
     "rslora": ("qwen3", {"head_dim": 32}, {"use_rslora": True, **PATTERNS}),
+    "velora": ("llama", {}, {"velora_config": {"num_groups": 4}}),
+    "monteclora": ("llama", {}, {"monteclora_config": {"num_samples": 2}}),
     "dora": ("mistral", {}, {"use_dora": True}),
     "fan_in_fan_out": ("gpt2", {}, CONV1D),
     "dora-fan_in_fan_out": ("gpt2", {}, {"use_dora": True, **CONV1D}),
