@@ -25,6 +25,7 @@ _TYPES = {
     torch.float64: QType.F64,
 }  # fmt: skip
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+_NOT_COPIED = ("modules.json", "adapter_config.json")  # they call for weights in other files
 
 
 class LiveSource:
@@ -42,7 +43,7 @@ class LiveSource:
         # The vocabulary counts towards a size, and is part of a legacy file's header.
         if origin := _local_folder(str(getattr(config, "name_or_path", ""))):
             for path in (path for pattern in _SMALL_FILES for path in origin.glob(pattern)):
-                if path.name != "modules.json" and path.is_file():
+                if path.name not in _NOT_COPIED and path.is_file():
                     shutil.copyfile(path, self._folder / path.name)
         values = json.loads(config.to_json_string()) | {"architectures": [self._title]}
         (self._folder / "config.json").write_text(json.dumps(values), "utf-8")

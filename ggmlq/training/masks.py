@@ -131,7 +131,7 @@ def _own_uses(unit: Unit, module: nn.Module) -> list[MaskedParameter]:
 def _related_uses(
     pruning: PruningSection, module: Any, primary: Any, units: int
 ) -> list[MaskedParameter]:
-    """PruningMask a related module's columns if it reads the pruned outputs, or else its rows."""
+    """Mask a related module's columns if it reads the pruned outputs, or else its rows."""
     if pruning.unit is Unit.HEADS:
         return []  # Q, K and V have no effect once the output's columns are zero
     if isinstance(module, nn.BatchNorm2d):
@@ -187,11 +187,8 @@ class SnipPruner:
             weight = module.get_parameter("weight").detach()
             state.add(module, _SCORES, torch.zeros_like(self._pooled(module, weight.float())))
             state.add(module, _MASK, torch.ones_like(weight, dtype=torch.bool))
-            self.masks.append(
-                PruningMask(
-                    module, _MASK, 1, self._offset, [MaskedParameter(module, "weight", None)]
-                )
-            )
+            uses = _own_uses(Unit.WEIGHTS, module)
+            self.masks.append(PruningMask(module, _MASK, 1, self._offset, uses))
 
     def after_step(self, steps: int) -> None:
         """Score by the step's gradients, and prune to a sparsity that rises along a cubic."""

@@ -181,5 +181,5 @@ def _training_config(target: targets.Target) -> TrainingConfig | None:
 
 
 def _skip_layer(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
-    """Pass a layer's input on in slot of its output, as a forward hook."""
+    """Pass a layer's input on in place of its output, as a forward hook."""
     return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]

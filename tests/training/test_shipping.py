@@ -225,3 +225,11 @@ def test_slips(make_model):
     with pytest.warns(UserWarning, match="not over after 0 steps"):
         quantization.remove()
     assert model.state_dict().keys() == make_model().state_dict().keys()
+
+
+def test_a_merged_adapters_leftover_config_is_no_obstacle(make_model, tmp_path):
+    model = make_model()
+    (tmp_path / "start" / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    prepare(model, "q4_0")
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.equal(weights_seen(model)[name], model.get_parameter(name))
