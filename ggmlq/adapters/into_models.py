@@ -8,6 +8,7 @@ from ..checkpoints.backwards import backward_mapper, mapping_behind, placement_o
 from ..checkpoints.family import Family
 from ..checkpoints.mapper import Mapper
 from ..checkpoints.mapping import TensorMapping
+from ..checkpoints.multimodal import text_names
 from ..checkpoints.registry import family_of
 from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..files.folder import Folder
@@ -18,6 +19,7 @@ from ..model.model import Container, LazyModel
 from ..model.naming import MERGED_NAMES, MERGED_SCALES, texts_in
 from ..model.tensor import Tensors
 from ..qtype import QType
+from ..remarks import collecting
 from ..runtimes.architectures import architecture_of
 from ..settings import Settings
 from .experts import merge_with_experts
@@ -144,6 +146,20 @@ def adapter_beside(folder: Folder, given: Sequence[tuple[str, float]]) -> GgmlqE
         f"{where} holds an adapter beside the weights. {to_merge}; or, if the weights have it "
         f"already or it is not wanted, {to_leave}."
     )
+
+
+def refuse_unmerged_parts(given: Sequence[tuple[str, float]], model: LazyModel) -> None:
+    """Refuse to copy a vision tower or the like without the changes that an adapter has for it."""
+    assert isinstance(model.files, InputFiles)
+    for path, scale in given:
+        with collecting():  # merging made these remarks
+            adapter = read_adapter(path, scale, model.files)
+            unmerged = adapter.modules.keys() - text_names(adapter.modules, path)
+        if unmerged:
+            raise BadValueError(
+                f"{printable(path)} also changes {quoted(min(unmerged))}, and ggmlq merges only "
+                "into the text model. Write a GGUF file, or use PEFT's merge_and_unload."
+            )
 
 
 def _layout(mapper: Mapper, family: Family) -> BaseLayout:

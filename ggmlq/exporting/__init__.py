@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from ..checkpoints.backwards import Unmapped
+from ..adapters.into_models import refuse_unmerged_parts
+from ..checkpoints.backwards import CheckpointOrigin, Unmapped
 from ..files.destinations import check_folder, check_space
 from ..files.input_file import InputFile
 from ..files.output_file import FileLayout, OutputFile, writing
@@ -34,6 +35,8 @@ from .tensors import exported_tensors
 
 def export(job: Job, plan: Plan, path: str, beside: Sequence[FileLayout]) -> Report:
     """Write the weights that a plan would give as safetensors, or in a dry run only report."""
+    if isinstance(job.model.origin, CheckpointOrigin) and job.model.origin.is_built_in:
+        refuse_unmerged_parts(job.source.conversion.lora or (), job.model)
     work = _Export(plan, job.inputs_of(plan), path, dry_run=job.options.dry_run)
     if job.options.dry_run:
         with job.writing(beside):

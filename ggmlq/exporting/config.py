@@ -33,12 +33,10 @@ _LAYER_COUNTS = {
     "first_k_dense_replace": "leading_dense_block_count",
 }
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
-
-
 _LOADED_BY_TRANSFORMERS = "model.safetensors"
 _DTYPES = {QType.F32: "float32", QType.F16: "float16", QType.BF16: "bfloat16"}
 _CHECK_HEADS = ("llama", "gemma2", "gemma3_text")
-_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "use_cache")
+_WITHOUT_EFFECT = ("transformers_version", "use_cache")
 
 
 def config_layouts(path: str, inputs: Inputs, qtype: QType) -> list[FileLayout]:
@@ -65,7 +63,7 @@ def config_layouts(path: str, inputs: Inputs, qtype: QType) -> list[FileLayout]:
             "cannot say that in config.json. Write a GGUF file, or keep other layers."
         )
     _refuse_odd_heads(model.path, origin, changes)
-    config = _changed(origin.config_file.values, changes, _DTYPES[qtype])
+    config = _changed(_without_paths(origin.config_file.values), changes, _DTYPES[qtype])
     if changes:
         note(f"These values of config.json change: {_listed(changes)}.")
     if name != _LOADED_BY_TRANSFORMERS or not origin.config_file.values:
@@ -139,6 +137,15 @@ def _listed(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{printable(key)} = {shown(value)}" for key, value in values.items())
 
 
+def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the folder that a model was loaded from, which transformers used to record."""
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "_name_or_path"
+    }
+
+
 def _changed(config: Mapping[str, Any], changes: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     """transformers loads weights in the config's type, which could round them off their grids."""
     changed = {key: value for key, value in config.items() if key != "quantization_config"}
@@ -162,7 +169,7 @@ def _refuse_odd_heads(path: str, origin: CheckpointOrigin, changes: Mapping[str,
 
 def _present(path: str) -> dict[str, Any]:
     try:
-        return dict(parse_json(read_text(path), path))
+        return _without_paths(parse_json(read_text(path), path))
     except (GgmlqError, OSError):
         return {}
 

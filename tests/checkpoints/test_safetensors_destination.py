@@ -152,6 +152,37 @@ def test_fused_experts_and_a_vision_tower_stay(folder, dest):
     assert_close(load_file(dest), tensors)
 
 
+def test_a_vision_tower_is_not_copied_without_its_adapter(folder, dest, tmp_path):
+    tensors = experts.mixture(folder, "qwen3_moe")
+    tensors = {name.replace("model.", "model.language_model."): t for name, t in tensors.items()}
+    experts.save(folder, tensors | random_tensors({"model.visual.patch.weight": (8, 32)}))
+    module = "model.language_model.layers.0.self_attn.q_proj"
+    outputs, inputs = tensors[f"{module}.weight"].shape
+    text = {f"{module}.lora_A.weight": (4, inputs), f"{module}.lora_B.weight": (outputs, 4)}
+    tower = {
+        "model.visual.patch.lora_A.weight": (4, 32),
+        "model.visual.patch.lora_B.weight": (8, 4),
+    }
+    adapter(tmp_path / "a", text | tower)
+    with pytest.raises(ggmlq.GgmlqError, match=r"also changes 'model\.visual\.patch'"):
+        ggmlq.quantize_file(folder, dest, "f32", lora=tmp_path / "a")
+    ggmlq.quantize_file(folder, tmp_path / "text.gguf", "f32", lora=tmp_path / "a")
+    a, b = adapter(tmp_path / "a", text).values()
+    ggmlq.quantize_file(folder, dest, "f32", lora=tmp_path / "a")
+    merged = load_file(dest)[f"{module}.weight"]
+    np.testing.assert_allclose(merged, tensors[f"{module}.weight"] + 2 * b @ a, atol=1e-5)
+
+
+def test_the_config_holds_no_local_path(llama, dest):
+    recorded = {"_name_or_path": "/home/anne/base"}
+    edit_json(llama / "config.json", **recorded, vision_config=recorded | {"depth": 2})
+    ggmlq.quantize_file(llama, dest, "f32")
+    written = (dest.parent / "config.json").read_text()
+    assert "anne" not in written and json.loads(written)["vision_config"] == {"depth": 2}
+    (dest.parent / "config.json").write_bytes((llama / "config.json").read_bytes())
+    ggmlq.quantize_file(llama, dest, "f32", force=True)  # the source's own config still fits
+
+
 def test_a_bare_file_keeps_its_names_and_integers(tmp_path, dest):
     tensors = random_tensors({"a" * 70: (3, 32), "odd": (3,)}) | {"steps": np.arange(3)}
     save_file(tensors | {"scalar": np.ones((), np.float32)}, tmp_path / "in.safetensors")
