@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import BadValueError, GgmlqError, option, printable
-from ..files.folder import Folder, refuse_impostors
+from ..files.folder import Folder
 from ..files.hub import HUB, is_folder, parse_address, split_location
 from ..inputs import MAX_TEXT_BYTES
 from ..model import naming as keys
@@ -40,6 +40,7 @@ from ..settings import Settings, is_number, shown
 from .family import Checkpoint
 
 _IN_HUB_CACHE = re.compile(r"[/\\]models--([^/\\]+)[/\\]snapshots[/\\][^/\\]+(?:[/\\](.+))?$")
+CARD = "README.md"
 _FENCED = re.compile(r"\s*(---[ \t]*\n.*?)^(?:---|\.\.\.)[ \t]*$", re.S | re.M)
 _NOTHING = ("", "~", "null", "Null", "NULL")
 # What generation_config.json calls a sampling key, if not as GGUF does. The first name wins.
@@ -61,8 +62,6 @@ _NOT_HELD = {
     "sequence_bias": [],
     "min_new_tokens": 0,
 }
-CARD = "README.md"
-_TEXT_ONLY = "ggmlq.text_only"
 _MULTIMODAL_TAG = re.compile(
     r"(?<![a-z])(images?|vision|visual|video|audio|speech|voice|multi-?modal|omni|vlm?|vqa|ocr|asr"
     r"|any-to-any)(?![a-z])",
@@ -160,7 +159,7 @@ def described(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
             found |= _sampling_keys(own_folder)
         except GgmlqError as refusal:  # the model can still be inspected
             model = replace(model, refusal=model.refusal or refusal)
-    if model.setting(_TEXT_ONLY):
+    if model.setting(keys.TEXT_ONLY):
         if tags := _text_tags(keys.texts_in(found, keys.TAGS)):
             found[keys.TAGS] = Value.array(Kind.STRING, tags)
         else:
@@ -171,49 +170,6 @@ def described(model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
         title = name_for_tokenizer(keys.text_in(found, keys.NAME), keys.NAME in model.metadata)
         metadata[keys.NAME] = Value.of(Kind.STRING, title)
     return replace(model, metadata=metadata)
-
-
-class UnreadableError(ValueError):
-    """The front matter is not YAML, or a value is neither a text nor a list of texts."""
-
-
-class FrontMatter:
-    """The YAML at the top of a model card, as far as it holds texts and lists of texts.
-
-    Nothing becomes a number or a boolean: `no` is Norwegian, and `1.10` a version.
-    """
-
-    def __init__(self, card: str) -> None:
-        fenced = _FENCED.match(card)
-        if not fenced and re.match(r"\s*---[ \t]*\n\w[\w-]*:", card):
-            raise UnreadableError("it has no closing ---")
-        self._values = _parsed(fenced[1]) if fenced else {}
-
-    def texts(self, key: str) -> list[str]:
-        """Return a key's texts, without the nulls. One text counts as a list of one."""
-        value = self._values.get(key, [])
-        items: list[Any] = value if isinstance(value, list) else [value]
-        if not all(isinstance(item, str) for item in items):
-            raise UnreadableError("it is neither a text nor a list of texts")
-        # JSON's writers escape the two halves of a large character one by one.
-        texts = (
-            item.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for item in items
-        )
-        return [text.strip() for text in texts if text.strip() not in _NOTHING]
-
-
-def _parsed(text: str) -> dict[str, object]:
-    import yaml  # late, since only a source with a card needs it
-
-    try:
-        values = yaml.load(text, yaml.BaseLoader) or {}
-    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}" if mark else ""
-        raise UnreadableError(f"it is not valid YAML{place}") from None
-    if not isinstance(values, dict):
-        raise UnreadableError("it holds no keys")
-    return values
 
 
 def generation_settings(folder: Folder) -> Settings:
@@ -252,48 +208,75 @@ def _sampling_value(config: Settings, name: str, kind: Kind) -> Value:
     )
 
 
+def card_parts(folder: Folder) -> tuple[str, str]:
+    """Return a card's front matter and its prose, where a stray byte must not cost the rest."""
+    if not folder.find(CARD):
+        return "", ""
+    with closing(folder.open(CARD)) as file:
+        data = file.head(MAX_TEXT_BYTES)
+    text = data.decode(json.detect_encoding(data), "replace")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    fenced = _FENCED.match(text)
+    return (fenced[1], text[fenced.end() :]) if fenced else ("", text)
+
+
 class Card:
-    """A folder's model card. What cannot be read is left out with a warning."""
+    """A folder's front matter, as far as it holds texts. The rest is left out with a warning.
+
+    Nothing becomes a number or a boolean: `no` is Norwegian, and `1.10` a version.
+    """
 
     def __init__(self, folder: Folder | None) -> None:
-        self._front, self.exists = FrontMatter(""), bool(folder and folder.find(CARD))
-        # A relative path in the card may start from here.
-        self.local_folder = folder.path if folder and not repository_of(folder.path) else None
-        self._origin = printable(os.path.join(folder.path, CARD)) if folder else ""
+        self.folder, self.exists = folder, bool(folder and folder.find(CARD))
+        self._values: dict[str, Any] = {}
         try:
             if folder and self.exists:
-                self._front = FrontMatter(_card_text(folder))
-        except UnreadableError as error:
-            self._warn(f"{self._origin}: the front matter is left out, since {error}.")
-        except (GgmlqError, OSError) as error:
-            self._warn(f"The model card is left out: {printable(error)}")
+                self._values = _parsed(*card_parts(folder))
+        except (GgmlqError, OSError, ValueError) as error:
+            self._warn("the front matter", str(error).removesuffix("."))
 
     def texts(self, *names: str) -> list[str]:
-        """Return the texts under all these keys, without repeats."""
+        """Return the texts under all these keys, without nulls and repeats."""
         found = []
         for name in names:
-            try:
-                found += self._front.texts(name)
-            except UnreadableError as error:
-                self._warn(f"{self._origin}: {name} is left out, since {error}.")
-        return list(dict.fromkeys(found))
+            value = self._values.get(name, [])
+            items = value if isinstance(value, list) else [value]
+            if all(isinstance(item, str) for item in items):
+                found += items
+            else:
+                self._warn(name, "it is neither a text nor a list of texts")
+        # JSON's writers escape the two halves of a large character one by one.
+        texts = (x.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for x in found)
+        return [text for text in dict.fromkeys(map(str.strip, texts)) if text not in _NOTHING]
 
     def first(self, *names: str) -> str:
         """Return the text under the first key that is set. A list, as of licences, is joined."""
         return next((",".join(texts) for name in names if (texts := self.texts(name))), "")
 
-    def _warn(self, problem: str) -> None:
-        warn(f"{problem} Correct it, or set the keys with {option('metadata', 'FILE')}.")
+    def _warn(self, what: str, why: str) -> None:
+        origin = os.path.join(self.folder.path if self.folder else "", CARD)
+        warn(
+            f"{printable(origin)}: {what} is left out, since {printable(why)}. Correct it, or set "
+            f"the keys with {option('metadata', 'FILE')}."
+        )
 
 
-def _card_text(folder: Folder) -> str:
-    """Decode the card leniently, since a stray byte in its prose must not cost the YAML."""
-    with closing(folder.open(CARD)) as file:
-        data = file.head(MAX_TEXT_BYTES)
-        if data.startswith(b"version https://git-lfs"):
-            refuse_impostors(file)
-    text = data.decode(json.detect_encoding(data), "replace")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def _parsed(front: str, prose: str) -> dict[str, Any]:
+    import yaml  # late, since only a source with a card needs it
+
+    if not front and prose.startswith("version https://git-lfs"):
+        raise ValueError("the file is a Git LFS pointer")
+    if not front and re.match(r"\s*---[ \t]*\n\w[\w-]*:", prose):
+        raise ValueError("it has no closing ---")
+    try:
+        values = yaml.load(front, yaml.BaseLoader) or {}
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise ValueError(f"it is not valid YAML{place}") from None
+    if not isinstance(values, dict):
+        raise ValueError("it holds no keys")
+    return values
 
 
 def _text_tags(tags: list[str]) -> list[str]:
@@ -323,6 +306,8 @@ def name_keys(name: str, weights: int, size_label: str) -> dict[str, Value]:
 
 
 def card_keys(card: Card) -> dict[str, Value]:
+    # A relative path in the card may start from its own folder.
+    local = card.folder.path if card.folder and not repository_of(card.folder.path) else None
     found = keys.text_values(
         {f"general.{key}": card.first(*names) for key, names in _CARD_TEXTS.items()}
     )
@@ -330,11 +315,9 @@ def card_keys(card: Card) -> dict[str, Value]:
         (keys.BASE_MODEL, card.texts("base_model", "base_models"), ""),
         (keys.DATASET, card.texts("datasets", "dataset"), "datasets/"),
     ):
-        found |= keys.numbered_keys(
-            prefix, [reference_to(x, section, card.local_folder) for x in mentions]
-        )
+        found |= keys.numbered_keys(prefix, [reference_to(x, section, local) for x in mentions])
     lists = {
-        keys.TAGS: public_tags(card.texts("tags", "pipeline_tag"), card.local_folder),
+        keys.TAGS: public_tags(card.texts("tags", "pipeline_tag"), local),
         "general.languages": card.texts("languages", "language"),
     }
     found |= {key: Value.array(Kind.STRING, texts) for key, texts in lists.items() if texts}

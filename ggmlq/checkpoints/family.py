@@ -51,6 +51,7 @@ class Family:
     architecture: ClassVar[str] = ""
     loader: ClassVar[LegacyLoader | None] = None  # With one, the result is a legacy file.
     tokenizer: ClassVar[TokenizerQuirks] = TokenizerQuirks()
+    lacks_window: ClassVar[bool] = False  # llama.cpp ignores its sliding window, if it has one.
     # In the fused stack that an adapter knows, gate and up alternate, and inputs come first.
     experts_alternate: ClassVar[bool] = False
 

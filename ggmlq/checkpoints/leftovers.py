@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..model.tensor import LazyTensor
-from ..remarks import collecting, current_remarks, note
+from ..remarks import collecting, note
 
 Result = TypeVar("Result")
 
@@ -54,10 +54,7 @@ def _attempt(place: Callable[[list[LazyTensor]], Result], tensors: list[LazyTens
     """Call `place`, and keep its warnings and notices only if it succeeds."""
     with collecting() as remarks:
         result = place(tensors)
-    current = current_remarks()
-    current.warnings += remarks.warnings
-    current.notices += remarks.notices
-    current.objections += remarks.objections
+    remarks.pass_on()
     return result
 
 

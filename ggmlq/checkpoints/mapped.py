@@ -12,6 +12,7 @@ from ..files.hub import HUB
 from ..files.legacy import first_section
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
+from ..model.naming import TEXT_ONLY
 from ..model.tensor import LazyTensor
 from ..qtype import QType
 from .backwards import CheckpointOrigin
@@ -22,11 +23,12 @@ from .family import Checkpoint, Extras, Family
 from .leftovers import under_any_prefix, unmerged_lora, without_value_head
 from .mapper import Mapper
 from .mapping import TensorMapping, checked_name, mapping_of
-from .multimodal import is_multimodal, marked_text_only, text_config, text_names
+from .multimodal import is_multimodal, text_config, text_names
+from .parts.layer_kinds import with_context_in_window
 from .parts.rope import rope_settings
 from .parts.sentence_transformers import (
-    POOLING_KEY,
     embedding_keys,
+    modules_of,
     with_sentence_modules,
     without_need_of_output,
 )
@@ -93,7 +95,8 @@ def mapped_model(
     stored = conversion.stored(original, name).tensors
     if setup.is_built_in:
         stored = without_value_head(stored)
-    is_embedder = POOLING_KEY in embedding or bool(gguf_refusal and folder.find("modules.json"))
+    has_modules = bool(folder.find("modules.json"))
+    is_embedder = has_modules and bool(gguf_refusal or not modules_of(folder, "LogitScore"))
     try:
         tensors, origin = under_any_prefix(partial(_placed, conversion, setup, is_embedder), stored)
     except GgmlqError as error:
@@ -116,8 +119,10 @@ def mapped_model(
         tensors += setup.rope.tensors + setup.extras.tensors
         model = LazyModel(path, "checkpoint", tensors, files, metadata)
     model = replace(model, origin=origin, refusal=refusal, gguf_refusal=gguf_refusal)
-    if setup.is_built_in:
-        model = marked_text_only(model, original.config)
+    if setup.is_built_in and is_multimodal(original.config):
+        model = model.with_metadata({TEXT_ONLY: Value.of(Kind.BOOL, True)})
+    if family.lacks_window:
+        model = with_context_in_window(model, origin.config)
     model = described(family.finish(model, Checkpoint(folder, origin.config)), original)
     try:
         family.check(model)

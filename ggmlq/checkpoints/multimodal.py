@@ -1,11 +1,8 @@
 """The text model inside a multimodal checkpoint, as if it had been saved alone."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ..errors import printable
-from ..model.metadata import Kind, Value
-from ..model.model import LazyModel
 from ..remarks import note
 from ..settings import Settings
 from .registry import FAMILIES
@@ -52,13 +49,6 @@ def text_config(config: Settings) -> Settings:
         if config.get(key) is not None:
             values[key] = config.get(key)
     return Settings(values, config.origin, path="text_config.")
-
-
-def marked_text_only(model: LazyModel, whole: Settings) -> LazyModel:
-    """Marks the text part of a multimodal model, so that its card can say what it lost."""
-    if not is_multimodal(whole):
-        return model
-    return replace(model, metadata=model.metadata | {"ggmlq.text_only": Value.of(Kind.BOOL, True)})
 
 
 def text_names(names: Iterable[str], owner: str) -> dict[str, str]:

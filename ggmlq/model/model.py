@@ -3,13 +3,13 @@
 Renaming, fusing, merging an adapter and dropping layers each turn one LazyModel into another.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import GgmlqError
-from .metadata import Value
+from .metadata import Kind, Value
 from .tensor import LazyTensor, Role
 
 
@@ -69,6 +69,15 @@ class LazyModel:
         if isinstance(value, list) and value:
             value = value[0]
         return value if isinstance(value, int) else default
+
+    def with_metadata(self, values: Mapping[str, Value]) -> "LazyModel":
+        return replace(self, metadata={**self.metadata, **values})
+
+    def with_counts(self, counts: Mapping[str, int]) -> "LazyModel":
+        """Return the model with these of the architecture's integer keys set."""
+        return self.with_metadata(
+            {f"{self.architecture}.{key}": Value.of(Kind.U32, n) for key, n in counts.items()}
+        )
 
     @property
     def blocks(self) -> set[int]:

@@ -24,6 +24,7 @@ _WORKING_NAME = re.compile(rf"(?>(?:(?:{_WORKING_WORD})(?![a-z])[-_ .]?+)+)", re
 PHI3 = "Phi-3"
 
 NAME, TYPE, TAGS = "general.name", "general.type", "general.tags"
+TEXT_ONLY = "ggmlq.text_only"  # marks the text part of a multimodal model
 ADAPTER = "adapter"  # a type; the usual one is "model"
 SAMPLING = "general.sampling."
 SAMPLING_KINDS = {

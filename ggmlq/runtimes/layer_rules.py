@@ -73,9 +73,7 @@ def state_deepseek_guesses(model: LazyModel, layers: Sequence[int]) -> LazyModel
         raise layer_refusal(model, f"{problem}. Keep more or fewer")
     is_glm = model.layer_count in (47, 48) and vocabulary == 154880
     gating = model.count_setting("expert_gating_func") or (2 if is_glm else 1)
-    counts = {"attention.q_lora_rank": rank, "expert_gating_func": gating}
-    stated = {f"{model.architecture}.{key}": Value.of(Kind.U32, n) for key, n in counts.items()}
-    return replace(model, metadata=model.metadata | stated)
+    return model.with_counts({"attention.q_lora_rank": rank, "expert_gating_func": gating})
 
 
 def gemma_divisor(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int:
@@ -140,8 +138,7 @@ def follow_gemma4_layers(model: LazyModel, layers: Sequence[int]) -> LazyModel:
     full = [not sliding[layer] for layer in layers]
     warn_if_all_sliding(full)
     tensors = [follows(t) for t in model.tensors if any(full) or t.name != "rope_freqs.weight"]
-    metadata = model.metadata | {f"{prefix}.{SHARED_KEYS_KEY}": Value.of(Kind.U32, len(shared))}
-    return replace(model, tensors=tensors, metadata=metadata)
+    return replace(model, tensors=tensors).with_counts({SHARED_KEYS_KEY: len(shared)})
 
 
 def picked_runs(

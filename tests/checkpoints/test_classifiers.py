@@ -124,6 +124,8 @@ def test_a_qwen3_reranker_is_known_by_its_files(folder, refused):
     edit_json(folder / "tokenizer.json", model={"vocab": {"no": 1, "yes": 3}, "merges": []})
     assert np.array_equal(float_tensors(folder)[SCORES], embedding[[3, 1]])
     assert metadata_of(folder)["qwen3.pooling_type"] == 4
+    (folder / "README.md").write_text("# Qwen3-Reranker-0.6B\n", encoding="utf-16")
+    assert metadata_of(folder)["qwen3.pooling_type"] == 4
     (folder / "README.md").unlink()
     add_modules(folder, LogitScore={"true_token_id": 7, "false_token_id": 9})
     assert np.array_equal(float_tensors(folder)[SCORES], embedding[[7, 9]])

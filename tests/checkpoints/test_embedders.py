@@ -57,6 +57,15 @@ def test_modules_that_llama_cpp_lacks(builder, modules, words, folder, refused):
     refused(words, folder)
 
 
+def test_an_embedder_without_an_output_converts_once_its_pooling_is_removed(folder, out, refused):
+    checkpoint(folder, tie_word_embeddings=False)
+    add_modules(folder, Pooling={"pooling_mode_weightedmean_tokens": True})
+    refused("remove this module", folder)
+    add_modules(folder)
+    ggmlq.quantize_file(folder, out, "q8_0")
+    assert "llama.pooling_type" not in metadata_of(out)
+
+
 def test_the_paths_of_modules(folder, refused):
     bert_checkpoint(folder)
     add_modules(folder, Pooling={})

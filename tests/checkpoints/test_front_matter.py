@@ -1,8 +1,13 @@
 """The YAML at the top of a model card."""
 
+from contextlib import closing
+
 import pytest
 
-from ggmlq.checkpoints.description import FrontMatter, UnreadableError
+from ggmlq.checkpoints.description import Card
+from ggmlq.files.hub import folder_at
+from ggmlq.files.input_file import InputFiles
+from ggmlq.remarks import collecting
 
 CASES = {
     "k: no": ["no"],
@@ -26,29 +31,34 @@ CASES['k: "\\ud83d\\ude00"'] = ["😀"]
 CASES['k: a\nterms: "You agree\nk: b\nand more"\nModel Type: c'] = ["a"]
 
 
-def read(text, key="k"):
-    return FrontMatter(f"---\n{text}\n---\nk: body\n---\n").texts(key)
+def read(folder, text, key="k", frame="---\n{}\n---\nk: body\n---\n"):
+    """Returns a key's texts, and the warnings."""
+    (folder / "README.md").write_text(frame.format(text), encoding="utf-8")
+    with closing(InputFiles()) as files, collecting() as remarks:
+        return Card(folder_at(str(folder), files)).texts(key), remarks.warnings
 
 
 @pytest.mark.parametrize("text", CASES)
-def test_texts_and_lists(text):
-    assert read(text) == CASES[text]
+def test_texts_and_lists(text, tmp_path):
+    assert read(tmp_path, text) == (CASES[text], [])
 
 
 @pytest.mark.parametrize("text", ["k:\n- a: b", "k:\n- - a", "k: {a: b}"])
-def test_more_than_texts_spoils_only_its_own_key(text):
-    with pytest.raises(UnreadableError):
-        read(text)
-    assert read(f"{text}\nlicense: mit", "license") == ["mit"]
+def test_more_than_texts_spoils_only_its_own_key(text, tmp_path):
+    texts, [warning] = read(tmp_path, text)
+    assert not texts
+    assert "k is left out" in warning
+    assert read(tmp_path, f"{text}\nlicense: mit", "license") == (["mit"], [])
 
 
 @pytest.mark.parametrize(
     "text", ["k: [a", "k: a: b", "k: *other", 'k: "\\UFFFFFFFF"', "k: \0", "- a", "k:\n\t- a"]
 )
-def test_what_is_no_yaml_is_unreadable(text):
-    with pytest.raises(UnreadableError):
-        read(text)
+def test_what_is_no_yaml_is_left_out(text, tmp_path):
+    texts, [warning] = read(tmp_path, text)
+    assert not texts
+    assert "the front matter is left out" in warning
 
 
-def test_no_front_matter():
-    assert FrontMatter("# Title\n---\nk: a\n---\n").texts("k") == []
+def test_no_front_matter(tmp_path):
+    assert read(tmp_path, "k: a", frame="# Title\n---\n{}\n---\n") == ([], [])

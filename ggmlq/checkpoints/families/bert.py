@@ -9,11 +9,11 @@ from ...model.tensor import LazyTensor, listed
 from ...remarks import note
 from ...runtimes.architecture import SCORES
 from ...settings import Settings
+from ..description import card_parts
 from ..family import MODEL_TYPE_KEY, Checkpoint, Family, Table
 from ..parts.classifiers import (
     LABEL_PLACE_KEY,
     as_classifier,
-    card_parts,
     is_classifier,
     is_positive_second,
     labels_of,

@@ -23,7 +23,7 @@ from ..parts.experts import (
 )
 from ..parts.layer_kinds import layer_count
 from ..parts.rope import log, rope_kind, rope_section, rope_settings, with_rope_section
-from ..parts.tables import module, varied
+from ..parts.tables import module, varied, with_defaults
 from .llama import llama_table
 
 _ATTENTION, _HEADS = f"{LAYER}.self_attn", "num_attention_heads"
@@ -70,7 +70,7 @@ class DeepSeekV3(Family):
         return with_dense_then_routed(table, _is_biased)
 
     def configure(self, checkpoint: Checkpoint) -> Settings:
-        return _with_defaults(checkpoint.config, _V3_DEFAULTS)
+        return with_defaults(checkpoint.config, _V3_DEFAULTS)
 
     def extras(self, config: Settings) -> Extras:
         sigmoid = config.get("scoring_func") == "sigmoid"
@@ -113,11 +113,7 @@ class DeepSeekV2(DeepSeekV3):
         config = checkpoint.config
         if config.flag("norm_topk_prob"):
             raise config.wrong("norm_topk_prob", "false: V2's implementations disagree on true")
-        return _with_defaults(config, _V2_DEFAULTS)
-
-
-def _with_defaults(config: Settings, defaults: Table) -> Settings:
-    return config.changed(**{key: config.get(key, value) for key, value in defaults.items()})
+        return with_defaults(config, _V2_DEFAULTS)
 
 
 def _attention_rules() -> list[Table]:

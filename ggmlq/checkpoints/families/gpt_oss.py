@@ -132,8 +132,7 @@ class GptOss(Family):
 
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
         if any(tensor.qtype is QType.MXFP4 for tensor in model.tensors):
-            file_type = {"general.file_type": Value.of(Kind.U32, _MXFP4_MOE)}
-            model = replace(model, metadata=model.metadata | file_type)
+            model = model.with_metadata({"general.file_type": Value.of(Kind.U32, _MXFP4_MOE)})
         return with_own_output(model)
 
 

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from ...model.model import LazyModel
 from ...settings import Settings
 from ..family import Checkpoint, Family, Table
-from ..parts.layer_kinds import with_context_in_window
-from ..parts.tables import module
+from ..parts.tables import module, with_defaults
 
 # Multimodal checkpoints leave out whatever equals transformers' defaults.
 _USUAL_SIZES = {
@@ -20,6 +18,7 @@ _MISTRAL_SIZES = {
 
 class Llama(Family):
     architecture = "llama"
+    usual_sizes = _USUAL_SIZES
 
     @property
     def table(self) -> Table:
@@ -31,19 +30,17 @@ class Llama(Family):
         )
 
     def configure(self, checkpoint: Checkpoint) -> Settings:
-        return _with_usual_sizes(checkpoint.config, _USUAL_SIZES)
+        config = checkpoint.config  # which has a path if it is a section of a multimodal one
+        return with_defaults(config, self.usual_sizes) if config.path else config
 
 
 class Mistral(Llama):
+    lacks_window = True
+    usual_sizes = _USUAL_SIZES | _MISTRAL_SIZES
+
     @property
     def table(self) -> Table:
         return llama_table()
-
-    def configure(self, checkpoint: Checkpoint) -> Settings:
-        return _with_usual_sizes(checkpoint.config, _USUAL_SIZES | _MISTRAL_SIZES)
-
-    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_context_in_window(model, checkpoint.config)
 
 
 def llama_table(
@@ -104,9 +101,3 @@ def llama_table(
             {"from": "*.rotary_emb.inv_freq", "drop": True},
         ],
     }  # fmt: skip
-
-
-def _with_usual_sizes(config: Settings, usual: dict[str, int]) -> Settings:
-    if not config.path:  # This is no section of a multimodal checkpoint's config.
-        return config
-    return config.changed(**{key: size for key, size in usual.items() if config.get(key) is None})

@@ -1,10 +1,8 @@
 """Ministral 3: Llama's layers, with queries that grow with their position."""
 
 from ...model.metadata import Kind, Value
-from ...model.model import LazyModel
 from ...settings import Settings
-from ..family import Checkpoint, Extras, Family, Table
-from ..parts.layer_kinds import with_context_in_window
+from ..family import Extras, Family, Table
 from ..parts.rope import rope_kind, rope_section, rope_settings
 from .llama import llama_table
 
@@ -17,6 +15,7 @@ _BETAS = {"beta_fast": 32, "beta_slow": 1}
 
 class Ministral3(Family):
     architecture = "mistral3"
+    lacks_window = True
 
     @property
     def table(self) -> Table:
@@ -53,6 +52,3 @@ class Ministral3(Family):
             length = rope.count("original_max_position_embeddings")
             values["rope.scaling.original_context_length"] = Value.of(Kind.U32, length)
         return Extras(values | {key: Value.of(Kind.F32, x) for key, x in numbers.items()}, tensors)
-
-    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_context_in_window(model, checkpoint.config)

@@ -11,11 +11,9 @@ import numpy as np
 
 from ...model import views
 from ...model.metadata import Kind, Value
-from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...settings import Settings, is_number
-from ..family import Checkpoint, Extras, Family, Table
-from ..parts.layer_kinds import with_context_in_window
+from ..family import Extras, Family, Table
 from ..parts.rope import log, partial_rope, rope_kind, rope_section, rotated_size
 from ..parts.tables import module, varied
 from .llama import llama_table
@@ -26,6 +24,7 @@ _LONGROPE = ("longrope", "su", "yarn")  # The first checkpoints used the other t
 
 class Phi3(Family):
     architecture = "phi3"
+    lacks_window = True
 
     @property
     def table(self) -> Table:
@@ -66,9 +65,6 @@ class Phi3(Family):
         values["attention.sliding_window"] = Value.of(Kind.U32, window)
         values["rope.scaling.original_context_length"] = Value.of(Kind.U32, original)
         return Extras(values, tensors)
-
-    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_context_in_window(model, checkpoint.config)
 
 
 def _divisors(config: Settings, length: str) -> LazyTensor:

@@ -13,10 +13,10 @@ from ...model.tensor import LazyTensor
 from ...remarks import note
 from ...runtimes.architecture import EMBEDDINGS, OUTPUT, SCORES
 from ...settings import Settings
+from ..description import card_parts
 from ..family import Checkpoint, Family, Table
 from ..parts.classifiers import (
     as_classifier,
-    card_parts,
     is_classifier,
     is_positive_second,
     with_label_count,
@@ -24,7 +24,6 @@ from ..parts.classifiers import (
     with_scores,
     without_label_place,
 )
-from ..parts.layer_kinds import with_context_in_window
 from ..parts.sentence_transformers import SETTINGS_FILE, module_settings, modules_of, stated_prompts
 from ..parts.tables import varied
 from ..tokenizers.vocabulary import TokenizerQuirks
@@ -46,14 +45,12 @@ _PROMPT = (
 
 class Qwen2(Family):
     architecture = "qwen2"
+    lacks_window = True
     tokenizer = TokenizerQuirks(own_class=("Qwen2Tokenizer", "qwen2"))
 
     @property
     def table(self) -> Table:
         return llama_table(reorder=False, qkv_bias=True, use_sliding_window=False)
-
-    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_context_in_window(model, checkpoint.config)
 
 
 class Qwen3(Qwen2):
@@ -74,7 +71,6 @@ class Qwen3Reranker(Qwen3):
 
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
         """Makes a classifier of the output's rows for the two answers, and drops the rest."""
-        model = super().finish(model, checkpoint)
         if model.refusal:
             return model
         tensors = {tensor.name: tensor for tensor in model.tensors}
@@ -108,12 +104,11 @@ class Qwen3Classifier(Qwen3):
         if are_apart and config.count("num_labels") > 1:
             raise config.error(
                 f"problem_type is {quoted(config.get('problem_type'))}, but llama.cpp gives only "
-                "the softmax of a Qwen3's scores. To apply the head yourself, save the model from "
-                "AutoModel"
+                "the softmax of a Qwen3's scores. To apply the head yourself, save the model as a "
+                "SentenceTransformer"
             )
 
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        model = super().finish(model, checkpoint)
         [head] = (tensor for tensor in model.tensors if tensor.name == SCORES)
         config = checkpoint.config
         if head.shape[1:] != (config.count("hidden_size"),):

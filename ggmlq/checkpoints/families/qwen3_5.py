@@ -110,8 +110,8 @@ class Qwen35(Family):
         config = checkpoint.config
         recurrent = [not full for full in with_period(_period(config), layer_count(config))]
         flags = Value.array(Kind.BOOL, recurrent + [False] * self.predictors)
-        metadata = model.metadata | {f"{model.architecture}.attention.recurrent_layers": flags}
-        return with_prediction_layers(replace(model, metadata=metadata), self.predictors)
+        model = model.with_metadata({f"{model.architecture}.attention.recurrent_layers": flags})
+        return with_prediction_layers(model, self.predictors)
 
     def stored_name(self, name: str, model: LazyModel) -> str:
         first = model.layer_count - model.count_setting("nextn_predict_layers")

@@ -53,7 +53,7 @@ class Qwen2Moe(Qwen3Moe):
         return super().extras(config)
 
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_own_output(super().finish(model, checkpoint))
+        return with_own_output(model)
 
 
 class Qwen35Moe(Qwen35):

@@ -1,10 +1,9 @@
 """SmolLM3: Llama, but for every fourth layer, which has no rotary positions."""
 
-from ...model.model import LazyModel
 from ...runtimes.layer_rules import with_period
 from ...settings import Settings
-from ..family import Checkpoint, Extras, Family, Table
-from ..parts.layer_kinds import layer_count, with_context_in_window
+from ..family import Extras, Family, Table
+from ..parts.layer_kinds import layer_count
 from ..parts.rope import rope_settings
 from .llama import llama_table
 
@@ -13,6 +12,7 @@ _PERIOD = 4  # llama.cpp knows no other.
 
 class SmolLM3(Family):
     architecture = "smollm3"
+    lacks_window = True
 
     @property
     def table(self) -> Table:
@@ -42,6 +42,3 @@ class SmolLM3(Family):
         if unrotated != with_period(_PERIOD, count):
             raise config.wrong(key, "such that just every fourth layer lacks rope, for llama.cpp")
         return rope_settings(config, "linear", "yarn")
-
-    def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
-        return with_context_in_window(model, checkpoint.config)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...model import views
-from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, listed
 from ...remarks import note
@@ -103,7 +102,7 @@ class T5(T5Encoder):
         most = config.count("vocab_size") - 1
         stated = [holder.count(key, 0, most) for holder in holders if holder.get(key) is not None]
         number = stated[-1] if stated else model.setting("tokenizer.ggml.padding_token_id", 0)
-        return replace(model, metadata=model.metadata | {f"t5.{key}": Value.of(Kind.U32, number)})
+        return model.with_counts({key: number})
 
     def for_file(self, model: LazyModel) -> Family | None:
         return T5(_has_gates(model), stated_scale(model, _SCALE_KEY))

@@ -12,6 +12,7 @@ from ...model.model import LazyModel
 from ...runtimes.legacy_loaders import WHISPER
 from ..family import Checkpoint, Family, Table
 from ..parts.tables import module
+from ..tokenizers.bpe import byte_letters
 from ..tokenizers.vocabulary import tokens_by_number
 
 # whisper.cpp computes its spectrogram with these, whatever the file says.
@@ -146,11 +147,7 @@ def _tokens(folder: Folder, most: int) -> list[bytes]:
     texts = tokens_by_number(vocab)
     if not max(texts) < len(texts) <= most:
         raise vocab.error(f"the tokens must be numbered from 0 without gaps, and below {most}")
-    # Byte-level BPE spells the bytes that do not print with the characters from U+0100 on.
-    unprintable = [
-        byte for byte in range(256) if chr(byte).isspace() or not chr(byte).isprintable()
-    ]
-    spelling = dict(enumerate(unprintable, start=256))
+    spelling = {ord(letter): byte for byte, letter in byte_letters().items()}
     try:
         return [texts[number].translate(spelling).encode("latin-1") for number in range(len(texts))]
     except UnicodeEncodeError as error:

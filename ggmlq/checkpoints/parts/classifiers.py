@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...errors import quoted
-from ...files.folder import Folder
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
@@ -32,16 +31,6 @@ def is_classifier(checkpoint: Checkpoint) -> bool:
     """Says whether the model has a classifier's head, which no pooling module passes over."""
     has_head = model_class(checkpoint.config).endswith("ForSequenceClassification")
     return has_head and not modules_of(checkpoint.folder, "Pooling")
-
-
-def card_parts(folder: Folder) -> tuple[str, str]:
-    """Returns the front matter of README.md and the start of its prose, to search for words."""
-    if not folder.find("README.md"):
-        return "", ""
-    readme = folder.open("README.md")
-    text = readme.head(min(readme.size, 1 << 16)).decode("utf-8-sig", "replace")
-    front = re.match(r"\s*---\s.*?^---", text, re.S | re.M)
-    return (front[0], text[front.end() :]) if front else ("", text)
 
 
 def with_label_count(config: Settings) -> Settings:
@@ -92,8 +81,5 @@ def as_classifier(model: LazyModel, config: Settings) -> LazyModel:
 
 
 def with_rank_pooling(model: LazyModel, labels: Sequence[str]) -> LazyModel:
-    keys = {
-        f"{model.architecture}.{POOLING_KEY}": Value.of(Kind.U32, _RANK_POOLING),
-        f"{model.architecture}.classifier.output_labels": Value.array(Kind.STRING, labels),
-    }
-    return replace(model, metadata=model.metadata | keys)
+    named = {f"{model.architecture}.classifier.output_labels": Value.array(Kind.STRING, labels)}
+    return model.with_counts({POOLING_KEY: _RANK_POOLING}).with_metadata(named)

@@ -1,10 +1,7 @@
 """Which layers have full attention, in models that alternate it with a cheaper kind."""
 
-from dataclasses import replace
-
 from ...errors import option
 from ...inputs import MAX_LAYERS
-from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...remarks import note
 from ...runtimes.layer_rules import period_of, with_period
@@ -50,7 +47,7 @@ def with_context_in_window(model: LazyModel, config: Settings) -> LazyModel:
         f"The context ends at the sliding window of {window} tokens, which llama.cpp lacks. For "
         f"more, with results unlike the model's, set {key} with {option('override_kv')}."
     )
-    return replace(model, metadata=model.metadata | {key: Value.of(Kind.U32, window)})
+    return model.with_counts({"context_length": window})
 
 
 def _sliding_window(config: Settings) -> int:
@@ -71,5 +68,4 @@ def with_prediction_layers(model: LazyModel, count: int) -> LazyModel:
     if not count:
         return model
     counts = {"block_count": model.layer_count + count, "nextn_predict_layers": count}
-    stated = {f"{model.architecture}.{key}": Value.of(Kind.U32, n) for key, n in counts.items()}
-    return replace(model, metadata=model.metadata | stated)
+    return model.with_counts(counts)

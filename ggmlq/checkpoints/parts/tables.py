@@ -47,6 +47,11 @@ def varied(
     return table | {"tensors": [*kept, *rules], "metadata": table["metadata"] | (metadata or {})}
 
 
+def with_defaults(config: Settings, defaults: Mapping[str, Any]) -> Settings:
+    """Returns the config with these values for the keys that it lacks."""
+    return config.changed(**{key: config.get(key, value) for key, value in defaults.items()})
+
+
 def with_own_output(model: LazyModel) -> LazyModel:
     """Copies a tied embedding as the output, for architectures that llama.cpp cannot tie."""
     tensors = {tensor.name: tensor for tensor in model.tensors}

@@ -15,7 +15,6 @@ from ...model.naming import NAME, PHI3
 from ...remarks import warn
 from ...settings import Settings
 from . import bpe, sentencepiece, unigram, wordpiece
-from .sentencepiece import read_sentencepiece
 from .special_tokens import (
     SpecialTokenFinder,
     give_stops_roles,
@@ -37,8 +36,6 @@ from .vocabulary import (
 )
 
 _NAMED_FOLDER = "additional_chat_templates"
-
-
 _MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 TOKENIZER_FILES = ("tokenizer.json", *_MODEL_FILES, "tekken.json", "vocab.json", "vocab.txt")
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -263,7 +260,7 @@ def _from_older_files(
 def _from_model_file(
     folder: Folder, name: str, options: Settings, tokenizer: Settings | None = None
 ) -> Vocabulary:
-    model = read_sentencepiece(folder.open(name))
+    model = sentencepiece.read_sentencepiece(folder.open(name))
     if not model.is_unigram:
         return sentencepiece.from_model(model, tokenizer)
     if name == "spiece.model":

@@ -33,10 +33,10 @@ class Framing(NamedTuple):
 
 
 class TokenizerQuirks(NamedTuple):
-    # Without tokenizer.json the tokenizer's class splits the text, and only a model's own class is
-    # trusted: its name, and llama.cpp's name for how it splits.
     """What a family knows about its tokenizer that the tokenizer's files do not say."""
 
+    # Without tokenizer.json the tokenizer's class splits the text, and only a model's own class is
+    # trusted: its name, and llama.cpp's name for how it splits.
     own_class: tuple[str, str] | None = None
     # What that class puts around a text.
     framing: Framing | None = None
@@ -136,11 +136,6 @@ def steps(tokenizer: Settings, stage: str) -> list[Settings]:
     return [part for key in lists for part in step.sections(key)]
 
 
-def read_tokens(model: Settings, vocabulary: Vocabulary) -> None:
-    """Read `model.vocab`, where that is an object that gives each token its number."""
-    vocabulary.put(tokens_by_number(model.section("vocab")).items())
-
-
 def bpe_tokens(model: Settings, algorithm: Algorithm) -> Vocabulary:
     if model.get("type", "BPE") != "BPE":
         raise model.wrong("type", "BPE, Unigram or WordPiece")
@@ -148,7 +143,7 @@ def bpe_tokens(model: Settings, algorithm: Algorithm) -> Vocabulary:
         if model.get(key):
             raise model.wrong(key, "empty for llama.cpp")
     vocabulary = Vocabulary(model.origin, algorithm)
-    read_tokens(model, vocabulary)
+    vocabulary.put(tokens_by_number(model.section("vocab")).items())
     return vocabulary
 
 

@@ -14,9 +14,9 @@ from .vocabulary import (
     Framing,
     TokenType,
     Vocabulary,
-    read_tokens,
     steps,
     token_text,
+    tokens_by_number,
 )
 
 _CHINESE = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
@@ -54,7 +54,7 @@ def from_json(tokenizer: Settings, options: Settings) -> Vocabulary:
     vocabulary = _empty(tokenizer.origin, options)
     vocabulary.continuation = model.typed("continuing_subword_prefix", str, "##")
     vocabulary.special_tokens["unk"] = model.typed("unk_token", str, "[UNK]")
-    read_tokens(model, vocabulary)
+    vocabulary.put(tokens_by_number(model.section("vocab")).items())
     splitters = [step.get("type") for step in steps(tokenizer, "pre_tokenizer")]
     if splitters != ["BertPreTokenizer"]:
         raise tokenizer.error(
