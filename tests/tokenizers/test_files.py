@@ -219,3 +219,35 @@ def test_a_later_tekken_needs_its_own_template(folder):
     (folder / "chat_template.jinja").write_text("own")
     keys = vocabulary_file(folder, 30)[1]
     assert (keys["pre"], keys["tokenizer.chat_template"]) == ("tekken-num3", "own")
+
+
+def as_transformers_restates_sentencepiece(model, kept_whole, *normalizers):
+    def replace(pattern, content):
+        return {"type": "Replace", "pattern": pattern, "content": content}
+
+    steps = [replace({"Regex": pattern}, content) for pattern, content in normalizers]
+    steps += [replace({"String": " "}, "\u2581"), replace({"Regex": "\\A\u2581"}, "\u2581\u2581")]
+    split = {"type": "Split", "pattern": {"Regex": kept_whole}, "behavior": "Isolated"}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Metaspace"}, split]},
+        "model": model,
+    }
+
+
+@pytest.mark.parametrize("unigram", [False, True])
+def test_steps_that_restate_sentencepiece_are_followed(unigram, folder):
+    texts = ["<unk>", "<s>", "</s>", "a", "[DOC]", "x|y"]
+    if unigram:
+        model = {"unk_id": 0, "vocab": [[text, 0] for text in texts]}
+        trims = [(r"\A +| +\z", ""), (" {2,}", " ")]
+    else:
+        vocab = {text: n for n, text in enumerate(texts + [text for text, _ in BYTE_PIECES])}
+        model, trims = {"vocab": vocab, "merges": [], "byte_fallback": True}, []
+    path = folder / "tokenizer.json"
+    write_json(path, as_transformers_restates_sentencepiece(model, r"\[DOC\]|x\|y", *trims))
+    keys = vocabulary_file(folder, 300)[1]
+    assert (keys["token_type"][3:6], keys["add_space_prefix"]) == ([1, 4, 4], True)
+    write_json(path, as_transformers_restates_sentencepiece(model, r"\[DOC\]|\d", *trims))
+    with pytest.raises(ggmlq.GgmlqError, match="nothing like the step"):
+        vocabulary_file(folder, 300)

@@ -1,5 +1,6 @@
 """SentencePiece: reading its model, which is a protocol buffer, and its BPE as a vocabulary."""
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -151,14 +152,17 @@ def from_model(model: SentencePieceModel, tokenizer: Settings | None) -> Vocabul
                 f"{printable(model.origin)} normalizes text, which llama.cpp cannot do for BPE, so "
                 "it would give other tokens. Add the model's tokenizer.json, if that does not."
             )
-        vocabulary.adds_space = _adds_space(tokenizer)  # which refuses any other step
+        _follow_steps(tokenizer, vocabulary)  # which refuses any other step
     return vocabulary
 
 
 def from_json(tokenizer: Settings, keeps_merges: bool) -> Vocabulary:
     model = tokenizer.section("model")
     vocabulary = bpe_tokens(model, Algorithm.SENTENCEPIECE)
-    vocabulary.adds_space, vocabulary.special_tokens = _adds_space(tokenizer), _USUAL_SPECIAL_TOKENS
+    vocabulary.special_tokens = _USUAL_SPECIAL_TOKENS
+    _follow_steps(tokenizer, vocabulary)
+    if vocabulary.types:  # It has SentencePiece's user-defined tokens, which no merge makes.
+        vocabulary = _ModelVocabulary(**vars(vocabulary))
     unknown = None if keeps_merges else model.get("unk_token")
     for number, text in enumerate(vocabulary.texts):
         if text in _BYTE_TOKENS:
@@ -194,7 +198,7 @@ def _scores_from_merges(model: Settings, texts: list[str | None]) -> list[float]
     return [scores[text] for text in texts]
 
 
-def _adds_space(tokenizer: Settings) -> bool:
+def _follow_steps(tokenizer: Settings, vocabulary: Vocabulary) -> None:
     adds_space = marks_spaces = False
     for step in steps(tokenizer, "normalizer") + steps(tokenizer, "pre_tokenizer"):
         if step.get("type") == "Metaspace":
@@ -203,13 +207,32 @@ def _adds_space(tokenizer: Settings) -> bool:
             adds_space = True
         elif (step.get("pattern"), step.get("content")) == (_SPACE, SPACE_MARK):
             marks_spaces = True
-        elif not (marks_spaces and step.get("type") == "Split" and step.get("pattern") == _SPACE):
-            # Gemma splits at spaces when none is left.
+        elif marks_spaces and step.get("type") == "Split" and step.get("pattern") == _SPACE:
+            continue  # Gemma splits at spaces when none is left.
+        elif numbers := user_defined(step, vocabulary.texts):
+            vocabulary.types |= dict.fromkeys(numbers, TokenType.USER_DEFINED)
+        elif not doubles_first_space(step):
             raise tokenizer.error(
                 f"llama.cpp has nothing like the step {shown(step.values)} for SentencePiece. "
                 f"{APPLY_IT_YOURSELF}"
             )
-    return adds_space
+    vocabulary.adds_space = adds_space
+
+
+def user_defined(step: Settings, texts: list[str | None]) -> list[int]:
+    """Return the numbers of the tokens that this step keeps whole, if that is all it does."""
+    if (step.get("type"), step.get("behavior")) != ("Split", "Isolated"):
+        return []
+    pattern = step.section("pattern").typed("Regex", str, "")
+    spellings = set(re.findall(r"(?s)(?:\\.|[^|])+", pattern))
+    numbers = [n for n, text in enumerate(texts) if text and re.escape(text) in spellings]
+    return numbers if len(numbers) == len(spellings) else []
+
+
+def doubles_first_space(step: Settings) -> bool:
+    """Say whether the step makes Metaspace add a space even before another, as llama.cpp does."""
+    pattern = {"Regex": rf"\A{SPACE_MARK}"}
+    return (step.get("pattern"), step.get("content")) == (pattern, 2 * SPACE_MARK)
 
 
 def metaspace_adds_space(step: Settings) -> bool:

@@ -5,7 +5,12 @@ from base64 import b64decode
 from ...errors import BadValueError, printable
 from ...model.metadata import ARRAY_HEAD, Kind, Value
 from ...settings import Settings, is_number, shown
-from .sentencepiece import SentencePieceModel, metaspace_adds_space
+from .sentencepiece import (
+    SentencePieceModel,
+    doubles_first_space,
+    metaspace_adds_space,
+    user_defined,
+)
 from .vocabulary import (
     APPLY_IT_YOURSELF,
     SPACE_MARK,
@@ -18,6 +23,7 @@ from .vocabulary import (
 
 _USUAL_SPECIAL_TOKENS = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
 _ONE_SPACE = ({"String": " "}, {"Regex": " "})
+_END_SPACES = {"Regex": r"\A +| +\z"}
 _SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": r"\s+"})
 
 
@@ -40,6 +46,8 @@ def from_json(tokenizer: Settings) -> Vocabulary:
             pieces.adds_space |= metaspace_adds_space(step)
         elif step.get("type") == "WhitespaceSplit":
             pieces.trims_spaces = True
+        elif numbers := user_defined(step, pieces.texts):
+            pieces.types |= dict.fromkeys(numbers, TokenType.USER_DEFINED)
         else:
             raise step.error(
                 f"llama.cpp has nothing like the step {shown(step.values)} for Unigram"
@@ -50,6 +58,7 @@ def from_json(tokenizer: Settings) -> Vocabulary:
 def _follow_normalizer(step: Settings, pieces: SentencePieceModel) -> None:
     replacement = step.get("content") if step.get("type") == "Replace" else None
     marks_spaces = replacement == SPACE_MARK and step.get("pattern") in _ONE_SPACE
+    strips = step.get("type") == "Strip" or (step.get("pattern"), replacement) == (_END_SPACES, "")
     if step.get("type") == "Precompiled":
         try:
             pieces.character_map = b64decode(step.typed("precompiled_charsmap", str, ""))
@@ -59,7 +68,7 @@ def _follow_normalizer(step: Settings, pieces: SentencePieceModel) -> None:
         pieces.trims_spaces = True
     elif step.get("prepend") == SPACE_MARK:
         pieces.adds_space = True
-    elif step.get("type") not in ("Strip", "NFC") and not marks_spaces:
+    elif step.get("type") != "NFC" and not (strips or marks_spaces or doubles_first_space(step)):
         raise step.error(
             f"llama.cpp does not apply the normalizer {shown(step.values)}, so it would give other "
             f"tokens. {APPLY_IT_YOURSELF}"
