@@ -21,6 +21,7 @@ PRUNING_SECTIONS = {
     "head_pruning": Unit.HEADS,
     "channel_pruning": Unit.CHANNELS,
 }
+_SECTIONS = ("layer_reduction", "weight_quantization", *PRUNING_SECTIONS, "activation_quantization")
 _LATE_OFFSET = 1000  # DeepSpeed's default for all but the quantization of weights
 _BLOCK_PATTERN = re.compile(r"([1-9][0-9]{0,5})([x:])([1-9][0-9]{0,5})")
 
@@ -138,33 +139,33 @@ class DeepSpeedConfig(NamedTuple):
 
 
 def parse_deepspeed(table: Settings) -> DeepSpeedConfig:
-    reduction = _layer_reduction(table.section("layer_reduction"))
-    weights = _weight_quantization(table.section("weight_quantization"))
-    prunings = {key: _pruning(table.section(key), key) for key in PRUNING_SECTIONS}
-    shared = table.section("activation_quantization").section("shared_parameters")
-    activations = shared.flag("enabled")
-    sections = {
-        "layer_reduction": reduction,
-        "weight_quantization": weights,
-        **prunings,
-        "activation_quantization": activations,
-    }
-    disabled = [key for key, section in sections.items() if key in table.values and not section]
-    enabled_prunings = [pruning for pruning in prunings.values() if pruning]
-    return DeepSpeedConfig(table, reduction, weights, enabled_prunings, activations, disabled)
+    on = {key: table.section(key) for key in _SECTIONS if _is_enabled(table, key)}
+    reduction, weights = on.get("layer_reduction"), on.get("weight_quantization")
+    return DeepSpeedConfig(
+        table,
+        layer_reduction=_layer_reduction(reduction) if reduction else None,
+        weights=_weight_quantization(weights) if weights else None,
+        prunings=[_pruning(on[key], key) for key in PRUNING_SECTIONS if key in on],
+        quantizes_activations="activation_quantization" in on,
+        disabled=[key for key in _SECTIONS if key in table.values and key not in on],
+    )
 
 
-def _layer_reduction(section: Settings) -> LayerReduction | None:
-    if not section.flag("enabled"):
-        return None
+def _is_enabled(table: Settings, key: str) -> bool:
+    section = table.section(key)
+    switch = section if key == "layer_reduction" else section.section("shared_parameters")
+    if not switch.flag("enabled") and section.flag("enabled"):
+        raise section.error(f"{section.name('enabled')} belongs in shared_parameters")
+    return switch.flag("enabled")
+
+
+def _layer_reduction(section: Settings) -> LayerReduction:
     prefix = section.typed("module_name_prefix", str)
     return LayerReduction(section, prefix, section.indices("teacher_layer"))
 
 
-def _weight_quantization(section: Settings) -> WeightQuantization | None:
+def _weight_quantization(section: Settings) -> WeightQuantization:
     shared = section.section("shared_parameters")
-    if not shared.flag("enabled"):
-        return None
     symmetric, groups = _is_symmetric(shared), []
     for table, patterns in _groups(section):
         params = table.section("params")
@@ -188,12 +189,8 @@ def _weight_quantization(section: Settings) -> WeightQuantization | None:
     )
 
 
-def _pruning(section: Settings, key: str) -> PruningSection | None:
+def _pruning(section: Settings, key: str) -> PruningSection:
     shared, unit = section.section("shared_parameters"), PRUNING_SECTIONS[key]
-    if not shared.flag("enabled"):
-        if section.flag("enabled"):
-            raise section.error(f"{section.name('enabled')} belongs in shared_parameters")
-        return None
     methods = ["topk", "l1"] if unit is Unit.HEADS else ["l1", "topk"]
     if unit is Unit.WEIGHTS:
         methods.append("snip_momentum")
@@ -228,8 +225,16 @@ def _groups(section: Settings) -> list[tuple[Settings, list[str]]]:
     groups = section.section("different_groups")
     if not groups.values:
         raise section.wrong("different_groups", "an object with at least one group")
-    tables = map(groups.section, groups.values)
-    return [(table, table.strings("modules", ["*"])) for table in tables]
+    return [(table, _patterns(table)) for table in map(groups.section, groups.values)]
+
+
+def _patterns(group: Settings) -> list[str]:
+    """A group without `modules` takes all of them, which a misspelt key must not bring about."""
+    is_plain = group.values.keys() <= {"params", "modules", "related_modules"}
+    patterns = group.strings("modules", ["*"] if is_plain else [])
+    if not patterns:
+        raise group.wrong("modules", 'a list of patterns, or ["*"] for all modules')
+    return patterns
 
 
 def _related(group: Settings) -> list[list[str]]:

@@ -161,3 +161,14 @@ REDUCTION = {"enabled": True, "module_name_prefix": "model.layers", "teacher_lay
 )
 def test_refusals(config, words, llama, refused, tmp_path):
     refused(words, llama, write_json(tmp_path / "config.json", config))
+
+
+def test_slips_that_would_change_which_weights_are_quantized(llama, refused):
+    refused("g0.modules must be a list of patterns", llama, deepspeed((4, [])))
+    config = deepspeed((4, ["mlp"]))
+    section = config["compression_training"]["weight_quantization"]
+    group = section["different_groups"]["g0"]
+    group["module"] = group.pop("modules")
+    refused("g0.modules is missing", llama, config)
+    section["enabled"] = section["shared_parameters"].pop("enabled")
+    refused("weight_quantization.enabled belongs in shared_parameters", llama, config)
