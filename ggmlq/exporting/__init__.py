@@ -7,7 +7,7 @@ file.
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 
 from ..adapters.into_models import refuse_unmerged_parts
@@ -101,22 +101,15 @@ class _Export:
         def after(earlier: int) -> Progress:
             return lambda done, _: advance(QUANTIZING, earlier + done, total)
 
-        with ExitStack() as stack:
-            folder = stack.enter_context(scratch_folder(check_folder(self.plan.layouts[0].path)))
+        with scratch_folder(check_folder(self.plan.layouts[0].path)) as folder:
             layout = FileLayout(os.path.join(folder, "rounded"))
             errors = self._round(layout, threads, after(0))
-            model = self._rounded_model(
-                layout, stack.enter_context(closing(InputFile(layout.path)))
-            )
-            with collecting():  # its remarks were made in planning
-                tensors = [exported.tensor for exported in exported_tensors(model)]
-            model = replace(model, tensors=tensors, bare=True)
-            stored = [
-                replace(d, tensor=t.info()) for d, t in zip(self._stored, tensors, strict=True)
-            ]
-            plan = replace(self.plan, decisions=stored, layouts=self.plan.layouts[:1])
-            inputs = self._inputs._replace(model=model, importances=Importances(model, None))
-            [outcomes] = run_plans([plan], inputs, files, threads, after(first))
+            with closing(InputFile(layout.path)) as blocks:
+                model = self._rounded_checkpoint(layout, blocks)
+                stored = [replace(d, tensor=model.tensors[d.index].info()) for d in self._stored]
+                plan = replace(self.plan, decisions=stored, layouts=self.plan.layouts[:1])
+                inputs = self._inputs._replace(model=model, importances=Importances(model, None))
+                [outcomes] = run_plans([plan], inputs, files, threads, after(first))
         return self._with_rounding_errors(outcomes, errors)
 
     def _round(
@@ -135,13 +128,15 @@ class _Export:
             [outcomes] = run_plans([plan], part, files, threads, progress)
         return dict(zip(indices, outcomes, strict=True))
 
-    def _rounded_model(self, layout: FileLayout, blocks: InputFile) -> LazyModel:
+    def _rounded_checkpoint(self, layout: FileLayout, blocks: InputFile) -> LazyModel:
         tensors = list(self._inputs.model.tensors)
         for number, decision in enumerate(self._rounded):
             read = blocks.tensor_reader(layout.offsets[number], decision.qtype)
             rounded = replace(tensors[decision.index], qtype=decision.qtype, read=read)
             tensors[decision.index] = as_float32(rounded)
-        return replace(self._inputs.model, tensors=tensors)
+        model = replace(self._inputs.model, tensors=tensors)
+        with collecting():  # its remarks were made in planning
+            return replace(model, tensors=[t for t, _ in exported_tensors(model)], bare=True)
 
     def _with_rounding_errors(
         self, outcomes: list[Outcome], errors: dict[int, Outcome]

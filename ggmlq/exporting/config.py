@@ -5,7 +5,7 @@ It is written where that is possible. Otherwise a notice says what it must hold.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..checkpoints.backwards import CheckpointOrigin, mapping_behind
@@ -20,7 +20,7 @@ from ..qtype import QType
 from ..remarks import note
 from ..runtimes.architecture import OUTPUT
 from ..runtimes.layers import KeepLayers
-from ..settings import shown
+from ..settings import Settings, shown
 
 _LAYERS, _HEADS, _HEAD_SIZE = "block_count", "attention.head_count", "attention.key_length"
 _SIZE_KEYS = (
@@ -57,7 +57,10 @@ def config_layouts(path: str, inputs: Inputs, qtype: QType) -> list[FileLayout]:
         return []
     layers = next((e.layers for e in inputs.spec.edits if isinstance(e, KeepLayers)), None)
     changes = _changed_settings(inputs.source, model, origin, layers)
-    if others := _other_changes(inputs.source, model, changes):
+    others = _other_changes(inputs.source, model, changes)
+    if _moves_the_window(origin.config, layers or ()):
+        others.append("the layers that max_window_layers gives a sliding window")
+    if others:
         raise BadValueError(
             f"{printable(model.path)}: {printable(', '.join(others))} would change, and ggmlq "
             "cannot say that in config.json. Write a GGUF file, or keep other layers."
@@ -131,6 +134,14 @@ def _other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any])
         and key.removeprefix(prefix) not in known
         and value != source.metadata.get(key)
     ]
+
+
+def _moves_the_window(config: Settings, layers: Sequence[int]) -> bool:
+    """Without `layer_types`, Qwen slides its window in all layers from a number on."""
+    if not config.get("use_sliding_window") or config.get("layer_types"):
+        return False
+    first = config.number("max_window_layers", 28)
+    return any((old < first) != (new < first) for new, old in enumerate(layers))
 
 
 def _listed(values: Mapping[str, Any]) -> str:

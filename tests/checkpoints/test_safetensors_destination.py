@@ -1,6 +1,7 @@
 """A destination that ends in .safetensors."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -171,6 +172,19 @@ def test_a_vision_tower_is_not_copied_without_its_adapter(folder, dest, tmp_path
     ggmlq.quantize_file(folder, dest, "f32", lora=tmp_path / "a")
     merged = load_file(dest)[f"{module}.weight"]
     np.testing.assert_allclose(merged, tensors[f"{module}.weight"] + 2 * b @ a, atol=1e-5)
+
+
+def test_layers_do_not_cross_qwens_window_unsaid(folder, dest):
+    def with_biases(tensors):
+        weights = {n: t for n, t in tensors.items() if re.search(r"\.[qkv]_proj", n)}
+        tensors |= {name.replace("weight", "bias"): t[:, 0].copy() for name, t in weights.items()}
+
+    checkpoint(folder, change=with_biases, use_sliding_window=True, sliding_window=16)
+    edit_json(folder / "config.json", model_type="qwen2", max_window_layers=1)
+    with pytest.raises(ggmlq.GgmlqError, match="max_window_layers"):
+        ggmlq.quantize_file(folder, dest, "f32", prune_layers="0")
+    ggmlq.quantize_file(folder, dest, "f32", prune_layers="1")
+    assert json.loads((dest.parent / "config.json").read_text())["num_hidden_layers"] == 2
 
 
 def test_the_config_holds_no_local_path(llama, dest):
