@@ -46,20 +46,19 @@ def conversion_options(
     pre_tokenizer: str | None,
     mapping: Mapping[str, Any] | StrPath | None,
 ) -> ConversionOptions:
-    options = ConversionOptions(arch=arch, pre_tokenizer=pre_tokenizer)
-    if lora is not None:
-        options = options._replace(lora=False if lora is False else tuple(_parse_adapters(lora)))
+    adapters = lora if lora is None or lora is False else _parse_adapters(lora)
     if isinstance(mapping, Mapping):
-        return options._replace(mapping=dict(mapping))
-    return options if mapping is None else options._replace(mapping=as_path(mapping, "mapping"))
+        return ConversionOptions(adapters, arch, pre_tokenizer, dict(mapping))
+    path = None if mapping is None else as_path(mapping, "mapping")
+    return ConversionOptions(adapters, arch, pre_tokenizer, path)
 
 
-def _parse_adapters(value: Any) -> list[tuple[str, float]]:
+def _parse_adapters(value: Any) -> tuple[tuple[str, float], ...]:
     """Read `lora`: one adapter or several, each a path, `path:scale` or a pair."""
     one = isinstance(value, (str, bytes)) or _is_pair(value) or not isinstance(value, Iterable)
     if isinstance(value, dict):
         raise BadTypeError("lora takes paths, or pairs of a path and a scale, not a dict.")
-    return [_path_and_strength(item) for item in ([value] if one else value)]
+    return tuple(map(_path_and_strength, [value] if one else value))
 
 
 def _is_pair(value: Any) -> bool:
@@ -183,13 +182,11 @@ def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
         return replace(gguf.read_gguf(file, folder, name), path=path)
     if magic == legacy.MAGIC:
         return replace(legacy.read_legacy(file, files, legacy_dialects()), path=path)
-    if starts_like_safetensors(file) or starts_like_torch(file):
-        files.forget(file)
-        return None
-    refuse_impostors(file)
-    file.require(8, "any model's header")
-    if file.path.endswith((".safetensors", INDEX_ENDING)):
-        files.forget(file)
-        return None
-    hint = "; for a checkpoint, give its folder" if file.path.endswith(".json") else ""
-    raise file.error(f"is not a GGUF, legacy GGML, safetensors or PyTorch file{hint}")
+    if not (starts_like_safetensors(file) or starts_like_torch(file)):
+        refuse_impostors(file)
+        file.require(8, "any model's header")
+        if not file.path.endswith((".safetensors", INDEX_ENDING)):
+            hint = "; for a checkpoint, give its folder" if file.path.endswith(".json") else ""
+            raise file.error(f"is not a GGUF, legacy GGML, safetensors or PyTorch file{hint}")
+    files.forget(file)
+    return None

@@ -202,18 +202,15 @@ class WeightHooks:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        slots: Sequence[ParameterSlot],
-        compute: Callable[[Sequence[ParameterSlot]], list[Tensor]],
+        self, model: nn.Module, weights: EffectiveWeights, steps: Callable[[], int]
     ) -> None:
-        self._model, self._compute = model, compute
+        self._model, self._weights, self._steps = model, weights, steps
         self._outermost: nn.Module | None = None
         self._below: dict[nn.Module, list[ParameterSlot]] = {}
-        for slot in slots:
-            steps = slot.path.split(".") if slot.path else []
-            for depth in range(len(steps) + 1):
-                ancestor = model.get_submodule(".".join(steps[:depth]))
+        for slot in weights.slots:
+            words = slot.path.split(".") if slot.path else []
+            for depth in range(len(words) + 1):
+                ancestor = model.get_submodule(".".join(words[:depth]))
                 self._below.setdefault(ancestor, []).append(slot)
         self._hooks = [module.register_forward_pre_hook(self._enter) for module in self._below]
         self._hooks += [m.register_forward_hook(self._leave, always_call=True) for m in self._below]
@@ -241,7 +238,7 @@ class WeightHooks:
             )
         # Checkpointing counts the tensors that are saved, and these may lie on either side of it.
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-            weights = self._compute(self._below[module])
+            weights = self._weights.tensors(self._below[module], self._steps())
         self._outermost = module
         for slot, weight in zip(self._below[module], weights, strict=True):
             vars(slot.module)[slot.attribute] = weight

@@ -2,13 +2,13 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..errors import BadTypeError, BadValueError
@@ -22,7 +22,7 @@ from ..plan.rules import plan_as_recipe
 from ..quantizing import targets
 from ..remarks import collecting
 from ..training_configs import TrainingConfig, parse
-from .effective_weights import EffectiveWeights, ParameterSlot, WeightHooks
+from .effective_weights import EffectiveWeights, WeightHooks
 from .live_source import LiveSource
 from .modules import NamedModules
 from .shipping import FileQuantizer, plan_for_training, training_pruner
@@ -132,7 +132,7 @@ class Quantization:
             device = next(model.parameters()).device
             techniques.state.add(model, _STEPS, torch.zeros((), dtype=torch.int64, device=device))
         techniques.state.attach()
-        self._weight_hooks = WeightHooks(model, self._weights.slots, self._tensors)
+        self._weight_hooks = WeightHooks(model, self._weights, lambda: self.steps)
         # The hook is for all optimizers, and must not keep the model alive.
         after_step = weakref.WeakMethod(self._after_step)
         counting = register_optimizer_step_post_hook(
@@ -145,9 +145,6 @@ class Quantization:
         ]
         self._hooks += [layer.register_forward_hook(_skip_layer) for layer in modules.dropped]
         _prepared.add(model)
-
-    def _tensors(self, slots: Sequence[ParameterSlot]) -> list[Tensor]:
-        return self._weights.tensors(slots, self.steps)
 
     def _before_forward(self, module: nn.Module, inputs: object) -> None:
         if torch.is_grad_enabled():
