@@ -231,9 +231,14 @@ _EXCLUSIVE = (("include_weights", "exclude_weights"), ("keep_split", "split_max_
 FLAGS: dict[str, Flag] = {known.name: known.metadata["flag"] for known in fields(Options)}
 RELEASE_OPTIONS = [name for name in FLAGS if name not in ("dry_run", "save_recipe")]
 RUNNING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping"]  # of `calibrate` and `evaluate`
-SHAPING = """effort feedback include_weights exclude_weights estimate_importance include exclude
-    tensor_type output_tensor_type token_embedding_type leave_output_tensor pure prune_layers
-    override_kv metadata keep_split split_max_size""".split()
+# Resuming and releases notice a change of these, which a new option joins by its group.
+SHAPING = ["effort"] + [
+    name
+    for name, flag in FLAGS.items()
+    if flag.group in ("importance", "choosing types", "GGUF output")
+    and name not in ("imatrix", "tensor_type_file")  # whose contents count, not their names
+    and not name.startswith("allow_")
+]
 
 
 def _types_in_file(path: str | None) -> Pairs:
