@@ -112,8 +112,10 @@ def mapped_model(
         model = LazyModel(path, dialect, tensors, files, values, Container.LEGACY, [section])
     else:
         metadata = _gguf_metadata(mapping, values, tensors)
+        rows = (t.shape[0] for t in tensors if t.name == "token_embd.weight" and t.shape)
         try:
-            _add_tokenizer(metadata, tokenizer, tensors)
+            for key, value in tokenizer.metadata(next(rows, None)).items() if tokenizer else ():
+                metadata.setdefault(key, value)  # a mapping's own tokenizer keys win
         except GgmlqError as error:
             refusal = conversion.deferred(error)
         tensors += setup.rope.tensors + setup.extras.tensors
@@ -208,12 +210,3 @@ def _gguf_metadata(
         [(commonest, _)] = types.most_common(1)
         metadata["general.file_type"] = Value.of(Kind.U32, _FILE_TYPES.get(commonest, 0))
     return metadata | {mapping.full_key(key): value for key, value in values.items()}
-
-
-def _add_tokenizer(
-    metadata: dict[str, Value], tokenizer: Tokenizer | None, tensors: list[LazyTensor]
-) -> None:
-    if tokenizer:
-        rows = (t.shape[0] for t in tensors if t.name == "token_embd.weight" and t.shape)
-        for key, value in tokenizer.metadata(next(rows, None)).items():
-            metadata.setdefault(key, value)  # a mapping's own tokenizer keys win

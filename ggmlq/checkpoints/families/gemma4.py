@@ -15,7 +15,7 @@ from ..family import Checkpoint, Extras, Family, Table
 from ..parts.experts import check_expert_counts
 from ..parts.layer_kinds import FULL, SLIDING, full_attention, layer_count
 from ..parts.rope import MAX_HEAD_SIZE, rope_of_layers, rope_settings
-from ..parts.tables import module, varied
+from ..parts.tables import module, varied, with_defaults
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .gemma import final_cap, gemma_table
 
@@ -68,8 +68,7 @@ class Gemma4(Family):
     def configure(self, checkpoint: Checkpoint) -> Settings:
         given = checkpoint.config
         usual = _UNIFIED if given.get("model_type") == "gemma4_unified_text" else {}
-        absent = {key: value for key, value in usual.items() if given.get(key) is None}
-        config = Settings({**given.values, **absent}, given.origin, _DEFAULTS, given.path)
+        config = Settings(with_defaults(given, usual).values, given.origin, _DEFAULTS, given.path)
         full = full_attention(config, SLIDING, 6)
         full[-1] = True  # transformers insists on this.
         sizes = _sizes_of_full_layers(config, full)

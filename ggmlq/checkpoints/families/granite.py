@@ -30,11 +30,8 @@ class Granite(Llama):
 class Granite4(Granite):
     @property
     def table(self) -> Table:
-        block, width, inner = (
-            "model.layers.{n}.shared_mlp",
-            "hidden_size",
-            "shared_intermediate_size",
-        )
+        block = "model.layers.{n}.shared_mlp"
+        width, inner = "hidden_size", "shared_intermediate_size"
         fused = f"{block}.input_linear"
         table = llama_table(
             qkv_bias="attention_bias",

@@ -167,5 +167,5 @@ def _as_reranker(model: LazyModel, rows: list[LazyTensor], folder: Folder) -> La
         "tokenizer.chat_templates": Value.array(Kind.STRING, list(names)),
         "tokenizer.chat_template.rerank": Value.of(Kind.STRING, template),
     }
-    model = replace(model, tensors=[*model.tensors, scores], metadata=model.metadata | prompt)
+    model = replace(model, tensors=[*model.tensors, scores]).with_metadata(prompt)
     return with_rank_pooling(without_label_place(model), _ANSWERS)

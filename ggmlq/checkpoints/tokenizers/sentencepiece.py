@@ -33,7 +33,6 @@ _UNIGRAM, _BPE = 1, 2
 _TEXT_TAG, _SCORE_TAG = 0x0A, 0x15
 _FLOAT = struct.Struct("<f")
 
-
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _USUAL_SPECIAL_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _NEVER_MERGED = -1e9

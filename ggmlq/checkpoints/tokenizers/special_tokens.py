@@ -58,9 +58,6 @@ class SpecialTokens:
         roles = ("bos", "eos", "eot", "eom", *(role for role in self.added if self.added[role]))
         return {self.numbers[role] for role in roles if role in self.numbers} | set(self.stops)
 
-    def drop_from(self, count: int) -> None:
-        self.numbers = {role: number for role, number in self.numbers.items() if number < count}
-
     def keys(self) -> dict[str, Value]:
         keys = {}
         for role, number in self.numbers.items():

@@ -122,7 +122,7 @@ class Tokenizer:
         del texts[count:]
         for number in surplus:
             del types[number]
-        self._special.drop_from(count)
+        self._special.numbers = {role: n for role, n in self._special.numbers.items() if n < count}
 
     def _token_keys(self, count: int) -> dict[str, Value]:
         vocabulary = self._vocabulary
