@@ -64,8 +64,6 @@ def release_model(
             )
         spec, place = source_at(source, options), as_path(folder, "folder")
         given = _as_targets(targets, place)
-        if options.imatrix:
-            os.stat(options.imatrix)  # before the source is opened, which may download it
         check_release_folder(place, spec.path)
         text_paths = [] if text is None else as_paths(text, "text")
         texts = [read_text_file(path, tokens or DEFAULT_TOKENS) for path in text_paths]
