@@ -128,9 +128,12 @@ def mapped_model(
     model = described(family.finish(model, Checkpoint(folder, origin.config)), original)
     try:
         family.check(model)
-        return with_sentence_modules(model, folder)
     except GgmlqError as error:
         return replace(model, refusal=conversion.deferred(error))
+    try:
+        return with_sentence_modules(model, folder)
+    except GgmlqError as error:
+        return replace(model, gguf_refusal=error)
 
 
 def _set_up(original: Checkpoint, family: Family, own_mapping: TensorMapping | None) -> _Setup:

@@ -109,6 +109,12 @@ def test_qwen3s_independent_labels_are_refused(folder, refused):
     refused("only the softmax", folder)
 
 
+@pytest.mark.parametrize(("labels", "stored"), [((0, 1), "1 0"), ((False, True), "True False")])
+def test_labels_may_be_numbers_or_flags(labels, stored, folder):
+    bert_checkpoint(folder, "roberta", classifier=True, **labelled(*labels))
+    assert metadata_of(folder)["bert.classifier.output_labels"] == stored.split()
+
+
 def test_a_name_does_not_make_a_qwen3_reranker(tmp_path):
     folder = tmp_path / "Qwen3-Reranker-4B"
     qwen3_checkpoint(folder, _name_or_path="runs/qwen3-reranker-distillation")

@@ -66,6 +66,13 @@ def test_an_embedder_without_an_output_converts_once_its_pooling_is_removed(fold
     assert "llama.pooling_type" not in metadata_of(out)
 
 
+def test_an_embedder_that_cuts_its_vectors_is_refused(folder, refused):
+    bert_checkpoint(folder)
+    add_modules(folder, Pooling={})
+    write_json(folder / SETTINGS, {"truncate_dim": WIDTH // 2})
+    refused("truncate_dim is set", folder)
+
+
 def test_the_paths_of_modules(folder, refused):
     bert_checkpoint(folder)
     add_modules(folder, Pooling={})
@@ -143,6 +150,8 @@ def test_lowercasing_is_written_for_wordpiece_and_else_refused(folder, refused):
     add_modules(folder, Pooling={})
     write_json(folder / "sentence_bert_config.json", {"do_lower_case": True})
     refused("do_lower_case is true", folder)
+    ggmlq.quantize_file(folder, folder.with_suffix(".safetensors"), "q8_0")
+    assert folder.with_suffix(".safetensors").exists()
     (folder / "tokenizer.json").unlink()
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"W{n}" for n in range(5, TOKENS))]
     (folder / "vocab.txt").write_text("\n".join(words))

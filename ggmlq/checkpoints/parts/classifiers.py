@@ -42,7 +42,7 @@ def with_label_count(config: Settings) -> Settings:
 def labels_of(config: Settings) -> list[str]:
     named = config.section("id2label")
     count = with_label_count(config).count("num_labels", most=1 << 20)
-    return [named.typed(str(number), str, f"LABEL_{number}") for number in range(count)]
+    return [str(named.get(str(number), f"LABEL_{number}")) for number in range(count)]
 
 
 def is_positive_second(config: Settings) -> bool:

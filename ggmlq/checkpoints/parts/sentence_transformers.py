@@ -68,7 +68,13 @@ def embedding_keys(checkpoint: Checkpoint) -> dict[str, Value]:
     _check_modules(checkpoint)
     if pooling := module_settings(folder, "Pooling"):
         keys[POOLING_KEY] = Value.of(Kind.U32, _pooling_type(pooling))
-        keys |= _dense_keys(checkpoint) | _prompt_keys(folder.settings(SETTINGS_FILE))
+        settings = folder.settings(SETTINGS_FILE)
+        keys |= _dense_keys(checkpoint) | _prompt_keys(settings)
+        if settings.get("truncate_dim") is not None:
+            raise settings.error(
+                "truncate_dim is set, but llama.cpp gives whole vectors. Remove it, and cut the "
+                "vectors yourself"
+            )
     return keys
 
 
