@@ -21,6 +21,9 @@ _ATTENTION = {*_AVERAGED, Role.Q, Role.O}
 # most heads attend to throughout. Ten times these weights does about as well.
 _FIRST_TOKEN_WEIGHT = 300
 _MEAN_WEIGHT = 2  # times that of all the tokens
+# In most models a text's first token gives a few neurons huge values. The norm after them forgives
+# an error on that token, which would otherwise outweigh all the others together.
+_MOST_TOKEN_ENERGY = 1000  # times the median token's
 
 
 class InputStatistics:
@@ -37,6 +40,7 @@ class InputStatistics:
         self._sketch: CorrelationSketch | None = None
         self._waiting: list[Floats] = []
         self._first_tokens: list[Floats] = []  # those of the waiting rows that start a text
+        self._has_tamed = False
 
     @property
     def is_stack(self) -> bool:
@@ -82,16 +86,18 @@ class InputStatistics:
             self.counts += len(rows)
         if np.isfinite(squares).all():
             self._sketch = self._sketch or CorrelationSketch(rows.shape[1])
+            weighted = self._tamed(rows)
             if self._is_attended:
-                rows = np.concatenate([rows, *self._attended_rows(rows)])
-                squares = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
-            self._sketch.add(rows, squares)
+                weighted = np.concatenate([weighted, *self._attended_rows(weighted)])
+            if weighted is not rows:
+                squares = np.einsum("ij,ij->j", weighted, weighted, dtype=np.float64)
+            self._sketch.add(weighted, squares)
         self._first_tokens = []
 
     def result(self) -> MeasuredInput:
         """Return the statistics of the rows that were digested, as a calibration file has them."""
         importance = None
-        if self._sketch and self._is_attended:
+        if self._sketch and not self.is_stack and (self._is_attended or self._has_tamed):
             importance = (self._sketch.squares / self.counts[0]).astype(np.float32)
         return MeasuredInput(
             matrices=tuple(self.matrices),
@@ -106,6 +112,17 @@ class InputStatistics:
         """Whether only attention takes this input. In some models the feed-forward block does."""
         roles = set(self.matrices.values())
         return not self.is_stack and roles <= _ATTENTION and bool(roles & _AVERAGED)
+
+    def _tamed(self, rows: Floats) -> Floats:
+        """Return the rows, with those of massive activations scaled down."""
+        energies = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+        live = energies[energies > 0]  # padding may be zero
+        most = _MOST_TOKEN_ENERGY * np.median(live) if live.size else 0.0
+        if energies.max() <= most:
+            return rows
+        self._has_tamed = True
+        scales: Floats = np.sqrt(most / np.maximum(energies, most)).astype(np.float32)
+        return rows * scales[:, None]
 
     def _attended_rows(self, rows: Floats) -> list[Floats]:
         mean = rows.mean(axis=0, keepdims=True) * np.float32((_MEAN_WEIGHT * len(rows)) ** 0.5)

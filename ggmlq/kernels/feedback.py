@@ -19,6 +19,9 @@ from .threads import Recent
 # importance, and by a part of the median's, which keeps huge shifts off nearly silent columns.
 DAMPING = 0.1
 _MEDIAN_DAMPING = 0.05
+# Shifts grow with the importance of the errors that they make up for, over that damping. Ordinary
+# inputs stay below this mean, and massive activations exceed it a thousandfold.
+_MOST_MEAN_IMPORTANCE = 40  # times the median
 # Feedback within a tile disturbs the roundings that its scales were chosen for, and takes time.
 # Below this predicted gain, it gains nothing on held-out inputs.
 LEAST_GAIN_WITHIN_TILE = 1.03
@@ -36,6 +39,22 @@ def damping_floor(importance: Floats) -> float:
     return _MEDIAN_DAMPING * float(np.partition(importance, middle)[middle])
 
 
+def bounded_correlations(importance: Floats, correlations: NDArray[Any]) -> Floats:
+    """Return the correlations, weakened for columns so important that they would wreck the rest.
+
+    The other columns make up for such a column's error only as far as if its importance were at a
+    ceiling: the highest that keeps the mean within its limit. Its own rounding still counts fully.
+    """
+    rising = np.sort(importance).astype(np.float64)
+    allowed = _MOST_MEAN_IMPORTANCE * len(rising) * rising[len(rising) // 2]
+    below = np.cumsum(rising) - rising
+    ceiling = ((allowed - below) / np.arange(len(rising), 0, -1)).max()
+    shares = np.minimum(ceiling / importance.astype(np.float64), 1)
+    scales = np.sqrt(shares).astype(np.float32)[:, None]
+    bounded: Floats = np.multiply(correlations, scales, dtype=np.float32, order="C")
+    return bounded
+
+
 class Feedback:
     """The error feedback for one input of a matrix.
 
@@ -51,7 +70,7 @@ class Feedback:
         importance, grouped = self.importance[expert], qtype in CODEBOOKS
 
         def prepare() -> _kernels.FeedbackPlan:
-            factors = np.ascontiguousarray(self.correlations, np.float32)
+            factors = bounded_correlations(importance, self.correlations)
             floor = damping_floor(importance)
             return _kernels.FeedbackPlan(
                 backend(), importance, factors, DAMPING, floor, LEAST_GAIN_WITHIN_TILE, grouped
@@ -82,7 +101,7 @@ class Feedback:
 
     def _relative_error(self, rows: Floats, errors: Floats, importance: Floats) -> float:
         """Sum the error with the kernels, so that a plan made from it is the same everywhere."""
-        factors = np.sqrt(importance)[:, None] * self.correlations.astype(np.float32)
+        factors = np.sqrt(importance)[:, None] * bounded_correlations(importance, self.correlations)
         ones = np.ones(factors.shape[1], np.float32)
         diagonal = importance * np.float32(1 + DAMPING) + np.float32(damping_floor(importance))
         projected = np.zeros((len(rows), factors.shape[1]), np.float32)

@@ -9,7 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.array_checks import Bytes, Floats
-from ..kernels.feedback import DAMPING, LEAST_GAIN_WITHIN_TILE, damping_floor, effort_with_feedback
+from ..kernels.feedback import (
+    DAMPING,
+    LEAST_GAIN_WITHIN_TILE,
+    bounded_correlations,
+    damping_floor,
+    effort_with_feedback,
+)
 from ..qtype import CODEBOOKS, QType
 from . import _decoding, _layouts, _searches
 from ._decoding import SHIFT_SPANS
@@ -78,7 +84,7 @@ def _plan(importance: Floats, correlations: Array, unit: int) -> list[_Tile]:
     `remaining` is the cost of a state: what the later tiles cannot make up for.
     """
     weights = importance.astype(np.float64)
-    factors = np.sqrt(weights)[:, None] * correlations
+    factors = np.sqrt(weights)[:, None] * bounded_correlations(importance, correlations)
     own = np.maximum(weights - (factors**2).sum(axis=1), 0)
     own += DAMPING * weights + damping_floor(importance)
     starts = np.arange(0, len(weights), TILE)

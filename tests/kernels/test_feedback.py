@@ -189,6 +189,33 @@ def test_degenerate_correlations_do_no_harm(qtype, name):
     assert share_left(bell(32), qtype, np.ones(512), DEGENERATE[name]) < 1.01
 
 
+def with_massive_columns(count):
+    importance = synthetic_importance()
+    importance[np.arange(count) * 101 + 7] = 1e8 * np.median(importance)
+    return importance
+
+
+SPANNING_1E8 = {
+    "one massive column": with_massive_columns(1),
+    "eight massive columns": with_massive_columns(8),
+    "evenly spread": np.random.default_rng(0).permutation(np.geomspace(1, 1e8, 1024)),
+}
+
+
+@EACH_TYPE
+@pytest.mark.parametrize("name", SPANNING_1E8)
+def test_massive_importance_wrecks_neither_the_weights_nor_the_outputs(qtype, name):
+    x, importance = weights.synthetic("normal", 64), SPANNING_1E8[name]
+    correlations = synthetic_correlations(1024, 32)
+    without, with_feedback = (
+        dequantize_array(quantize_array(x, qtype, importance=importance, correlations=given), qtype)
+        for given in (None, correlations)
+    )
+    assert weights.relative_rmse(x, with_feedback) < 2.5 * weights.relative_rmse(x, without)
+    errors = [output_error(x, y, importance, correlations) for y in (with_feedback, without)]
+    assert errors[0] < 1.05 * errors[1]
+
+
 def test_a_very_long_row_with_one_input():
     """Here float32 runs out of digits for what remains of the cost."""
     columns = pieces.PIECE_WEIGHTS + 256
