@@ -17,6 +17,7 @@ except ModuleNotFoundError as _error:
 
 __version__: str
 __all__ = [
+    "Calibrator",
     "GgmlqError",
     "Model",
     "QType",
@@ -42,6 +43,7 @@ if _TYPE_CHECKING:
     from . import reference
     from .arrays import dequantize_array, fake_quantize_array, histogram, quantize_array
     from .calibration.calibrate_model import calibrate_model
+    from .calibration.calibrator import Calibrator
     from .errors import GgmlqError
     from .evaluation.evaluate_models import evaluate_models
     from .inspecting import Model, Tensor, open_model
@@ -57,6 +59,7 @@ else:
     _HOMES = {
         "arrays": ("dequantize_array", "fake_quantize_array", "histogram", "quantize_array"),
         "calibration.calibrate_model": ("calibrate_model",),
+        "calibration.calibrator": ("Calibrator",),
         "errors": ("GgmlqError",),
         "evaluation.evaluate_models": ("evaluate_models",),
         "inspecting": ("Model", "Tensor", "open_model"),

@@ -14,6 +14,7 @@ from .kernels import lazy_results, pieces
 from .kernels.array_checks import (
     Bytes,
     Effort,
+    Floats,
     as_array,
     check_class,
     evaluated,
@@ -70,8 +71,7 @@ def quantize_array(
         quantize = partial(quantize_array, effort=effort, threads=threads)
         return lazy_results.quantized(quantize, x, target, importance, correlations)
     array, source = checks.as_weights(x, target)
-    weighting, factors = checks.as_calibration(importance, correlations, array.shape)
-    feedback = None if weighting is None or factors is None else Feedback(weighting, factors)
+    weighting, feedback = _calibration(importance, correlations, array.shape)
     streaming = _is_worth_streaming(out, array.nbytes)
     conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
     return _convert(array, conversion, threads, out)
@@ -101,6 +101,7 @@ def fake_quantize_array(
     scheme: Uniform | QType | str | int,
     *,
     importance: ArrayLike | None = None,
+    correlations: ArrayLike | None = None,
     seed: int | None = None,
     threads: int | None = None,
     out: Any = None,
@@ -114,12 +115,12 @@ def fake_quantize_array(
     check_threads(threads)
     if out is None and lazy_module(x):
         fake_quantize = partial(fake_quantize_array, threads=threads)
-        return lazy_results.fake_quantized(fake_quantize, x, scheme, importance, seed)
+        return lazy_results.fake_quantized(fake_quantize, x, scheme, importance, correlations, seed)
     x = evaluated(x)
     chosen = scheme if isinstance(scheme, Uniform) else as_encodable(scheme)
     array, source = checks.as_weights(x, QType.F32 if isinstance(chosen, Uniform) else chosen)
-    seed = checked_seed(seed, chosen, importance)
-    weighting = None if importance is None else checks.as_importance(importance, array.shape)
+    seed = checked_seed(seed, chosen, importance, correlations)
+    weighting, feedback = _calibration(importance, correlations, array.shape)
     result, its_array = _output(x, array, source, out)
     if array.size == 0:
         return result
@@ -129,7 +130,7 @@ def fake_quantize_array(
         UniformPass(chosen, array.shape, source, read, written, seed, threads, streaming).run()
         return result
 
-    there = Conversion(array.shape, source, chosen, weighting)
+    there = Conversion(array.shape, source, chosen, weighting, feedback=feedback)
     back = Conversion(array.shape, chosen, source)
 
     def work(piece: Piece) -> None:
@@ -155,6 +156,13 @@ def histogram(blocks: ArrayLike, qtype: QType | str | int) -> NDArray[np.int64]:
     for piece in pieces.pieces(shape):
         counts += backend().histogram(read(piece), source)
     return counts
+
+
+def _calibration(
+    importance: ArrayLike | None, correlations: ArrayLike | None, shape: tuple[int, ...]
+) -> tuple[Floats | None, Feedback | None]:
+    weighting, factors = checks.as_calibration(importance, correlations, shape)
+    return weighting, None if weighting is None or factors is None else Feedback(weighting, factors)
 
 
 def _is_worth_streaming(out: object, float_bytes: int) -> bool:

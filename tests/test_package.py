@@ -17,9 +17,9 @@ from testkit.builders import transformer, write_gguf
 ROOT = Path(__file__).parents[1]
 
 NAMES = set(
-    "GgmlqError Model QType Recipe Report Rule Tensor TensorReport Uniform calibrate_model "
-    "dequantize_array evaluate_models fake_quantize_array histogram open_model quantize_array "
-    "quantize_file reference release_model".split()
+    "Calibrator GgmlqError Model QType Recipe Report Rule Tensor TensorReport Uniform "
+    "calibrate_model dequantize_array evaluate_models fake_quantize_array histogram open_model "
+    "quantize_array quantize_file reference release_model".split()
 )
 
 

@@ -10,9 +10,8 @@ from ..files.imatrix import MeasuredInput
 from ..measuring.graph import Node, NodeWatcher
 from ..measuring.loaded_model import ModelFile
 from ..model.tensor import TensorInfo
-from .statistics import InputStatistics
+from .statistics import ROWS_AT_ONCE, InputStatistics
 
-_ROWS_AT_ONCE = 256  # fewer would make the sketch's products wait for memory
 _LAST_NORM = "result_norm"  # llama.cpp's name for the output matrix's input
 
 
@@ -61,7 +60,7 @@ class Activations(NodeWatcher):
         else:
             statistics.add_by_head(inputs)
 
-    def digest(self, least_rows: int = _ROWS_AT_ONCE) -> None:
+    def digest(self, least_rows: int = ROWS_AT_ONCE) -> None:
         ready = [each for each in self._inputs.values() if each.waiting_rows >= least_rows]
         if not ready:
             return

@@ -11,6 +11,7 @@ from ..kernels.array_checks import Floats
 from ..model.tensor import Role
 
 RANK = 256  # of the correlations; feedback's time grows with it
+ROWS_AT_ONCE = 256  # to digest; fewer would make the sketch's products wait for memory
 
 _MOST_ROWS_BETWEEN_TURNS = 4096
 _NEGLIGIBLE = 1e-6  # of the largest eigenvalue: float32 cannot resolve less

@@ -20,9 +20,7 @@ def quantized(
     quantize: Callable[..., Any], x: Any, target: QType, importance: Any, correlations: Any
 ) -> NDArray[Any]:
     shape = checks.as_weights(_placeholder(x), target)[0].shape
-    weighting, factors = checks.as_calibration(importance, correlations, shape)
-    factors = None if factors is None else factors.copy()  # the caller may reuse its buffer
-    work = partial(quantize, qtype=target, importance=weighting, correlations=factors)
+    work = partial(quantize, qtype=target, **_own_calibration(importance, correlations, shape))
     return _later(work, x, *checks.stored_form(target, shape))
 
 
@@ -34,19 +32,30 @@ def dequantized(
 
 
 def fake_quantized(
-    fake_quantize: Callable[..., Any], x: Any, scheme: Any, importance: Any, seed: int | None
+    fake_quantize: Callable[..., Any],
+    x: Any,
+    scheme: Any,
+    importance: Any,
+    correlations: Any,
+    seed: int | None,
 ) -> NDArray[Any]:
     """Return a lazy result, which is a torch tensor if `x` is one."""
-    seed, placeholder = checked_seed(seed, scheme, importance), _placeholder(x)
+    seed, placeholder = checked_seed(seed, scheme, importance, correlations), _placeholder(x)
     qtype = QType.F32 if isinstance(scheme, Uniform) else as_encodable(scheme)
     shape = checks.as_weights(placeholder, qtype)[0].shape
     if isinstance(scheme, Uniform) and 0 not in shape:
         group_length(scheme, shape)
-    weighting = checks.as_calibration(importance, None, shape)[0]
-    work = partial(fake_quantize, scheme=scheme, importance=weighting, seed=seed)
+    calibration = _own_calibration(importance, correlations, shape)
+    work = partial(fake_quantize, scheme=scheme, seed=seed, **calibration)
     if is_tensor(placeholder):
         return _later(work, x, shape, x.dtype, type(x))
     return _later(work, x, shape, x.dtype.newbyteorder("="))
+
+
+def _own_calibration(importance: Any, correlations: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Return checked copies as keywords, since the caller may reuse its buffers."""
+    weighting, factors = checks.as_calibration(importance, correlations, shape)
+    return {"importance": weighting, "correlations": None if factors is None else factors.copy()}
 
 
 def _placeholder(lazy: Any) -> Any:

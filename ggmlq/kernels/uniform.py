@@ -94,10 +94,11 @@ def group_length(scheme: Uniform, shape: tuple[int, ...]) -> int:
     return int(scheme.group_size)
 
 
-def checked_seed(seed: Any, scheme: object, importance: object) -> int:
-    """Return the seed, or a random one, and refuse importance that the scheme cannot use."""
-    if isinstance(scheme, Uniform) and importance is not None:
-        raise BadValueError("importance is for block types: a Uniform grid searches for nothing.")
+def checked_seed(seed: Any, scheme: object, importance: object, correlations: object) -> int:
+    """Return the seed, or a random one, and refuse a calibration that the scheme cannot use."""
+    if isinstance(scheme, Uniform) and (importance is not None or correlations is not None):
+        given = "correlations are" if importance is None else "importance is"
+        raise BadValueError(f"{given} for block types: a Uniform grid searches for nothing.")
     if seed is None:
         return int.from_bytes(os.urandom(8))
     check_whole_number(seed, "seed", 0, 2**64 - 1)

@@ -86,6 +86,7 @@ class TensorInfo:
     decoded_from: QType | None = None  # the stored type, if it was decoded to be changed
     least_type: QType | None = None  # a coarser type would round a merged adapter's change away
     checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from
+    checkpoint_columns: tuple[int, ...] | None = None  # where each was there, if they were moved
 
     @property
     def size(self) -> int:

@@ -17,6 +17,7 @@ from ..kernels.array_checks import (
 )
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, Role, TensorInfo, listed, position_of
+from .entry_names import under_models_names
 from .estimate import Estimator
 
 
@@ -36,7 +37,7 @@ class ImatrixSpec(NamedTuple):
     def open(self, source: LazyModel) -> Iterator[Imatrix | None]:
         """Open and check the file. It counts as none if the filters leave no entry."""
         with closing(InputFile(self.path)) as file:
-            imatrix = read_imatrix(file)
+            imatrix = under_models_names(read_imatrix(file), source.tensors)
             _refuse_other_models(imatrix, source)
             for text in (*self.wanted, *self.unwanted):
                 if not any(text in name for name in imatrix.entries):

@@ -83,12 +83,15 @@ def fake_quantize_array(
     scheme: Uniform | QType | str | int,
     *,
     importance: ArrayLike | None = None,
+    correlations: ArrayLike | None = None,
     seed: int | None = None,
 ) -> NDArray[Any]:
     """Move values onto a grid as `ggmlq.fake_quantize_array` does, for NumPy's arrays."""
     if lazy_module(x) and isinstance(getattr(x, "dtype", None), np.dtype):
-        return lazy_results.fake_quantized(fake_quantize_array, x, scheme, importance, seed)
-    x, seed = evaluated(x), checked_seed(seed, scheme, importance)
+        return lazy_results.fake_quantized(
+            fake_quantize_array, x, scheme, importance, correlations, seed
+        )
+    x, seed = evaluated(x), checked_seed(seed, scheme, importance, correlations)
     array, source = checks.as_weights(x, QType.F32)
     if source is QType.BF16 and is_tensor(x):
         raise BadTypeError("NumPy has no bfloat16 of its own; call .float() on x first.")
@@ -98,7 +101,8 @@ def fake_quantize_array(
             values = _uniform.on_levels(_formulas.widen(array, source), scheme, seed)
         values = np.clip(values, -65504, 65504) if source is QType.F16 else values
     else:
-        values = dequantize_array(quantize_array(x, scheme, importance=importance), scheme)
+        blocks = quantize_array(x, scheme, importance=importance, correlations=correlations)
+        values = dequantize_array(blocks, scheme)
     return np.asarray(values).reshape(array.shape).astype(dtype.newbyteorder("="))
 
 

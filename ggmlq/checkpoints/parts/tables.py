@@ -120,9 +120,11 @@ def _with_rows(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> L
 
 def _with_columns(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> LazyTensor:
     matrix = views.as_float32(tensor) if is_quantized(tensor.qtype) else tensor
+    order = source_of(np.arange(matrix.columns))
 
     def rows(first: int, stop: int) -> NDArray[np.generic]:
         elements = views.stored_rows(matrix, first, stop).view(f"u{matrix.qtype.block_bytes}")
-        return elements.take(source_of(np.arange(elements.shape[1])), axis=1)
+        return elements.take(order, axis=1)
 
-    return views.from_rows(matrix, matrix.shape, matrix.qtype, rows)
+    moved = views.from_rows(matrix, matrix.shape, matrix.qtype, rows)
+    return replace(moved, checkpoint_columns=tuple(order.tolist()))
