@@ -19,9 +19,20 @@ from testkit.cache import cached
 from .subjects import Subject, mixed_text
 
 
+# Scoring most of each chunk gives 4,023 tokens for the price of 4,608.
+_CHUNKS, _FIRST_SCORED = 9, 64
+METHOD = f"{_CHUNKS}x{_FIRST_SCORED}"  # names the results that are kept
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
 class Result(NamedTuple):
     size: int
     kld: float
+    error: float  # the standard error of that mean
     median: float
 
 
@@ -36,21 +47,20 @@ class Judge:
 
     @cached_property
     def _recording(self) -> Recording:
-        tokens = CHUNK * self.subject.chunks
+        tokens = CHUNK * _CHUNKS
         text = read_text_file(str(mixed_text()), tokens)
-        task = partial(record, text, tokens, str(self.scratch / "outputs"))
+        outputs = str(self.scratch / "outputs")
+        task = partial(record, text, tokens, outputs, first_scored=_FIRST_SCORED)
         return run_model(task, self._file(self.subject.path()))
 
     def result_of(self, quantized: Path) -> Result:
         def measure(path: Path) -> None:
             task = partial(score, self._recording)
             figures = run_model(task, self._file(quantized))
-            size = quantized.stat().st_size
-            path.write_text(json.dumps([size, figures["mean_kld"], figures["median_kld"]]))
+            klds = [figures[name] for name in ("mean_kld", "mean_kld_error", "median_kld")]
+            path.write_text(json.dumps([quantized.stat().st_size, *klds]))
 
-        with quantized.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-        saved = cached(f"{digest}.{self.subject.chunks}.stored-kld.json", measure)
+        saved = cached(f"{digest_of(quantized)}.{METHOD}.kld.json", measure)
         return Result(*json.loads(saved.read_text()))
 
 

@@ -2,10 +2,10 @@
 
     python -m benchmarks.quality [PART...] [--model NAME]... [--preset NAME]... [--chart FILE]
 
-    calibrated   `ggmlq calibrate` against llama-imatrix (the default)
+    calibrated   both tools given the file of `ggmlq calibrate` (the default)
     imatrix      both tools given llama-imatrix's file
     plain        neither tool given any
-    tokens       ggmlq alone, by the number of tokens that it calibrates on
+    tokens       ggmlq's KLD, by the number of tokens that it calibrates on
     cost         the CPU time of calibrating, beside llama-imatrix's
 
 The first part takes about three CPU hours and 15 GB of disk, mostly for SmolLM2-1.7B.
@@ -14,6 +14,7 @@ Calibrations and the peer's results are kept, and a file is judged again only if
 
 import argparse
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -25,13 +26,13 @@ from testkit.cache import cached
 from testkit.peers import program, run
 from testkit.real import real_file
 
-from .divergence import Judge, Result, judging
+from .divergence import METHOD, Judge, Result, digest_of, judging
 from .files import usages
 from .subjects import SUBJECTS
 from .tables import print_table
 
 PARTS = ("calibrated", "imatrix", "plain", "tokens", "cost")
-PRESETS = ("IQ2_M", "Q2_K", "Q3_K_M", "Q4_K_M")
+PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_M")
 TOKENS = (2048, 8192, 16384, None)
 
 
@@ -41,20 +42,15 @@ class Row(NamedTuple):
     same_size: Result
 
 
-def theirs(judge: Judge, preset: str, with_imatrix: bool) -> Result:
-    subject = judge.subject
-    name = f"{subject.stem}.{'peer' if with_imatrix else 'plain-peer'}.{preset}"
-
-    def quantize(path: Path) -> None:
-        flags = ["--imatrix", subject.imatrix()] if with_imatrix else []
-        run("llama-quantize", *flags, subject.path(), path, preset, judge.threads or 0)
-
+def theirs(judge: Judge, preset: str, imatrix: Path | None) -> Result:
     def measure(path: Path) -> None:
-        quantized = cached(f"{name}.gguf", quantize)
+        quantized, flags = judge.scratch / "theirs.gguf", ["--imatrix", imatrix] if imatrix else []
+        run("llama-quantize", *flags, judge.subject.path(), quantized, preset, judge.threads or 0)
         path.write_text(json.dumps(judge.result_of(quantized)))
         quantized.unlink()
 
-    return Result(*json.loads(cached(f"{name}.{subject.chunks}.stored.json", measure).read_text()))
+    name = f"{judge.subject.stem}.peer.{preset}.{digest_of(imatrix) if imatrix else 'plain'}"
+    return Result(*json.loads(cached(f"{name}.{METHOD}.json", measure).read_text()))
 
 
 def ours(judge: Judge, target: str, imatrix: Path | None) -> Result:
@@ -70,7 +66,7 @@ def compare(judge: Judge, part: str, preset: str) -> Row:
         imatrix = judge.subject.calibration(judge.threads)
     elif part == "imatrix":
         imatrix = judge.subject.imatrix()
-    peer = theirs(judge, preset, with_imatrix=imatrix is not None)
+    peer = theirs(judge, preset, imatrix)
     return Row(peer, ours(judge, preset, imatrix), ours(judge, f"{peer.size}B", imatrix))
 
 
@@ -80,9 +76,16 @@ def print_rows(title: str, rows: dict[str, Row]) -> None:
         means = [result.kld / row.theirs.kld for result in mine]
         return means + [result.median / row.theirs.median for result in mine]
 
+    def ratio_with_error(mine: Result, peer: Result) -> str:
+        ratio = mine.kld / peer.kld
+        return (
+            f"{ratio:.2f} ± {ratio * math.hypot(mine.error / mine.kld, peer.error / peer.kld):.2f}"
+        )
+
     lines = [
-        [preset, f"{row.theirs.size / 1e6:.0f}", f"{row.theirs.kld:.3g}"]
-        + [f"{ratio:.2f}" for ratio in ratios(row)]
+        [preset, f"{row.theirs.size / 1e6:.0f}", f"{row.theirs.kld:.3g} ± {row.theirs.error:.1g}"]
+        + [ratio_with_error(mine, row.theirs) for mine in (row.same_preset, row.same_size)]
+        + [f"{ratio:.2f}" for ratio in ratios(row)[2:]]
         for preset, row in rows.items()
     ]
     columns = zip(*map(ratios, rows.values()), strict=True)
@@ -91,16 +94,16 @@ def print_rows(title: str, rows: dict[str, Row]) -> None:
     )
     heads = ["preset", "MB", "their KLD", "same preset", "same size"]
     heads += ["medians, same preset", "medians, same size"]
-    print_table(f"{title}: ggmlq's KLD over llama-quantize's", heads, lines)
+    print_table(f"{title}: ggmlq's KLD over llama-quantize's, ± a standard error", heads, lines)
 
 
 def print_curve(title: str, judge: Judge, presets: list[str]) -> None:
     lines = []
     for tokens in TOKENS:
         imatrix = judge.subject.calibration(judge.threads, tokens)
-        ratios = (ours(judge, p, imatrix).kld / theirs(judge, p, True).kld for p in presets)
-        lines.append([str(tokens or "default"), *(f"{ratio:.2f}" for ratio in ratios)])
-    print_table(f"{title}: ggmlq's KLD over llama-quantize's", ["tokens", *presets], lines)
+        klds = (ours(judge, preset, imatrix).kld for preset in presets)
+        lines.append([str(tokens or "default"), *(f"{kld:.3g}" for kld in klds)])
+    print_table(f"{title}: ggmlq's KLD", ["tokens", *presets], lines)
 
 
 def print_cost(title: str, judge: Judge) -> None:
@@ -128,7 +131,7 @@ def draw_chart(path: str, by_model: dict[str, dict[str, Row]]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    labels = ("llama-imatrix and llama-quantize", "ggmlq, same preset", "ggmlq, same size")
+    labels = ("llama-quantize", "ggmlq, same preset", "ggmlq, same size")
     figure = Figure(figsize=(3 * len(by_model) + 1, 4), layout="constrained")
     panels = figure.subplots(1, len(by_model), squeeze=False)[0]
     for axes, (model, rows) in zip(panels, by_model.items(), strict=True):

@@ -17,7 +17,6 @@ _PASSAGE = 2000  # characters, or about a chunk
 
 class Subject(NamedTuple):
     file: str
-    chunks: int  # of the text, that it is judged on
     repository: str = ""  # if the test kit does not build it
 
     @property
@@ -47,10 +46,11 @@ class Subject(NamedTuple):
 
 
 SUBJECTS = {
-    "SmolLM2-1.7B": Subject("smollm2-1.7b-bf16.gguf", 6, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
-    "SmolLM2-135M": Subject("smollm2-bf16.gguf", 6),
-    "GPT-2": Subject("gpt2-f16.gguf", 6),
-    "pythia-160m": Subject("pythia-160m-f16.gguf", 6, "EleutherAI/pythia-160m"),
+    "SmolLM2-1.7B": Subject("smollm2-1.7b-bf16.gguf", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    "granite-4.0-350m": Subject("granite-4.0-350m-bf16.gguf", "ibm-granite/granite-4.0-350m"),
+    "SmolLM2-135M": Subject("smollm2-bf16.gguf"),
+    "GPT-2": Subject("gpt2-f16.gguf"),
+    "pythia-160m": Subject("pythia-160m-f16.gguf", "EleutherAI/pythia-160m"),
 }
 
 
