@@ -18,7 +18,6 @@ from testkit.cache import cached
 
 from .subjects import Subject, mixed_text
 
-
 # Scoring most of each chunk gives 4,023 tokens for the price of 4,608.
 _CHUNKS, _FIRST_SCORED = 9, 64
 METHOD = f"{_CHUNKS}x{_FIRST_SCORED}"  # names the results that are kept
