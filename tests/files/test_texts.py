@@ -50,7 +50,7 @@ def test_a_text_that_was_cut_within_a_character_is_still_unicode():
         ("a.jsonl", b'{"text": "a"}\n{"text" "b"}\n', "line 2"),
         ("a.json", b'[{"text": "a"}, {"te', "not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"messages": [{"role": 1}]}', "record 2"),
-        ("a.json", b"[" * 9000, "nested"),
+        pytest.param("a.json", b"[" * 1_000_000, "nested", id="deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
