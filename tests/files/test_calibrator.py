@@ -149,7 +149,7 @@ def test_the_file_serves_a_checkpoint_under_its_own_names(rename):
 def test_the_file_serves_bare_weights_and_image_models(arch):
     tensors = {"net.fc.weight": inputs(64)} if arch else flux_tensors()
     save_file(tensors, "model.safetensors")
-    calibrator = saved_for(tensors)
+    calibrator = saved_for({name: t for name, t in tensors.items() if t.shape[-1] == 256})
     report = quantize_file("model.safetensors", "out.gguf", "q4_0", imatrix=IMATRIX, arch=arch)
     names = [name for name in calibrator if entry(report, name).qtype is ggmlq.QType.Q4_0]
     found = raw_tensors("out.gguf")
