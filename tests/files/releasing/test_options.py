@@ -1,4 +1,4 @@
-"""`ggmlq release` takes `quantize`'s options. Unless marked `peer`, a test runs no model."""
+"""`ggmlq release` takes `quantize`'s options."""
 
 import inspect
 from pathlib import Path
@@ -15,9 +15,7 @@ from testkit.checkpoints import checkpoint
 from testkit.runnable import write_decoder
 from testkit.support import metadata_of, refused, warned
 
-from .test_release import _without_llama, card, front, kept, models, named, uploaded  # noqa: F401
-
-# ruff: noqa: F811
+from .folders import card, front, kept, models, uploaded
 
 FROM_THE_HUB = {"general.source.repo_url": "https://huggingface.co/anne/Tiny"}
 VALUES = {
