@@ -35,6 +35,12 @@ SPLITS = {
         None,
     ],
     "dbrx": [SPLIT_PATTERNS["llama-bpe"]],
+    "qwen2": [SPLIT_PATTERNS["qwen2"]],
+    "llama-bpe": [  # as LFM2.5 has it
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]|\s+(?!\S)|\s"
+    ],
+    "tiny_aya": [r"\d{1,3}(?=(?:\d{3})*\b)", SPLIT_PATTERNS["gpt-4o"]],
 }
 
 
@@ -52,7 +58,7 @@ def test_pre_tokenizers_of_several_steps(name, folder):
     from tokenizers import Regex
     from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
-    how = ("removed", True) if name == "dbrx" else ("isolated", False)
+    how = ("removed", True) if name in ("dbrx", "qwen2") else ("isolated", False)
     steps = [Split(Regex(pattern), *how) if pattern else Digits(True) for pattern in SPLITS[name]]
     tokenizer = bpe_tokenizer(r"[^\n]+")  # its merges span words, so a wrong split shows
     tokenizer.pre_tokenizer = Sequence([*steps, ByteLevel(add_prefix_space=False, use_regex=False)])

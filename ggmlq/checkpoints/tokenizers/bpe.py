@@ -36,6 +36,12 @@ SPLIT_PATTERNS = {
     "gpt-4o": rf"{_LOWER_WORD}{_CONTRACTIONS}?|{_UPPER_WORD}{_CONTRACTIONS}?|\p{{N}}{{1,3}}"
     rf"|{_SYMBOLS}[\r\n/]*|{_SPACES}",
 }
+# LFM2.5 spells Llama 3's pattern as tiktoken does, which matches the same pieces.
+_LFM2_5 = (
+    rf"'(?i:[sdmt]|ll|ve|re)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*"
+    r"|\s*[\r\n]|\s+(?!\S)|\s"
+)
+_THOUSANDS = r"\d{1,3}(?=(?:\d{3})*\b)"
 _DEEPSEEK_V3_WORDS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
@@ -59,12 +65,16 @@ def _keeps_matches(pattern: str) -> _Definition:
     return ("Split", pattern, "Removed", True)
 
 
+# The first that fits gives the name.
 _KNOWN: list[tuple[str, list[_Definition]]] = [
     ("gpt-2", [_GPT2]),
     ("smollm", [_DIGITS, _GPT2]),
     *((name, [*_splits(pattern), _BYTES]) for name, pattern in SPLIT_PATTERNS.items()),
     ("dbrx", [_keeps_matches(SPLIT_PATTERNS["llama-bpe"]), _BYTES]),
-    ("gpt-4o", [_keeps_matches(SPLIT_PATTERNS["gpt-4o"]), _BYTES]),
+    *((name, [_keeps_matches(pattern), _BYTES]) for name, pattern in SPLIT_PATTERNS.items()),
+    ("llama-bpe", [*_splits(_LFM2_5), _BYTES]),
+    ("tiny_aya", [*_splits(_THOUSANDS, SPLIT_PATTERNS["gpt-4o"]), _BYTES]),
+    ("tiny_aya", [*_splits(_THOUSANDS), _keeps_matches(SPLIT_PATTERNS["gpt-4o"]), _BYTES]),
     ("deepseek-v3", [*_splits(r"\p{N}{1,3}", _HAN_AND_KANA, _DEEPSEEK_V3_WORDS), _BYTES]),
     (
         "deepseek-llm",
