@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import BadValueError, option, printable, quoted
 from ..files.destinations import check_destinations, check_folder
-from ..files.imatrix import Calibration, lay_out_calibration
-from ..files.output_file import FileLayout, writing
+from ..files.imatrix import Calibration, lay_out_calibration, write_calibration
+from ..files.output_file import FileLayout
 from ..files.scratch import scratch_folder
 from ..inputs import Paths, StrPath, as_path, as_paths, check_whole_number, format_layers
 from ..job import Job
@@ -69,7 +69,7 @@ class CalibrationReport:
         return {"version": JSON_VERSION, **plain_data(self)}
 
 
-@takes_options([*RUNNING_OPTIONS, "force"])
+@takes_options([*RUNNING_OPTIONS, "force", "resume"])
 def calibrate_model(
     source: StrPath,
     destination: StrPath,
@@ -143,8 +143,7 @@ def run_calibration(
         calibration = run_model(partial(_measure, texts, int(tokens or DEFAULT_TOKENS), size), file)
     model.files.check_unchanged()
     layout = lay_out_calibration(path, calibration)
-    with writing([layout], force=force):
-        pass  # the layout holds all the bytes
+    write_calibration(layout, calibration, force=force)
     _remark_on_text(calibration, texts, tokens)
     return CalibrationReport(
         source=job.source.path,

@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import BadTypeError, BadValueError, NoSuchTensorError, quoted, suggestion
 from ..files.destinations import check_destinations
-from ..files.imatrix import Calibration, MeasuredInput, lay_out_calibration
-from ..files.output_file import writing
+from ..files.imatrix import Calibration, MeasuredInput, lay_out_calibration, write_calibration
 from ..inputs import StrPath, as_path
 from ..kernels.array_checks import Floats, as_array, is_tensor, widen_bfloat16
 from ..model.tensor import Role
@@ -54,8 +53,7 @@ class Calibrator(Mapping[str, dict[str, NDArray[Any]]]):
         calibration = Calibration(inputs, {}, datasets=[], chunks=0, chunk_size=0)
         layout = lay_out_calibration(as_path(path, "path"), calibration)
         check_destinations([layout], [], force=force)
-        with writing([layout], force=force):
-            pass  # the layout holds all the bytes
+        write_calibration(layout, calibration, force=force)
 
     def __getitem__(self, name: str) -> dict[str, NDArray[Any]]:
         if name not in self._statistics:

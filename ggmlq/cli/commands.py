@@ -9,7 +9,7 @@ from typing import Any
 import ggmlq
 
 from ..errors import GgmlqError, option_spelling
-from ..plan.options import FLAGS, RELEASE_OPTIONS, RUNNING_OPTIONS, Options
+from ..plan.options import FLAGS, QUANTIZING_OPTIONS, RELEASE_OPTIONS, RUNNING_OPTIONS, Options
 from .terminal import give_up_on, prepare_streams, say
 
 _QUANTIZE_USAGE = "ggmlq quantize SOURCE [DESTINATION] TARGET [THREADS] [options]"
@@ -52,6 +52,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "effort": {"choices": ("fast", "normal", "best"), "type": str.lower},
     "placement": {"choices": ("pack", "spread"), "type": str.lower},
     "threads": {"type": int},
+    "gpu_layers": {"type": int},
     "no_clobber": {"dest": "force", "const": False},
 }
 _SHORT = {"threads": ["-t"], "force": ["-f"]}
@@ -112,7 +113,7 @@ def _define_quantize(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-buffer-size", type=int, metavar="MIB", help="as in llama-quantize, but never needed"
     )
-    _add_options(parser, FLAGS)
+    _add_options(parser, QUANTIZING_OPTIONS)
 
 
 def _define_calibrate(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +122,7 @@ def _define_calibrate(parser: argparse.ArgumentParser) -> None:
     text = f"{_TEXT} (repeatable); by default the model writes its own"
     parser.add_argument("--text", metavar="FILE", action="append", help=text)
     parser.add_argument("--chunk-size", type=int, metavar="N", help=_CHUNK_SIZE)
-    _add_running(parser, 32768, ("force", "no_clobber", *RUNNING_OPTIONS))
+    _add_running(parser, 32768, ("force", "no_clobber", "resume", *RUNNING_OPTIONS))
 
 
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:

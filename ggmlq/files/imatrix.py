@@ -5,7 +5,7 @@ docs/file-formats.md describes it.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from ..qtype import QType
 from .folder import refuse_impostors
 from .gguf import MAGIC, lay_out_file, read_one_file
 from .input_file import MAX_NAME_BYTES, MAX_TENSORS, Cursor, InputFile
-from .output_file import FileLayout, OutputTensor
+from .output_file import FileLayout, OutputTensor, writing
 
 VERSION = 1
 MAX_RANK = 512
@@ -78,18 +78,25 @@ class Calibration:
         return self.chunks * self.chunk_size
 
 
-def lay_out_calibration(path: str, calibration: Calibration) -> FileLayout:
-    arrays: dict[str, NDArray[Any]] = {}
-    factor_numbers: dict[str, int] = {}
+def _arrays_of(calibration: Calibration) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield the file's tensors one by one, since the inputs may be read from the disk."""
     for number, measured in enumerate(calibration.inputs):
         for name in measured.matrices:
-            arrays[f"{name}.in_sum2"] = measured.sums
-            arrays[f"{name}.counts"] = measured.counts[:, None]
+            yield f"{name}.in_sum2", measured.sums
+            yield f"{name}.counts", measured.counts[:, None]
         if measured.correlations is not None:
-            arrays[f"correlations.{number}"] = measured.correlations
-            factor_numbers.update(dict.fromkeys(measured.matrices, number))
+            yield f"correlations.{number}", measured.correlations
             if measured.importance is not None:
-                arrays[f"importance.{number}"] = measured.importance
+                yield f"importance.{number}", measured.importance
+
+
+def lay_out_calibration(path: str, calibration: Calibration) -> FileLayout:
+    factor_numbers = {
+        name: number
+        for number, measured in enumerate(calibration.inputs)
+        if measured.correlations is not None
+        for name in measured.matrices
+    }
     names = [last_name(path) for path in calibration.datasets]  # the file may be published
     metadata = {
         "general.type": Value.of(Kind.STRING, "imatrix"),
@@ -101,13 +108,16 @@ def lay_out_calibration(path: str, calibration: Calibration) -> FileLayout:
         **_table_keys(_SENSITIVITIES, Kind.F32, calibration.sensitivities),
     }
     tensors = []
-    for index, (name, array) in enumerate(arrays.items()):
+    for index, (name, array) in enumerate(_arrays_of(calibration)):
         qtype = QType.F16 if array.dtype == np.float16 else QType.F32
         tensors.append(OutputTensor(index, TensorInfo(name, array.shape, qtype), qtype))
-    layout = lay_out_file(path, metadata, tensors)
-    for index, array in enumerate(arrays.values()):
-        layout.fixed.append((layout.offsets[index], array.tobytes()))
-    return layout
+    return lay_out_file(path, metadata, tensors)
+
+
+def write_calibration(layout: FileLayout, calibration: Calibration, *, force: bool) -> None:
+    with writing([layout], force=force) as [file]:
+        for index, (_, array) in enumerate(_arrays_of(calibration)):
+            file.write(layout.offsets[index], array.tobytes())
 
 
 def _table_keys(table: str, kind: Kind, values: Mapping[str, float]) -> dict[str, Value]:

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
 
 from ..errors import BadValueError, quoted
@@ -29,24 +30,26 @@ def usable_cpus() -> int:
 @cache
 def cpu_quota(root: str = "/") -> int | None:
     """Return the tightest CPU limit of this process's cgroups. A container sees all the CPUs."""
-    quotas = []
-    for membership in _read(root, "proc/self/cgroup").splitlines():
+    return min(filter(None, map(_quota_in, cgroup_folders("cpu", root))), default=None)
+
+
+def cgroup_folders(controller: str, root: str = "/") -> Iterator[str]:
+    """Yield the folders that may hold this process's limits for a controller, such as "cpu"."""
+    for membership in read_system_file(root, "proc/self/cgroup").splitlines():
         controllers, _, group = membership.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         # A container has only the last part of its group's path mounted, so try each ancestor.
         parts = group.split("/")
         for depth in range(len(parts)):
-            folder = os.path.join(root, "sys/fs/cgroup", controllers, *parts[: depth + 1])
-            if quota := _quota_in(folder):
-                quotas.append(quota)
-    return min(quotas, default=None)
+            yield os.path.join(root, "sys/fs/cgroup", controllers, *parts[: depth + 1])
 
 
 def _quota_in(folder: str) -> int | None:
-    words = _read(folder, "cpu.max").split()
+    words = read_system_file(folder, "cpu.max").split()
     if not words:  # cgroup version 1
-        words = [_read(folder, f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+        names = "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        words = [read_system_file(folder, name).strip() for name in names]
     try:
         quota, period = map(int, words)
     except ValueError:  # "max", or no such files
@@ -54,7 +57,8 @@ def _quota_in(folder: str) -> int | None:
     return math.ceil(quota / period) if quota > 0 and period > 0 else None
 
 
-def _read(folder: str, name: str) -> str:
+def read_system_file(folder: str, name: str) -> str:
+    """Return the text of a file of /proc or /sys, or none if this system lacks it."""
     try:
         with open(os.path.join(folder, name), encoding="utf-8", errors="surrogateescape") as file:
             return file.read()

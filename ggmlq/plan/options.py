@@ -12,6 +12,7 @@ from ..inputs import (
     as_pairs,
     as_path,
     as_strings,
+    check_whole_number,
     compile_pattern,
     parse_byte_size,
     parse_layers,
@@ -67,6 +68,11 @@ def _threads(value: int, keyword: str) -> int:
     return int(value)
 
 
+def _gpu_layers(value: int, keyword: str) -> int:
+    check_whole_number(value, option(keyword), 0, 1 << 20)
+    return int(value)
+
+
 def _existing_path(value: object, keyword: str) -> str:
     os.stat(path := as_path(value, keyword))
     return path
@@ -107,10 +113,11 @@ def _tensor_types(value: Any, keyword: str, path: str = "") -> Pairs:
     return pairs
 
 
-_general, _importance, _types, _checkpoints, _gguf, _large = (
+_general, _importance, _types, _checkpoints, _gguf, _large, _running = (
     functools.partial(_declare, group)
     for group in (
-        "general", "importance", "choosing types", "checkpoints", "GGUF output", "large models"
+        "general", "importance", "choosing types", "checkpoints", "GGUF output", "large models",
+        "running the model",
     )
 )  # fmt: skip
 
@@ -187,6 +194,13 @@ class Options:
         None, "HOW", "pack: prefer few nodes; spread (the default): use all alike", _placement
     )
 
+    memory: int | None = _running(
+        None, "SIZE", "plan for SIZE, with the weights (default: what is free)", _size
+    )
+    gpu_layers: int | None = _running(
+        None, "N", "put N layers on the GPU, or 0 for none (default: all that fit)", _gpu_layers
+    )
+
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         """Parse and check a caller's keywords. None stands for an option's default."""
@@ -230,7 +244,9 @@ class Options:
 _EXCLUSIVE = (("include_weights", "exclude_weights"), ("keep_split", "split_max_size"))
 FLAGS: dict[str, Flag] = {known.name: known.metadata["flag"] for known in fields(Options)}
 RELEASE_OPTIONS = [name for name in FLAGS if name not in ("dry_run", "save_recipe")]
-RUNNING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping"]  # of `calibrate` and `evaluate`
+QUANTIZING_OPTIONS = [name for name, flag in FLAGS.items() if flag.group != "running the model"]
+# `calibrate` and `evaluate` take these.
+RUNNING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping", "memory", "gpu_layers"]
 # Resuming and releases notice a change of these, which a new option joins by its group.
 SHAPING = ["effort"] + [
     name

@@ -15,7 +15,7 @@ from ..files.output_file import FileLayout, own_descriptor
 from ..files.scratch import remove_leftovers
 from ..inputs import StrPath, as_path
 from ..job import QUANTIZING, Job
-from ..plan.options import FLAGS, Options, takes_options
+from ..plan.options import QUANTIZING_OPTIONS, Options, takes_options
 from ..plan.plan import Plan
 from ..plan.presets import find_preset, usual_name
 from ..plan.recipes import Recipe, recipe_as_text
@@ -27,7 +27,7 @@ from . import new_job, source_at, targets
 from .targets import Target
 
 
-@takes_options(FLAGS)
+@takes_options(QUANTIZING_OPTIONS)
 def quantize_file(
     source: StrPath,
     destination: StrPath | None,
