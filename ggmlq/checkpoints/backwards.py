@@ -6,7 +6,7 @@ module names all start here.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..model import views
 from ..model.model import LazyModel
@@ -42,10 +42,15 @@ def mapping_behind(model: LazyModel) -> TensorMapping | None:
     return None if model.bare else mapping_of(family_of(model))
 
 
+def first_size(stated: Any) -> Any:
+    """Return a setting, or of one that varies by layer, that of the first layer which has it."""
+    return next(filter(None, stated), 0) if isinstance(stated, list) else stated
+
+
 def backward_mapper(model: LazyModel, mapping: TensorMapping, *, tied: bool = False) -> Mapper:
     """Return a Mapper with the sizes in the model's metadata, which pruning may have changed."""
     stated = {
-        formula: model.setting(mapping.full_key(key))
+        formula: first_size(model.setting(mapping.full_key(key)))
         for key, (_, formula) in mapping.metadata.items()
         if isinstance(formula, str) and formula.isidentifier()
     }

@@ -1,6 +1,6 @@
 """How one family's checkpoints become a runtime's model. `docs/architecture.md` adds one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -56,12 +56,22 @@ class Family:
     experts_alternate: ClassVar[bool] = False
 
     @property
+    def one_way_part(self) -> str:
+        """What ggmlq cannot put back as checkpoints store it, if there is such a part."""
+        return "experts" if self.experts_alternate else ""
+
+    @property
     def name(self) -> str:
         return type(self).__name__
 
     @property
     def table(self) -> Table | None:
         return None
+
+    @property
+    def other_forms(self) -> "tuple[Family, ...]":
+        """The families of other architectures that only `for_checkpoint` leads to."""
+        return ()
 
     # Converting a checkpoint calls these, in this order.
 
@@ -111,3 +121,9 @@ class Family:
     def stored_name(self, name: str, model: LazyModel) -> str:
         """Returns the name that checkpoints use for one of the table's. It undoes `rename`."""
         return name
+
+    def config_changes(
+        self, config: Settings, changes: dict[str, Any], layers: Sequence[int]
+    ) -> dict[str, Any]:
+        """Completes the changes to config.json for a pruned model, which has these layers."""
+        return changes

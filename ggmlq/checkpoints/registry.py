@@ -60,8 +60,6 @@ FAMILIES: dict[str, Family] = {
     "whisper": whisper.Whisper(),
     "xlm-roberta": bert.Roberta(),
 }
-# These have architectures of their own, but only `Family.for_checkpoint` leads to them.
-_WITHOUT_MODEL_TYPE = (gemma.EmbeddingGemma(), t5.T5Encoder())
 
 
 def family_named(model_type: object) -> Family:
@@ -77,9 +75,10 @@ def family_of(model: LazyModel) -> Family:
     loader = architecture_of(model).loader
     name = model.format if loader else model.architecture
     candidates = [
-        family
-        for family in (*FAMILIES.values(), *_WITHOUT_MODEL_TYPE)
-        if family.architecture == name and family.loader is loader
+        form
+        for family in FAMILIES.values()
+        for form in (family, *family.other_forms)
+        if form.architecture == name and form.loader is loader
     ]
     if model.bare or not candidates:
         return Family()

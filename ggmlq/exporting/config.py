@@ -8,8 +8,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..checkpoints.backwards import CheckpointOrigin, mapping_behind
+from ..checkpoints.backwards import CheckpointOrigin, first_size, mapping_behind
 from ..checkpoints.mapping import TensorMapping
+from ..checkpoints.registry import family_of
 from ..errors import BadValueError, GgmlqError, printable
 from ..files.output_file import FileLayout
 from ..inputs import parse_json, read_text
@@ -31,6 +32,7 @@ _SIZE_KEYS = (
 _LAYER_COUNTS = {
     "sliding_window_pattern": "attention.sliding_window_pattern",
     "first_k_dense_replace": "leading_dense_block_count",
+    "num_dense_layers": "leading_dense_block_count",
 }
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
 _LOADED_BY_TRANSFORMERS = "model.safetensors"
@@ -85,7 +87,10 @@ def _sizes_of(model: LazyModel, mapping: TensorMapping) -> dict[str, int]:
     """Return the model's sizes under their keys in config.json."""
     sizes = {}
     for key in _SIZE_KEYS:
-        name, size = mapping.metadata.get(key, (None, None))[1], model.count_setting(key)
+        name = mapping.metadata.get(key, (None, None))[1]
+        size = first_size(model.setting(f"{model.architecture}.{key}"))
+        if not isinstance(size, int):
+            continue
         if key == _LAYERS:  # config.json does not count the layers that draft tokens
             size -= model.count_setting("nextn_predict_layers")
         if size and isinstance(name, str) and name.isidentifier():
@@ -114,7 +119,7 @@ def _changed_settings(
         changes["vocab_size"] = origin.config.get("vocab_size")
     if origin.config.flag("tie_word_embeddings") and any(t.name == OUTPUT for t in model.tensors):
         changes["tie_word_embeddings"] = False
-    return changes
+    return family_of(model).config_changes(origin.config, changes, layers or ())
 
 
 def _other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any]) -> list[str]:
@@ -125,7 +130,7 @@ def _other_changes(source: LazyModel, model: LazyModel, changes: dict[str, Any])
     if "layer_types" in changes:
         known |= {"attention.sliding_window_pattern", "full_attention_interval"}
     widths = model.setting(f"{prefix}feed_forward_length")
-    if isinstance(widths, list) and any(width % (widths[0] or 1) for width in widths):
+    if isinstance(widths, list) and any(width % (first_size(widths) or 1) for width in widths):
         known.remove("feed_forward_length")  # one size no longer gives them all
     return [
         key

@@ -36,8 +36,8 @@ def exported_tensors(model: LazyModel) -> list[Unmapped]:
             kind = quoted(model.architecture or model.format)
             raise _refusal(model, f"no checkpoint's names are known for {kind}")
         exported = [Unmapped(tensor, (index,)) for index, tensor in enumerate(model.tensors)]
-    elif family_of(model).experts_alternate:
-        raise _refusal(model, "ggmlq does not pack its experts again as its checkpoints do")
+    elif part := family_of(model).one_way_part:
+        raise _refusal(model, f"ggmlq does not pack its {part} again as its checkpoints do")
     else:
         _check_reversible(model, mapping, origin)
         mapper = backward_mapper(model, mapping)
@@ -72,14 +72,25 @@ def _check_reversible(
 
 
 def _as_usual(parts: dict[str, Unmapped], model: LazyModel) -> Iterator[Unmapped]:
-    """Name the tensors as the family's checkpoints do, with the experts one by one."""
+    """Name the tensors as the family's checkpoints do, most of which have experts one by one."""
     stored_name = family_of(model).stored_name
-    for name, (tensor, sources) in parts.items():
-        singles = [replace(tensor, name=name)]
-        if len(tensor.shape) == 3 and ".experts." in name and name.endswith(".weight"):
-            singles = _one_by_one(tensor, name.replace(".experts.", ".experts.0."))
-        for single in singles:
-            yield Unmapped(replace(single, name=stored_name(single.name, model)), sources)
+    by_own_name: dict[str, list[Unmapped]] = {}
+    for name, part in parts.items():
+        is_stack = len(part.tensor.shape) == 3 and name.endswith(".weight")
+        first = name.replace(".experts.", ".experts.0.") if is_stack else name
+        by_own_name.setdefault(stored_name(first, model), []).append(part)
+    return _in_own_form(by_own_name)
+
+
+def _in_own_form(by_own_name: dict[str, list[Unmapped]]) -> Iterator[Unmapped]:
+    """Join the stacks that share a name, and take apart those that have one expert's."""
+    for own, (first, *others) in by_own_name.items():
+        if others and len(first.tensor.shape) == 3:
+            yield _fused(own, first, *others)
+        elif len(first.tensor.shape) == 3 and _ONE_EXPERT.search(own):
+            yield from (Unmapped(t, first.sources) for t in _one_by_one(first.tensor, own))
+        else:
+            yield from (Unmapped(replace(t, name=own), s) for t, s in (first, *others))
 
 
 def _one_by_one(stack: LazyTensor, first_name: str) -> list[LazyTensor]:
@@ -104,13 +115,7 @@ def _as_stored(
         own = _renumbered(own_names.get(former, former), former, name)
         tensor = _with_cut_rows(replace(tensor, name=name), mapper, named)
         by_own_name.setdefault(own, []).append(Unmapped(tensor, sources))
-    for own, (first, *others) in by_own_name.items():
-        if others and len(first.tensor.shape) == 3:
-            yield _fused(own, first, *others)
-        elif len(first.tensor.shape) == 3 and _ONE_EXPERT.search(own):
-            yield from (Unmapped(t, first.sources) for t in _one_by_one(first.tensor, own))
-        else:
-            yield from (Unmapped(replace(t, name=own), s) for t, s in (first, *others))
+    yield from _in_own_form(by_own_name)
     yield from (Unmapped(tensor, ()) for tensor in _left_out(origin, named, parts))
 
 

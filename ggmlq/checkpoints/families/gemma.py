@@ -114,6 +114,10 @@ class Gemma3(_Gemma):
             sliding_window_pattern=6,
         )
 
+    @property
+    def other_forms(self) -> tuple[Family, ...]:
+        return (EmbeddingGemma(),)
+
     def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
         return EmbeddingGemma() if checkpoint.config.get(_BIDIRECTIONAL) is True else self
 

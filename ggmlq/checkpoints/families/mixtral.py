@@ -1,16 +1,18 @@
 """Mixtral, which llama.cpp takes for a Llama with experts."""
 
-import re
-
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Table
-from ..parts.experts import check_expert_counts, routed_rules, stacked_experts, with_feed_forward
+from ..parts.experts import (
+    check_expert_counts,
+    named_projections,
+    numbered_projections,
+    routed_rules,
+    stacked_experts,
+    with_feed_forward,
+)
 from .llama import Mistral, llama_table
-
-_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_PROJECTION = re.compile(r"(?<=[0-9]\.)w[123]\b")
 
 
 class Mixtral(Mistral):
@@ -29,8 +31,7 @@ class Mixtral(Mistral):
         return Extras({}, [])
 
     def rename(self, name: str) -> str:
-        name = name.replace(".block_sparse_moe.", ".mlp.")
-        return _PROJECTION.sub(lambda found: _PROJECTIONS[found[0]], name)
+        return named_projections(name.replace(".block_sparse_moe.", ".mlp."))
 
     def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
         return stacked_experts(stored, checkpoint)
@@ -39,6 +40,4 @@ class Mixtral(Mistral):
         return self if model.count_setting("expert_count") > 0 else None
 
     def stored_name(self, name: str, model: LazyModel) -> str:
-        for short, usual in _PROJECTIONS.items():
-            name = name.replace(usual, short)
-        return name.replace(".mlp.", ".block_sparse_moe.")
+        return numbered_projections(name).replace(".mlp.", ".block_sparse_moe.")

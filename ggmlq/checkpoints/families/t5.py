@@ -84,6 +84,10 @@ class T5(T5Encoder):
         }
         return varied(super().table, rules=rules, metadata=metadata)
 
+    @property
+    def other_forms(self) -> tuple[Family, ...]:
+        return (T5Encoder(),)
+
     def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
         folder, config = checkpoint
         gated = config.get("feed_forward_proj") == "gated-gelu"

@@ -25,6 +25,8 @@ _MOST_EXPERTS, _MOST_IN_OLDER_BUILDS = 1024, 512
 _SINGLE = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,8})\.((?:gate|up|down)_proj\.weight)", re.S)
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?", re.S)
 _PREDICTOR = re.compile(r"(?:model\.)?layers\.([0-9]{1,9})\.eh_proj\.weight")
+_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_PROJECTION = re.compile(r"(?<=[0-9]\.)w[123]\b")
 # With this change, the norm before the feed-forward block has the name that transformers gives it.
 POST_ATTENTION_NORM = {"ffn_norm": {"to": "blk.{n}.post_attention_norm.weight"}}
 
@@ -66,6 +68,17 @@ def check_expert_counts(config: Settings, count: str, used: str = "num_experts_p
         )
     if experts > _MOST_IN_OLDER_BUILDS:
         warn(f"Older builds of llama.cpp, such as 9222, abort on {experts} experts.")
+
+
+def named_projections(name: str) -> str:
+    """Returns the name with an expert's w1, w2 or w3 as gate_proj, down_proj or up_proj."""
+    return _PROJECTION.sub(lambda found: _PROJECTIONS[found[0]], name)
+
+
+def numbered_projections(name: str) -> str:
+    for short, usual in _PROJECTIONS.items():
+        name = name.replace(f".{usual}.", f".{short}.")
+    return name
 
 
 def stacked_experts(stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
