@@ -37,6 +37,7 @@ __all__ = [
     "quantize_file",
     "reference",
     "release_model",
+    "verify_model",
 ]
 
 if _TYPE_CHECKING:
@@ -53,6 +54,7 @@ if _TYPE_CHECKING:
     from .quantizing.quantize_file import quantize_file
     from .release.release_model import release_model
     from .run.report import Report, TensorReport
+    from .verification.verify_model import verify_model
 else:
     # Names load on first use, so that the command can configure NumPy before importing it, and
     # array users do not pay for the file code.
@@ -69,6 +71,7 @@ else:
         "quantizing.quantize_file": ("quantize_file",),
         "release.release_model": ("release_model",),
         "run.report": ("Report", "TensorReport"),
+        "verification.verify_model": ("verify_model",),
     }
 
     def __getattr__(name: str) -> object:

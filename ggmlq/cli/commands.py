@@ -134,6 +134,15 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_running(parser, 8192, ("force", "no_clobber", *RUNNING_OPTIONS))
 
 
+def _define_verify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a checkpoint's folder, or hf://owner/name"
+    )
+    parser.add_argument("file", metavar="FILE", help="a GGUF file of any tool's, quantized or not")
+    _add_printing(parser, quiet="print no progress")
+    _add_options(parser, RUNNING_OPTIONS)
+
+
 def _define_release(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.description = _RELEASE_USAGE, _RELEASE_DESCRIPTION
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -165,6 +174,7 @@ _COMMANDS = {
     "quantize": ("quantize a model", _define_quantize),
     "calibrate": ("run a model, and write an imatrix for quantize", _define_calibrate),
     "evaluate": ("run quantized files, and show what each has lost", _define_evaluate),
+    "verify": ("check that a file is the model of a checkpoint", _define_verify),
     "release": ("make a folder of quantized files, with a model card", _define_release),
     "inspect": ("show a model's metadata and tensors", _define_inspect),
     "compare": ("show the error of each tensor between two models, worst first", _define_compare),

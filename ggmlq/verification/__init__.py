@@ -1,0 +1,1 @@
+"""`verify`: proof that a GGUF file is the model of a checkpoint."""

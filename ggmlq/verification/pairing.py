@@ -1,0 +1,167 @@
+"""Finding, for each of a file's tensors, the source's weights that it should hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from ..kernels.codec import difference
+from ..kernels.pieces import Piece
+from ..model import views
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor, Tensors
+from ..run.report import full_name
+from ..runtimes.architecture import EMBEDDINGS, OUTPUT
+from .tolerances import error_limit
+
+# llama.cpp takes these tensors either whole or in parts, so converters differ.
+_JOINED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+_BY_TOKEN = (*EMBEDDINGS, OUTPUT, "output.bias")
+_SAMPLE = 1 << 16  # weights, by which a tensor is recognised
+_MOST_CHANGE = 0.1  # that a recognised tensor may have, beyond its type's error
+
+
+@dataclass
+class Pairing:
+    actual: Tensors  # the file's
+    expected: Tensors = field(default_factory=dict)  # by the file's names, and in its layout
+    extra: list[str] = field(default_factory=list)  # the file's, which the model does not have
+    missing: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)  # the file's, which could not be compared
+    lacks_drafting_layers: bool = False
+
+
+def layer_in(name: str) -> int | None:
+    """Return the number of the layer in a checkpoint's name, which is its first number."""
+    found = re.search(r"(?:^|\.)([0-9]{1,9})\.", name)
+    return int(found[1]) if found else None
+
+
+def main_layers(model: LazyModel) -> int:
+    """Count the layers, without those that only draft tokens."""
+    return model.layer_count - model.count_setting("nextn_predict_layers")
+
+
+def pair_by_name(converted: LazyModel, file: LazyModel, stored: Tensors) -> Pairing:
+    """Pair a file with ggmlq's conversion, allowing for the other layouts that llama.cpp takes."""
+    ours, theirs = ({full_name(t.name, t.section): t for t in m.tensors} for m in (converted, file))
+    for name in [name for name in (*theirs, *ours) if (name in ours) != (name in theirs)]:
+        _regroup(name, ours, theirs)
+    if embedding := ours.get(EMBEDDINGS[0]):  # a tied output may be stored or left out
+        if OUTPUT in theirs:
+            ours.setdefault(OUTPUT, embedding)
+        elif OUTPUT in ours and views.same_values(ours[OUTPUT], embedding):
+            del ours[OUTPUT]
+    pairing = Pairing(theirs, {name: ours[name] for name in theirs if name in ours})
+    missing = {name: tensor for name, tensor in ours.items() if name not in theirs}
+    for name in (name for name in theirs if name not in ours):
+        # A matrix that ggmlq cuts up, such as DeepSeek's kv_b_proj, may have been kept whole.
+        unused = {n for tensor in missing.values() for n in tensor.checkpoint_names if n in stored}
+        if found := _recognised(theirs[name], {n: stored[n] for n in sorted(unused)}, file):
+            pairing.expected[name] = found[1]
+            missing = {n: t for n, t in missing.items() if t.checkpoint_names != (found[0],)}
+        elif _only_drafts(theirs[name], file):
+            pairing.unknown.append(name)
+        else:
+            pairing.extra.append(name)
+    if main_layers(file) == file.layer_count:
+        needed = {n: tensor for n, tensor in missing.items() if not _only_drafts(tensor, converted)}
+        pairing.lacks_drafting_layers, missing = len(needed) < len(missing), needed
+    pairing.missing = list(missing)
+    return pairing
+
+
+def pair_by_content(stored: Tensors, file: LazyModel) -> Pairing:
+    """Pair a file of an unknown family: each tensor with the one in its layer that it resembles."""
+    layers: dict[int | None, Tensors] = defaultdict(dict)
+    for name, tensor in stored.items():
+        layers[layer_in(name)][name] = tensor
+    pairing = Pairing({tensor.name: tensor for tensor in file.tensors})
+    sources: dict[tuple[str, str], str] = {}  # an example's name, for each part of a layer
+    for tensor in file.tensors:
+        if found := _recognised(tensor, layers[tensor.tags.layer], file):
+            pairing.expected[tensor.name] = found[1]
+            sources[tensor.tags.stack, tensor.tags.part] = found[0]
+    for tensor in (t for t in file.tensors if t.name not in pairing.expected):
+        # Where other layers were recognised, this one should be too, unless it is damaged.
+        example = sources.get((tensor.tags.stack, tensor.tags.part), "")
+        name = example.replace(f"{layer_in(example)}.", f"{tensor.tags.layer}.", 1)
+        if name in stored and stored[name].size == tensor.size:
+            pairing.expected[tensor.name] = replace(stored[name], shape=tensor.shape)
+        else:
+            pairing.unknown.append(tensor.name)
+    return pairing
+
+
+def comparable(expected: LazyTensor, actual: LazyTensor) -> tuple[LazyTensor, LazyTensor] | None:
+    """Return the two in one shape, or None if they have none."""
+    if actual.name in _BY_TOKEN and expected.shape[1:] == actual.shape[1:]:
+        # Converters pad a vocabulary, or cut its unused rows off. The tokens are checked apart.
+        rows = min(expected.shape[0], actual.shape[0])
+        return views.sliced(expected, 0, rows), views.sliced(actual, 0, rows)
+    if _squeezed(expected) != _squeezed(actual):
+        return None
+    return replace(expected, shape=actual.shape), actual
+
+
+def _squeezed(tensor: LazyTensor) -> list[int]:
+    return [length for length in tensor.shape if length != 1]
+
+
+def _only_drafts(tensor: LazyTensor, model: LazyModel) -> bool:
+    return (tensor.tags.block or 0) >= max(main_layers(model), 1)
+
+
+def _regroup(name: str, ours: Tensors, theirs: Tensors) -> None:
+    """If this names a joined tensor, join or split ours as the file has it."""
+    whole = next((whole for whole in _JOINED if f".{whole}." in name), "")
+    parts = [name.replace(whole, part) for part in _JOINED.get(whole, ())]
+    if parts and name in theirs and all(p in ours and p not in theirs for p in parts):
+        joined = [ours.pop(part) for part in parts]
+        if len(joined[0].shape) < 3:
+            ours[name] = views.stacked(joined)
+        else:
+            ours[name] = views.stack_of(
+                joined[0].shape[0], lambda n: views.stacked([views.matrix_of(x, n) for x in joined])
+            )
+    elif parts and name in ours and all(p in theirs and p not in ours for p in parts):
+        axis = int(len(ours[name].shape) == 3)
+        lengths = [theirs[part].shape[axis] for part in parts]
+        if sum(lengths) == ours[name].shape[axis]:
+            source, cut = ours.pop(name), views.runs_in_each if axis else views.row_runs
+            for n, part in enumerate(parts):
+                ours[part] = cut(source, sum(lengths), sum(lengths[:n]), lengths[n])
+
+
+def rotary_orders(tensor: LazyTensor, file: LazyModel) -> Iterator[LazyTensor]:
+    """Yield a query's or key's rows as they would be after reordering, in either direction."""
+    counts = {file.count_setting(f"attention.head_count{kind}") for kind in ("", "_kv")}
+    for heads in sorted(counts - {0}):
+        if tensor.size and tensor.shape and tensor.shape[0] % (2 * heads) == 0:
+            yield from (views.rotary_order(tensor, heads, undo=undo) for undo in (False, True))
+
+
+def sampled_error(expected: LazyTensor, actual: LazyTensor) -> float:
+    piece = Piece(0, min(actual.size, max(_SAMPLE // actual.columns, 4) * actual.columns))
+    found = difference(expected.read(piece), expected.qtype, actual.read(piece), actual.qtype)
+    return found.relative_rmse
+
+
+def _recognised(
+    tensor: LazyTensor, candidates: Tensors, file: LazyModel
+) -> tuple[str, LazyTensor] | None:
+    """Return the name and values of the candidate that the tensor was made from, if any."""
+    best, found = min(error_limit(tensor.qtype) + _MOST_CHANGE, 0.9), None
+    for name, stored in candidates.items() if tensor.size else ():
+        forms = [stored]
+        if tensor.tags.part.startswith(("attn_q", "attn_k")):
+            forms += rotary_orders(stored, file)
+        for form in forms:
+            if (pair := comparable(form, tensor)) and (error := sampled_error(*pair)) < best:
+                best, found = error, (name, form)
+    return found

@@ -1,0 +1,280 @@
+"""Comparing how a file reads text with how the checkpoint's own tokenizer does."""
+
+import json
+import os
+import shutil
+import unicodedata
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ..checkpoints.tokenizers.tokenizer import TOKENIZER_FILES
+from ..checkpoints.tokenizers.vocabulary import TokenType
+from ..errors import GgmlqError, quoted
+from ..files.folder import Folder
+from ..measuring.child import run_in_child
+from ..model.model import LazyModel
+from ..settings import shown
+from . import llama_cpp
+from .llama_cpp import Tokenization
+from .original import Original
+from .report import Finding, some_of
+
+_SETTINGS_FILES = (
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
+    "chat_template.jinja",
+)  # fmt: skip
+_NAMED_TEMPLATES = "additional_chat_templates"
+# Pre-tokenizers differ in exactly these things.
+_SAMPLES = {
+    "plain words": "The quick brown fox jumps over the lazy dog.",
+    "contractions": "It's what we've said: DON'T, I'M sure they'd SHE'LL o'clock 'quoted' l'été",
+    "capitals": "McDonald iPhone XMLHttpRequest camelCase snake_case ALLCAPS NaN",
+    "numbers": "1 12 123 1234 1234567890 3.14159 1,000,000 2024-02-29 v1.2.3 x86_64 a  1 in 2000s",
+    "spaces": "a  b   c    d\te\t\tf \t g" + " " * 17 + "h\u00a0i",
+    "line ends": "one\ntwo\n\nthree \n four.\n\n\nfive:\r\nsix;\r\n\r\n\n    seven)\n/eight",
+    "code": 'def f(a, *b):\n    return {"k": a[0]+=1e-5}  # a/b//c\n\tif (x->y!=z) {i++;}\n</p>',
+    "punctuation": "Wait... what?! (really) [yes] -- «non» “so” — a.b.c $5 #tag @me 100% _x -y",
+    "accents": "naïve café Ärger straße İstanbul Tiếng Việt żółć señor",
+    "Cyrillic and Greek": "Привет, мир! Съешь ещё булок. Ελληνικά κείμενα",
+    "Chinese and Japanese": "中文分词测试，第123个。日本語のテキストです。",  # noqa: RUF001
+    "Arabic and Hebrew": "مرحبا بالعالم ١٢٣ שלום עולם",
+    "Korean": "한국어 문장을 나눕니다",
+    "Hindi and Thai": "हिन्दी भाषा में किताबें ภาษาไทยที่นี่",
+    "emoji": "ok 🙂👍🏽 🇩🇪 ∑ → ½ ™",
+    "decomposed accents": "cafe\u0301 A\u030angstro\u0308m",
+    "spaces at the ends": "  indented, and trailing  ",
+}
+_AROUND_ADDED = "text around an added token"
+_WORDPIECE_DIFFERS = ("Korean", "Hindi and Thai")
+_FRAMING = ("add_bos_token", "add_eos_token")
+
+
+def _key(model: LazyModel, name: str, default: Any = None) -> Any:
+    return model.setting(f"tokenizer.ggml.{name}", default)
+
+
+def load_tokenizer(transformers: Any, original: Original, scratch: str) -> Any:
+    """Load the source's tokenizer from copies of its data files, so that no code is at hand."""
+    folders = (*reversed(original.adapter_folders), original.folder)
+    folder = next((f for f in folders if any(map(f.find, TOKENIZER_FILES))), original.folder)
+    place = os.path.join(scratch, "tokenizer")
+    os.makedirs(os.path.join(place, _NAMED_TEMPLATES))
+    for name in (*TOKENIZER_FILES, *_SETTINGS_FILES, f"{_NAMED_TEMPLATES}/tool_use.jinja"):
+        if folder.find(name):
+            _copy(folder, name, os.path.join(place, name))
+    # A class of transformers' may replace parts of tokenizer.json with its own idea of them.
+    if folder.find("tokenizer.json"):
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(place)
+    else:
+        model_type = original.config.get("model_type")
+        known = model_type in transformers.CONFIG_MAPPING
+        config = transformers.AutoConfig.for_model(model_type) if known else None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            place, config=config, trust_remote_code=False
+        )
+    if not tokenizer.chat_template:  # a multimodal model's processor may hold it
+        tokenizer.chat_template = folder.settings("chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def _copy(folder: Folder, name: str, path: str) -> None:
+    if name.endswith(".model"):
+        shutil.copyfile(str(folder.find(name)), path)
+        return
+    text = folder.text(name)
+    if name == "tokenizer_config.json":
+        text = json.dumps(
+            {k: v for k, v in folder.settings(name).values.items() if k != "auto_map"}
+        )
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        file.write(text)
+
+
+def compare_vocabulary(converted: LazyModel, file: LazyModel) -> list[Finding]:
+    """Compare every ordinary token and merge, of which a text reaches only a few."""
+    ours, theirs = _key(converted, "tokens"), _key(file, "tokens")
+    kinds = _key(converted, "token_type", [TokenType.NORMAL] * len(ours))
+    ordinary = [number for number, kind in enumerate(kinds) if kind == TokenType.NORMAL]
+    wrong = [number for number in ordinary if theirs[number : number + 1] != [ours[number]]]
+    if wrong:
+        number = wrong[0]
+        found = quoted(theirs[number]) if number < len(theirs) else "missing"
+        detail = (
+            f"Token {number} is {found}, not {quoted(ours[number])}; {len(wrong)} of "
+            f"{len(ordinary)} differ. The file was made with another tokenizer."
+        )
+        return [Finding("vocabulary", "different", detail)]
+    merges = [model.metadata.get("tokenizer.ggml.merges") for model in (converted, file)]
+    if all(merges) and merges[0] != merges[1]:
+        return [Finding("vocabulary", "different", "The merges are not the source's.")]
+    return [
+        Finding("vocabulary", "same", f"All {len(ordinary):,} ordinary tokens are the source's.")
+    ]
+
+
+def compare_tokenizer_keys(converted: LazyModel, file: LazyModel) -> list[Finding]:
+    """Compare the keys with those that ggmlq would write, where no tokenizer can be run."""
+    keys = {"model": "tokens", "eos_token_id": "stop tokens"}
+    keys |= {"pre": "tokens"} if _key(converted, "model") == "gpt2" else {}
+    keys |= dict.fromkeys(_FRAMING, "start tokens")
+    keys |= {"bos_token_id": "start tokens"} if _key(converted, "add_bos_token") else {}
+    findings = []
+    for key, subject in keys.items():
+        ours, theirs = _key(converted, key), _key(file, key)
+        if None not in (ours, theirs) and ours != theirs:
+            detail = f"tokenizer.ggml.{key} is {shown(theirs)}, where ggmlq writes {shown(ours)}."
+            findings.append(Finding(subject, "different", detail))
+    return findings
+
+
+def compare_tokens(
+    tokenizer: Any, original: Original, file: LazyModel, path: str, *, generates: bool
+) -> list[Finding]:
+    """Compare token ids, start tokens and stop tokens with llama.cpp's for the file at `path`."""
+    count = file.metadata["tokenizer.ggml.tokens"].array_head[1]
+    rows = max(count, len(_key(original.model, "tokens", ())))  # the embedding may end earlier
+    added = {n: token for n, token in tokenizer.added_tokens_decoder.items() if n < rows}
+    samples = dict(_SAMPLES)
+    if added:
+        samples[_AROUND_ADDED] = "one{0}two {0} three{0}\nfour".format(added[max(added)].content)
+    eased = [unicodedata.normalize("NFC", text).strip() for text in samples.values()]
+    texts = [*samples.values(), *eased, *(token.content for token in added.values())]
+    lowercases = original.folder.settings("sentence_bert_config.json").flag("do_lower_case")
+
+    def encode(text: str, framed: bool = False) -> list[int]:
+        is_lowered = lowercases and text not in tokenizer.all_special_tokens
+        return list(
+            tokenizer.encode(text.lower() if is_lowered else text, add_special_tokens=framed)
+        )
+
+    got = run_in_child(partial(llama_cpp.tokenize, path, file.path, texts), file.path)
+    ids = dict(zip(texts, got.plain, strict=True))
+    wrong, excused = {}, []
+    for (name, text), easier in zip(samples.items(), eased, strict=True):
+        if ids[text] == encode(text):
+            continue
+        if _is_llama_cpps_own(name, file, ids[easier] == encode(easier), added):
+            excused.append(name)
+        else:
+            wrong[name] = _first_difference(ids[text], encode(text), file)
+    findings = [_token_finding(wrong, len(samples) - len(excused), original, file)]
+    if excused:
+        detail = f"llama.cpp's kind of tokenizer has its own way with {', '.join(excused)}."
+        findings.append(Finding("tokens", "unavoidable", detail))
+    split = [t.content for n, t in added.items() if ids[t.content] not in ([n], encode(t.content))]
+    if split:
+        detail = (
+            f"The added tokens {some_of(list(map(quoted, split)))} are not read as those tokens. "
+            "The file lacks them, or types them as ordinary."
+        )
+        findings.append(Finding("tokens", "different", detail))
+    findings.append(_compare_framing(got, encode(texts[0]), encode(texts[0], True), original, file))
+    return [*findings, _compare_stops(got, tokenizer, original, file)] if generates else findings
+
+
+def _is_llama_cpps_own(
+    sample: str, file: LazyModel, is_right_if_eased: bool, added: dict[int, Any]
+) -> bool:
+    """Say whether every file would differ on this sample. docs/tokenizers.md lists these."""
+    model = _key(file, "model")
+    is_sentencepiece = model in ("llama", "t5")
+    if sample == "decomposed accents":
+        return is_right_if_eased
+    if sample == "spaces at the ends":
+        return is_sentencepiece and is_right_if_eased
+    if sample == _AROUND_ADDED:
+        return is_sentencepiece or added[max(added)].lstrip or added[max(added)].rstrip
+    return model == "bert" and sample in _WORDPIECE_DIFFERS
+
+
+def _spelled(numbers: Sequence[int], file: LazyModel) -> str:
+    tokens = _key(file, "tokens")
+    names = (quoted(tokens[n]) if 0 <= n < len(tokens) else f"token {n}" for n in numbers)
+    return " ".join(names) or "nothing"
+
+
+def _first_difference(actual: list[int], expected: list[int], file: LazyModel) -> str:
+    place = len(os.path.commonprefix([actual, expected]))  # type: ignore[type-var]
+    ours, theirs = (_spelled(ids[place : place + 3], file) for ids in (actual, expected))
+    return f"llama.cpp reads {ours} where the source reads {theirs}"
+
+
+def _token_finding(
+    wrong: dict[str, str], count: int, original: Original, file: LazyModel
+) -> Finding:
+    if not wrong:
+        return Finding(
+            "tokens", "same", f"{count} hard texts get the ids of the source's tokenizer."
+        )
+    cause = "The file's vocabulary, or a setting of its tokenizer, is wrong"
+    if _key(file, "model") == "gpt2":
+        theirs, ours = (_key(model, "pre") for model in (file, original.model))
+        cause = f"The likely cause is its pre-tokenizer, {quoted(theirs or 'default')}"
+        cause += f"; ggmlq writes {quoted(ours)}" if ours and ours != theirs else ""
+    detail = f"The ids differ for {some_of(list(wrong))}: {next(iter(wrong.values()))}. {cause}."
+    return Finding("tokens", "different", detail)
+
+
+def _around(framed: list[int], plain: list[int]) -> tuple[list[int], list[int]]:
+    """Return the tokens that were put before a text, and after it."""
+    start = next((n for n in range(len(framed)) if framed[n : n + len(plain)] == plain), 0)
+    return framed[:start], framed[start + len(plain) :]
+
+
+def _compare_framing(
+    got: Tokenization, plain: list[int], framed: list[int], original: Original, file: LazyModel
+) -> Finding:
+    def said(frame: tuple[list[int], list[int]]) -> str:
+        return f"{_spelled(frame[0], file)} before a text and {_spelled(frame[1], file)} after it"
+
+    actual, expected = _around(got.framed, got.plain[0]), _around(framed, plain)
+    if actual == expected:
+        return Finding("start tokens", "same", f"Both put {said(actual)}.")
+    # DeepSeek's were trained with a BOS token that only tokenizer_config.json asks for.
+    options = original.folder.settings("tokenizer_config.json")
+    first = options.get("bos_token")
+    first = first.get("content") if isinstance(first, dict) else first
+    if options.get("add_bos_token") is True and expected == ([], actual[1]):
+        if _spelled(actual[0], file) == quoted(first):
+            detail = f"The file puts {said(actual)}, as tokenizer_config.json asks."
+            return Finding("start tokens", "same", detail)
+    if _key(file, "model") == "gemma4" and expected == ([], actual[1]):
+        return Finding("start tokens", "unavoidable", "llama.cpp always adds Gemma 4's BOS token.")
+    detail = (
+        f"The file puts {said(actual)}, but the source {said(expected)}. See "
+        f"tokenizer.ggml.{_FRAMING[actual[0] == expected[0]]}, and that token's id."
+    )
+    return Finding("start tokens", "different", detail)
+
+
+def _compare_stops(
+    got: Tokenization, tokenizer: Any, original: Original, file: LazyModel
+) -> Finding:
+    try:
+        stated = original.folder.settings("generation_config.json").get("eos_token_id")
+    except GgmlqError as error:
+        return Finding("stop tokens", "unchecked", str(error))
+    for config in (original.config, original.config.section("text_config")):
+        stated = config.get("eos_token_id") if stated is None else stated
+    # A lone ordinary token is the default of the model's class, left from another vocabulary.
+    if not isinstance(stated, list):
+        stated = [stated] if stated in tokenizer.added_tokens_decoder else []
+    stops = {n for n in (*stated, tokenizer.eos_token_id) if n is not None and n < len(tokenizer)}
+    if missed := sorted(stops - got.stops):
+        detail = (
+            f"llama.cpp would not stop at {_spelled(missed, file)}, so answers would run on. See "
+            "tokenizer.ggml.eos_token_id and eot_token_id."
+        )
+        return Finding("stop tokens", "different", detail)
+    last = _key(file, "eos_token_id")
+    if (
+        stops
+        and last is not None
+        and last not in stops
+        and last != _key(original.model, "eos_token_id")
+    ):
+        detail = f"The file ends a text at {_spelled([last], file)}, which the source does not."
+        return Finding("stop tokens", "different", detail)
+    detail = f"llama.cpp stops at {_spelled(sorted(stops), file)}, as the source does."
+    return Finding("stop tokens", "same", detail if stops else "The source names none.")
