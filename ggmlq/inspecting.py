@@ -18,6 +18,7 @@ from .model.metadata import Value
 from .model.model import LazyModel
 from .model.tensor import LazyTensor
 from .qtype import QType, nbytes
+from .remarks import advance
 from .run.report import ByName, full_name
 from .source import SourceSpec
 
@@ -149,13 +150,21 @@ def compare_models(original: LazyModel, quantized: LazyModel, threads: int | Non
         else:
             mismatches.append(ShapeMismatch(name, a.shape, b.shape))
 
-    def work(job: tuple[LazyTensor, Piece]) -> tuple[LazyTensor, Difference]:
+    def work(job: tuple[LazyTensor, Piece]) -> tuple[LazyTensor, Piece, Difference]:
         a, piece = job
-        return a, difference(a.read(piece), a.qtype, pairs[a].read(piece), pairs[a].qtype)
+        return a, piece, difference(a.read(piece), a.qtype, pairs[a].read(piece), pairs[a].qtype)
+
+    def collect(result: tuple[LazyTensor, Piece, Difference]) -> None:
+        nonlocal done
+        a, piece, found = result
+        sums[a].add(found)
+        done += piece.size
+        advance("comparing", done, weights)
 
     sums, overall = {a: Difference() for a in pairs}, Difference()
+    done, weights = 0, sum(a.size for a in pairs)
     jobs = ((a, piece) for a in pairs for piece in pieces(a.shape))
-    run_jobs(work, jobs, threads, lambda result: sums[result[0]].add(result[1]))
+    run_jobs(work, jobs, threads, collect)
     rows = []
     for a, total in sums.items():
         if total.noise or a.qtype is not pairs[a].qtype:

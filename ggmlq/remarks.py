@@ -28,6 +28,7 @@ class Remarks:
 
 _current = ContextVar[Remarks | None]("remarks", default=None)
 _watchers = ContextVar[tuple[Watcher, ...]]("watchers", default=())
+_listener = ContextVar[Callable[[str], object] | None]("listener", default=None)
 
 
 @contextmanager
@@ -58,6 +59,22 @@ def warn_unless_strict(sentence: str) -> None:
     """Warn that the result is right but not quite what was asked for, which `strict` refuses."""
     warn(sentence)
     current_remarks().objections.append(sentence)
+
+
+def announce(sentence: str) -> None:
+    """Say what the coming work will take. It is in no report, since by then it is of no use."""
+    if listener := _listener.get():
+        listener(sentence)
+
+
+@contextmanager
+def listening(listener: Callable[[str], object]) -> Iterator[None]:
+    """Give `listener` the block's announcements as they are made."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @contextmanager

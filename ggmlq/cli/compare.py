@@ -13,6 +13,7 @@ from .terminal import (
     print_json,
     print_remarks,
     print_table,
+    progress_bars,
     shape_text,
     ungrouped,
 )
@@ -31,7 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         if arguments.plot:
             plot.check_plot(arguments.plot, a.files.paths + b.files.paths, arguments.force)
-        comparison = compare_models(a, b, arguments.options.get("threads"))
+        with progress_bars(quiet=False, may_be_quick=True):
+            comparison = compare_models(a, b, arguments.options.get("threads"))
     if arguments.json:
         print_json(comparison)
     else:

@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
     source, destination, target, threads = _positionals(arguments)
     if threads is not None:
         arguments.options["threads"] = threads if threads > 0 else None
-    with progress_bars(arguments.quiet):
+    with progress_bars(arguments.quiet, may_be_quick=True):
         report = quantize_file(source, destination, target, **arguments.options)
     try:
         if arguments.json:

@@ -1,4 +1,4 @@
-"""The terminal: streams that may be closed, progress bars, and tables of at most 80 columns."""
+"""The terminal: streams that may be closed, progress, and tables of at most 80 columns."""
 
 import json
 import os
@@ -6,19 +6,21 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from time import monotonic
 from typing import Any, Generic, NamedTuple, TextIO
 from unicodedata import east_asian_width
 
 from ..errors import printable
 from ..inputs import format_layers
-from ..remarks import watching
+from ..remarks import listening, watching
 from ..run.report import JSON_VERSION, Item, full_name, plain_data
 
 WIDTH = 80
 _LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt} of {total_fmt}, ETA {remaining}"
 _NUMBER = re.compile(r"(?:(?<=[./])|(?<=/h))[0-9]{1,5}(?=[./])")
 _LONGEST_LIST = 9
+_QUICK_SECONDS, _SECONDS_BETWEEN_LINES = 5, 60
 
 
 def prepare_streams() -> None:
@@ -67,20 +69,20 @@ def print_remarks(notices: Iterable[str], warnings: Iterable[str]) -> None:
         say("warning", warning)
 
 
-@contextmanager
-def progress_bars(quiet: bool) -> Iterator[None]:
-    """On a terminal, show one bar at a time, for the stage that is under way."""
-    bar: Any = None
-    shown_stage = ""
+class _Bars:
+    """A terminal's progress: one bar at a time, for the stage that is under way."""
 
-    def show(stage: str, done: int, total: int) -> None:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._stage = ""
+
+    def show(self, stage: str, done: int, total: int) -> None:
         from tqdm import tqdm
 
-        nonlocal bar, shown_stage
-        if stage != shown_stage:
-            shown_stage = stage
-            last_bar.close()
-            bar = tqdm(
+        if stage != self._stage:
+            self.clear()
+            self._stage = stage
+            self._bar = tqdm(
                 desc=stage,
                 total=total,
                 initial=done,
@@ -88,11 +90,46 @@ def progress_bars(quiet: bool) -> Iterator[None]:
                 bar_format=_LAYOUT,
                 leave=False,
             )
-            last_bar.enter_context(bar)
-        bar.update(done - bar.n)
+        self._bar.update(done - self._bar.n)
 
-    shown = sys.stderr.isatty() and not quiet
-    with ExitStack() as last_bar, watching(show) if shown else nullcontext():
+    def clear(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._stage = None, ""
+
+
+class _Lines:
+    """A log's progress: a line for each stage, and then at most one for each percent and minute."""
+
+    def __init__(self, silent_seconds: float) -> None:
+        self._silent_until = monotonic() + silent_seconds
+        self._stage, self._percent, self._time = "", 0, 0.0
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        now, percent = monotonic(), 100 * done // max(total, 1)
+        is_due = percent != self._percent and now >= self._time + _SECONDS_BETWEEN_LINES
+        if now >= self._silent_until and (stage != self._stage or is_due):
+            self._stage, self._percent, self._time = stage, percent, now
+            say(stage, f"{percent}%" if percent else "")
+
+
+@contextmanager
+def progress_bars(quiet: bool, *, may_be_quick: bool = False) -> Iterator[None]:
+    """Show the block's announcements and progress: as bars on a terminal, and else as lines.
+
+    A command that `may_be_quick` writes no line of progress in its first seconds.
+    """
+    bars, lines = _Bars(), _Lines(_QUICK_SECONDS if may_be_quick else 0)
+
+    def tell(sentence: str) -> None:
+        bars.clear()
+        say("note", sentence)
+
+    with ExitStack() as stack:
+        if not quiet:
+            stack.callback(bars.clear)
+            stack.enter_context(listening(tell))
+            stack.enter_context(watching(bars.show if sys.stderr.isatty() else lines.show))
         yield
 
 

@@ -1,11 +1,14 @@
 """Standard streams that are closed or redirected."""
 
+import itertools
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from ggmlq import quantize_file
+from ggmlq.cli import terminal
+from ggmlq.remarks import advance, announce
 from testkit.builders import transformer, write_gguf
 from testkit.support import COMMAND, contents, needs_posix
 
@@ -34,3 +37,25 @@ def test_standard_output_as_a_file_keeps_its_earlier_lines(model):
     assert text.startswith("earlier\nversion = 1\n") and "Would write" in text
     assert shell("quantize in.gguf /dev/stdout q4_0 >> log").returncode == 1
     assert Path("log").read_text() == text
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_log_gets_a_line_for_each_stage_and_minute(quiet, capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "monotonic", itertools.count(step=25).__next__)
+    with terminal.progress_bars(quiet):
+        announce("It takes an hour.")
+        for done in range(8):
+            advance("calibrating", done, 10)
+        for _ in range(8):
+            advance("waiting", 0, 1)
+    announce("Nobody listens.")
+    lines = ["note: It takes an hour.", "calibrating", "calibrating: 30%", "calibrating: 60%"]
+    expected = [] if quiet else [f"ggmlq: {line}" for line in [*lines, "waiting"]]
+    assert capsys.readouterr().err.splitlines() == expected
+
+
+@pytest.mark.parametrize("seconds", [0, 6])
+def test_a_command_that_may_be_quick_logs_only_when_it_is_not(seconds, model, cli, monkeypatch):
+    monkeypatch.setattr(terminal, "monotonic", itertools.count(step=seconds).__next__)
+    assert ("ggmlq: planning" in cli("quantize in.gguf out.gguf 6bpw").err) == bool(seconds)
+    assert ("ggmlq: comparing" in cli("compare in.gguf out.gguf").err) == bool(seconds)
