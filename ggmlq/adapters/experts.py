@@ -49,7 +49,7 @@ def merge_with_experts(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -
         if single and (stack := stack_named(f"{single[1]}.{single[3]}.weight")):
             singles.setdefault(stack, {})[int(single[2])] = module
         elif len(stacks) == 3 and parts.keys() == set(LINEAR_FACTORS):
-            changed |= _merge_fused(stacks, adapter, module, layout.experts_alternate)
+            changed |= _merge_fused(stacks, adapter, module, layout)
         else:
             others[module] = parts
     for stack, modules in singles.items():
@@ -72,7 +72,7 @@ def _merge_singles(stack: LazyTensor, adapter: Adapter, modules: dict[int, str])
 
 
 def _merge_fused(
-    stacks: list[LazyTensor], adapter: Adapter, module: str, alternate: bool
+    stacks: list[LazyTensor], adapter: Adapter, module: str, layout: BaseLayout
 ) -> Tensors:
     """Merge the factors of gate_up_proj or of down_proj; only their shapes say which."""
     gate, up, down = stacks
@@ -81,7 +81,8 @@ def _merge_fused(
     shapes = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
     is_old = bool(_BEFORE_PEFT_0_19.match(str(adapter.config.get("peft_version"))))
     # Before 0.19, PEFT took every stack for gpt-oss's, and so exchanged inputs and outputs.
-    for exchanged in [False] if alternate else [is_old, not is_old]:
+    alternate, likely = layout.experts_alternate, is_old != layout.experts_transposed
+    for exchanged in [False] if alternate else [likely, not likely]:
         for parameter, (outputs, inputs) in shapes.items():
             rank = experts * adapter.rank(module, parameter)
             rows, columns = (inputs, outputs) if exchanged else (outputs, inputs)

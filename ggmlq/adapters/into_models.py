@@ -1,6 +1,7 @@
 """Merging the adapters that `lora` names into a checkpoint, bare weights or a GGUF file."""
 
 import os
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..files.folder import Folder
 from ..files.hub import HUB, is_folder, split_location
 from ..files.input_file import InputFiles
+from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
 from ..model.naming import MERGED_NAMES, MERGED_SCALES, texts_in
@@ -51,7 +53,7 @@ class AdapterMerger:
         for adapter in self._read():
             if family.table is not None:  # a user's mapping sees the names as they are
                 adapter = adapter.for_family(family)
-            changed = merge_with_experts(tensors, adapter, layout)
+            changed = _merge(tensors, adapter, layout, family)
             if size := _new_vocabulary_size(tensors, changed, mapper.mapping, adapter):
                 config = mapper.mapping.configured(config, vocab_size=size)
             tensors = tensors | changed
@@ -91,7 +93,7 @@ class AdapterMerger:
 
         changed: Tensors = {}
         for adapter in adapters:
-            changed |= merge_with_experts(sources | changed, adapter, _layout(mapper, family))
+            changed |= _merge(sources | changed, adapter, _layout(mapper, family), family)
         sources |= changed
 
         for name, base in stored.items():
@@ -162,12 +164,34 @@ def refuse_unmerged_parts(given: Sequence[tuple[str, float]], model: LazyModel) 
             )
 
 
+def _merge(tensors: Tensors, adapter: Adapter, layout: BaseLayout, family: Family) -> Tensors:
+    """Return the tensors that the adapter changes, whether it names a fused one or its parts."""
+    parts_of: dict[str, Tensors] = {}
+    for fused, parts in family.fused_modules.items():
+        for name, tensor in tensors.items():
+            module = name.removesuffix(".weight")
+            if module.endswith(fused) and tensor.shape and module not in adapter.modules:
+                rows = tensor.shape[0] // len(parts)
+                pieces = (
+                    replace(views.sliced(tensor, n * rows, (n + 1) * rows), name=own)
+                    for n, own in enumerate(name.replace(fused, part) for part in parts)
+                )
+                parts_of[name] = {piece.name: piece for piece in pieces}
+    changed = merge_with_experts(dict(ChainMap(tensors, *parts_of.values())), adapter, layout)
+    for name, unchanged in parts_of.items():
+        if not changed.keys().isdisjoint(unchanged):
+            joined = views.stacked([changed.pop(own, piece) for own, piece in unchanged.items()])
+            changed[name] = replace(joined, name=name)
+    return changed
+
+
 def _layout(mapper: Mapper, family: Family) -> BaseLayout:
     return BaseLayout(
         mapper.mapping.optional_prefix,
         mapper.ties(),
         mapper.stored_transposed,
         experts_alternate=family.experts_alternate,
+        experts_transposed=family.experts_transposed,
     )
 
 

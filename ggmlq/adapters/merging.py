@@ -33,6 +33,7 @@ class BaseLayout:
     stored_transposed: Callable[[str], bool] | None = None
     resizable: bool = False  # whether a saved embedding may have another number of rows
     experts_alternate: bool = False  # as in Family
+    experts_transposed: bool = False  # likewise
 
 
 NEVER_TRANSPOSED = BaseLayout(stored_transposed=lambda name: False)

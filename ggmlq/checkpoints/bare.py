@@ -95,7 +95,10 @@ def _no_runtime(model: LazyModel, config: Settings) -> GgmlqError:
     else:
         advice = "A model for llama.cpp needs its config.json and tokenizer beside it"
         if model_type := config.get("model_type"):
-            advice = f"For llama.cpp, the model_type {shown(model_type)} needs {option('mapping')}"
+            advice = (
+                f"For the model_type {shown(model_type)}, run llama.cpp's convert_hf_to_gguf.py, "
+                "and give ggmlq its GGUF file"
+            )
         problem = (
             "holds weights of no family that ggmlq knows, so no runtime would load the file. "
             f"{advice}. To keep the tensors' names, pass {option('arch', 'NAME')}: one of your "

@@ -1,6 +1,6 @@
 """How one family's checkpoints become a runtime's model. `docs/architecture.md` adds one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -54,11 +54,15 @@ class Family:
     lacks_window: ClassVar[bool] = False  # llama.cpp ignores its sliding window, if it has one.
     # In the fused stack that an adapter knows, gate and up alternate, and inputs come first.
     experts_alternate: ClassVar[bool] = False
+    # In that stack inputs come first, but PEFT is not told so.
+    experts_transposed: ClassVar[bool] = False
+    # From a module of the table to the equal parts of it that an adapter may name instead.
+    fused_modules: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     @property
     def one_way_part(self) -> str:
         """What ggmlq cannot put back as checkpoints store it, if there is such a part."""
-        return "experts" if self.experts_alternate else ""
+        return "experts" if self.experts_alternate or self.experts_transposed else ""
 
     @property
     def name(self) -> str:

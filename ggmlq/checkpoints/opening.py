@@ -6,7 +6,7 @@
 import os
 from dataclasses import replace
 
-from ..errors import option
+from ..errors import GgmlqError, option
 from ..files.folder import Folder
 from ..files.hub import HUB
 from ..inputs import read_document
@@ -36,15 +36,21 @@ def open_folder(conversion: OpenCheckpoint, folder: Folder) -> LazyModel:
     is_at_hand = not conversion.path.startswith(HUB) and has_weights(folder)
     if (name or is_at_hand) and recognise_image_model(conversion.stored(checkpoint, name).tensors):
         return bare_model(conversion, checkpoint, name)
-    problem = "no such file, or empty"
-    if config.values:
-        problem = f"model_type is {shown(config.get('model_type'))}"
-    refusal = config.error(
-        f"{problem}, and ggmlq converts {', '.join(sorted(FAMILIES))}. For another "
-        f"architecture pass {option('mapping', 'FILE')}, or {option('arch', 'NAME')} to keep "
-        "the tensors' names for a runtime other than llama.cpp"
+    return for_reading_only(conversion, _unknown_family(config), checkpoint)
+
+
+def _unknown_family(config: Settings) -> GgmlqError:
+    if config.get("model_type") is None:
+        problem = "model_type is missing" if config.values else "no such file, or empty"
+        return config.error(
+            f"{problem}. Use the model's own, or pass {option('mapping', 'FILE')}, or "
+            f"{option('arch', 'NAME')} to keep the tensors' names for another runtime"
+        )
+    return config.error(
+        f"ggmlq does not convert the model_type {shown(config.get('model_type'))}.\n"
+        "Run llama.cpp's `convert_hf_to_gguf.py FOLDER --outtype bf16`, and give ggmlq the GGUF "
+        "file that it writes"
     )
-    return for_reading_only(conversion, refusal, checkpoint)
 
 
 def open_file(conversion: OpenCheckpoint, folder: Folder, name: str) -> LazyModel:

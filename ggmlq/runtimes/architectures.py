@@ -104,7 +104,7 @@ def _tags_like(roles: dict[str, Role]) -> Callable[[TensorInfo], Tags]:
 
 def _norm_before_bert_attention(tags: Tags) -> str | None:
     """BERT normalises after each block, so attention reads the layer before's last norm."""
-    if tags.layer is None or tags.part not in ("attn_q.weight", "attn_k.weight", "attn_v.weight"):
+    if tags.layer is None or tags.role not in (Role.Q, Role.K, Role.V, Role.QKV):
         return None
     if tags.layer == 0:
         return "token_embd_norm.weight"
@@ -137,6 +137,13 @@ _QWEN3_5 = Architecture(
     can_lose_heads=_always,
     layer_patterns=(LINEAR_ATTENTION._replace(adjustable=True),),
 )
+_BERT = Architecture(
+    tag=classifier_tags,
+    norm_before=_fed_by("attn_output_norm", "ffn_up", "ffn_gate"),
+    norm_elsewhere=_norm_before_bert_attention,
+    matrices_before=_FEED_FORWARD,
+    predicts_tokens=False,
+)
 _T5 = Architecture(
     tag=_tags_like({"attn_o": Role.O, "cross_attn_o": Role.O}),
     norm_before=_PRE_NORM
@@ -156,14 +163,12 @@ _T5 = Architecture(
 # The keys are the values of general.architecture.
 ARCHITECTURES: dict[str, Architecture] = {
     "afmoe": _windowed(4),
-    "bert": Architecture(
-        tag=classifier_tags,
-        norm_before=_fed_by("attn_output_norm", "ffn_up"),
-        norm_elsewhere=_norm_before_bert_attention,
-        matrices_before=_FEED_FORWARD,
-        predicts_tokens=False,
+    "bert": _BERT,
+    "cohere2": replace(
+        DECODER,
+        norm_before=_PRE_NORM | _fed_by("attn_norm", "ffn_up", "ffn_gate"),
+        layer_patterns=(sliding_window(4),),
     ),
-    "cohere2": _windowed(4),
     "cohere2moe": _windowed(4, first=True),
     "deci": Architecture(is_70b=_has_layers(80)),
     "deepseek2": Architecture(
@@ -197,6 +202,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         norm_before=_PRE_NORM | _fed_by("pre_ffw_norm_2", "ffn_gate_up_exps"),
         before_layer_edit=layer_rules.follow_gemma4_layers,
     ),
+    "glm4": replace(DECODER, can_lose_heads=_always),
     "glm4moe": Architecture(norm_before=_POST_ATTENTION_NORM, matrices_before=_EXPERTS),
     "glm5-next": _keeping(
         rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
@@ -220,12 +226,21 @@ ARCHITECTURES: dict[str, Architecture] = {
         can_lose_heads=_always,
         is_70b=lambda layers, shared_keys: layers == 80 and shared_keys,
     ),
-    "llama4": _windowed(4),
+    "llama4": replace(MIXTURE_OF_EXPERTS, layer_patterns=(sliding_window(4),)),
     "metis16": _keeping(r"^depth_mem_|^cont_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_"),
+    "minimax-m2": MIXTURE_OF_EXPERTS,
     "mistral3": replace(DECODER, can_lose_heads=_always),
-    "modern-bert": _windowed(3, first=True),
+    "modern-bert": replace(
+        DECODER,
+        tag=classifier_tags,
+        predicts_tokens=False,
+        layer_patterns=(sliding_window(3, first=True),),
+        before_layer_edit=layer_rules.keep_first_layer_first,
+    ),
+    "nomic-bert": _BERT,
     "olmo": Architecture(is_70b=_has_layers(80)),
-    "olmo2": _windowed(4),
+    # No norm comes before its blocks, so nothing is estimated.
+    "olmo2": Architecture(layer_patterns=(sliding_window(4, switch="attention.sliding_window"),)),
     "phi3": DECODER,
     "plamo3": _windowed(8),
     "qwen2": replace(DECODER, is_70b=_has_layers(80)),

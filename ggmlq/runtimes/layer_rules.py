@@ -76,6 +76,13 @@ def state_deepseek_guesses(model: LazyModel, layers: Sequence[int]) -> LazyModel
     return model.with_counts({"attention.q_lora_rank": rank, "expert_gating_func": gating})
 
 
+def keep_first_layer_first(model: LazyModel, layers: Sequence[int]) -> LazyModel:
+    """Refuses to move ModernBERT's first layer, or to give another its place."""
+    if layers[0] != 0 or 0 in layers[1:]:
+        raise layer_refusal(model, "only layer 0 lacks a norm, so it must come first, and once")
+    return model
+
+
 def gemma_divisor(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int:
     """Returns the number by whose root llama.cpp divides the scores of Gemma's attention."""
     return width // heads if layers == _LAYERS_OF_GEMMA_27B.get(architecture) else head_size

@@ -123,7 +123,7 @@ def test_only_gguf_needs_an_architecture(path, tmp_path, refused):
 
 def test_the_weights_of_an_unsupported_model_name_its_type(llama, refused):
     edit_json(llama / "config.json", model_type="mamba")
-    refused('"mamba" needs mapping=', llama / "model.safetensors")
+    refused('"mamba", run .*convert_hf_to_gguf', llama / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ...errors import BadValueError, printable, quoted
 from ...model.model import LazyModel
@@ -26,9 +27,6 @@ from ..parts.sentence_transformers import POOLING_KEY, SETTINGS_FILE, modules_of
 from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import Framing, TokenizerQuirks
 
-_HEAD = ("cls.weight", "cls.bias", SCORES, "cls.output.bias")
-_PRETRAINING_HEAD = re.compile(r"(cls|lm_head)\.")
-_POOLER = re.compile(r"(bert\.|roberta\.)?pooler\.")
 _TASK_HEAD = re.compile(r"(classifier|qa_outputs)\.")
 _OTHER_TASKS = ("TokenClassification", "QuestionAnswering", "MultipleChoice", "SentencePrediction")
 _ONE_TEXT = "single-text"
@@ -47,11 +45,15 @@ class Bert(Family):
     positive_second: bool = False  # Of two labels, the one to rank by is the second.
 
     architecture = "bert"
+    # A classifier needs these tensors.
+    head: ClassVar[tuple[str, ...]] = ("cls.weight", "cls.bias", SCORES, "cls.output.bias")
+    never_used: ClassVar[re.Pattern[str]] = re.compile(r"(cls|lm_head)\.")
+    before_scores: ClassVar[re.Pattern[str]] = re.compile(r"(bert\.)?pooler\.")  # Only they use it.
 
     @property
     def table(self) -> Table:
         table = _encoder_table("bert", "bert.pooler.dense", "max_position_embeddings")
-        return with_scores(table, _scores_rule("classifier"), self.positive_second)
+        return with_scores(table, scores_rule("classifier"), self.positive_second)
 
     def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
         return replace(self, positive_second=is_positive_second(checkpoint.config))
@@ -62,9 +64,12 @@ class Bert(Family):
     def check_runnable(self, checkpoint: Checkpoint) -> None:
         folder, config = checkpoint
         if model_class(config).endswith(_OTHER_TASKS) and not modules_of(folder, "Pooling"):
-            raise _head_refusal(config)
+            raise head_refusal(config)
         if is_classifier(checkpoint):
-            _check_single_texts(checkpoint)
+            self.check_classifier(checkpoint)
+
+    def check_classifier(self, checkpoint: Checkpoint) -> None:
+        _check_single_texts(checkpoint)
 
     def rename(self, name: str) -> str:
         # The first checkpoints have TensorFlow's names for a norm's parts.
@@ -77,15 +82,14 @@ class Bert(Family):
         is_known = modules_of(folder, "Pooling") or model_class(config).endswith(_OTHER_TASKS)
         if not (classifies or is_known) and any(_TASK_HEAD.match(t.name) for t in stored):
             if model_class(config):
-                raise _head_refusal(config)
-            _check_single_texts(checkpoint)
+                raise head_refusal(config)
+            self.check_classifier(checkpoint)
             classifies = True
-        uses_pooler = classifies and config.get("model_type") == "bert"
         unused = [
             tensor
             for tensor in stored
-            if _PRETRAINING_HEAD.match(tensor.name)
-            or (_POOLER.match(tensor.name) and not uses_pooler)
+            if self.never_used.match(tensor.name)
+            or (self.before_scores.match(tensor.name) and not classifies)
             or (_TASK_HEAD.match(tensor.name) and not classifies)
         ]
         if unused:
@@ -98,7 +102,7 @@ class Bert(Family):
             if not model.count_setting(POOLING_KEY):
                 note("The checkpoint names no pooling; choose one with llama.cpp's --pooling.")
             return without_label_place(model)
-        if missing := [name for name in _HEAD if name not in names]:
+        if missing := [name for name in self.head if name not in names]:
             raise BadValueError(
                 f"{printable(model.path)} is a classifier, but has no tensor to make "
                 f"{quoted(missing[0])} from. Is the checkpoint complete, and config.json its own?"
@@ -121,6 +125,7 @@ class Roberta(Bert):
 
     usable_positions: int = 512
 
+    never_used = re.compile(r"(cls|lm_head|(roberta\.)?pooler)\.")
     tokenizer = TokenizerQuirks(
         own_class=("RobertaTokenizer", "gpt-2"),
         framing=Framing("<s>", "</s>", doubles_last=True),
@@ -132,7 +137,7 @@ class Roberta(Bert):
     def table(self) -> Table:
         table = _encoder_table("roberta", "classifier.dense", self.usable_positions)
         table = varied(table, changes={"position_embd": {"rows": ["pad_token_id + 1"]}})
-        return with_scores(table, _scores_rule("classifier.out_proj"), self.positive_second)
+        return with_scores(table, scores_rule("classifier.out_proj"), self.positive_second)
 
     def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
         config = checkpoint.config
@@ -186,11 +191,11 @@ def _encoder_table(prefix: str, dense: str, positions: str | int) -> Table:
     }  # fmt: skip
 
 
-def _scores_rule(source: str) -> Table:
+def scores_rule(source: str) -> Table:
     return module(source, "cls.output", "num_labels", "hidden_size", bias=True, optional=True)
 
 
-def _head_refusal(config: Settings) -> BadValueError:
+def head_refusal(config: Settings) -> BadValueError:
     return config.error(
         f"llama.cpp cannot run the head of {printable(model_class(config))}: it only embeds or "
         "classifies whole texts. For embeddings alone, save the model again from AutoModel"

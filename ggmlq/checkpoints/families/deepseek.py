@@ -99,8 +99,8 @@ class DeepSeekV3(Family):
     def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
         if predictors := predictor_layers(stored, checkpoint.config):
             note(
-                f"Layer {format_layers(predictors)}, for multi-token prediction, is left out, as "
-                "by llama.cpp's converter. The model's results do not depend on it."
+                f"Layer {format_layers(predictors)}, for multi-token prediction, is left out. "
+                "The model's results do not depend on it."
             )
             stored = [
                 tensor for tensor in stored if position_of(tensor.name).layer not in predictors

@@ -6,27 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import BadValueError, printable
 from ...model import views
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
-from ...runtimes.architecture import OUTPUT
 from ...runtimes.layer_rules import (
     QUERY_SCALE_KEY,
-    WINDOW_PATTERN_KEY,
     gemma_divisor,
-    warn_if_all_sliding,
-    with_period,
 )
 from ...settings import Settings
 from ..family import Checkpoint, Extras, Family, Step, Table
-from ..parts.layer_kinds import FULL, SLIDING, full_attention_period, layer_count
+from ..parts.layer_kinds import FULL, SLIDING, WINDOW_KEY, layer_count, window_metadata
 from ..parts.rope import rope_of_layers, rope_settings
-from ..parts.tables import PLUS_ONE, module, stated_scale, varied
+from ..parts.tables import PLUS_ONE, module, require_tied_output, stated_scale, varied
 from .llama import llama_table
 
 _NORMS = ("output_norm", "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
-_WINDOW = "attention.sliding_window"
 _BIDIRECTIONAL = "use_bidirectional_attention"
 
 
@@ -82,8 +76,8 @@ class Gemma2(_Gemma):
         )
 
     def extras(self, config: Settings) -> Extras:
-        values = rope_settings(config, "linear").values | _period_metadata(config, 2, 2)
-        if _WINDOW in values:
+        values = rope_settings(config, "linear").values | window_metadata(config, 2, 2)
+        if WINDOW_KEY in values:
             raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
         for key in ("attn_logit_softcapping", "final_logit_softcapping"):
             if config.values.get(key, 0) is None:
@@ -92,12 +86,7 @@ class Gemma2(_Gemma):
         return Extras(self._scale_metadata(config) | values, [])
 
     def check(self, model: LazyModel) -> None:
-        if any(tensor.name == OUTPUT for tensor in model.tensors):
-            raise BadValueError(
-                f"{printable(model.path)} would have an output matrix that is not its embedding, "
-                "but llama.cpp always ties Gemma 2's. Train with tie_word_embeddings, and an "
-                "adapter with ensure_weight_tying."
-            )
+        require_tied_output(model, "Gemma 2")
 
 
 class Gemma3(_Gemma):
@@ -130,7 +119,7 @@ class Gemma3(_Gemma):
         sliding = rope_of_layers(config, SLIDING, config.positive("rope_local_base_freq"))
         values = rope_settings(full, "linear").values
         values["rope.freq_base_swa"] = rope_settings(sliding, "default").values["rope.freq_base"]
-        values |= _period_metadata(config, config.count("sliding_window_pattern"), 6)
+        values |= window_metadata(config, config.count("sliding_window_pattern"), 6)
         if config.get("final_logit_softcapping"):
             values |= final_cap(config)
         return Extras(self._scale_metadata(config) | values, [])
@@ -146,7 +135,7 @@ class EmbeddingGemma(Gemma3):
 
     def extras(self, config: Settings) -> Extras:
         extras = super().extras(config)
-        if _WINDOW in extras.values:
+        if WINDOW_KEY in extras.values:
             raise config.wrong("layer_types", f"partly {SLIDING} for llama.cpp")
         return extras
 
@@ -171,7 +160,7 @@ def gemma_table(*, head_norms: bool, **defaults: Any) -> Table:
             module(f"{layer}.pre_feedforward_layernorm", "blk.{n}.ffn_norm", "hidden_size"),
             module(f"{layer}.post_feedforward_layernorm", "blk.{n}.post_ffw_norm", "hidden_size"),
         ],
-        metadata={_WINDOW: "sliding_window"},
+        metadata={WINDOW_KEY: "sliding_window"},
     )
 
 
@@ -179,12 +168,3 @@ def final_cap(config: Settings) -> dict[str, Value]:
     """Returns the metadata that caps the logits, where zero means no cap."""
     cap = config.number("final_logit_softcapping", 0)
     return {"final_logit_softcapping": Value.of(Kind.F32, cap)}
-
-
-def _period_metadata(config: Settings, stated: int, assumed: int) -> dict[str, Value]:
-    """Returns the metadata for the period of full attention, unless llama.cpp assumes it."""
-    period = full_attention_period(config, SLIDING, stated)
-    warn_if_all_sliding(with_period(period, layer_count(config)))
-    if period == 1:
-        return {_WINDOW: Value.of(Kind.U32, 0)}
-    return {} if period == assumed else {WINDOW_PATTERN_KEY: Value.of(Kind.U32, period)}

@@ -101,3 +101,18 @@ def llama_table(
             {"from": "*.rotary_emb.inv_freq", "drop": True},
         ],
     }  # fmt: skip
+
+
+def whole_norm_rules() -> list[Table]:
+    """Returns the rules for norms of the queries and the keys that span all heads."""
+    attention = "model.layers.{n}.self_attn"
+    return [
+        module(f"{attention}.{x}_norm", f"blk.{{n}}.attn_{x}_norm", f"{heads} * head_dim")
+        for x, heads in (("q", "num_attention_heads"), ("k", "num_key_value_heads"))
+    ]
+
+
+def require_usual_head_size(config: Settings) -> None:
+    """Refuses heads that do not add up to the model's width, which some architectures assume."""
+    if config.count("head_dim * num_attention_heads") != config.count("hidden_size"):
+        raise config.wrong("head_dim", "hidden_size / num_attention_heads for llama.cpp")

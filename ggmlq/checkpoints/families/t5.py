@@ -1,4 +1,4 @@
-"""T5 and Flan-T5, whole or as the encoder alone."""
+"""T5, Flan-T5 and UMT5, whole or as the encoder alone."""
 
 from dataclasses import dataclass, replace
 
@@ -11,6 +11,7 @@ from ...remarks import note
 from ..family import Checkpoint, Family, Table
 from ..parts.classifiers import model_class
 from ..parts.tables import module, stated_scale, varied
+from ..tokenizers.vocabulary import TokenizerQuirks
 
 _WIDTH, _INNER, _HEADS_WIDTH = "d_model", "d_ff", "num_heads * d_kv"
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -20,6 +21,7 @@ _SCALE_KEY = "ggmlq.output_scale"
 @dataclass(frozen=True)
 class T5Encoder(Family):
     gated: bool = False
+    own_biases: bool = False  # Each layer has position biases, as in UMT5, and not just the first.
 
     architecture = "t5encoder"
 
@@ -49,7 +51,7 @@ class T5Encoder(Family):
             "tensors": [
                 module("shared", "token_embd", "vocab_size", _WIDTH),
                 module("encoder.final_layer_norm", "enc.output_norm", _WIDTH),
-                *_stack("encoder", "num_layers", self.gated),
+                *_stack("encoder", "num_layers", self),
             ],
         }  # fmt: skip
 
@@ -60,7 +62,7 @@ class T5Encoder(Family):
         return _with_one_embedding([tensor for tensor in stored if tensor not in unused])
 
     def for_file(self, model: LazyModel) -> Family | None:
-        return T5Encoder(_has_gates(model))
+        return T5Encoder(*_form_of(model))
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class T5(T5Encoder):
         rules = [
             module("lm_head", "output", "vocab_size", _WIDTH, tied_to="shared.weight"),
             module("decoder.final_layer_norm", "dec.output_norm", _WIDTH, scale=self.output_scale),
-            *_stack("decoder", "num_decoder_layers", self.gated),
+            *_stack("decoder", "num_decoder_layers", self),
             {"from": "*.EncDecAttention.relative_attention_bias.weight", "drop": True},
         ]
         metadata = {
@@ -90,11 +92,12 @@ class T5(T5Encoder):
 
     def for_checkpoint(self, checkpoint: Checkpoint) -> Family:
         folder, config = checkpoint
-        gated = config.get("feed_forward_proj") == "gated-gelu"
-        if model_class(config) == "T5EncoderModel" or folder.find("modules.json"):
-            return T5Encoder(gated)
+        gated = config.get("feed_forward_proj", "gated-gelu" if self.gated else "") == "gated-gelu"
+        if model_class(config).endswith("T5EncoderModel") or folder.find("modules.json"):
+            return T5Encoder(gated, self.own_biases)
         is_scaled = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
-        return T5(gated, float(np.float32(config.count(_WIDTH) ** -0.5)) if is_scaled else 1)
+        scale = float(np.float32(config.count(_WIDTH) ** -0.5)) if is_scaled else 1
+        return T5(gated, self.own_biases, scale)
 
     def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
         return _with_one_embedding(stored)
@@ -109,22 +112,31 @@ class T5(T5Encoder):
         return model.with_counts({key: number})
 
     def for_file(self, model: LazyModel) -> Family | None:
-        return T5(_has_gates(model), stated_scale(model, _SCALE_KEY))
+        return T5(*_form_of(model), stated_scale(model, _SCALE_KEY))
 
 
-def _stack(side: str, count: str, gated: bool) -> list[Table]:
+@dataclass(frozen=True)
+class Umt5(T5):
+    gated: bool = True
+    own_biases: bool = True
+
+    tokenizer = TokenizerQuirks(keeps_byte_tokens=True)
+
+
+def _stack(side: str, count: str, form: T5Encoder) -> list[Table]:
     block, target = f"{side}.block.{{n}}.layer", f"{side[:3]}.blk.{{n}}"
     rules = _attention(f"{block}.0", "SelfAttention", f"{target}.attn", layers=count)
     if side == "decoder":
         rules += _attention(f"{block}.1", "EncDecAttention", f"{target}.cross_attn", layers=count)
     last = f"{block}.{2 if side == 'decoder' else 1}"
     dense = f"{last}.DenseReluDense"
-    inputs = {"wi_0": "ffn_gate", "wi_1": "ffn_up"} if gated else {"wi": "ffn_up"}
+    inputs = {"wi_0": "ffn_gate", "wi_1": "ffn_up"} if form.gated else {"wi": "ffn_up"}
+    biased = "{n}" if form.own_biases else "0"
     return [
         *rules,
-        module(f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
-               f"{side[:3]}.blk.0.attn_rel_b", "relative_attention_num_buckets", "num_heads",
-               float32=True),
+        module(f"{side}.block.{biased}.layer.0.SelfAttention.relative_attention_bias",
+               f"{side[:3]}.blk.{biased}.attn_rel_b", "relative_attention_num_buckets", "num_heads",
+               float32=True, layers=count),
         module(f"{last}.layer_norm", f"{target}.ffn_norm", _WIDTH, layers=count),
         *(module(f"{dense}.{name}", f"{target}.{part}", _INNER, _WIDTH, layers=count)
           for name, part in inputs.items()),
@@ -151,5 +163,8 @@ def _with_one_embedding(stored: list[LazyTensor]) -> list[LazyTensor]:
     return [replace(copies[0], name=_EMBEDDINGS[0]), *rest]
 
 
-def _has_gates(model: LazyModel) -> bool:
-    return any(tensor.name.endswith("ffn_gate.weight") for tensor in model.tensors)
+def _form_of(model: LazyModel) -> tuple[bool, bool]:
+    """Says whether a file has gates, and position biases past its first layer."""
+    names = {tensor.name for tensor in model.tensors}
+    has_gates = any(name.endswith("ffn_gate.weight") for name in names)
+    return has_gates, "enc.blk.1.attn_rel_b.weight" in names

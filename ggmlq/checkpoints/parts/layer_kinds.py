@@ -2,12 +2,14 @@
 
 from ...errors import option
 from ...inputs import MAX_LAYERS
+from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...remarks import note
-from ...runtimes.layer_rules import period_of, with_period
+from ...runtimes.layer_rules import WINDOW_PATTERN_KEY, period_of, warn_if_all_sliding, with_period
 from ...settings import Settings
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+WINDOW_KEY = "attention.sliding_window"
 _WINDOWED_UNLESS_NULL = ("mistral", "ministral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
 
 
@@ -35,6 +37,27 @@ def full_attention_period(config: Settings, other_kind: str, usual_period: int) 
             "layer of every so many"
         )
     return period
+
+
+def window_metadata(config: Settings, stated: int, assumed: int) -> dict[str, Value]:
+    """Returns the metadata for the period of full attention, unless llama.cpp assumes it."""
+    period = full_attention_period(config, SLIDING, stated)
+    warn_if_all_sliding(with_period(period, layer_count(config)))
+    if period == 1:
+        return {WINDOW_KEY: Value.of(Kind.U32, 0)}
+    return {} if period == assumed else {WINDOW_PATTERN_KEY: Value.of(Kind.U32, period)}
+
+
+def require_rope_in_three_of_four(config: Settings) -> None:
+    """Refuses other layers without rotary positions than llama.cpp assumes."""
+    count, key = layer_count(config), "no_rope_layers"
+    if config.get(key):
+        unrotated = [not rotates for rotates in config.typed(key, list)[:count]]
+    else:
+        key = "no_rope_layer_interval"
+        unrotated = with_period(4 if config.get(key) is None else config.count(key), count)
+    if unrotated != with_period(4, count):
+        raise config.wrong(key, "such that just every fourth layer lacks rope, for llama.cpp")
 
 
 def with_context_in_window(model: LazyModel, config: Settings) -> LazyModel:

@@ -19,7 +19,7 @@ from ..weights import read_weights, weights_name_in
 
 POOLING_KEY = "pooling_type"
 SETTINGS_FILE = "config_sentence_transformers.json"
-_POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
+POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 # Before version 6, each mode had a flag of its own.
 _FLAGS = {"cls_token": "cls", "mean_tokens": "mean"}
 # llama.cpp can stand in for these modules, and applies them in this order.
@@ -114,12 +114,12 @@ def _pooling_type(pooling: Settings) -> int:
         flags = (key for key in pooling.values if key.startswith("pooling_mode_"))
         names = [key.removeprefix("pooling_mode_") for key in flags if pooling.flag(key)]
         modes = [_FLAGS.get(name, name) for name in names] or ["mean"]
-    if len(modes) != 1 or modes[0] not in _POOLING_TYPES:
+    if len(modes) != 1 or modes[0] not in POOLING_TYPES:
         problem = f"llama.cpp cannot pool by {shown(modes)}"
     elif modes != ["lasttoken"] and not pooling.flag("include_prompt", True):
         problem = "include_prompt is false, but llama.cpp pools a prompt with its text"
     else:
-        return _POOLING_TYPES[modes[0]]
+        return POOLING_TYPES[modes[0]]
     raise pooling.error(
         f"{problem}. For a vector of each token, to pool yourself, remove this module and those "
         "after it from modules.json"

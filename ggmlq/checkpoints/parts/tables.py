@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import BadValueError
+from ...errors import BadValueError, printable
 from ...kernels.array_checks import Bytes
 from ...kernels.pieces import Piece
 from ...model import views
@@ -58,6 +58,16 @@ def with_own_output(model: LazyModel) -> LazyModel:
     if OUTPUT in tensors:
         return model
     return replace(model, tensors=[*model.tensors, replace(tensors[EMBEDDINGS[0]], name=OUTPUT)])
+
+
+def require_tied_output(model: LazyModel, title: str) -> None:
+    """Refuses an output matrix, for architectures that llama.cpp cannot untie."""
+    if any(tensor.name == OUTPUT for tensor in model.tensors):
+        raise BadValueError(
+            f"{printable(model.path)} would have an output matrix that is not its embedding, "
+            f"but llama.cpp always ties {title}'s. Train with tie_word_embeddings, and an "
+            "adapter with ensure_weight_tying."
+        )
 
 
 def stated_scale(model: LazyModel, key: str) -> float:

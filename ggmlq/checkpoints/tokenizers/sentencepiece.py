@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ...errors import BadValueError, printable
 from ...files.folder import refuse_impostors
 from ...files.input_file import InputFile
+from ...remarks import note
 from ...settings import Settings, shown
 from .vocabulary import (
     APPLY_IT_YOURSELF,
@@ -33,7 +34,7 @@ _UNIGRAM, _BPE = 1, 2
 _TEXT_TAG, _SCORE_TAG = 0x0A, 0x15
 _FLOAT = struct.Struct("<f")
 
-_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _USUAL_SPECIAL_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _NEVER_MERGED = -1e9
 _UNUSED_SCORE = -1000.0
@@ -164,7 +165,7 @@ def from_json(tokenizer: Settings, keeps_merges: bool) -> Vocabulary:
         vocabulary = _ModelVocabulary(**vars(vocabulary))
     unknown = None if keeps_merges else model.get("unk_token")
     for number, text in enumerate(vocabulary.texts):
-        if text in _BYTE_TOKENS:
+        if text in BYTE_TOKENS:
             vocabulary.types[number] = TokenType.BYTE
         elif text is not None and text == unknown:
             vocabulary.types[number] = TokenType.UNKNOWN
@@ -175,6 +176,26 @@ def from_json(tokenizer: Settings, keeps_merges: bool) -> Vocabulary:
         vocabulary.scores = [_UNUSED_SCORE] * len(vocabulary.texts)
     else:
         vocabulary.scores = _scores_from_merges(model, vocabulary.texts)
+    return vocabulary
+
+
+def splits_at_spaces(tokenizer: Settings) -> bool:
+    """Say whether each space starts a word, and a text starts with one."""
+    return any(
+        step.get("type") == "Metaspace"
+        and step.flag("split", True)
+        and step.get("prepend_scheme") == "always"
+        for step in steps(tokenizer, "pre_tokenizer")
+    )
+
+
+def from_json_by_words(tokenizer: Settings) -> Vocabulary:
+    """llama.cpp merges these by a list, under the name that it otherwise has for byte-level BPE."""
+    vocabulary = from_json(tokenizer, keeps_merges=False)
+    merges = string_array(read_merges(tokenizer.section("model")))
+    vocabulary.algorithm, vocabulary.pre_tokenizer = Algorithm.BYTE_LEVEL, "mmbert"
+    vocabulary.merges, vocabulary.scores, vocabulary.adds_space = merges, None, None
+    note("Older builds of llama.cpp, such as 9222, do not load this vocabulary.")
     return vocabulary
 
 

@@ -205,6 +205,8 @@ def _read_vocabulary(
         vocabulary = _with_tokenizer_json(folder, tokenizer, options, quirks, override)
     else:
         vocabulary = _from_older_files(folder, options, quirks, override)
+    if vocabulary.algorithm is Algorithm.UNIGRAM:
+        unigram.settle_byte_tokens(vocabulary, tokenizer, keep=quirks.keeps_byte_tokens)
     if not override:
         name = vocabulary.pre_tokenizer
         vocabulary.pre_tokenizer = quirks.renames.get(name, name)
@@ -231,6 +233,8 @@ def _with_tokenizer_json(
         return unigram.from_json(tokenizer)
     if model.get("type") == "WordPiece" or model.get("max_input_chars_per_word"):
         return wordpiece.from_json(tokenizer, options)
+    if quirks.splits_at_spaces and sentencepiece.splits_at_spaces(tokenizer):
+        return sentencepiece.from_json_by_words(tokenizer)
     # SentencePiece's own model has the scores, which tokenizer.json only implies.
     if not quirks.keeps_merges and folder.find("tokenizer.model"):
         return _from_model_file(folder, "tokenizer.model", options, tokenizer)

@@ -4,8 +4,10 @@ from base64 import b64decode
 
 from ...errors import BadValueError, printable
 from ...model.metadata import ARRAY_HEAD, Kind, Value
+from ...remarks import note
 from ...settings import Settings, is_number, shown
 from .sentencepiece import (
+    BYTE_TOKENS,
     SentencePieceModel,
     doubles_first_space,
     metaspace_adds_space,
@@ -37,8 +39,6 @@ def from_json(tokenizer: Settings) -> Vocabulary:
         pieces.texts.append(entry[0])
         pieces.scores.append(entry[1])
     pieces.types[model.count("unk_id", least=0, most=len(pieces.texts) - 1)] = TokenType.UNKNOWN
-    if model.flag("byte_fallback"):
-        raise _byte_tokens_error(pieces)
     for step in steps(tokenizer, "normalizer"):
         _follow_normalizer(step, pieces)
     for step in steps(tokenizer, "pre_tokenizer"):
@@ -76,8 +76,6 @@ def _follow_normalizer(step: Settings, pieces: SentencePieceModel) -> None:
 
 
 def from_model(model: SentencePieceModel) -> Vocabulary:
-    if TokenType.BYTE in model.types.values():
-        raise _byte_tokens_error(model)
     vocabulary = Vocabulary(model.origin, Algorithm.UNIGRAM, model.texts, model.types, model.scores)
     vocabulary.adds_space = model.adds_space
     vocabulary.special_tokens = dict(_USUAL_SPECIAL_TOKENS)
@@ -134,8 +132,17 @@ def _append_control(vocabulary: Vocabulary, text: str) -> None:
     vocabulary.texts.append(text)
 
 
-def _byte_tokens_error(model: SentencePieceModel) -> BadValueError:
-    return BadValueError(
-        f"{printable(model.origin)} has byte tokens but is not a BPE model. llama.cpp's Unigram "
-        "never uses them, so it would lose every character that has no token."
-    )
+def settle_byte_tokens(vocabulary: Vocabulary, tokenizer: Settings, *, keep: bool) -> None:
+    """Mark the byte tokens, as the image runtimes need them, or else refuse any that are in use."""
+    is_marked = TokenType.BYTE in vocabulary.types.values()
+    are_used = is_marked or tokenizer.section("model").flag("byte_fallback")
+    if are_used and not keep:
+        raise BadValueError(
+            f"{printable(vocabulary.origin)} has byte tokens but is not a BPE model. llama.cpp's "
+            "Unigram never uses them, so it would lose every character that has no token."
+        )
+    if are_used:
+        note("llama.cpp reads a character that has no token as <unk>, and not as its byte tokens.")
+    if keep:
+        numbers = (n for n, text in enumerate(vocabulary.texts) if text in BYTE_TOKENS)
+        vocabulary.types |= dict.fromkeys(numbers, TokenType.BYTE)

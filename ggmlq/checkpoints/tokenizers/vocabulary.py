@@ -46,6 +46,10 @@ class TokenizerQuirks(NamedTuple):
     special_tokens: Mapping[str, str] = {}
     # Gemma 4: llama.cpp merges these SentencePiece tokens by a list, and not by their scores.
     keeps_merges: bool = False
+    # UMT5: its Unigram has byte tokens, which the image runtimes use and llama.cpp does not.
+    keeps_byte_tokens: bool = False
+    # mmBERT: llama.cpp can follow SentencePiece tokens that never merge across a space.
+    splits_at_spaces: bool = False
 
 
 class Algorithm(StrEnum):
