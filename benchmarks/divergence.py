@@ -49,7 +49,7 @@ class Judge:
         tokens = CHUNK * _CHUNKS
         text = read_text_file(str(mixed_text()), tokens)
         outputs = str(self.scratch / "outputs")
-        task = partial(record, text, tokens, outputs, first_scored=_FIRST_SCORED)
+        task = partial(record, text, tokens, outputs, context_share=_FIRST_SCORED / CHUNK)
         return run_model(task, self._file(self.subject.path()))
 
     def result_of(self, quantized: Path) -> Result:

@@ -32,7 +32,17 @@ from ..quantizing import new_job, source_at
 from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
 from ..source import SourceSpec
-from .scoring import EVALUATING, Figures, Recording, ScoredUnit, check_loads, record, score
+from .scoring import (
+    EVALUATING,
+    HALF,
+    OPENING,
+    Figures,
+    Recording,
+    ScoredUnit,
+    check_loads,
+    record,
+    score,
+)
 
 DEFAULT_TOKENS = 8192
 
@@ -49,6 +59,7 @@ class ModelEvaluation:
     median_kld: float | None = None
     p99_kld: float | None = None
     same_top: float | None = None  # from 0 to 1
+    same_top_error: float | None = None
     perplexity: float | None = None
     mean_cosine: float | None = None
     min_cosine: float | None = None
@@ -116,9 +127,18 @@ def evaluate_models(
 
 
 def run_evaluation(
-    job: Job, scratch: str, paths: Sequence[str], text: Text | None, tokens: int | None
+    job: Job,
+    scratch: str,
+    paths: Sequence[str],
+    text: Text | None,
+    tokens: int | None,
+    *,
+    are_trusted: bool = False,
 ) -> EvaluationReport:
-    """Compare files with an open job's source, whatever the job's options do to its own files."""
+    """Compare files with an open job's source, whatever the job's options do to its own files.
+
+    Unless they `are_trusted` to load if the source does, each is tried before the long work.
+    """
     read = text or evaluation_text()
     with ExitStack() as stack:
         plain = Options(threads=job.options.threads)
@@ -129,7 +149,12 @@ def run_evaluation(
             _check_same_vocabulary(job.model, model)
         if is_quantized(usual_type(job.model)):
             note(f"{printable(job.source.path)} is quantized, so what it has lost is not counted.")
-        recording, figures = _compare(job, others, scratch, read, int(tokens or DEFAULT_TOKENS))
+        for other in () if are_trusted else others:
+            if not copy_size(other):  # so it is quick to try
+                with runnable_file(other, scratch) as file:
+                    run_model(check_loads, file)
+        wanted, context_share = int(tokens or DEFAULT_TOKENS), HALF if text else OPENING
+        recording, figures = _compare(job, others, scratch, read, wanted, context_share)
         for model in models:
             model.files.check_unchanged()
         if tokens and recording.tokens + len(recording.chunks[0]) <= tokens:
@@ -151,25 +176,28 @@ def run_evaluation(
 
 
 def _compare(
-    original: Job, others: Sequence[Job], scratch: str, text: Text, tokens: int
+    original: Job,
+    others: Sequence[Job],
+    scratch: str,
+    text: Text,
+    tokens: int,
+    context_share: float,
 ) -> tuple[Recording, list[Figures]]:
     """Record what the original does, and score each of the others against that."""
     # A checkpoint runs in its own type, since any other would round its weights.
     file_of = partial(runnable_file, scratch=scratch, keep_f32=True)
     saved, runs = os.path.join(scratch, "outputs"), 1 + len(others)
     # One conversion exists at a time. A streamed model's copy may be there already, and is
-    # checked when it is written. Half of the tokens are scored, and a logit takes two bytes.
+    # checked when it is written. A logit takes two bytes.
     local = (job for job in (original, *others) if not is_streamed(job))
     conversion = max(copy_size(job, keep_f32=True) for job in local)
-    logits = _vocabulary_size(original.model) * min(tokens, text.length)
+    scored = int(min(tokens, text.length) * (1 - context_share))
+    logits = 2 * _vocabulary_size(original.model) * scored
     check_space([FileLayout(saved, conversion + logits)])
 
-    for other in others:
-        if not copy_size(other):  # so it is quick to try before the long work
-            with file_of(other) as file:
-                run_model(check_loads, file)
     with file_of(original) as file:
-        recording = run_model(partial(record, text, tokens, saved, runs=runs), file)
+        task = partial(record, text, tokens, saved, runs=runs, context_share=context_share)
+        recording = run_model(task, file)
     figures = []
     for number, other in enumerate(others, 1):
         with file_of(other) as file:

@@ -1,14 +1,17 @@
 """The child's tasks in an evaluation: record the original's outputs, and score files by them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import BadValueError, printable
 from ..kernels.array_checks import Floats
+from ..kernels.threads import run_jobs
 from ..measuring.child import TokenCounter
-from ..measuring.divergence import compress, cosine, expand, kl_divergence, log_probabilities
+from ..measuring.divergence import Prediction, cosine
 from ..measuring.loaded_model import LoadedModel, ModelFile, Tokens
 from ..measuring.texts import Text, cut_into_chunks, cut_into_pairs
 
@@ -16,6 +19,9 @@ ScoredUnit = Literal["token", "passage", "pair"]  # what a model gives one outpu
 Figures = dict[str, float]  # under the names that the report has for them
 
 EVALUATING = "evaluating"  # the stage of progress that counts the tokens run
+# The share of each chunk that is only context: llama-perplexity's, and that for ggmlq's own text,
+# whose passages are so short that more context would hardly help.
+HALF, OPENING = 1 / 2, 1 / 16
 
 _PASSAGE = 128  # tokens in a text that is embedded or scored
 _MOST_RIVALS = 64  # whose scores each pair's is ranked against
@@ -31,8 +37,8 @@ class Recording:
     first_scored: int  # token of each chunk
     unit: ScoredUnit
     width: int  # of one output
-    scored: int
-    perplexity: float | None
+    scored: int = 0
+    perplexity: float | None = None
 
     @property
     def tokens(self) -> int:
@@ -50,11 +56,12 @@ def record(
     file: ModelFile,
     *,
     runs: int = 1,
-    first_scored: int | None = None,
+    context_share: float = HALF,
 ) -> Recording:
     """Run the original, as the first of so many `runs`, and save its outputs at `path`.
 
-    A language model is scored from the middle of each chunk, or from the token `first_scored`.
+    A language model is not scored on that share of each chunk which it starts with. One that has
+    an encoder reads the first half there.
     """
     loaded = LoadedModel(file)
     unit = _unit(loaded)
@@ -63,21 +70,16 @@ def record(
         chunks = cut_into_pairs(loaded, text, tokens, size)
     else:
         chunks = cut_into_chunks(loaded, [text], tokens, size)
-    first = size // 2 if first_scored is None else first_scored
+    first = int(size * (context_share if loaded.can_write else HALF))
     counter = TokenCounter(EVALUATING, runs * sum(map(len, chunks)))
     loaded.prepare(pooled=True)
-    surprises: list[float] = []
+    recording = Recording(path, chunks, first, unit, loaded.width)
     with open(path, "wb") as saved:
-        for chunk in chunks:
-            outputs = _scored_outputs(loaded, chunk, first)
-            if unit == "token":
-                saved.writelines(compress(logits).tobytes() for logits in outputs)
-                surprises += _surprises(outputs, chunk)
-            else:
-                saved.write(outputs.tobytes())
-            counter.add(len(chunk))
-    perplexity = _perplexity(surprises) if surprises else None
-    return Recording(path, chunks, first, unit, loaded.width, len(surprises or chunks), perplexity)
+        if unit == "token":
+            surprises = _save_predictions(loaded, recording, counter, saved)
+            return replace(recording, scored=len(surprises), perplexity=_perplexity(surprises))
+        saved.writelines(output.tobytes() for _, output in _outputs(loaded, recording, counter))
+    return replace(recording, scored=len(chunks))
 
 
 def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1) -> Figures:
@@ -93,10 +95,7 @@ def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1)
     if recording.unit == "token":
         return _compare_predictions(loaded, recording, counter)
     originals = np.fromfile(recording.path, np.float32).reshape(-1, recording.width)
-    outputs = np.empty_like(originals)
-    for output, chunk in zip(outputs, recording.chunks, strict=True):
-        output[:] = _scored_outputs(loaded, chunk, recording.first_scored)[0]
-        counter.add(len(chunk))
+    outputs = np.concatenate([output.copy() for _, output in _outputs(loaded, recording, counter)])
     if recording.unit == "pair":
         return _compare_scores(originals, outputs)
     cosines = list(map(cosine, originals, outputs))
@@ -107,25 +106,49 @@ def _unit(loaded: LoadedModel) -> ScoredUnit:
     return "pair" if loaded.file.has_scores else "passage" if loaded.embeds else "token"
 
 
+def _save_predictions(
+    loaded: LoadedModel, recording: Recording, counter: TokenCounter, saved: BinaryIO
+) -> list[float]:
+    """Write the original's logits, and return its surprise at each token that is scored."""
+    surprises: list[float] = []
+
+    def compress(job: tuple[Floats, int]) -> tuple[NDArray[np.uint16], float]:
+        prediction = Prediction.from_logits(job[0])
+        return prediction.steps(), prediction.surprise(job[1])
+
+    def save(result: tuple[NDArray[np.uint16], float]) -> None:
+        saved.write(result[0].data)
+        surprises.append(result[1])
+
+    for chunk, logits in _outputs(loaded, recording, counter):
+        jobs = zip(logits, chunk[-len(logits) :].tolist(), strict=True)
+        run_jobs(compress, jobs, loaded.file.threads, save)
+    return surprises
+
+
 def _compare_predictions(
     loaded: LoadedModel, recording: Recording, counter: TokenCounter
 ) -> Figures:
-    divergences, same_top, surprises = [], [], []
+    def compare(job: tuple[bytes, Floats, int]) -> tuple[float, bool, float]:
+        steps, logits, following = job
+        original = Prediction.from_steps(np.frombuffer(steps, np.uint16))
+        own = Prediction.from_logits(logits)
+        return original.divergence(own), original.top == own.top, own.surprise(following)
+
+    results: list[tuple[float, bool, float]] = []
     with open(recording.path, "rb") as saved:
-        for chunk in recording.chunks:
-            outputs = _scored_outputs(loaded, chunk, recording.first_scored)
-            for output in outputs:
-                original = expand(np.fromfile(saved, np.uint16, output.size))
-                divergences.append(kl_divergence(original, output))
-                same_top.append(original.argmax() == output.argmax())
-            surprises += _surprises(outputs, chunk)
-            counter.add(len(chunk))
+        for chunk, logits in _outputs(loaded, recording, counter):
+            originals = (saved.read(2 * recording.width) for _ in logits)
+            jobs = zip(originals, logits, chunk[-len(logits) :].tolist(), strict=True)
+            run_jobs(compare, jobs, loaded.file.threads, results.append)
+    divergences, same_top, surprises = zip(*results, strict=True)
     return {
         "mean_kld": float(np.mean(divergences)),
-        "mean_kld_error": float(np.std(divergences, ddof=1) / len(divergences) ** 0.5),
+        "mean_kld_error": _standard_error(divergences),
         "median_kld": float(np.median(divergences)),
         "p99_kld": float(np.quantile(divergences, 0.99)),
         "same_top": float(np.mean(same_top)),
+        "same_top_error": _standard_error(same_top),
         "perplexity": _perplexity(surprises),
     }
 
@@ -145,20 +168,20 @@ def _compare_scores(originals: Floats, scores: Floats) -> Figures:
     return {name: float(figure) for name, figure in figures.items()}
 
 
-def _scored_outputs(loaded: LoadedModel, chunk: Tokens, first: int) -> Floats:
-    """Return the chunk's one output, or its logits from `first` on whose next token is known."""
-    outputs = loaded.run(chunk) if loaded.embeds else loaded.run(chunk, first)[:-1]
-    return loaded.finite(outputs)
+def _outputs(
+    loaded: LoadedModel, recording: Recording, counter: TokenCounter
+) -> Iterator[tuple[Tokens, Floats]]:
+    """Yield each chunk with its one output, or the logits that are scored, valid until the next."""
+    for chunk in recording.chunks:
+        outputs = loaded.run(chunk, 0 if loaded.embeds else recording.first_scored)
+        counter.add(len(chunk))
+        yield chunk, loaded.finite(outputs if loaded.embeds else outputs[:-1])
 
 
-def _surprises(outputs: Floats, chunk: Tokens) -> list[float]:
-    following = chunk[-len(outputs) :]
-    return [
-        -float(log_probabilities(logits)[token])
-        for logits, token in zip(outputs, following, strict=True)
-    ]
+def _standard_error(values: Sequence[float]) -> float:
+    """Return that of their mean. As in llama-perplexity, the tokens count as independent."""
+    return float(np.std(values, ddof=1) / len(values) ** 0.5)
 
 
-def _perplexity(surprises: list[float]) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.exp(np.mean(surprises)))
+def _perplexity(surprises: Sequence[float]) -> float:
+    return float(np.exp(np.mean(surprises)))

@@ -112,7 +112,9 @@ class Measurements:
             note("The text is too short to hold a part out, so the files are not evaluated on it.")
         with self._running():
             paths = [file.paths[0] for file in waiting]
-            report = run_evaluation(self._job, self._record.work, paths, text, tokens)
+            report = run_evaluation(
+                self._job, self._record.work, paths, text, tokens, are_trusted=True
+            )
             on = f"{report.scored:,} {report.scored_unit}s of {origin}"
             on += ", which calibration did not see" if self._calibrates else ""
             for file, result in zip(waiting, report.models, strict=True):

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Final, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -115,15 +115,19 @@ class TaskEncoder:
                 yield found
                 return
         data = tensor.read(task.piece)
-        for conversion in conversions:
-            try:
-                with turn:
-                    encoded = conversion.convert_and_measure(data, task.piece)
-                if encoded.difference.not_finite:
-                    _check_finite(tensor, data, task.piece, bare=self._model.bare)
-            except BadValueError as error:
-                where = f"{printable(self._model.path)}: {tensor.label}"
-                raise BadValueError(f"{where}: {error}") from None
+        shared: dict[int, Measured] = {}  # by the conversion's id, while a later plan needs it
+        for number, conversion in enumerate(conversions, 1):
+            if (encoded := shared.pop(id(conversion), None)) is None:
+                try:
+                    with turn:
+                        encoded = conversion.convert_and_measure(data, task.piece)
+                    if encoded.difference.not_finite:
+                        _check_finite(tensor, data, task.piece, bare=self._model.bare)
+                except BadValueError as error:
+                    where = f"{printable(self._model.path)}: {tensor.label}"
+                    raise BadValueError(f"{where}: {error}") from None
+            if any(later is conversion for later in conversions[number:]):
+                shared[id(conversion)] = encoded
             yield encoded
 
     def _conversions_of(self, index: int) -> list[Conversion]:
@@ -191,16 +195,18 @@ class TaskEncoder:
         if any(decision.feedback for decision in decisions):
             correlations = self.load(index, CORRELATIONS)
             feedback = self._feedback.get(loaded[ImportanceKind.IMATRIX], correlations)
+
+        @cache  # so plans that round the tensor alike share one conversion, and its results
+        def conversion(
+            qtype: QType, origin: ImportanceKind | None, effort: int, feeds_back: bool
+        ) -> Conversion:
+            importance = loaded[origin] if origin else None
+            own = feedback if feeds_back else None
+            return Conversion(tensor.shape, tensor.qtype, qtype, importance, effort, feedback=own)
+
         return [
-            Conversion(
-                tensor.shape,
-                tensor.qtype,
-                decision.qtype,
-                loaded[decision.importance] if decision.importance else None,
-                effort_number(plan.effort),
-                feedback=feedback if decision.feedback else None,
-            )
-            for plan, decision in zip(self._plans, decisions, strict=True)
+            conversion(d.qtype, d.importance, effort_number(plan.effort), d.feedback)
+            for plan, d in zip(self._plans, decisions, strict=True)
         ]
 
 

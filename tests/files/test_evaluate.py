@@ -53,6 +53,7 @@ def test_it_agrees_with_llama_perplexity():
     assert ours.median_kld == pytest.approx(theirs(r"Median\s+KLD:"), rel=0.15)
     assert ours.p99_kld == pytest.approx(theirs(r"99.0%\s+KLD:"), rel=0.15)
     assert ours.same_top == pytest.approx(theirs("Same top p:") / 100, abs=0.03)
+    assert ours.same_top_error == pytest.approx(theirs("Same top p:.*±") / 100, rel=0.15)
     assert ours.perplexity == pytest.approx(theirs(r"Mean PPL\(Q\)\s*:"), rel=0.02)
     assert report.original_perplexity == pytest.approx(theirs(r"Mean PPL\(base\)\s*:"), rel=0.01)
 
@@ -78,15 +79,21 @@ def test_progress_counts_every_pass_once():
     assert steps == sorted(steps) and (steps[0], steps[-1]) == ((0, 3 * 64), (3 * 64, 3 * 64))
 
 
-@pytest.mark.parametrize(("first", "scored"), [(None, 31), (0, 63), (10, 53)])
-def test_scoring_starts_where_a_benchmark_says(first, scored):
+@pytest.mark.parametrize(("share", "scored"), [(0.5, 31), (0, 63), (0.125, 55)])
+def test_scoring_starts_where_a_benchmark_says(share, scored):
     runnable.write_decoder("in.gguf")
     file = ModelFile("in.gguf", "in.gguf", 1)
-    task = partial(record, evaluation_text(), 64, "outputs", first_scored=first)
+    task = partial(record, evaluation_text(), 64, "outputs", context_share=share)
     recording = run_model(task, file)
     figures = run_model(partial(score, recording), file)
     assert recording.scored == scored
     assert figures["mean_kld"] < 1e-6 and figures["perplexity"] == recording.perplexity
+
+
+def test_most_of_each_chunk_is_scored_on_any_number_of_threads():
+    files = with_quants(runnable.decoder(), "q4_0")
+    one, two = (evaluate_models("in.gguf", files, tokens=64, threads=n) for n in (1, 2))
+    assert (one.tokens, one.scored) == (64, 59) and one.models == two.models
 
 
 def test_an_encoder_with_a_decoder(cli):

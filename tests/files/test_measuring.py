@@ -13,7 +13,7 @@ from ggmlq.calibration.statistics import RANK, CorrelationSketch, InputStatistic
 from ggmlq.errors import RuntimeFailedError
 from ggmlq.measuring import child
 from ggmlq.measuring.child import TokenCounter, run_in_child, run_model
-from ggmlq.measuring.divergence import compress, expand, kl_divergence
+from ggmlq.measuring.divergence import Prediction, kl_divergence
 from ggmlq.measuring.loaded_model import ModelFile
 from ggmlq.measuring.runnable import runnable_file
 from ggmlq.model.tensor import TensorInfo, position_of
@@ -70,10 +70,18 @@ def test_divergence_from_stored_logits():
     original = (4 * random.standard_normal(5000)).astype(np.float32)
     changed = original + random.standard_normal(5000, np.float32)
     p, q = (np.exp(x, dtype=np.float64) / np.exp(x).sum() for x in (original, changed))
-    stored = expand(compress(original))
-    assert kl_divergence(stored, changed) == pytest.approx(np.sum(p * np.log(p / q)), rel=1e-3)
-    original[:9] = -np.inf
-    assert kl_divergence(expand(compress(original)), original) < 1e-6
+    expected, own = np.sum(p * np.log(p / q)), Prediction.from_logits(changed)
+    assert kl_divergence(original, changed) == pytest.approx(expected, rel=1e-5)
+    assert (own.top, own.surprise(7)) == (q.argmax(), pytest.approx(-np.log(q[7])))
+
+    def stored(logits):
+        return Prediction.from_steps(Prediction.from_logits(logits).steps())
+
+    assert stored(original).divergence(own) == pytest.approx(expected, rel=1e-3)
+    assert stored(original).top == p.argmax()
+    original[:2500] = -np.inf
+    assert stored(original).divergence(Prediction.from_logits(original)) < 1e-6
+    assert kl_divergence(original, original) == 0
 
 
 @pytest.mark.parametrize("tokens", [32, 129, 1000, 16385, 100_000])

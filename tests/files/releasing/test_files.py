@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 import ggmlq
 from ggmlq import quantize_file, release_model
 from ggmlq.files.input_file import InputFile
+from ggmlq.kernels.codec import Conversion
 from testkit.builders import importances, legacy_bytes, transformer, write_gguf, write_imatrix
 from testkit.checkpoints import adapter, checkpoint, write_json
 from testkit.image_models import flux_tensors
@@ -49,6 +50,19 @@ def test_the_source_is_read_once(named, monkeypatch):
     release_model(named, "out", ["q8_0", "q5_0", "q4_0", "f32"], threads=1)
     matrices = [times for (_, size), times in reads.items() if size == 8 * 256 * 2]
     assert len(matrices) >= 28 and set(matrices) == {1}
+
+
+def test_a_tensor_is_encoded_once_for_all_files_that_give_it_one_type(named, tensors, monkeypatch):
+    convert, targets = Conversion.convert_and_measure, []
+    monkeypatch.setattr(
+        Conversion,
+        "convert_and_measure",
+        lambda *call: targets.append(call[0].target) or convert(*call),
+    )
+    release_model(named, "out", ["q6_k", "q5_k_m", "q4_k_m"], threads=1)
+    assert targets.count(ggmlq.QType.Q6_K) == sum(x.ndim > 1 for x in tensors.values())
+    quantize_file(named, "alone.gguf", "q4_k_m")
+    assert Path("alone.gguf").read_bytes() == Path("out/Tiny-1M-Q4_K_M.gguf").read_bytes()
 
 
 def test_many_targets_take_several_passes(named, monkeypatch):
