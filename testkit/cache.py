@@ -19,9 +19,13 @@ def _one_at_a_time(lock: Path) -> Iterator[None]:
         yield
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("GGMLQ_MODELS") or Path.home() / ".cache" / "ggmlq")
+
+
 def cached(name: str, build: Callable[[Path], object]) -> Path:
     """The first process to ask builds the file, and the others wait for it."""
-    folder = Path(os.environ.get("GGMLQ_MODELS") or Path.home() / ".cache" / "ggmlq")
+    folder = cache_folder()
     target, temporary = folder / name, folder / f"{os.getpid()}.tmp.{name}"
     if target.exists():
         return target
