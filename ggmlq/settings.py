@@ -17,7 +17,7 @@ _KIND_NAMES: dict[type, str] = {
     list: "a list",
     dict: "an object",
 }
-_OPERAND = r" *(?:[0-9]{1,18}(?:\.[0-9]{1,18})?|[A-Za-z_]\w*) *"
+_OPERAND = r" *(?:[0-9]{1,18}(?:\.[0-9]{1,18})?|[A-Za-z_]\w*(?:\.\w+){0,4}) *"
 _FORMULA = re.compile(rf"{_OPERAND}(?:[*/+]{_OPERAND}){{0,8}}")
 _MAX_DEPTH = 4  # of defaults that refer to one another
 
@@ -43,7 +43,8 @@ def is_formula(value: object) -> bool:
 class Settings:
     """A JSON object whose values are checked as they are read.
 
-    A key that is null counts as absent. A default may be a formula over other keys.
+    A key that is null counts as absent. A default may be a formula over other keys. `a.b` is the
+    key `b` of the object `a`.
     """
 
     def __init__(
@@ -71,8 +72,16 @@ class Settings:
         return self.error(f"{self.name(key)} must be {expected}, not {shown(self.get(key))}")
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
+        value = self._stated(key)
         return self._defaults.get(key, default) if value is None else value
+
+    def _stated(self, key: str) -> Any:
+        if key in self.values:
+            return self.values[key]
+        value: Any = self.values
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
 
     def typed(self, key: str, kind: type[Item], default: Item | None = None) -> Item:
         value = self.get(key, default)
@@ -140,7 +149,7 @@ class Settings:
         if word[0] in "0123456789":
             return Fraction(word)
         default = self._defaults.get(word)
-        derived = self.values.get(word) is None and isinstance(default, str)
+        derived = self._stated(word) is None and isinstance(default, str)
         if derived and is_formula(default) and depth < _MAX_DEPTH:
             return self.evaluate(str(default), depth + 1)
         return Fraction(self.number(word))

@@ -95,7 +95,7 @@ class Family:
         """Raises if no GGUF file would compute what the model does, though safetensors could."""
 
     def legacy_header(self, checkpoint: Checkpoint) -> bytes:
-        """Returns what follows the sizes and the ftype in a legacy file."""
+        """Returns what a legacy file's header holds beside its numbers, such as the vocabulary."""
         return b""
 
     def rename(self, name: str) -> str:

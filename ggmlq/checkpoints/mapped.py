@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ..errors import GgmlqError, option, printable
 from ..files.folder import Folder
 from ..files.hub import HUB
-from ..files.legacy import first_section
+from ..files.legacy import new_legacy_model
 from ..model.metadata import Kind, Value
-from ..model.model import Container, LazyModel
+from ..model.model import LazyModel
 from ..model.naming import TEXT_ONLY
 from ..model.tensor import LazyTensor
 from ..qtype import QType
@@ -108,8 +108,7 @@ def mapped_model(
     mapping, path, files = setup.mapping, conversion.path, conversion.files
     values = embedding | setup.rope.values | mapping.values(origin.config) | setup.extras.values
     if family.loader:
-        dialect, section = family.loader.dialect.name, first_section(values.values(), header)
-        model = LazyModel(path, dialect, tensors, files, values, Container.LEGACY, [section])
+        model = new_legacy_model(path, files, family.loader.dialect, values, header, tensors)
     else:
         metadata = _gguf_metadata(mapping, values, tensors)
         rows = (t.shape[0] for t in tensors if t.name == "token_embd.weight" and t.shape)

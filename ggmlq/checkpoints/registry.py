@@ -3,6 +3,7 @@
 from ..model.model import LazyModel
 from ..runtimes.architectures import architecture_of
 from .families import (  # fmt: skip
+    bark,
     bert,
     cohere,
     deepseek,
@@ -35,6 +36,7 @@ from .family import Family
 
 # The keys are the values of model_type in config.json.
 FAMILIES: dict[str, Family] = {
+    "bark": bark.Bark(),
     "bert": bert.Bert(),
     "cohere2": cohere.Cohere2(),
     "deepseek_v2": deepseek.DeepSeekV2(),

@@ -5,7 +5,8 @@ fit is walked to the end of the file, and the first walk that ends exactly there
 """
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import BadValueError, quoted
@@ -98,11 +99,40 @@ def is_ftype_word(word: int) -> bool:
     return 0 <= word < 3000 and word % 1000 in FTYPES.values()
 
 
+def _one_section(
+    fields: Mapping[str, Value], rest: bytes, tensors: Sequence[LazyTensor]
+) -> list[Section]:
+    """Return a header made of the magic, the fields, a place for the ftype, and the rest."""
+    start = MAGIC + b"".join(value.raw for value in fields.values())
+    return [Section(None, start + bytes(4) + rest, ftype_at=len(start))]
+
+
 class Dialect(NamedTuple):
     name: str
     has_signs: Callable[[Sequence[int]], bool]  # in the first int32 words; the magic is word 0
     walk: Callable[[Walk], None]
     weak_signs: bool = False  # so it is tried last, whatever they say; its tensors are the proof
+    # This makes a new file's headers from their fields, their other bytes, and the tensors.
+    compose: Callable[[Mapping[str, Value], bytes, Sequence[LazyTensor]], list[Section]] = (
+        _one_section
+    )
+
+
+def new_legacy_model(
+    path: str,
+    files: InputFiles,
+    dialect: Dialect,
+    fields: dict[str, Value],
+    rest: bytes,
+    tensors: Iterable[LazyTensor],
+) -> LazyModel:
+    """Return a converted checkpoint. A tensor named `section:name` goes into that section."""
+    placed = []
+    for tensor in tensors:
+        section, _, name = tensor.name.rpartition(":")
+        placed.append(replace(tensor, name=name, section=section or None))
+    sections = dialect.compose(fields, rest, placed)
+    return LazyModel(path, dialect.name, placed, files, fields, Container.LEGACY, sections)
 
 
 def read_legacy(file: InputFile, files: InputFiles, dialects: Iterable[Dialect]) -> LazyModel:
@@ -132,10 +162,9 @@ def read_legacy(file: InputFile, files: InputFiles, dialects: Iterable[Dialect])
     )
 
 
-def first_section(sizes: Iterable[Value], rest: bytes) -> Section:
-    """Return a header made of the magic, the sizes, a place for the ftype, and the rest."""
-    start = MAGIC + b"".join(value.raw for value in sizes)
-    return Section(None, start + bytes(4) + rest, ftype_at=len(start))
+def vocabulary_bytes(tokens: Sequence[bytes]) -> bytes:
+    stored = (struct.pack("<I", len(token)) + token for token in tokens)
+    return struct.pack("<i", len(tokens)) + b"".join(stored)
 
 
 def lay_out_legacy(

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from ..errors import BadValueError, printable, quoted
 from ..files.input_file import MAX_TENSORS
 from ..files.legacy import MAGIC, Dialect, Walk, is_ftype_word
-from ..model.model import LazyModel
-from ..model.tensor import Tags, TensorInfo, position_of
+from ..model.metadata import Value
+from ..model.model import LazyModel, Section
+from ..model.tensor import LazyTensor, Tags, TensorInfo, position_of
 from ..qtype import INTEGERS, QType
 
 # This gives the shape for each template of names. In a template, braces hold alternatives, or the
@@ -170,6 +171,7 @@ _GPTJ = LegacyLoader(
 
 # Bark, in bark.cpp's three generations of files.
 
+_BARK_MODELS = ("text", "coarse", "fine")
 _EARLY_FIELDS = "n_layer n_head n_embd block_size n_in_vocab n_out_vocab n_lm_heads n_wtes ftype"
 _TEN_FIELDS = _EARLY_FIELDS.replace("block_size", "block_size bias")
 _CODEC_FIELDS = (
@@ -215,7 +217,7 @@ def _walk_bundle(walk: Walk) -> None:
             "ends after its vocabulary: it is cut off, or is Bark's ggml_vocab.bin, which has no "
             "weights and needs no quantizing"
         )
-    for section in ("text", "coarse", "fine"):
+    for section in _BARK_MODELS:
         count = walk.fields(_TEN_FIELDS + " n_tensors", section)["n_tensors"]
         walk.records(section, walk.cursor.bounded(count, MAX_TENSORS, "the tensor count"))
     if not walk.finished:
@@ -225,9 +227,26 @@ def _walk_bundle(walk: Walk) -> None:
         walk.records(_CODEC, copied=True)
 
 
-_BARK = LegacyLoader(
+def _compose_bundle(
+    fields: Mapping[str, Value], vocabulary: bytes, tensors: Sequence[LazyTensor]
+) -> list[Section]:
+    def packed(section: str, names: str) -> bytes:
+        return b"".join(fields[f"{section}.{name}"].raw for name in names.split())
+
+    sections, start = [], MAGIC + vocabulary
+    for section in _BARK_MODELS:
+        start += packed(section, _TEN_FIELDS.removesuffix("ftype"))
+        count = sum(tensor.section == section for tensor in tensors)
+        sections.append(Section(section, start + struct.pack("<4xi", count), ftype_at=len(start)))
+        start = b""
+    return [*sections, Section(_CODEC, MAGIC + packed(_CODEC, _CODEC_FIELDS), ftype_at=None)]
+
+
+BARK = LegacyLoader(
     "Bark",
-    Dialect("bark", _starts_with_vocabulary, _walk_bundle, weak_signs=True),
+    Dialect(
+        "bark", _starts_with_vocabulary, _walk_bundle, weak_signs=True, compose=_compose_bundle
+    ),
     newest_type=QType.BF16,
     quantized=rf"model/(wte|lm_head)/.*|{_GPT_MATRICES}",
     needed={
@@ -238,11 +257,11 @@ _BARK = LegacyLoader(
     },
     optional=_GPT_BIASES,
 )
-_TEN_FIELD_BARK = _BARK._replace(
+_TEN_FIELD_BARK = BARK._replace(
     dialect=Dialect("bark-ten-field", _has_ten_fields, partial(_walk_one_model, _TEN_FIELDS)),
     newest_type=QType.Q6_K,
 )
-_EARLY_BARK = _BARK._replace(
+_EARLY_BARK = BARK._replace(
     title="early Bark",
     dialect=Dialect(
         "bark-early", partial(_is_one_model, ftype_at=9), partial(_walk_one_model, _EARLY_FIELDS)
@@ -253,7 +272,7 @@ _EARLY_BARK = _BARK._replace(
 # A file is tried as each dialect, in this order.
 LOADERS = {
     loader.dialect.name: loader
-    for loader in (_TEN_FIELD_BARK, _EARLY_BARK, _BARK, _GPT2, _GPTJ, WHISPER)
+    for loader in (_TEN_FIELD_BARK, _EARLY_BARK, BARK, _GPT2, _GPTJ, WHISPER)
 }
 
 

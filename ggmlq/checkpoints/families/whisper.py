@@ -7,6 +7,7 @@ import numpy as np
 
 from ...errors import BadValueError, printable, quoted
 from ...files.folder import Folder
+from ...files.legacy import vocabulary_bytes
 from ...kernels.array_checks import Floats
 from ...model.model import LazyModel
 from ...runtimes.legacy_loaders import WHISPER
@@ -72,9 +73,8 @@ class Whisper(Family):
         filters = _filters(folder, config.count("num_mel_bins", most=_MAX_MELS))
         tokens = _tokens(folder, config.count("vocab_size"))
         _refuse_moved_ids(folder, config.count("vocab_size"))
-        parts = [struct.pack("<2i", *filters.shape), filters.astype("<f4").tobytes()]
-        parts.append(struct.pack("<i", len(tokens)))
-        return b"".join(parts + [struct.pack("<I", len(token)) + token for token in tokens])
+        stored_filters = struct.pack("<2i", *filters.shape) + filters.astype("<f4").tobytes()
+        return stored_filters + vocabulary_bytes(tokens)
 
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
         if any(tensor.name == "proj_out.weight" for tensor in model.tensors):
