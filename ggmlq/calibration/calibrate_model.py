@@ -1,50 +1,52 @@
 """`calibrate_model`: run a model, and write what `quantize_file` takes as its imatrix."""
 
+import hashlib
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+import ggmlq
+
 from ..errors import BadValueError, option, printable, quoted
-from ..files.destinations import check_destinations, check_folder
+from ..files.destinations import check_destinations, check_folder, check_space
 from ..files.imatrix import Calibration, lay_out_calibration, write_calibration
+from ..files.input_file import source_stamps
 from ..files.output_file import FileLayout
 from ..files.scratch import scratch_folder
 from ..inputs import Paths, StrPath, as_path, as_paths, check_whole_number, format_layers
 from ..job import Job
-from ..measuring.child import TokenCounter, require_llama, run_model
-from ..measuring.loaded_model import CHUNK, LoadedModel, ModelFile
+from ..measuring.child import require_llama, run_model
+from ..measuring.memory import Placement, forecast
 from ..measuring.runnable import (
     FEWEST_TOKENS,
     check_runnable,
     check_tokens,
+    copy_size,
+    placement_of,
     runnable_file,
+    threads_of,
     usual_type,
 )
-from ..measuring.texts import Text, cut_into_chunks, python_manual, read_text_file
+from ..measuring.texts import Text, read_text_file
 from ..model.model import LazyModel
-from ..model.tensor import LazyTensor
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
 from ..qtype import is_quantized
 from ..quantizing import new_job, source_at
-from ..remarks import Progress, collecting, note, reporting_progress, warn
+from ..remarks import Progress, announce, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
-from ..source import SourceSpec
-from .activations import Activations
-from .generation import chunk_shape, write_chunks
-from .sensitivities import can_disturb, measure_sensitivities, plan_probes
+from .approach import choose_approach, statistics_size
+from .passes import CALIBRATING, OWN_TEXT, Request, matrices_of, measure
 from .statistics import RANK
+from .workspace import Workspace, workspace
 
 DEFAULT_TOKENS = 32768
 
 _FEW_TOKENS = 4096
 _LONGEST_CHUNK = 1 << 24
-_OWN_TEXT = "the model's own text"
-_CALIBRATING = "calibrating"  # the stage of progress that counts the tokens run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +92,7 @@ def calibrate_model(
     started = time.perf_counter()
     check_lengths(tokens, chunk_size)
     wanted = int(tokens or DEFAULT_TOKENS)
-    with collecting() as remarks, reporting_progress(progress, _CALIBRATING, wanted):
+    with collecting() as remarks, reporting_progress(progress, CALIBRATING, wanted):
         options = Options.of(keywords)
         spec, path = source_at(source, options), as_path(destination, "destination")
         text_paths = [] if text is None else as_paths(text, "text")
@@ -125,8 +127,12 @@ def run_calibration(
     chunk_size: int | None = None,
     *,
     force: bool,
+    kept_as: str | None = None,
 ) -> CalibrationReport:
-    """Calibrate an open job's source as it is, whatever the job's options do to its own files."""
+    """Calibrate an open job's source as it is, whatever the job's options do to its own files.
+
+    With the option `resume`, unfinished work is kept beside `kept_as`, or else beside `path`.
+    """
     model, size = job.model, chunk_size and int(chunk_size)
     check_runnable(model)
     context = model.count_setting("context_length")
@@ -135,79 +141,77 @@ def run_calibration(
             f"{printable(job.source.path)} has a context of {context} tokens, so it cannot read "
             f"chunks of {size}; pass {option('chunk_size', str(context))} or less."
         )
-    inputs = [*job.input_paths, *(text.name for text in texts)]
-    check_destinations([FileLayout(path, largest_size(model))], inputs, force=force)
+    sources = [*job.input_paths, *(text.name for text in texts)]
+    check_destinations([FileLayout(path, largest_size(model))], sources, force=force)
     if is_quantized(usual_type(model)):
         note(f"{printable(job.source.path)} is quantized; its float weights would serve better.")
-    with runnable_file(job, scratch) as file:
-        calibration = run_model(partial(_measure, texts, int(tokens or DEFAULT_TOKENS), size), file)
-    model.files.check_unchanged()
-    layout = lay_out_calibration(path, calibration)
-    write_calibration(layout, calibration, force=force)
-    _remark_on_text(calibration, texts, tokens)
-    return CalibrationReport(
-        source=job.source.path,
-        destination=path,
-        nbytes=layout.size,
-        texts=tuple(name for name in calibration.datasets if name != _OWN_TEXT),
-        tokens=calibration.tokens,
-        matrices=sum(len(known.matrices) for known in calibration.inputs),
-        correlations=sum(len(k.matrices) for k in calibration.inputs if k.correlations is not None),
-        sensitivities=len(calibration.sensitivities),
-        unreached_experts=_unreached_experts(calibration),
+    request = Request(texts, int(tokens or DEFAULT_TOKENS), size)
+    with workspace(scratch, kept_as or path, _made_from(job, request), job.options) as work:
+        placement = _place_and_announce(job, request, work, path)
+        with runnable_file(job, scratch, placement=placement) as file:
+            calibration = run_model(partial(measure, request, work), file)
+        model.files.check_unchanged()
+        layout = lay_out_calibration(path, calibration)
+        write_calibration(layout, calibration, force=force)
+        _warn_of_short_text(calibration, texts, tokens)
+        inputs = calibration.inputs
+        return CalibrationReport(
+            source=job.source.path,
+            destination=path,
+            nbytes=layout.size,
+            texts=tuple(name for name in calibration.datasets if name != OWN_TEXT),
+            tokens=calibration.tokens,
+            matrices=sum(len(known.matrices) for known in inputs),
+            correlations=sum(len(k.matrices) for k in inputs if k.correlations is not None),
+            sensitivities=len(calibration.sensitivities),
+            unreached_experts=_unreached_experts(calibration),
+        )
+
+
+def _made_from(job: Job, request: Request) -> dict[str, str]:
+    """Digest what decides a calibration, in parts that a refusal to resume can name."""
+    options = job.options
+    if not options.resume:
+        return {}
+    parts = {
+        "ggmlq's version": ggmlq.__version__,
+        "the source": (source_stamps(job.model), job.source.conversion),
+        "the text": [text.parts for text in request.texts],
+        "the number of tokens": request.tokens,
+        "the chunk size": request.chunk_size,
+        "the memory or the GPU's share": (options.memory, options.gpu_layers),
+    }
+    return {
+        part: hashlib.sha256(ascii(value).encode()).hexdigest() for part, value in parts.items()
+    }
+
+
+def _place_and_announce(job: Job, request: Request, work: Workspace, path: str) -> Placement:
+    """Place the model, as before if this run resumes, and say and check what that will take."""
+    model, matrices = job.model, matrices_of(job.model)
+    placement = placement_of(job, beside=statistics_size(matrices))
+    if earlier := work.progress:
+        placement = replace(placement, memory=earlier["memory"], gpu_layers=earlier["gpu_layers"])
+    shape = request.shape(model.count_setting("context_length"))
+    writes = not (request.texts or model.count_setting("pooling_type"))
+    approach = choose_approach(
+        placement, matrices, shape, threads_of(job), writes=writes, resume=job.options.resume
     )
-
-
-def _measure(
-    texts: Sequence[Text], tokens: int, chunk_size: int | None, file: ModelFile
-) -> Calibration:
-    """Run the model, in the child process: first to watch its inputs, and then to disturb it."""
-    loaded = LoadedModel(file, chunk_size=chunk_size or CHUNK, own_products=True)
-    if not texts and not loaded.can_write:
-        texts = [python_manual()]
-    chunks = cut_into_chunks(loaded, texts, tokens, loaded.chunk_size) if texts else []
-    shape = chunk_shape(tokens, loaded.chunk_size, exact=chunk_size is not None)
-    tokens = sum(map(len, chunks)) or shape.tokens
-
-    with closing(SourceSpec(file.path).open()) as model:
-        matrices = _matrices_of(model)
-        probes = plan_probes([t for t in matrices if can_disturb(t) and not t.tags.kept], tokens)
-        counter = TokenCounter(_CALIBRATING, tokens + probes.tokens)
-        loaded.watcher = activations = Activations(matrices, file)
-
-        def after_run(count: int) -> None:
-            activations.digest()
-            counter.add(count)
-
-        if chunks:
-            loaded.prepare(watched=True)
-            activations.skips_logits = loaded.can_write
-            for chunk in chunks:
-                loaded.read(chunk, after_run)
-        else:
-            loaded.prepare(sequences=shape.sequences, watched=True)
-            chunks = write_chunks(loaded, shape, after_run)
-        inputs = activations.finish()
-        if not inputs:
-            raise BadValueError(f"{printable(file.name)} ran without using any matrix.")
-        sensitivities = measure_sensitivities(loaded, probes, inputs, chunks, counter)
-    datasets = [text.name for text in texts] or [_OWN_TEXT]
-    return Calibration(inputs, sensitivities, datasets, len(chunks), len(chunks[0]))
-
-
-def _matrices_of(model: LazyModel) -> list[LazyTensor]:
-    """Return the matrices that are worth measuring, since a preset or a rule can convert them."""
-    return [t for t in model.tensors if t.size > t.columns and not t.tags.locked]
+    disk = approach.disk + copy_size(job)
+    check_space([FileLayout(path, disk)])
+    sentence = forecast("Calibrating", placement, approach.memory, disk, approach.seconds)
+    if writes and not approach.sequences:
+        sentence += f" That is too little to write a text, so a varied {option('text')} would help."
+    announce(sentence)
+    return placement
 
 
 def largest_size(model: LazyModel) -> int:
     """Return the size that the file would have if no matrices shared an input."""
-    return sum(t.columns * (4 * t.experts + 4 + 2 * RANK) for t in _matrices_of(model))
+    return sum(t.columns * (4 * t.experts + 4 + 2 * RANK) for t in matrices_of(model))
 
 
-def _remark_on_text(calibration: Calibration, texts: Sequence[Text], asked: int | None) -> None:
-    if not texts and calibration.datasets[0] != _OWN_TEXT:
-        note(f"This model cannot write text, so it read {calibration.datasets[0]}.")
+def _warn_of_short_text(calibration: Calibration, texts: Sequence[Text], asked: int | None) -> None:
     if texts and calibration.tokens + calibration.chunk_size <= (asked or _FEW_TOKENS):
         warn(
             f"The text is too short for {asked or DEFAULT_TOKENS} tokens: {calibration.tokens} "

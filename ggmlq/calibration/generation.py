@@ -1,17 +1,16 @@
 """The text that a model writes to be calibrated on, and the prompts that it starts from."""
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import BadValueError
 from ..kernels.array_checks import Floats
 from ..measuring.chats import Chat
-from ..measuring.loaded_model import CHUNK, LoadedModel, Tokens
+from ..measuring.loaded_model import LoadedModel, Tokens
 from ..remarks import warn
+from .workspace import Workspace
 
 # ruff: noqa: RUF001
 
@@ -92,8 +91,7 @@ REQUESTS = (  # which go through the model's chat template
     "¿Cómo se prepara una paella?",
 )
 
-_MOST_SEQUENCES = 32  # each needs a cache; more would run little faster
-_MOST_CACHED = _MOST_SEQUENCES * CHUNK  # tokens, so longer chunks take no more memory
+_ENOUGH_CHUNKS = 32  # to write at once, quickly; a short text is cut into as many
 _SHORTEST_CHUNK = 128
 _LONGEST_ANSWER = 200  # then another prompt changes the subject
 _GROUP = 256  # tokens of the vocabulary
@@ -103,7 +101,6 @@ class ChunkShape(NamedTuple):
     """How the tokens to write are divided."""
 
     chunks: int
-    sequences: int  # the chunks that are written at once
     length: int  # of a chunk
 
     @property
@@ -114,50 +111,96 @@ class ChunkShape(NamedTuple):
 def chunk_shape(tokens: int, chunk_size: int, *, exact: bool = False) -> ChunkShape:
     """Return a shape of at most `tokens`. Unless `exact`, chunks are shortened to run faster."""
     if exact:
-        chunks = tokens // chunk_size
-        sequences = min(chunks, max(_MOST_CACHED // chunk_size, 1), _MOST_SEQUENCES)
-        return ChunkShape(chunks, sequences, chunk_size)
-    sequences = min(max(tokens // _SHORTEST_CHUNK, 1), _MOST_SEQUENCES)
-    chunks = sequences * -(-tokens // (sequences * chunk_size))
-    return ChunkShape(chunks, sequences, tokens // chunks)
+        return ChunkShape(tokens // chunk_size, chunk_size)
+    at_once = min(max(tokens // _SHORTEST_CHUNK, 1), _ENOUGH_CHUNKS)
+    chunks = at_once * -(-tokens // (at_once * chunk_size))
+    return ChunkShape(chunks, tokens // chunks)
 
 
-def write_chunks(
-    loaded: LoadedModel, shape: ChunkShape, after_step: Callable[[int], None]
-) -> list[Tokens]:
-    """Let the model write chunks of text. It must be prepared for the shape's sequences."""
-    random = np.random.default_rng(0)
-    openings = _openings(loaded, random)
-    chunks: list[Tokens] = []
-    while sequences := min(shape.sequences, shape.chunks - len(chunks)):
-        loaded.forget()
-        written = np.empty((sequences, shape.length), np.int32)
-        queues = [deque(next(openings)) for _ in range(sequences)]
-        answered = [0] * sequences
-        for position in range(shape.length):
-            written[:, position] = [queue.popleft() for queue in queues]
-            logits = loaded.step(written[:, position], position)
-            for index, queue in enumerate(queues):
-                if queue:
-                    continue
-                queue.append(token := _sample(logits[index], random))
-                answered[index] += 1
-                if loaded.ends_text(token) or answered[index] == _LONGEST_ANSWER:
-                    queue.extend(loaded.tokenize("\n\n").tolist())
-                    queue.extend(t for t in next(openings) if t != loaded.first_token)
-                    answered[index] = 0
-            after_step(sequences)
-            loaded.finite(logits)
-        chunks.extend(written)
-    return chunks
+class Writer:
+    """Lets the model write chunks of text, in rounds of so many `sequences` at once."""
 
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        shape: ChunkShape,
+        sequences: int,
+        work: Workspace,
+        saved: dict[str, Any] | None = None,
+    ) -> None:
+        """Start, or go on from what `save` returned."""
+        self._loaded, self._sequences, self._work = loaded, sequences, work
+        self._random = np.random.default_rng(0)
+        texts = [*BEGINNINGS, *_requests(loaded)]
+        self._openings: list[list[int]] = [
+            loaded.opened(loaded.tokenize(texts[index])).tolist()
+            for index in self._random.permutation(len(texts))
+        ]
+        self._written = np.zeros(shape, np.int32)
+        self._steps = self._opened = 0
+        self._queues: list[list[int]] = []  # of the tokens that each sequence will be given
+        self._answered: list[int] = []  # how many it has drawn since its last prompt
+        if saved:
+            self._written = work.load(saved["written"])["tokens"]
+            self._steps, self._opened = saved["steps"], saved["opened"]
+            self._queues, self._answered = saved["queues"], saved["answered"]
+            self._random.bit_generator.state = saved["random"]
+        if not self.is_done:
+            loaded.prepare(sequences=sequences, watched=loaded.watcher is not None)
+        if saved and saved["cache"]:
+            loaded.load_cache(work.path(saved["cache"]))
 
-def _openings(loaded: LoadedModel, random: np.random.Generator) -> Iterator[list[int]]:
-    texts = [*BEGINNINGS, *_requests(loaded)]
-    return itertools.cycle(
-        loaded.opened(loaded.tokenize(texts[index])).tolist()
-        for index in random.permutation(len(texts))
-    )
+    @property
+    def chunks(self) -> list[Tokens]:
+        return list(self._written)
+
+    @property
+    def is_done(self) -> bool:
+        return self._steps // self._written.shape[1] * self._sequences >= len(self._written)
+
+    def step(self, after_run: Callable[[], None]) -> int:
+        """Run one more token of each sequence, and return how many that was."""
+        loaded = self._loaded
+        rounds, position = divmod(self._steps, self._written.shape[1])
+        written = self._written[rounds * self._sequences :][: self._sequences]
+        if position == 0:
+            loaded.forget()
+            self._queues = [self._next_opening() for _ in written]
+            self._answered = [0] * len(written)
+        written[:, position] = [queue.pop(0) for queue in self._queues]
+        logits = loaded.step(written[:, position], position)
+        after_run()  # first, since it can name the tensor that NaN has reached
+        loaded.finite(logits)
+        for index, queue in enumerate(self._queues):
+            if queue:
+                continue
+            queue.append(token := _sample(logits[index], self._random))
+            self._answered[index] += 1
+            if loaded.ends_text(token) or self._answered[index] == _LONGEST_ANSWER:
+                queue.extend(loaded.tokenize("\n\n").tolist())
+                queue.extend(t for t in self._next_opening() if t != loaded.first_token)
+                self._answered[index] = 0
+        self._steps += 1
+        return len(written)
+
+    def _next_opening(self) -> list[int]:
+        self._opened += 1
+        return list(self._openings[(self._opened - 1) % len(self._openings)])
+
+    def save(self) -> dict[str, Any]:
+        """Save the text so far, and llama.cpp's cache within a round. Return the rest as data."""
+        cache = self._work.new_name() if self._steps % self._written.shape[1] else None
+        if cache:
+            self._loaded.save_cache(self._work.path(cache))
+        return {
+            "written": self._work.save({"tokens": self._written}),
+            "cache": cache,
+            "steps": self._steps,
+            "opened": self._opened,
+            "queues": self._queues,
+            "answered": self._answered,
+            "random": self._random.bit_generator.state,
+        }
 
 
 def _requests(loaded: LoadedModel) -> list[str]:
@@ -178,8 +221,7 @@ def _sample(logits: Floats, random: np.random.Generator) -> int:
         index = np.searchsorted(cumulative, random.random() * cumulative[-1], side="right")
         return min(int(index), len(weights) - 1)
 
-    with np.errstate(invalid="ignore"):
-        weights = np.exp(logits - logits.max())
+    weights = np.exp(logits - logits.max())
     # A group first, and then one of its tokens: a running sum over a whole vocabulary is slow.
     start = _GROUP * pick(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
     return start + pick(weights[start : start + _GROUP])

@@ -8,8 +8,10 @@ inputs, and a random mixture of them, scaled to each row's weights, stands for t
 """
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +25,10 @@ from ..measuring.child import TokenCounter
 from ..measuring.divergence import cosine, kl_divergence
 from ..measuring.graph import Node, NodeWatcher
 from ..measuring.loaded_model import LoadedModel, Tokens
+from ..measuring.stages import Run, run_each
 from ..model.tensor import LazyTensor
 from ..qtype import QType
+from .workspace import Workspace
 
 Doubles = NDArray[np.float64]
 
@@ -40,24 +44,28 @@ _SHORTEST_LONG, _LONGEST = 64, 384  # and in a probe of a kind
 _MOST_POWER = 48.0
 _MOST_DIVERGENCE = 0.25  # beyond this the model does not either
 _AIMED_DIVERGENCE = 0.03
+_RETRIES = 3  # with less noise, of a probe that went beyond that
 _USUAL_SENSITIVITY = 2.0  # of all the matrices of one kind
 _LEAST_SHARE = 0.1  # of its kind's median: a short text can miss what a layer does
 
 
-@dataclass(frozen=True)
-class _Noise:
+class _Noise(NamedTuple):
     """What quantizing a matrix to about four bits would do."""
 
-    errors: Floats  # of the sampled rows, each scaled to a root mean square of 1
-    row_scales: Floats  # the root mean square of every row
+    # In this file, `errors` are those of the sampled rows, each scaled to a root mean square of 1,
+    # and `row_scales` is the root mean square of every row.
+    file: str
     relative_error: float  # squared, as a size target measures it
+
+
+Noises = Mapping[str, _Noise]  # by the matrix's name
 
 
 def can_disturb(tensor: LazyTensor) -> bool:
     return tensor.size > 0 and tensor.columns % QType.IQ4_NL.block_size == 0
 
 
-def _noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> _Noise:
+def _noise_of(tensor: LazyTensor, measured: MeasuredInput | None, work: Workspace) -> _Noise:
     all_rows = tensor.size // tensor.columns
     picked = (2 * np.arange(_SAMPLED_ROWS) + 1) * all_rows // (2 * _SAMPLED_ROWS)
     rows = np.stack(
@@ -83,7 +91,7 @@ def _noise_of(tensor: LazyTensor, measured: MeasuredInput | None) -> _Noise:
     else:
         by_weight = np.tile(importance[0], len(rows))
         relative = difference(weights, QType.F32, blocks, qtype, by_weight).relative_rmse ** 2
-    return _Noise(errors, _row_scales(tensor), relative)
+    return _Noise(work.save({"errors": errors, "row_scales": _row_scales(tensor)}), relative)
 
 
 def _root_mean_squares(rows: Floats) -> Floats:
@@ -104,8 +112,8 @@ def _row_scales(tensor: LazyTensor) -> Floats:
 class _Disturbance(NodeWatcher):
     """A watcher that adds these matrices' noise, amplified, to whatever is made from them."""
 
-    def __init__(self, noises: Mapping[str, _Noise], gain: float) -> None:
-        self._noises, self._gain = noises, np.float32(gain)
+    def __init__(self, noises: Noises, power: float, work: Workspace) -> None:
+        self._noises, self._gain, self._work = noises, np.float32(power**0.5), work
 
     def wants(self, node: Node) -> bool:
         uses_matrix = node.is_product or node.operation == "GET_ROWS"
@@ -113,16 +121,18 @@ class _Disturbance(NodeWatcher):
 
     def sees(self, node: Node) -> None:
         name = node.source(0).name
-        noise, inputs, outputs = self._noises[name], node.source(1).read(), node.read()
+        noise = self._work.load(self._noises[name].file)
+        errors, row_scales = noise["errors"], noise["row_scales"]
+        inputs, outputs = node.source(1).read(), node.read()
         if node.is_product:
             random = np.random.default_rng(zlib.crc32(name.encode()))
             mixture = random.standard_normal((_SAMPLED_ROWS, outputs.shape[-1]), np.float32)
-            mixture *= noise.row_scales / np.float32(_SAMPLED_ROWS**0.5)
-            sampled = inputs.reshape(-1, inputs.shape[-1]) @ noise.errors.T
+            mixture *= row_scales / np.float32(_SAMPLED_ROWS**0.5)
+            sampled = inputs.reshape(-1, inputs.shape[-1]) @ errors.T
             change = (sampled @ mixture).reshape(*inputs.shape[:-1], -1)
         else:  # an embedding, whose inputs are the numbers of its rows
             rows = inputs.ravel()
-            change = noise.errors[rows % _SAMPLED_ROWS] * noise.row_scales[rows, None]
+            change = errors[rows % _SAMPLED_ROWS] * row_scales[rows, None]
             change = change.reshape(outputs.shape)
         change *= self._gain
         outputs += change
@@ -164,40 +174,70 @@ def _grouped(layers: list[LazyTensor], most: int) -> list[list[LazyTensor]]:
     return [layers[:1], *inner, layers[-1:]]
 
 
+@dataclass
 class _ProbeText:
     """A text to probe with, and what the undisturbed model makes of it."""
 
-    def __init__(
-        self, loaded: LoadedModel, tokens: Tokens, average: Callable[[Doubles], float]
-    ) -> None:
-        self._loaded, self._tokens, self._average = loaded, tokens, average
-        # With little before them, the first tokens respond unlike the rest, and far more.
-        self._first_scored = 0 if loaded.embeds else len(tokens) // 4
-        loaded.watcher = None
-        self._original = loaded.finite(loaded.run(tokens, self._first_scored)).copy()
-        self._floor = 0.0
+    tokens: Tokens
+    average: Callable[[Doubles], float]
+    original: Floats | None = None
+    floor: float = 0.0  # what the slightest early change causes, as llama.cpp then rounds otherwise
 
-    def find_floor(self, noises: Mapping[str, _Noise]) -> None:
-        """Measure what the slightest early change causes, as llama.cpp then rounds differently."""
-        self._floor = self._divergence(noises, power=1e-3)
 
-    def response(self, noises: Mapping[str, _Noise], power: float) -> float:
-        """Return the divergence that the noise would cause at a power of 1."""
-        divergence = self._divergence(noises, power)
-        for _ in range(3):
-            if divergence <= _MOST_DIVERGENCE:
-                break
-            power *= _AIMED_DIVERGENCE / (divergence if np.isfinite(divergence) else 10)
-            divergence = self._divergence(noises, power)
-        return max(divergence - self._floor, divergence / 4) / power
+class _Probe(NamedTuple):
+    text: _ProbeText
+    noises: Noises
+    power: float
 
-    def _divergence(self, noises: Mapping[str, _Noise], power: float) -> float:
-        self._loaded.watcher = _Disturbance(noises, power**0.5)
-        disturbed = self._loaded.run(self._tokens, self._first_scored)
-        pairs = zip(self._original, disturbed, strict=True)
+
+class _Prober:
+    """Runs many probes at a time, since a model larger than memory is fetched once for them all."""
+
+    def __init__(self, loaded: LoadedModel, work: Workspace, counter: TokenCounter) -> None:
+        self._loaded, self._work, self._counter = loaded, work, counter
+
+    def find_floors(self, texts: Sequence[_ProbeText], early: Noises) -> None:
+        """Run the texts undisturbed, and then with very little of an early matrix's noise."""
+        plain = [_Probe(text, {}, 0) for text in texts]
+        slight = [_Probe(text, early, 1e-3) for text in texts if early]
+        outputs = self._outputs([*plain, *slight])
+        for text in texts:
+            text.original = self._loaded.finite(next(outputs)).copy()
+        for probe, disturbed in zip(slight, outputs, strict=True):
+            probe.text.floor = self._divergence(probe.text, disturbed)
+
+    def responses(self, probes: Sequence[_Probe], retries: int = _RETRIES) -> list[float]:
+        """Return the divergence that each probe's noise would cause at a power of 1."""
+        responses, weaker = [], {}
+        outputs = self._outputs(probes, self._counter.add if retries == _RETRIES else None)
+        for index, (probe, disturbed) in enumerate(zip(probes, outputs, strict=True)):
+            divergence = self._divergence(probe.text, disturbed)
+            responses.append(max(divergence - probe.text.floor, divergence / 4) / probe.power)
+            if retries and not divergence <= _MOST_DIVERGENCE:
+                factor = _AIMED_DIVERGENCE / (divergence if np.isfinite(divergence) else 10)
+                weaker[index] = probe._replace(power=probe.power * factor)
+        if weaker:
+            again = self.responses(list(weaker.values()), retries - 1)
+            for index, response in zip(weaker, again, strict=True):
+                responses[index] = response
+        return responses
+
+    def _outputs(
+        self, probes: Sequence[_Probe], advance: Callable[[int], None] | None = None
+    ) -> Iterator[Floats]:
+        runs = []
+        for text, noises, power in probes:
+            # With little before them, the first tokens respond unlike the rest, and far more.
+            first_scored = 0 if self._loaded.embeds else len(text.tokens) // 4
+            runs.append(Run(text.tokens, first_scored, _Disturbance(noises, power, self._work)))
+        return run_each(self._loaded, runs, advance)
+
+    def _divergence(self, text: _ProbeText, disturbed: Floats) -> float:
+        assert text.original is not None
+        pairs = zip(text.original, disturbed, strict=True)
         if self._loaded.embeds:
-            return self._average(np.array([1 - cosine(*pair) for pair in pairs]))
-        return self._average(np.array([kl_divergence(*pair) for pair in pairs]))
+            return text.average(np.array([1 - cosine(*pair) for pair in pairs]))
+        return text.average(np.array([kl_divergence(*pair) for pair in pairs]))
 
 
 def _mean(divergences: Doubles) -> float:
@@ -214,51 +254,51 @@ def measure_sensitivities(
     probes: Probes,
     inputs: Sequence[MeasuredInput],
     chunks: Sequence[Tokens],
+    work: Workspace,
     counter: TokenCounter,
 ) -> dict[str, float]:
     """Return each matrix's sensitivity, but for those that the model did not respond to."""
-    measured = {name: known for known in inputs for name in known.matrices}
     loaded.prepare(watched=True)
-    long = _ProbeText(loaded, _varied(chunks, probes.long), _mean)
-    short = _ProbeText(loaded, _varied(chunks, _SHORT), _steady_mean)
     matrices = [tensor for kind in probes.kinds for group in kind for tensor in group]
-    noises = {tensor.name: _noise_of(tensor, measured.get(tensor.name)) for tensor in matrices}
-    if early := [tensor for tensor in matrices if tensor.tags.layer == 0]:
-        for text in (long, short):
-            text.find_floor(_noises_for(early[:1], noises))
+    unmeasured, noises = {tensor.name: tensor for tensor in matrices}, {}
+    for measured in inputs:
+        for name in unmeasured.keys() & measured.matrices:
+            noises[name] = _noise_of(unmeasured.pop(name), measured, work)
+    noises |= {name: _noise_of(tensor, None, work) for name, tensor in unmeasured.items()}
 
-    divergences: dict[str, float] = {}
-    for kind in probes.kinds:
-        members = _noises_for([tensor for group in kind for tensor in group], noises)
-        error = float(np.mean([noise.relative_error for noise in members.values()]))
-        total = long.response(members, _power_for(_USUAL_SENSITIVITY * error))
-        counter.add(probes.long)
-        shares = _shares(short, [_noises_for(group, noises) for group in kind], total, counter)
+    def noises_for(tensors: Iterable[LazyTensor]) -> Noises:
+        return {tensor.name: noises[tensor.name] for tensor in tensors}
+
+    prober = _Prober(loaded, work, counter)
+    long = _ProbeText(_varied(chunks, probes.long), _mean)
+    short = _ProbeText(_varied(chunks, _SHORT), _steady_mean)
+    prober.find_floors([long, short], noises_for([t for t in matrices if t.tags.layer == 0][:1]))
+    kinds = [noises_for(chain(*kind)) for kind in probes.kinds]
+    errors = [float(np.mean([noise.relative_error for noise in kind.values()])) for kind in kinds]
+    powers = [_power_for(_USUAL_SENSITIVITY * error) for error in errors]
+    totals = prober.responses([_Probe(long, *probe) for probe in zip(kinds, powers, strict=True)])
+    by_layer = [
+        _Probe(short, noises_for(group), _power_for(total * len(group) / sum(map(len, kind))))
+        for kind, total in zip(probes.kinds, totals, strict=True)
+        if len(kind) > 1
+        for group in kind
+    ]
+    responses, divergences = iter(prober.responses(by_layer)), dict[str, float]()
+    for kind, members, total in zip(probes.kinds, kinds, totals, strict=True):
+        shares = _shares(kind, [next(responses) if len(kind) > 1 else 1.0 for _ in kind])
         divergences.update(zip(members, (total * shares).tolist(), strict=True))
     ratios = {name: d / (noises[name].relative_error or np.inf) for name, d in divergences.items()}
     return {name: ratio for name, ratio in ratios.items() if 1e-30 < ratio < 1e30}
-
-
-def _noises_for(tensors: Sequence[LazyTensor], noises: Mapping[str, _Noise]) -> dict[str, _Noise]:
-    return {tensor.name: noises[tensor.name] for tensor in tensors}
 
 
 def _power_for(expected_divergence: float) -> float:
     return min(_AIMED_DIVERGENCE / (expected_divergence or 1), _MOST_POWER)
 
 
-def _shares(
-    text: _ProbeText, groups: list[dict[str, _Noise]], total: float, counter: TokenCounter
-) -> Doubles:
-    """Return each matrix's part of its kind's total."""
+def _shares(groups: Sequence[Sequence[LazyTensor]], responses: Sequence[float]) -> Doubles:
+    """Return each matrix's part of its kind's total, given each group's response."""
     sizes = [len(group) for group in groups]
-    responses = np.ones(len(groups))
-    if len(groups) > 1:
-        for index, group in enumerate(groups):
-            power = _power_for(total * len(group) / sum(sizes))
-            responses[index] = text.response(group, power) / len(group)
-            counter.add(_SHORT)
-    shares = np.repeat(responses, sizes)
+    shares: Doubles = np.repeat(np.divide(responses, sizes), sizes)
     shares = np.maximum(shares, _LEAST_SHARE * np.median(shares))
     return shares / (float(shares.sum()) or 1)
 

@@ -3,6 +3,9 @@
 They are fed plain arrays, and know nothing of the program that runs the model.
 """
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -108,6 +111,29 @@ class InputStatistics:
             importance=importance,
         )
 
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """Return all that `from_arrays` needs to go on as this would."""
+        none = np.empty((0, self.sums.shape[1]), np.float32)
+        return {
+            "matrices": np.array(list(self.matrices.items()), str),
+            "sums": self.sums,
+            "counts": self.counts,
+            "waiting": np.concatenate([none, *self._waiting]),
+            "first_tokens": np.concatenate([none, *self._first_tokens]),
+            "has_tamed": np.array(self._has_tamed),
+            **(self._sketch.to_arrays() if self._sketch else {}),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+        self = cls(*arrays["sums"].shape)
+        self.matrices = {name: Role(role) for name, role in arrays["matrices"].tolist()}
+        self.sums, self.counts = arrays["sums"], arrays["counts"]
+        self._waiting, self._first_tokens = [arrays["waiting"]], [arrays["first_tokens"]]
+        self._has_tamed = bool(arrays["has_tamed"])
+        self._sketch = CorrelationSketch.from_arrays(arrays) if "probes" in arrays else None
+        return self
+
     @property
     def _is_attended(self) -> bool:
         """Whether only attention takes this input. In some models the feed-forward block does."""
@@ -143,7 +169,6 @@ class CorrelationSketch:
         self.squares = np.zeros(columns)
         self._rows = 0
         self._next_turn = 0
-        self._random = np.random.default_rng(columns)
         self._shape = (columns, max(min(RANK, columns // 2), 1))
         self._probes = np.zeros(self._shape, np.float32)
         self._product = np.zeros(self._shape, np.float32)
@@ -168,6 +193,22 @@ class CorrelationSketch:
         factor *= limit / np.maximum(lengths, limit)
         return factor.astype(np.float16)
 
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        rows = np.array([self._rows, self._next_turn])
+        return {
+            "squares": self.squares,
+            "probes": self._probes,
+            "product": self._product,
+            "rows": rows,
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+        self = cls(len(arrays["squares"]))
+        self.squares, self._probes = arrays["squares"], arrays["probes"]
+        self._product, (self._rows, self._next_turn) = arrays["product"], arrays["rows"].tolist()
+        return self
+
     def _norms(self) -> Floats:
         """Return the columns' norms, with a floor lest a rare column swamp the rest when used."""
         floor = 1e-3 * np.median(self.squares) or 1e-6 * self.squares.max() or 1.0
@@ -187,7 +228,8 @@ class CorrelationSketch:
         found = int(np.count_nonzero(values > _NEGLIGIBLE * values[0]))
         directions = np.empty(self._shape, np.float32)
         directions[:, :found] = factor[:, :found] / np.sqrt(values[:found])
-        spare = self._random.standard_normal(directions[:, found:].shape, np.float32)
+        random = np.random.default_rng([len(norms), self._rows])
+        spare = random.standard_normal(directions[:, found:].shape, np.float32)
         spare -= directions[:, :found] @ (directions[:, :found].T @ spare)
         directions[:, found:] = spare / np.float32(len(spare) ** 0.5)
         self._probes = directions / norms

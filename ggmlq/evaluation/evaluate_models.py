@@ -15,12 +15,15 @@ from ..files.scratch import scratch_folder
 from ..inputs import Paths, StrPath, as_path, as_paths
 from ..job import Job
 from ..measuring.child import require_llama, run_model
+from ..measuring.memory import forecast
 from ..measuring.runnable import (
     check_runnable,
     check_tokens,
     copy_size,
     is_streamed,
+    placement_of,
     runnable_file,
+    threads_of,
     usual_type,
 )
 from ..measuring.texts import Text, evaluation_text, read_text_file
@@ -29,7 +32,7 @@ from ..model.model import LazyModel
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
 from ..qtype import is_quantized
 from ..quantizing import new_job, source_at
-from ..remarks import Progress, collecting, note, reporting_progress, warn
+from ..remarks import Progress, announce, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
 from ..source import SourceSpec
 from .scoring import (
@@ -123,7 +126,9 @@ def evaluate_models(
         ):
             report = run_evaluation(job, scratch, paths, read, tokens)
     seconds, warnings, notices = time.perf_counter() - started, remarks.warnings, remarks.notices
-    return replace(report, seconds=seconds, warnings=tuple(warnings), notices=tuple(notices))
+    return replace(
+        report, seconds=seconds, warnings=tuple(dict.fromkeys(warnings)), notices=tuple(notices)
+    )
 
 
 def run_evaluation(
@@ -141,7 +146,8 @@ def run_evaluation(
     """
     read = text or evaluation_text()
     with ExitStack() as stack:
-        plain = Options(threads=job.options.threads)
+        given = job.options
+        plain = Options(threads=given.threads, memory=given.memory, gpu_layers=given.gpu_layers)
         others = [stack.enter_context(new_job(SourceSpec(path), plain)) for path in paths]
         models = [opened.model for opened in (job, *others)]
         for model in models:
@@ -193,7 +199,12 @@ def _compare(
     conversion = max(copy_size(job, keep_f32=True) for job in local)
     scored = int(min(tokens, text.length) * (1 - context_share))
     logits = 2 * _vocabulary_size(original.model) * scored
-    check_space([FileLayout(saved, conversion + logits)])
+    placement = placement_of(original, keep_f32=True)
+    known, run = placement.footprint, min(tokens, text.length)
+    disk = conversion + logits + (known.carried(run) if placement.cuts() else 0)
+    check_space([FileLayout(saved, disk)])
+    seconds = known.seconds(runs * run, threads_of(original))
+    announce(forecast("Evaluating", placement, known.reading(), disk, seconds))
 
     with file_of(original) as file:
         task = partial(record, text, tokens, saved, runs=runs, context_share=context_share)

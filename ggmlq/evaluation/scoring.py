@@ -13,6 +13,7 @@ from ..kernels.threads import run_jobs
 from ..measuring.child import TokenCounter
 from ..measuring.divergence import Prediction, cosine
 from ..measuring.loaded_model import LoadedModel, ModelFile, Tokens
+from ..measuring.stages import Run, run_each
 from ..measuring.texts import Text, cut_into_chunks, cut_into_pairs
 
 ScoredUnit = Literal["token", "passage", "pair"]  # what a model gives one output for
@@ -172,9 +173,9 @@ def _outputs(
     loaded: LoadedModel, recording: Recording, counter: TokenCounter
 ) -> Iterator[tuple[Tokens, Floats]]:
     """Yield each chunk with its one output, or the logits that are scored, valid until the next."""
-    for chunk in recording.chunks:
-        outputs = loaded.run(chunk, 0 if loaded.embeds else recording.first_scored)
-        counter.add(len(chunk))
+    first = 0 if loaded.embeds else recording.first_scored
+    runs = [Run(chunk, first) for chunk in recording.chunks]
+    for chunk, outputs in zip(recording.chunks, run_each(loaded, runs, counter.add), strict=True):
         yield chunk, loaded.finite(outputs if loaded.embeds else outputs[:-1])
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..errors import GgmlqError, MissingExtraError, RuntimeFailedError, printable
 from ..remarks import advance, collecting, warn, watching
-from .loaded_model import ModelFile, has_gpu
+from .loaded_model import ModelFile
 
 Result = TypeVar("Result")
 
@@ -31,12 +31,12 @@ class TokenCounter:
     """A task's count of the tokens that it has run, which it reports as a stage's progress."""
 
     def __init__(self, stage: str, total: int, done: int = 0) -> None:
-        self._stage, self._total, self._done = stage, total, done
+        self._stage, self._total, self.done = stage, total, done
         self.add(0)
 
     def add(self, tokens: int) -> None:
-        self._done += tokens
-        advance(self._stage, self._done, self._total)
+        self.done += tokens
+        advance(self._stage, self.done, self._total)
 
 
 def require_llama() -> None:
@@ -47,14 +47,15 @@ def require_llama() -> None:
 
 
 def run_model(task: Callable[[ModelFile], Result], file: ModelFile) -> Result:
-    """Run a task on the GPU if there is one, and again on the CPU if it fails there."""
+    """Run a task where the file is placed, and again on the CPU if it fails on a GPU."""
     try:
         return run_in_child(partial(task, file), file.name)
     except RuntimeFailedError as error:
-        if not run_in_child(has_gpu, file.name):
+        if not file.placement.gpu_layers:
             raise
         warn(f"The model ran on the CPU, since it failed on the GPU. {error}")
-    return run_in_child(partial(task, replace(file, on_gpu=False)), file.name)
+    on_cpu = replace(file, placement=replace(file.placement, gpu_layers=0))
+    return run_in_child(partial(task, on_cpu), file.name)
 
 
 def run_in_child(task: Callable[[], Result], model_name: str) -> Result:

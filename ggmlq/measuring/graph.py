@@ -19,7 +19,8 @@ from ..kernels import _kernels
 from ..kernels.cpu import backend
 from ..qtype import QType
 
-_COMPUTE_FLAG = 16
+_OUTPUT_FLAG, _COMPUTE_FLAG = 2, 16
+_VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 _WEIGHTS_USAGE = 1
 _LIBRARY_SUFFIXES = ([".so"], [".dylib"], [".dll"])
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
@@ -54,16 +55,20 @@ def _unknown_build(fault: str) -> MissingExtraError:
     )
 
 
-@cache
-def _ggml() -> Any:
-    """Open the library that the bindings loaded: theirs, or else the system's."""
+def open_library(name: str) -> Any:
+    """Open a library of ggml's that the bindings loaded: theirs, or else the system's."""
     bundled = Path(str(import_module("llama_cpp").__file__)).parent / "lib"
     folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH", bundled))
-    paths = (path for path in folder.glob("*ggml-base.*") if path.suffixes in _LIBRARY_SUFFIXES)
-    found = next(map(str, paths), None) or ctypes.util.find_library("ggml-base")
+    paths = (path for path in folder.glob(f"*{name}.*") if path.suffixes in _LIBRARY_SUFFIXES)
+    found = next(map(str, paths), None) or ctypes.util.find_library(name)
     if found is None:
         raise _unknown_build("keeps ggml's library where ggmlq does not find it")
-    library = ctypes.CDLL(found)
+    return ctypes.CDLL(found)
+
+
+@cache
+def _ggml() -> Any:
+    library = open_library("ggml-base")
     address, size = ctypes.c_void_p, ctypes.c_size_t
     for name, result, arguments in (
         ("ggml_op_name", ctypes.c_char_p, [ctypes.c_int]),
@@ -132,6 +137,24 @@ class Node:
         return Node(self._tensor.src[index])
 
     @property
+    def sources(self) -> list["Node"]:
+        return [Node(address) for address in self._tensor.src if address]
+
+    @property
+    def storage(self) -> "Node":
+        """The tensor whose memory it is in, which is another for a view or a write in place."""
+        return Node(self._tensor.view_src) if self._tensor.view_src else self
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only shows another tensor's values, and writes none."""
+        return self.operation in _VIEWS
+
+    @property
+    def is_output(self) -> bool:
+        return bool(self._tensor.flags & _OUTPUT_FLAG)
+
+    @property
     def is_weight(self) -> bool:
         """Whether it is one of the model's own tensors, which neither change nor move."""
         buffer = self._tensor.buffer
@@ -177,6 +200,13 @@ class NodeWatcher(ABC):
 
     def next_graph(self, first_tokens: int) -> None:  # noqa: B027
         """Begin a run, which reuses the nodes' addresses. So many leading rows start a text."""
+
+    def end_graph(self) -> None:  # noqa: B027
+        """End a run. Its nodes are still valid."""
+
+    def skips(self, node: Node) -> bool:
+        """Say whether to leave a node uncomputed. This is asked of each, in order."""
+        return False
 
     @abstractmethod
     def wants(self, node: Node) -> bool:

@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,17 @@ from numpy.typing import NDArray
 
 from ..errors import (
     BadValueError,
-    GgmlqError,
-    MissingExtraError,
     RuntimeFailedError,
-    UnknownArchitectureError,
     printable,
 )
 from ..kernels.array_checks import Floats
 from .chats import Chat, render
 from .graph import MatrixProducts, Node, NodeWatcher, quicker_types
+from .library import Library
+from .memory import CHUNK as CHUNK
+from .memory import Placement
 
 Tokens = NDArray[np.int32]
-
-CHUNK = 512  # tokens, as in llama-imatrix and llama-perplexity
-_LOG_ERROR = 4
-_LACKS_ARCHITECTURE = re.compile("(unknown|unsupported) model architecture")
 
 
 @dataclass(frozen=True)
@@ -38,22 +32,8 @@ class ModelFile:
     name: str  # what the user called it: the file may be a temporary conversion
     threads: int
     has_scores: bool = False  # from a classifier's head, as a reranker's are
-    on_gpu: bool = True  # if llama.cpp was built for one
-
-
-def _bindings() -> Any:
-    try:
-        return import_module("llama_cpp.llama_cpp")
-    except (ImportError, OSError, RuntimeError) as error:
-        raise MissingExtraError(
-            f"llama-cpp-python does not load ({printable(error)}); reinstall it."
-        ) from None
-
-
-def has_gpu() -> bool:
-    llama = _bindings()
-    llama.llama_backend_init()
-    return bool(llama.llama_supports_gpu_offload())
+    placement: Placement = field(default_factory=Placement)
+    scratch: str = ""  # a folder, for running in stages
 
 
 def _repacks_safely(features: bytes) -> bool:
@@ -78,30 +58,31 @@ class LoadedModel:
         """
         self.file = file
         self.watcher: NodeWatcher | None = None
-        self._llama = llama = _bindings()
-        self._complaints: list[str] = []
+        self._library = Library(file.name)
+        self._llama = llama = self._library.llama
         self._failure: Exception | None = None
         self._layout_checked = False
         self._is_watched = False  # the node that was last asked about
+        self._skipped: list[Node] = []
         # ctypes frees a callback that nothing refers to.
-        self._log_callback = llama.llama_log_callback(self._log)
         self._node_callback = llama.ggml_backend_sched_eval_callback(self._visit)
-        llama.llama_log_set(self._log_callback, None)
-        llama.llama_backend_init()
         features = llama.llama_print_system_info()
         self._products: MatrixProducts | None = None
-        self._on_gpu = file.on_gpu and llama.llama_supports_gpu_offload()
+        self._on_gpu = file.placement.gpu_layers > 0
+        self._has_stages = bool(file.placement.cuts())
         if own_products and not self._on_gpu:
             self._products = MatrixProducts(quicker_types(features), file.threads)
         parameters = llama.llama_model_default_params()
-        parameters.use_extra_bufts = repack and _repacks_safely(features)
-        parameters.n_gpu_layers = -1 if self._on_gpu else 0  # all, or none
+        # Repacked weights are copies, which cannot leave memory as mapped ones do.
+        may_repack = file.placement.has_room_for_a_copy and _repacks_safely(features)
+        parameters.use_extra_bufts = repack and may_repack
+        parameters.n_gpu_layers = file.placement.gpu_layers
         self._no_devices = (ctypes.c_void_p * 1)()
-        if not file.on_gpu:  # or large batches would still go there
+        if not self._on_gpu:  # or large batches would still go there
             parameters.devices = ctypes.addressof(self._no_devices)
         self._model = llama.llama_model_load_from_file(os.fsencode(file.path), parameters)
         if not self._model:
-            raise self._error("load")
+            raise self._library.error("load")
         self._vocabulary = llama.llama_model_get_vocab(self._model)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(self._vocabulary)
         if not llama.llama_vocab_type(self._vocabulary):
@@ -122,17 +103,6 @@ class LoadedModel:
         # An encoder must see a whole text at once.
         self._batch_size = CHUNK if self.can_write else max(CHUNK, self.chunk_size)
         self._batch = llama.llama_batch_init(self._batch_size, 0, 1)
-
-    def _log(self, level: int, text: bytes, _: object) -> None:
-        if level == _LOG_ERROR:
-            self._complaints.append(text.decode(errors="replace").strip())
-
-    def _error(self, action: str) -> GgmlqError:
-        reason = self._complaints[0][:300] if self._complaints else "it gave no reason"
-        message = f"llama.cpp cannot {action} {printable(self.file.name)}: {printable(reason)}."
-        if _LACKS_ARCHITECTURE.search(reason):
-            return UnknownArchitectureError(f"{message} A newer llama-cpp-python may have it.")
-        return RuntimeFailedError(message)
 
     def _setting(self, key: str) -> str:
         def value(name: bytes) -> bytes:
@@ -229,12 +199,12 @@ class LoadedModel:
         if sequences > 1 and not self._on_gpu:
             # On a CPU, it takes nearly twice as long for one token of each of many sequences.
             parameters.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if watched or self._products:
+        if watched or self._products or self._has_stages:
             parameters.cb_eval = self._node_callback
         self._pooled = pooled
         self._context = llama.llama_init_from_model(self._model, parameters)
         if not self._context:
-            raise self._error("run")
+            raise self._library.error("run")
 
     def _visit(self, address: int, asking: bool, _: object) -> bool:
         if self._failure is not None:
@@ -252,6 +222,10 @@ class LoadedModel:
         return self._failure is None and not (self.watcher and self.watcher.has_seen_enough)
 
     def _stops_at(self, node: Node) -> bool:
+        if self.watcher and self.watcher.skips(node):
+            node.is_computed = False
+            self._skipped.append(node)
+            return False
         self._is_watched = self.watcher is not None and self.watcher.wants(node)
         if self._products and self._products.can_compute(node):
             node.is_computed = False  # so llama.cpp computes only what comes before it
@@ -268,6 +242,15 @@ class LoadedModel:
         """Clear the cache of the tokens that were run."""
         if memory := self._llama.llama_get_memory(self._context):
             self._llama.llama_memory_clear(memory, False)
+
+    def save_cache(self, path: str) -> None:
+        if not self._llama.llama_state_save_file(self._context, os.fsencode(path), None, 0):
+            raise self._library.error("save the cache of")
+
+    def load_cache(self, path: str) -> None:
+        count = ctypes.byref(ctypes.c_size_t())
+        if not self._llama.llama_state_load_file(self._context, os.fsencode(path), None, 0, count):
+            raise self._library.error("load the cache of")
 
     def run(self, tokens: Tokens, first_output: int = 0) -> Floats:
         """Return a text's logits or embeddings from a position on, valid until the next run."""
@@ -317,15 +300,19 @@ class LoadedModel:
             batch.token[index], batch.pos[index] = token, positions[index]
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequences[index]
             batch.logits[index] = index >= first_output
-        self._complaints.clear()
+        self._library.complaints.clear()
         if self.watcher:
             self.watcher.next_graph(positions.count(0))
         status = function(self._context, batch)
         self._llama.llama_synchronize(self._context)
+        while self._skipped:
+            self._skipped.pop().is_computed = True  # the graph may run again
         if self._failure is not None:
             raise self._failure
         if status:
-            raise self._error("run")
+            raise self._library.error("run")
+        if self.watcher:
+            self.watcher.end_graph()
 
     def _outputs(self, count: int) -> Floats:
         if not self.embeds:

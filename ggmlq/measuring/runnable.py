@@ -15,7 +15,9 @@ from ..plan.options import Options
 from ..plan.recipes import Recipe
 from ..qtype import QType, nbytes
 from ..runtimes.runtime import runtime_of
+from .gpu import place
 from .loaded_model import ModelFile
+from .memory import Footprint, Placement, free_memory
 
 FEWEST_TOKENS, _MOST_TOKENS = 32, 1 << 24  # an imatrix counts them in float32
 _RANK_POOLING = 4
@@ -46,6 +48,10 @@ def is_streamed(job: Job) -> bool:
     return job.source.stream and job.source.path.startswith(HUB)
 
 
+def threads_of(job: Job) -> int:
+    return job.options.threads or usable_cpus()
+
+
 def _copy_type(job: Job, keep_f32: bool) -> QType | None:
     """Return the float type that the source is converted to, or None if it is GGUF already."""
     if job.model.format == "gguf" and not job.source.conversion.given():
@@ -61,8 +67,16 @@ def copy_size(job: Job, *, keep_f32: bool = False) -> int:
     return job.model.files.nbytes if is_streamed(job) else 0
 
 
+def placement_of(job: Job, *, keep_f32: bool = False, beside: int = 0) -> Placement:
+    """Return where `runnable_file`'s weights go, if the caller holds so many bytes `beside`."""
+    footprint, options = Footprint.of(job.model, _copy_type(job, keep_f32)), job.options
+    return place(footprint, options.memory or free_memory(), options.gpu_layers, beside)
+
+
 @contextmanager
-def runnable_file(job: Job, scratch: str, *, keep_f32: bool = False) -> Iterator[ModelFile]:
+def runnable_file(
+    job: Job, scratch: str, *, keep_f32: bool = False, placement: Placement | None = None
+) -> Iterator[ModelFile]:
     """Yield the job's source as a local GGUF file, which is written in `scratch` if need be.
 
     Unless `keep_f32`, a conversion has 16 bits a weight. It is removed when the block ends, but
@@ -74,7 +88,8 @@ def runnable_file(job: Job, scratch: str, *, keep_f32: bool = False) -> Iterator
     )
 
     def file_at(path: str) -> ModelFile:
-        return ModelFile(path, job.source.path, job.options.threads or usable_cpus(), has_scores)
+        placed = placement or placement_of(job, keep_f32=keep_f32)
+        return ModelFile(path, job.source.path, threads_of(job), has_scores, placed, scratch)
 
     if is_streamed(job):
         path = os.path.join(scratch, "fetched.gguf")

@@ -85,7 +85,14 @@ class Measurements:
         elif self._calibrates and self.can_run:
             with self._running():
                 report = run_calibration(
-                    self._job, work, path, texts, self._tokens, self._chunk_size, force=True
+                    self._job,
+                    work,
+                    path,
+                    texts,
+                    self._tokens,
+                    self._chunk_size,
+                    force=True,
+                    kept_as=self._record.path(CALIBRATION),
                 )
                 public = " and ".join(report.texts) or "text that the model wrote"
                 origin = _PRIVATE if texts else public

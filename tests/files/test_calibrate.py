@@ -120,7 +120,7 @@ TEMPLATE = (
 
 
 def chunk_of(name):
-    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", 1, on_gpu=False))
+    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", 1))
     return cut_into_chunks(loaded, [read_text_file(name, 32)], 8, 8)[0].tolist()
 
 
@@ -236,8 +236,8 @@ def test_long_chunks_without_a_text(model):
 
 @peer
 def test_the_last_round_writes_only_the_chunks_that_are_left():
-    assert calibrated(runnable.decoder(), tokens=35 * 32, chunk_size=32).tokens == 35 * 32
-    assert arrays_in("out.gguf")["output.weight.counts"] == 35 * 32
+    assert calibrated(runnable.decoder(), tokens=67 * 32, chunk_size=32).tokens == 67 * 32
+    assert arrays_in("out.gguf")["output.weight.counts"] == 67 * 32
 
 
 @peer

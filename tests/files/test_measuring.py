@@ -11,15 +11,13 @@ from ggmlq.calibration.generation import chunk_shape
 from ggmlq.calibration.sensitivities import plan_probes
 from ggmlq.calibration.statistics import RANK, CorrelationSketch, InputStatistics
 from ggmlq.errors import RuntimeFailedError
-from ggmlq.measuring import child
-from ggmlq.measuring.child import TokenCounter, run_in_child, run_model
+from ggmlq.measuring.child import TokenCounter, run_in_child
 from ggmlq.measuring.divergence import Prediction, kl_divergence
-from ggmlq.measuring.loaded_model import ModelFile
 from ggmlq.measuring.runnable import runnable_file
 from ggmlq.model.tensor import TensorInfo, position_of
 from ggmlq.plan.options import Options
 from ggmlq.quantizing import new_job, source_at
-from ggmlq.remarks import collecting, watching
+from ggmlq.remarks import watching
 from testkit.checkpoints import checkpoint
 from testkit.support import refused
 
@@ -91,11 +89,9 @@ def test_a_model_writes_nearly_the_tokens_asked_for(tokens, chunk_size):
     assert 0.98 * tokens <= shape.tokens <= tokens and shape.length <= chunk_size
 
 
-def test_chunks_of_a_given_size_are_whole_and_take_no_larger_cache():
-    assert chunk_shape(32768, 4096, exact=True) == (8, 4, 4096)
-    assert chunk_shape(21000, 4096, exact=True) == (5, 4, 4096)
-    assert chunk_shape(32768, 32768, exact=True) == (1, 1, 32768)
-    assert chunk_shape(32768, 64, exact=True) == (512, 32, 64)
+def test_chunks_of_a_given_size_are_whole():
+    assert chunk_shape(21000, 4096, exact=True) == (5, 4096)
+    assert chunk_shape(32768, 64, exact=True) == (512, 64)
 
 
 def test_probing_takes_a_smaller_share_of_a_longer_calibration():
@@ -135,26 +131,3 @@ def test_a_child_that_dies_gives_an_error_with_its_reason():
     with refused(reason, error=RuntimeFailedError), watching(lambda *step: steps.append(step)):
         run_in_child(dies, "a.gguf")
     assert steps == [("running", 0, 7)]
-
-
-def says_yes():
-    return True
-
-
-def says_no():
-    return False
-
-
-def dies_on_a_gpu(file):
-    return dies() if file.on_gpu else "ran"
-
-
-def test_what_fails_on_a_gpu_runs_on_the_cpu(monkeypatch):
-    file = ModelFile("a.gguf", "a.gguf", 1)
-    monkeypatch.setattr(child, "has_gpu", says_yes)
-    with collecting() as remarks:
-        assert run_model(dies_on_a_gpu, file) == "ran"
-    assert "on the CPU" in remarks.warnings[0] and "GGML_ASSERT" in remarks.warnings[0]
-    monkeypatch.setattr(child, "has_gpu", says_no)
-    with refused("GGML_ASSERT", error=RuntimeFailedError):
-        run_model(dies_on_a_gpu, file)

@@ -1,0 +1,235 @@
+"""Calibrating and evaluating in little memory, and on a GPU, which is a mock here."""
+
+import os
+from collections import OrderedDict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggmlq import QType, calibrate_model, evaluate_models, quantize_file
+from ggmlq.calibration.approach import choose_approach
+from ggmlq.calibration.generation import ChunkShape
+from ggmlq.errors import RuntimeFailedError
+from ggmlq.measuring import gpu
+from ggmlq.measuring.child import run_in_child, run_model
+from ggmlq.measuring.gpu import Gpu, place
+from ggmlq.measuring.graph import NodeWatcher
+from ggmlq.measuring.loaded_model import LoadedModel, ModelFile
+from ggmlq.measuring.memory import ALL_LAYERS, PROGRAM, Footprint, Placement, free_memory
+from ggmlq.measuring.stages import Run, run_each
+from ggmlq.model.tensor import Role, Tags, TensorInfo
+from ggmlq.remarks import collecting
+from ggmlq.source import SourceSpec
+from testkit import runnable
+from testkit.builders import write_gguf
+from testkit.support import refused, warned
+
+peer = pytest.mark.peer
+MiB, GiB = 1 << 20, 1 << 30
+DEFAULT_SHAPE = ChunkShape(64, 512)
+
+
+def write_files(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def test_free_memory_is_the_least_that_the_machine_and_the_cgroups_leave():
+    write_files({"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"})
+    assert free_memory(".") == 8000 << 10
+    write_files(
+        {
+            "proc/self/cgroup": "0::/outer/inner\n",
+            "sys/fs/cgroup/outer/inner/memory.max": "max\n",
+            "sys/fs/cgroup/outer/memory.max": "5000\n",
+            "sys/fs/cgroup/outer/memory.stat": "anon 1000\nfile 3000\nshmem 200\nanon_thp 7\n",
+        }
+    )
+    assert free_memory(".") == 3800
+    write_files(
+        {
+            "proc/self/cgroup": "4:memory:/docker/1f\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "3000\n",
+            "sys/fs/cgroup/memory/memory.stat": "rss 9\ntotal_cache 1500\ntotal_rss 1000\n",
+        }
+    )
+    assert free_memory(".") == 2000
+
+
+def footprint_of(path):
+    model = SourceSpec(path).open()
+    model.close()
+    return Footprint.of(model)
+
+
+def test_a_footprint_counts_the_cache_and_only_the_experts_that_run():
+    tensors, metadata = runnable.decoder(experts=4)
+    write_gguf("in.gguf", tensors, metadata)
+    known = footprint_of("in.gguf")
+    assert known.weights == sum(x.nbytes for x in tensors.values())
+    assert known.layers == (sum(x.nbytes for n, x in tensors.items() if "blk.0" in n),) * 2
+    assert known.cache(300) == 2 * 512 * 2 * 2 * runnable.WIDTH
+    in_layers = sum(x.size // (1 + ("exps" in n)) for n, x in tensors.items() if "blk" in n)
+    assert known.multiplications == in_layers + tensors["output.weight"].size
+
+
+def smollm2(layers=24):
+    """The footprint and the matrices of SmolLM2-1.7B, with so many layers."""
+    layer, head = 128 * MiB, 192 * MiB
+    known = Footprint((layer,) * layers, head, layers * layer + head, 8192, 0, 8192, 131072, 196608)
+    matrices = [
+        TensorInfo("", (1, 8192 if role is Role.DOWN else 2048), QType.BF16, tags=tags)
+        for n in range(layers)
+        for role in (Role.Q, Role.K, Role.V, Role.O, Role.GATE, Role.UP, Role.DOWN)
+        for tags in [Tags("blk", n, role=role)]
+    ]
+    return known, matrices
+
+
+def approach_for(layers, spare, writes=True):
+    known, matrices = smollm2(layers)
+    placement = Placement(known, known.weights + spare)
+    return choose_approach(placement, matrices, DEFAULT_SHAPE, 1, writes=writes)
+
+
+def test_less_memory_takes_a_slower_approach():
+    plenty, little, none = (approach_for(24, spare) for spare in (16 * GiB, GiB, -1600 * MiB))
+    assert (plenty.sequences, plenty.cuts) == (32, None)
+    assert 3 < little.sequences < 12 and little.cuts and little.memory <= GiB
+    assert none.sequences == 0 and none.memory <= GiB
+    assert max(np.diff([0, *none.cuts, 24])) * 128 * MiB + none.memory <= 1664 * MiB
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_more_layers_take_no_more_memory(writes):
+    for layers in (12, 24, 48):
+        approach = approach_for(layers, GiB, writes)
+        assert approach.memory <= GiB and bool(approach.sequences) == writes
+
+
+def placed(monkeypatch, found, memory=64 * GiB, asked=None):
+    monkeypatch.setattr(gpu, "find_gpu", lambda: found)
+    return place(smollm2()[0], memory, asked).gpu_layers
+
+
+def test_as_many_layers_as_fit_go_to_the_gpu(monkeypatch):
+    on = partial(placed, monkeypatch)
+    assert [on(Gpu(size * GiB)) for size in (0, 2, 4, 8)] == [0, 6, 13, ALL_LAYERS]
+    assert on(None) == on(Gpu(8 * GiB), asked=0) == 0 and on(Gpu(GiB), asked=20) == 20
+    # What stays with the CPU must fit there, since only the CPU alone runs in stages.
+    assert on(Gpu(8 * GiB), GiB) == ALL_LAYERS
+    assert on(Gpu(4 * GiB), GiB) == on(Gpu(8 * GiB, is_shared=True), 2 * GiB) == 0
+    with collecting() as remarks:
+        assert on(None, asked=5) == 0
+    assert "no GPU" in remarks.warnings[0]
+
+
+def dies_unless(is_on_cpu, file):
+    if not (is_on_cpu and file.placement.gpu_layers == 0):
+        os.write(2, b"ggml.c:12: GGML_ASSERT(buffer) failed\n")
+        os._exit(134)
+    return "ran"
+
+
+def test_what_fails_on_a_gpu_runs_on_the_cpu():
+    file = ModelFile("a.gguf", "a.gguf", 1, placement=Placement(gpu_layers=3))
+    with collecting() as remarks:
+        assert run_model(partial(dies_unless, True), file) == "ran"
+    assert "on the CPU" in remarks.warnings[0] and "GGML_ASSERT" in remarks.warnings[0]
+    with refused("GGML_ASSERT", error=RuntimeFailedError):
+        run_model(partial(dies_unless, False), replace(file, placement=Placement()))
+
+
+@pytest.mark.parametrize("keywords", [{"memory": "lots"}, {"memory": 0}, {"gpu_layers": -1}])
+def test_unusable_options(keywords):
+    with refused(*keywords):
+        calibrate_model("in.gguf", "out.gguf", **keywords)
+
+
+@pytest.fixture
+def text():
+    Path("text.txt").write_bytes(np.random.default_rng(0).integers(33, 92, 2100, np.uint8).data)
+    return "text.txt"
+
+
+@peer
+@pytest.mark.parametrize(
+    ("settings", "chunk_size"),
+    [({}, 128), ({"experts": 4}, 512), ({"pooling_type": 1}, 512), ({"tied": True}, 1024)],
+)
+def test_stages_give_the_same_calibration(text, settings, chunk_size):
+    runnable.write_decoder("in.gguf", context_length=1024, **settings)
+    for name, memory in (("whole.gguf", "8G"), ("staged.gguf", "1M")):
+        options = {"tokens": 2048, "chunk_size": chunk_size, "threads": 1, "memory": memory}
+        calibrate_model("in.gguf", name, text=text, **options)
+    assert Path("staged.gguf").read_bytes() == Path("whole.gguf").read_bytes()
+    assert sorted(os.listdir()) == ["in.gguf", "staged.gguf", "text.txt", "whole.gguf"]
+
+
+@peer
+@pytest.mark.parametrize("settings", [{}, {"pooling_type": 1}])
+def test_stages_give_the_same_evaluation(text, settings):
+    runnable.write_decoder("in.gguf", **settings)
+    quantize_file("in.gguf", "q.gguf", "q5_0", threads=1)
+    whole, staged = (
+        evaluate_models("in.gguf", "q.gguf", text=text, tokens=1024, threads=1, memory=memory)
+        for memory in ("8G", "1M")
+    )
+    assert staged.models == whole.models
+
+
+class PageCache(NodeWatcher):
+    """Counts the bytes of weights that are fetched, if the least recently used leave first."""
+
+    def __init__(self, room):
+        self.room, self.held, self.fetched = room, OrderedDict(), 0
+
+    def wants(self, node):
+        for weight in (source for source in node.sources if source.is_weight):
+            self.fetched += 0 if weight.name in self.held else weight.memory().size
+            self.held[weight.name] = weight.memory().size
+            self.held.move_to_end(weight.name)
+            while sum(self.held.values()) > self.room:
+                self.held.popitem(last=False)
+        return False
+
+    def sees(self, node):
+        raise AssertionError
+
+
+def fetched(file, room):
+    loaded, cache = LoadedModel(file), PageCache(room)
+    loaded.prepare(watched=True)
+    runs = [Run(np.arange(n, n + 40, dtype=np.int32), 0, cache) for n in range(10)]
+    assert len(list(run_each(loaded, runs))) == 10
+    return cache.fetched
+
+
+@peer
+def test_stages_fetch_each_weight_once_for_all_the_texts():
+    tensors, metadata = runnable.decoder(block_count=8)
+    first = {name: x for name, x in tensors.items() if name.startswith("blk.0.")}
+    tensors |= {k.replace("0", str(n)): x for n in range(8) for k, x in first.items()}
+    write_gguf("in.gguf", tensors, metadata)
+    known, plain = footprint_of("in.gguf"), ModelFile("in.gguf", "in.gguf", 1, scratch=".")
+    room = known.weights // 2
+    staged = replace(plain, placement=Placement(known, known.reading() + room))
+    counts = [run_in_child(partial(fetched, file, room), "in.gguf") for file in (plain, staged)]
+    assert counts == [10 * known.weights, known.weights] and os.listdir() == ["in.gguf"]
+
+
+@peer
+def test_a_model_writes_in_little_memory_and_else_reads_the_manual(cli):
+    runnable.write_decoder("in.gguf")
+    command = "calibrate in.gguf out.gguf --tokens 1024 --threads 1 --force --memory"
+    status, out, err = cli(command, PROGRAM + MiB)
+    assert status == 0 and "1,024 tokens of the model's own text" in out
+    assert (
+        all(word in err for word in ("will take", "of disk", "of memory")) and "--text" not in err
+    )
+    report = calibrate_model("in.gguf", "out.gguf", tokens=512, threads=1, force=True, memory="1M")
+    assert report.texts == ("the Python manual",) and warned(report, "1.0 MB", "text")
