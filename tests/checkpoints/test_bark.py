@@ -225,8 +225,8 @@ def test_a_config_that_would_run_wrongly_is_refused(bark, refused, part, changes
     [
         (f"{CONVOLUTION}.weight_g", None, "needs a weight_g"),
         (f"{CONVOLUTION}.weight_g", np.ones((1, 1, 16), "f4"), "does not fit"),
-        (f"{CONVOLUTION}.weight_g", np.full((64, 1, 1), 1e9, "f4"), "layers.3.*not finite"),
-        (f"{CONVOLUTION}.weight_v", np.zeros((64, 32, 16), "f4"), "layers.3.*not finite"),
+        (f"{CONVOLUTION}.weight_g", np.full((64, 1, 1), 1e9, "f4"), "layers.3.*too large"),
+        (f"{CONVOLUTION}.weight_v", np.zeros((64, 32, 16), "f4"), "convtr.*is NaN"),
         ("codec_model.quantizer.layers.7.codebook.embed", None, "lacks the tensor.*layers.7"),
     ],
 )

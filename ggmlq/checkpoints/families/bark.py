@@ -231,7 +231,7 @@ def _as_float16(tensor: LazyTensor, config: Settings) -> LazyTensor:
             return conversion.convert(tensor.read(piece), piece)
         except BadValueError:
             raise BadValueError(
-                f"{tensor.label} has a value that is not finite in F16, which bark.cpp needs for "
+                f"{tensor.label} has a value that is too large for F16, which bark.cpp needs for "
                 "its codec. Download or save the checkpoint again."
             ) from None
 
