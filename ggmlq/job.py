@@ -12,6 +12,7 @@ from .files.output_file import FileLayout, OutputFile, writing
 from .files.scratch import unwinding_on_termination
 from .kernels.cpu import backend
 from .model.metadata import Value
+from .model.model import LazyModel
 from .model.naming import text_in
 from .plan.decide import Draft, decide, refuse_if_strict
 from .plan.importance import ImatrixSpec
@@ -90,13 +91,13 @@ class Job:
         """The files that the job reads, and so never replaces."""
         return [*self.model.files.paths, *self.options.input_paths]
 
-    def with_options(self, options: Options) -> "Job":
+    def with_options(self, options: Options, model: LazyModel | None = None) -> "Job":
         """Return a job that shares this one's open source, but keeps no work and has no cluster.
 
-        It needs no `with`, and ends when this one does.
+        It needs no `with`, and ends when this one does. `model` is another part of that source.
         """
         job = Job(self.source, options, self._pruner)
-        job.model, job._stack = self.model, self._stack
+        job.model, job._stack = model or self.model, self._stack
         return job
 
     def output_metadata(self) -> dict[str, Value]:
@@ -132,15 +133,22 @@ class Job:
         return draft.finish(destination)
 
     def run(
-        self, plans: Sequence[Plan], beside: Sequence[FileLayout] = (), stage: str = QUANTIZING
+        self,
+        plans: Sequence[Plan],
+        beside: Sequence[FileLayout] = (),
+        stage: str = QUANTIZING,
+        fill_beside: Callable[[Sequence[OutputFile]], None] | None = None,
     ) -> list[Report]:
         """Write the plans' files in one pass over the source, and some small ones `beside` them.
 
-        The plans must have the same imatrix, layers and prunings.
+        The plans must have the same imatrix, layers and prunings. `fill_beside` is called first,
+        to write what the layouts of those other files leave open.
         """
         inputs, options = self.inputs_of(plans[0]), self.options
         layouts = [*beside, *(layout for plan in plans for layout in plan.layouts)]
         with self.writing(layouts, plans) as files:
+            if fill_beside:
+                fill_beside(files)
             progress = partial(advance, stage)
             outcomes = run_plans(
                 plans, inputs, files, options.threads, progress, self._journal, self._cluster

@@ -2,14 +2,21 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..checkpoints.backwards import backward_mapper, mapping_behind, placement_of, unmapped
+from ..checkpoints.backwards import (
+    CheckpointOrigin,
+    backward_mapper,
+    mapping_behind,
+    placement_of,
+    unmapped,
+)
 from ..checkpoints.family import Family
 from ..checkpoints.mapper import Mapper
 from ..checkpoints.mapping import TensorMapping
 from ..checkpoints.multimodal import text_names
+from ..checkpoints.projectors.registry import encoder_name, encoders_of
 from ..checkpoints.registry import family_of
 from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..files.folder import Folder
@@ -19,7 +26,7 @@ from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import Container, LazyModel
 from ..model.naming import MERGED_NAMES, MERGED_SCALES, texts_in
-from ..model.tensor import Tensors
+from ..model.tensor import LazyTensor, Tensors
 from ..qtype import QType
 from ..remarks import collecting
 from ..runtimes.architectures import architecture_of
@@ -58,6 +65,18 @@ class AdapterMerger:
                 config = mapper.mapping.configured(config, vocab_size=size)
             tensors = tensors | changed
         return tensors, config
+
+    def into_encoders(
+        self, stored: list[LazyTensor], name_of: Callable[[str], str | None]
+    ) -> tuple[list[LazyTensor], "AdapterMerger"]:
+        """`name_of` gives the one name that a tensor has in any version, if it is an encoder's."""
+        tensors = {name: replace(t, name=name) for t in stored if (name := name_of(t.name))}
+        rest = AdapterMerger(self._given, self._files)
+        for adapter in self._read():
+            tensors |= merge(tensors, adapter.part(name_of), NEVER_TRANSPOSED)
+            rest._adapters.append(adapter.part(lambda name: None if name_of(name) else name))
+        merged = [replace(tensors.get(name_of(t.name) or "", t), name=t.name) for t in stored]
+        return merged, rest
 
     def into_bare(self, tensors: Tensors, *, is_image_model: bool) -> Tensors:
         self._adapters = []
@@ -153,14 +172,16 @@ def adapter_beside(folder: Folder, given: Sequence[tuple[str, float]]) -> GgmlqE
 def refuse_unmerged_parts(given: Sequence[tuple[str, float]], model: LazyModel) -> None:
     """Refuse to copy a vision tower or the like without the changes that an adapter has for it."""
     assert isinstance(model.files, InputFiles)
+    origin = model.origin
+    encoders = encoders_of(origin.config_file) if isinstance(origin, CheckpointOrigin) else ()
     for path, scale in given:
         with collecting():  # merging made these remarks
             adapter = read_adapter(path, scale, model.files)
             unmerged = adapter.modules.keys() - text_names(adapter.modules, path)
-        if unmerged:
+        if unmerged := {module for module in unmerged if not encoder_name(encoders, module)}:
             raise BadValueError(
-                f"{printable(path)} also changes {quoted(min(unmerged))}, and ggmlq merges only "
-                "into the text model. Write a GGUF file, or use PEFT's merge_and_unload."
+                f"{printable(path)} also changes {quoted(min(unmerged))}, which ggmlq cannot "
+                f"merge into {printable(model.path)}. Use PEFT's merge_and_unload first."
             )
 
 

@@ -6,7 +6,7 @@ An adapter is a folder of PEFT's, or for an image model one file in PEFT's or ko
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ..checkpoints.description import as_text, folder_name
@@ -83,7 +83,11 @@ class Adapter:
     def for_family(self, family: Family) -> "Adapter":
         """Give the modules the names in the family's table, and keep only the text model's."""
         names = text_names(self.modules, self.path)
-        saved = {family.rename(name): old for old, name in names.items()}
+        return self.part(lambda module: family.rename(names[module]) if module in names else None)
+
+    def part(self, name_of: Callable[[str], str | None]) -> "Adapter":
+        """Keep only the modules for which the function has a name, and give them that."""
+        saved = {new: old for old in self.modules if (new := name_of(old))}
         modules = {new: self.modules[old] for new, old in saved.items()}
         return replace(self, modules=modules, _saved_names=saved)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..files.folder import Folder
 from ..model import views
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
@@ -20,11 +21,12 @@ from .registry import family_of
 class CheckpointOrigin(NamedTuple):
     """What opening a checkpoint leaves in `LazyModel.origin`, so that one can be written again."""
 
+    folder: Folder
     config_file: Settings  # as it is
     config: Settings  # as the mapping saw it
     mapping: TensorMapping
     is_built_in: bool
-    stored: list[LazyTensor]  # as they are
+    stored: list[LazyTensor]  # as they are, but that adapters are merged into the encoders
     prepared: list[LazyTensor]  # as the mapping saw them; `checkpoint_names` has the stored one
 
 

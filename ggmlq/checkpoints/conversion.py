@@ -1,6 +1,6 @@
 """What the steps of converting one checkpoint share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -29,6 +29,11 @@ class Merger(Protocol):
         self, tensors: Tensors, mapper: Mapper, family: Family
     ) -> tuple[Tensors, Settings]:
         """Return all the tensors, and the config with the vocabulary's new size."""
+
+    def into_encoders(
+        self, stored: list[LazyTensor], name_of: Callable[[str], str | None]
+    ) -> tuple[list[LazyTensor], "Merger"]:
+        """Return all the tensors, and a merger of what is left for the text model."""
 
     def into_bare(self, tensors: Tensors, *, is_image_model: bool) -> Tensors:
         """Return all the tensors."""

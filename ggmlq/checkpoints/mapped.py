@@ -32,6 +32,7 @@ from .parts.sentence_transformers import (
     with_sentence_modules,
     without_need_of_output,
 )
+from .projectors.registry import encoder_name, encoders_of
 from .tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
 from .tokenizers.vocabulary import TokenizerQuirks
 
@@ -183,8 +184,13 @@ def _placed(
     """Let the family prepare the stored tensors, merge the adapters in, and run the mapping."""
     family, mapping, path = setup.family, setup.mapping, conversion.path
     (folder, config), whole, prepared = setup.checkpoint, setup.original.config, stored
+    lora = conversion.lora
     if setup.is_built_in:
-        names = text_names((tensor.name for tensor in stored), path)
+        in_encoder = partial(encoder_name, encoders_of(whole))
+        text = [tensor.name for tensor in stored if not in_encoder(tensor.name)]
+        if lora and len(text) < len(stored):
+            stored, lora = lora.into_encoders(stored, in_encoder)
+        names = text_names(text, path)
         prepared = [
             replace(t, name=family.rename(names[t.name])) for t in stored if t.name in names
         ]
@@ -198,9 +204,9 @@ def _placed(
             config = without_need_of_output(config, prepared)
     mapper = Mapper(mapping, config, path)
     tensors = mapper.by_full_name(prepared)
-    if conversion.lora:
-        tensors, config = conversion.lora.into_mapped(tensors, mapper, family)
-    origin = CheckpointOrigin(whole, config, mapping, setup.is_built_in, stored, prepared)
+    if lora:
+        tensors, config = lora.into_mapped(tensors, mapper, family)
+    origin = CheckpointOrigin(folder, whole, config, mapping, setup.is_built_in, stored, prepared)
     return Mapper(mapping, config, path).place(tensors), origin
 
 

@@ -31,7 +31,7 @@ def print_report(report: Report, *, verbose: bool = False) -> None:
     _print_reasons(report.tensors)
     print()
     if verbose:
-        _print_tensors(report.tensors)
+        _print_tensors([*report.tensors, *(report.projector.tensors if report.projector else ())])
     else:
         print("Add --verbose to see each tensor.")
 
@@ -55,6 +55,9 @@ def _print_summary(report: Report) -> None:
             f"{_IMPORTANCE[origin]} for {counted(count, 'tensor')}"
             for origin, count in origins.most_common()
         )
+    if projector := report.projector:
+        size = size_text(projector.nbytes)
+        fields["projector"] = f"{projector.destinations[0]} ({projector.target}, {size})"
     print_fields(title, fields)
 
 

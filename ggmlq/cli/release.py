@@ -43,6 +43,7 @@ def _print_report(report: ReleaseReport) -> None:
     kept = [file.target for file in report.files if file.kept]
     fields = {
         "take": os.path.basename(best.paths[0]),
+        "projector": os.path.basename(report.projector or ""),
         "card": os.path.basename(report.card),
         "imatrix": os.path.basename(report.imatrix or ""),
         "kept": f"{', '.join(kept)}, from an earlier run" if kept else "",

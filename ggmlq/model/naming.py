@@ -25,7 +25,7 @@ PHI3 = "Phi-3"
 
 NAME, TYPE, TAGS = "general.name", "general.type", "general.tags"
 TEXT_ONLY = "ggmlq.text_only"  # marks the text part of a multimodal model
-ADAPTER = "adapter"  # a type; the usual one is "model"
+ADAPTER, MMPROJ = "adapter", "mmproj"  # types; the usual one is "model"
 SAMPLING = "general.sampling."
 SAMPLING_KINDS = {
     "sequence": Kind.STRING,

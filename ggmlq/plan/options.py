@@ -20,13 +20,15 @@ from ..inputs import (
 )
 from ..kernels.array_checks import Effort, effort_number
 from ..kernels.threads import check_threads
-from ..qtype import QType
+from ..qtype import QType, nbytes
 from ..remarks import warn
 from .metadata_edits import MetadataEdits, read_metadata_edits, read_overrides
+from .presets import find_preset
 from .recipes import rule_type, storable_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pairs = Sequence[tuple[str, Any]]
+NO_PROJECTOR = "none"
 
 
 class Flag(NamedTuple):
@@ -80,6 +82,20 @@ def _existing_path(value: object, keyword: str) -> str:
 
 def _type(value: object, keyword: str) -> QType:
     return storable_type(value)
+
+
+def _projector_type(value: object, keyword: str) -> str:
+    """Fewer than four bits need an imatrix, and none is made for an encoder."""
+    text = value.name if isinstance(value, QType) else str(value)
+    if value is False or text.lower() == NO_PROJECTOR:
+        return NO_PROJECTOR
+    preset = find_preset(text)
+    if preset is None or preset.base is None or nbytes(preset.base, 256) < 128:
+        raise BadValueError(
+            f"{option(keyword)} takes a type of four bits or more, such as f16, bf16 or q8_0, or "
+            f"{NO_PROJECTOR}; not {quoted(text)}."
+        )
+    return preset.name
 
 
 def _layers(value: object, keyword: str) -> list[int]:
@@ -174,6 +190,10 @@ class Options:
         None, "NAME", "llama.cpp's name for a pre-tokenizer that is not recognised"
     )
     mapping: Any = _checkpoints(None, "FILE", "a tensor mapping of your own")
+    mmproj: str | None = _checkpoints(
+        None, "TYPE", "a multimodal model's projector file: f16 (the default), q8_0, ..., or none",
+        _projector_type,
+    )  # fmt: skip
 
     prune_layers: Sequence[int] = _gguf((), "LIST...", "drop layers, such as 20,22-24", _layers)
     override_kv: Pairs = _gguf(

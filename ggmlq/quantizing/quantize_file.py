@@ -24,6 +24,13 @@ from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import Report, make_report
 from ..runtimes.runtime import Safetensors, runtime_of
 from . import new_job, source_at, targets
+from .projector import (
+    USUAL_TYPE,
+    ProjectorFile,
+    checkpoint_projector,
+    projector_path,
+    refuse_type_for_no_projector,
+)
 from .targets import Target
 
 
@@ -50,6 +57,7 @@ def quantize_file(
     force        replace files that exist; without it they are refused
     dry_run      plan and report, but write no model
     lora         adapters to merge first: a path, (path, scale), or a list of those
+    mmproj       the type of mmproj-DESTINATION, a multimodal model's projector, or "none"
     tensor_type  types by pattern, such as {"attn_v": "q6_k"}
     override_kv  metadata to set, such as {"general.name": "Mine"}
     resume       keep finished work if the run is stopped, and go on from it
@@ -70,14 +78,16 @@ def quantize_file(
         ):
             recipe = targets.as_recipe(target, job.model)
             path = _checked_destination(job, path, target)
+            projector = _planned_projector(job, path)
             if not options.dry_run:
                 job.find_unfinished_work(path, recipe)
-            report = _write(job, job.plan(recipe, path), recipe, path)
+            report = _write(job, job.plan(recipe, path), recipe, path, projector)
     is_recipe = not (is_preset or targets.is_named_target(typed))
     return replace(
         report,
         target=typed if is_recipe and not runtime_of(job.model).weight_types else report.target,
         seconds=time.perf_counter() - started,
+        projector=projector.report() if projector else None,
         warnings=(*remarks.warnings, *report.warnings),
         notices=(*remarks.notices, *report.notices),
     )
@@ -131,12 +141,32 @@ def _checked_destination(job: Job, given: str | None, target: Target) -> str:
             raise
         warn(str(error))  # with no name given, the question was about the model alone
         return path
-    try:
-        layouts = [FileLayout(name) for name in _files_in_the_way(path, options)]
-        check_destinations(layouts, job.input_paths, force=options.force)
-    except (BadValueError, ExistsError) as error:
-        note(f"A real run would be refused: {error}")
+    _check_free(job, _files_in_the_way(path, options))
     return path
+
+
+def _check_free(job: Job, names: list[str]) -> None:
+    """Refuse names that are taken, or in a dry run only say so."""
+    try:
+        check_destinations(list(map(FileLayout, names)), job.input_paths, force=job.options.force)
+    except (BadValueError, ExistsError, UnwritableError) as error:
+        if not job.options.dry_run:
+            raise
+        note(f"A real run would be refused: {error}")
+
+
+def _planned_projector(job: Job, destination: str) -> ProjectorFile | None:
+    """Plan a multimodal checkpoint's second file. A safetensors file has the encoders in it."""
+    is_one_file = runtime_of(job.model, destination).decodes
+    model = None if is_one_file else checkpoint_projector(job.model, job.options)
+    if model is None:
+        refuse_type_for_no_projector(job.model, job.options)
+        return None
+    path = projector_path(destination)
+    if not job.options.dry_run:
+        remove_leftovers(path)
+    _check_free(job, [path])
+    return ProjectorFile(job, model, job.options.mmproj or USUAL_TYPE, path)
 
 
 def _default_destination(job: Job, target: Target) -> str:
@@ -151,7 +181,9 @@ def _default_destination(job: Job, target: Target) -> str:
     return name if source.startswith(HUB) else os.path.join(folder, name)
 
 
-def _write(job: Job, plan: Plan, recipe: Recipe, path: str) -> Report:
+def _write(
+    job: Job, plan: Plan, recipe: Recipe, path: str, projector: ProjectorFile | None
+) -> Report:
     """Write the model, unless this is a dry run, and the plan as a recipe if that is wanted."""
     options, beside, stream, text = job.options, [], None, b""
     if options.save_recipe is not None:
@@ -168,6 +200,8 @@ def _write(job: Job, plan: Plan, recipe: Recipe, path: str) -> Report:
     elif options.dry_run:
         with job.writing(beside):
             report = make_report(job.model, plan, None)
+    elif projector:
+        [report] = job.run([plan], [*beside, *projector.plan.layouts], fill_beside=projector.fill)
     else:
         [report] = job.run([plan], beside)
     if stream is not None:

@@ -58,6 +58,11 @@ _OTHER_SENSES = re.compile(
     r"|(.*[-_ ])?(multi-?modal|vision|visual|audio|image|video)([-_ ].*)?",
     re.I,
 )
+_SEEING = "image-text-to-text"
+_MEDIA = {
+    "vision": ("pictures", '--image picture.jpg -p "Describe this picture."'),
+    "audio": ("sound", '--audio speech.wav -p "Transcribe this."'),
+}
 _LANGUAGE = re.compile(r"[a-z]{2,3}|code|multilingual")  # the Hub refuses a card with any other
 # Underscores within a word, and full stops outside a link, mean nothing to Markdown.
 _ACTIVE = re.compile(r"[\\`*\[\]|#~!${}]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|@")
@@ -87,7 +92,7 @@ def _use_of(identity: Identity) -> _Use:
     return "chat" if "tokenizer.chat_template" in identity.keys else "completion"
 
 
-def _how_to_run(identity: Identity, file: ReleasedFile) -> str:
+def _how_to_run(identity: Identity, file: ReleasedFile, projector: str | None) -> str:
     use, name = _use_of(identity), os.path.basename(file.paths[0])  # which needs no quoting
     program, command = {
         "chat": ("llama.cpp, to chat in a browser", f"llama-server -m {name}"),
@@ -102,10 +107,26 @@ def _how_to_run(identity: Identity, file: ReleasedFile) -> str:
     if not command:
         return f"Load the file with {program}, in place of the original's weights."
     download = "Download all parts of the file" if len(file.paths) > 1 else "Download the file"
+    if projector:
+        download += " and the projector"
+        command += f" --mmproj {projector}" if command.startswith("llama-server") else ""
     text = f"{download}. Then, with {program}:\n\n```sh\n{command}\n```"
     if use == "chat" and len(file.paths) == 1:
-        text += f"\n\n{_with_ollama(identity, name)}"
+        text += f"\n\nOr{', for text alone,' if projector else ''} {_with_ollama(identity, name)}"
     return text
+
+
+def _projector(facts: "CardFacts", file: ReleasedFile) -> str:
+    if not facts.projector:
+        return ""
+    media = [_MEDIA[sense] for sense in facts.senses]
+    link = f"[{_as_markdown(facts.projector)}]({quote(facts.projector)})"
+    text = f"For {' and '.join(what for what, _ in media)}, any file needs the projector, {link}."
+    if _use_of(facts.identity) != "chat":
+        return text
+    start = f"llama-mtmd-cli -m {os.path.basename(file.paths[0])} --mmproj {facts.projector}"
+    commands = "\n".join(f"{start} {flags} --jinja" for _, flags in media)
+    return f"{text}\n\n```sh\n{commands}\n```"
 
 
 def _with_ollama(identity: Identity, name: str) -> str:
@@ -117,7 +138,7 @@ def _with_ollama(identity: Identity, name: str) -> str:
     model = re.sub("[^a-z0-9.]+", "-", identity.stem.lower())[:60].strip("-.") or "model"
     modelfile = "\n".join(lines)
     return (
-        f"Or with Ollama, from this `Modelfile`:\n\n```text\n{modelfile}\n```\n\n"
+        f"with Ollama, from this `Modelfile`:\n\n```text\n{modelfile}\n```\n\n"
         f"```sh\nollama create {model}\nollama run {model}\n```"
     )
 
@@ -131,6 +152,8 @@ class CardFacts:
     files: Sequence[ReleasedFile]  # from the largest down
     pruned: Sequence[str]  # the targets whose files lack some of the original's weights
     is_requantized: bool
+    projector: str | None  # its name
+    senses: Sequence[str]  # that it gives
     chart: str | None
     licences: Sequence[str]  # the files' names
     left_out: Sequence[str]  # targets of the usual ladder
@@ -151,7 +174,8 @@ class CardFacts:
     @property
     def lost_tags(self) -> list[str]:
         """Return the source's tags that are about the part of it that was left behind."""
-        if not (_use_of(self.identity) in _TEXT_USES or _TEXT_ONLY in self.identity.keys):
+        is_text = _use_of(self.identity) in _TEXT_USES or _TEXT_ONLY in self.identity.keys
+        if self.projector or not is_text:
             return []
         return list(filter(_OTHER_SENSES.fullmatch, self.identity.texts("tags")))
 
@@ -173,7 +197,8 @@ def card_text(facts: CardFacts) -> str:
         f"Left out of the usual set: {', '.join(facts.left_out)}." if facts.left_out else "",
         f"![Loss against file size]({quote(facts.chart)})" if facts.chart else "",
         "## How to run it",
-        _how_to_run(identity, best),
+        _projector(facts, best),
+        _how_to_run(identity, best, facts.projector),
         _prompts(identity),
         "## How the files were made",
         _making(facts),
@@ -188,6 +213,8 @@ def _front_matter(facts: CardFacts) -> str:
     tags = [tag for tag in identity.texts("tags") if tag not in lost and tag == last_name(tag)]
     pipeline = next((tag for tag in reversed(tags) if tag in _PIPELINE_TAGS), "")
     others = [tag for tag in tags if tag != pipeline and tag not in _FORMAT_TAGS]
+    if "vision" in facts.senses and _use_of(identity) in ("chat", "completion"):
+        pipeline, others = _SEEING, [tag for tag in others if tag != _SEEING]
     languages = [text.lower().partition("-")[0] for text in identity.texts("languages")]
     bases, relation = _lineage(facts)
     return _as_yaml(
@@ -234,7 +261,7 @@ def _introduction(identity: Identity, name: str) -> str:
 
 def _cautions(facts: CardFacts) -> Iterator[str]:
     text_only = "**These files are text only.**"
-    if _TEXT_ONLY in facts.identity.keys:
+    if _TEXT_ONLY in facts.identity.keys and not facts.projector:
         yield f"{text_only} The original's parts for images or sound are left out."
     elif facts.lost_tags:
         yield f"{text_only} They take no images or sound."

@@ -21,6 +21,7 @@ from ..remarks import Progress, collecting, reporting_progress
 from .folder import check_release_folder, claim_for_model, opened_folder, upload_command
 from .identity import identity_of, remark_on_gaps
 from .measurements import Measurements
+from .projector import ReleasedProjector, opened_projector
 from .report import ReleaseReport
 from .steps import Release
 
@@ -72,14 +73,17 @@ def release_model(
         with (
             new_job(spec, options) as job,
             reporting_progress(progress, QUANTIZING, job.model.size),
+            opened_projector(job) as encoders,
         ):
             is_requantized, identity = _check_quantized_source(job), identity_of(job)
             inputs = [*job.input_paths, *text_paths, *filter(None, map(recipe_path, given))]
+            inputs += encoders.files.paths if encoders else []
             record = stack.enter_context(opened_folder(place, inputs, force=options.force))
             claim_for_model(record, job.model, identity)
             job.find_unfinished_work(record.path("release"))
             measurements = Measurements(job, record, identity, texts, tokens, chunk_size)
-            release = Release(job, record, identity, measurements, given)
+            projector = ReleasedProjector(job, encoders, record, identity) if encoders else None
+            release = Release(job, record, identity, measurements, given, projector)
             release.check()
             release.make()
             job.model.files.check_unchanged()
@@ -92,6 +96,7 @@ def release_model(
         folder=place,
         files=tuple(facts.files),
         recommended=facts.recommendation[0].target,
+        projector=facts.projector and record.path(facts.projector),
         imatrix=release.imatrix,
         card=record.path(card),
         chart=facts.chart and record.path(facts.chart),

@@ -56,6 +56,7 @@ class ReleaseReport:
     folder: str
     files: tuple[ReleasedFile, ...]
     recommended: str  # one file's target
+    projector: str | None  # a multimodal model's mmproj file, which serves them all
     imatrix: str | None  # that the files were made with
     card: str
     chart: str | None

@@ -21,6 +21,7 @@ from .folder import card_name, check_names, check_room, write_card
 from .identity import Identity, give_tags
 from .licences import not_yet_copied, read_licences
 from .measurements import CALIBRATION, Measurements
+from .projector import ReleasedProjector
 from .record import NAME, Artifact, Record, digest
 from .report import MEASURES, ReleasedFile, relative_loss
 from .targets import ReleaseTarget, default_ladder, given_targets
@@ -42,9 +43,10 @@ class Release:
         identity: Identity,
         measurements: Measurements,
         given: Sequence[Target],
+        projector: ReleasedProjector | None,
     ) -> None:
         self._job, self._record, self._identity = job, record, identity
-        self._measurements, self._given = measurements, given
+        self._measurements, self._given, self._projector = measurements, given, projector
         self._continues = bool(record.published)
         self._licences = read_licences(job.model.path)
         self._left_out: dict[str, str] = {}  # the reasons, by target
@@ -78,11 +80,15 @@ class Release:
         needed = sum(target.nbytes for target in waiting)
         if waiting:  # a run that only renews the card needs no copy of the model
             needed += measurements.room_needed(will_calibrate=will_calibrate)
+        if self._projector:
+            needed += self._projector.room_needed()
         check_room(record.folder, needed)
 
     def make(self) -> None:
         """Calibrate, write the files that are not yet finished, and evaluate them."""
         record = self._record
+        if self._projector:
+            self._projector.make()
         self._measurements.calibrate()
         if self.imatrix is None and CALIBRATION in record.published and not record.force:
             raise BadValueError(
@@ -113,6 +119,8 @@ class Release:
         """Return what the card says, its name, and the names of all files to upload."""
         record, identity, artifacts = self._record, self._identity, list(self._files.values())
         give_tags(artifacts)
+        if projector := self._projector:
+            projector.publish()
         if calibration := self._measurements.finished_calibration():
             record.publish(CALIBRATION, calibration)
         for key, artifact in self._files.items():
@@ -135,6 +143,8 @@ class Release:
             files=files,
             pruned=[str(file.facts["target"]) for file in artifacts if file.facts.get("pruned")],
             is_requantized=is_requantized,
+            projector=projector.name if projector else None,
+            senses=projector.senses if projector else [],
             chart=chart,
             licences=list(self._licences),
             left_out=[t for t in self._left_out if t not in (file.target for file in files)],
@@ -146,7 +156,8 @@ class Release:
         card = write_card(record, card_text(facts), continues=self._continues)
         self._warn_of_outdated_files()
         models = [name for artifact in artifacts for name in artifact.stamps]
-        return facts, card, [*models, *filter(None, (facts.imatrix, chart)), *self._licences, card]
+        others = filter(None, (facts.projector, facts.imatrix, chart))
+        return facts, card, [*models, *others, *self._licences, card]
 
     def _changes(self) -> dict[str, Any]:
         """Return the options in which a release's plans differ from the job's."""

@@ -98,6 +98,7 @@ class Report:
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
     tensors: ByName[TensorReport]
+    projector: "Report | None" = None  # of a multimodal model's mmproj file
 
     def __repr__(self) -> str:
         return (

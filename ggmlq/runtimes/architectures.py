@@ -37,6 +37,7 @@ _EXPERTS = _FEED_FORWARD | {
 }
 _INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
 _INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
+PROJECTOR = "clip"  # the architecture of every mmproj file
 _UNKNOWN = Architecture()
 _BARE = Architecture(tag=bare_tags, for_llama_cpp=False)
 _LEGACY = {name: Architecture(loader=loader, tag=loader.tag) for name, loader in LOADERS.items()}
@@ -169,6 +170,8 @@ ARCHITECTURES: dict[str, Architecture] = {
         norm_before=_PRE_NORM | _fed_by("attn_norm", "ffn_up", "ffn_gate"),
         layer_patterns=(sliding_window(4),),
     ),
+    # llama.cpp transposes Gemma 3's last matrix as it runs, which it cannot do with blocks.
+    PROJECTOR: replace(_keeping(r"^mm\.input_projection"), predicts_tokens=False),
     "cohere2moe": _windowed(4, first=True),
     "deci": Architecture(is_70b=_has_layers(80)),
     "deepseek2": Architecture(
@@ -245,11 +248,14 @@ ARCHITECTURES: dict[str, Architecture] = {
     "plamo3": _windowed(8),
     "qwen2": replace(DECODER, is_70b=_has_layers(80)),
     "qwen2moe": MIXTURE_OF_EXPERTS,
+    "qwen2vl": DECODER,
     "qwen3": replace(DECODER, tag=classifier_tags, can_lose_heads=_always),
     "qwen35": _QWEN3_5,
     "qwen35moe": _QWEN3_5,
     "qwen3moe": MIXTURE_OF_EXPERTS,
     "qwen3next": Architecture(layer_patterns=(LINEAR_ATTENTION,)),
+    "qwen3vl": replace(DECODER, before_layer_edit=layer_rules.keep_deepstack_layers),
+    "qwen3vlmoe": replace(MIXTURE_OF_EXPERTS, before_layer_edit=layer_rules.keep_deepstack_layers),
     "smallthinker": _windowed(4, first=True),
     "smollm3": replace(
         DECODER, can_lose_heads=_always, layer_patterns=(LayerPattern("no rotary positions", 4),)

@@ -22,6 +22,7 @@ LINEAR_ATTENTION = LayerPattern("full attention", 4, "full_attention_interval", 
 # llama.cpp takes no scale for Gemma's attention. Where its own is not the model's, the queries make
 # up the difference, and this key says by how much.
 QUERY_SCALE_KEY = "ggmlq.query_scale"
+DEEPSTACK_KEY = "n_deepstack_layers"  # So many of the first layers get more of a picture.
 SHARED_KEYS_KEY = "attention.shared_kv_layers"
 _LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 _SCALED_GEMMA_PART = {"gemma2": "attn_q.weight", "gemma3": "attn_q_norm.weight"}
@@ -56,6 +57,13 @@ def warn_if_all_sliding(full: Sequence[bool]) -> None:
         warn_unless_strict(
             "No layer has full attention, and older builds of llama.cpp abort on that."
         )
+
+
+def keep_deepstack_layers(model: LazyModel, layers: Sequence[int]) -> LazyModel:
+    count = model.count_setting(DEEPSTACK_KEY)
+    if list(layers[:count]) != list(range(count)):
+        raise layer_refusal(model, f"its first {count} must stay, since the projector feeds them")
+    return model
 
 
 def deepseek_lite_problem(layers: int, vocabulary: int) -> str | None:

@@ -10,13 +10,18 @@ from ..files.output_file import FileLayout, OutputTensor
 from ..model.metadata import Value, encode_name
 from ..model.model import LazyModel
 from ..model.tensor import TensorInfo, listed
-from ..qtype import INTEGERS, QType, is_quantized
+from ..qtype import FLOATS, INTEGERS, QType, is_quantized
 from ..remarks import warn_unless_strict
 from . import image_architectures as image
-from .architectures import LLAMA_CPP_ARCHITECTURES, architecture_of
+from .architectures import LLAMA_CPP_ARCHITECTURES, PROJECTOR, architecture_of
 from .legacy_loaders import refuse_wrong_tensors
 
 _GGUF_OPTIONS = ("override_kv", "metadata", "keep_split", "split_max_size")
+_HALVED_IN_PROJECTORS = (
+    "v.patch_embd.weight",
+    "mm.patch_merger.weight",
+    "mm.input_projection.weight",
+)
 
 
 class Contents(NamedTuple):
@@ -102,13 +107,21 @@ class LlamaCpp(Runtime):
 
     def check_types(self, outputs: Sequence[OutputTensor], weight_type: QType | None) -> None:
         # F32 is the one type that it takes for any tensor.
-        kept = (output for output in outputs if output.tensor.tags.kept)
-        forced = [x.tensor for x in kept if x.qtype not in (x.tensor.qtype, QType.F32)]
+        kept = (x for x in outputs if x.tensor.tags.kept and x.qtype is not QType.F32)
+        forced = [x.tensor for x in kept if x.qtype is not self.float_type(x.tensor, weight_type)]
         if forced and self.is_known:
             raise self._refusal(
                 f"llama.cpp needs {listed(forced)} unconverted. Narrow or leave out "
                 f"{option('include')}."
             )
+
+
+class Projectors(LlamaCpp):
+    """llama.cpp's library for pictures and sound, which takes some kept matrices as F16 too."""
+
+    def float_type(self, tensor: TensorInfo, weight_type: QType | None) -> QType:
+        may_halve = tensor.qtype in FLOATS and tensor.name.startswith(_HALVED_IN_PROJECTORS)
+        return QType.F16 if may_halve and weight_type is QType.F16 else tensor.qtype
 
 
 class ImageLoaders(Runtime):
@@ -222,6 +235,8 @@ def runtime_of(model: LazyModel, destination: str = "") -> Runtime:
         return Legacy(model)
     if isinstance(architecture, image.ImageArchitecture):
         return ImageLoaders(model)
+    if model.architecture == PROJECTOR and not model.bare:
+        return Projectors(model)
     return LlamaCpp(model) if architecture.for_llama_cpp else Runtime(model)
 
 

@@ -178,8 +178,8 @@ def test_a_multimodal_model_with_an_adapter_from_peft(wrapper, folder, out):
         model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     )
     model.save_pretrained(folder.with_name("lora"))
-    report = ggmlq.quantize_file(folder, out, "f32", lora=[folder.with_name("lora")], threads=1)
-    assert len([notice for notice in report.notices if "Left out" in notice]) == 2
+    report = ggmlq.quantize_file(folder, out, "f32", lora=folder.with_name("lora"), mmproj="none")
+    assert [notice for notice in report.notices if "Only the text model" in notice]
     assert logit_error(out, model) < ceiling(case)
 
 

@@ -266,10 +266,10 @@ def test_the_text_model_of_a_multimodal_checkpoint(wrapper, case, layout, folder
     for name, values in tensors.items():
         nested[re.sub(r"^model\.", body, name.replace("lm_head.", head))] = values
     save(folder, {"model_type": wrapper, "text_config": config, "vision_config": {}}, nested)
-    report = ggmlq.quantize_file(folder, out, "f32", lora=[lora], threads=1, force=True)
+    report = ggmlq.quantize_file(folder, out, "f32", lora=[lora], force=True, mmproj="none")
     assert_close(float_tensors(out), expected, 2e-6)
     assert settings_of(out) == settings | {"ggmlq.text_only": True}
-    assert [notice for notice in report.notices if "Left out: vision_tower." in notice]
+    assert [notice for notice in report.notices if "Only the text model" in notice]
     assert not warned(report, "tied")
 
 
