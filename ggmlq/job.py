@@ -15,6 +15,7 @@ from .model.metadata import Value
 from .model.model import LazyModel
 from .model.naming import text_in
 from .plan.decide import Draft, decide, refuse_if_strict
+from .plan.exact import OwnCodes, keeps_codes
 from .plan.importance import ImatrixSpec
 from .plan.metadata import OutputMetadata
 from .plan.options import Options
@@ -141,8 +142,8 @@ class Job:
     ) -> list[Report]:
         """Write the plans' files in one pass over the source, and some small ones `beside` them.
 
-        The plans must have the same imatrix, layers and prunings. `fill_beside` is called first,
-        to write what the layouts of those other files leave open.
+        The plans must have the same `inputs`. `fill_beside` is called first, to write what the
+        layouts of those other files leave open.
         """
         inputs, options = self.inputs_of(plans[0]), self.options
         layouts = [*beside, *(layout for plan in plans for layout in plan.layouts)]
@@ -171,17 +172,23 @@ class Job:
 
     def _draft(self, recipe: Recipe, destination: str, options: Options, *, scored: bool) -> Draft:
         refuse_if_strict(self.model.path, options)  # for what opening the source said
-        _refuse_options(runtime_of(self.model, destination), recipe, options)
+        runtime = runtime_of(self.model, destination)
+        _refuse_options(runtime, recipe, options)
         with collecting():  # the draft takes these remarks with it
-            inputs = self._edited_inputs(recipe, options, scored=scored)
+            inputs = self._edited_inputs(recipe, options, runtime, scored=scored)
             return decide(inputs, recipe, options, runtime_of(inputs.model, destination))
 
-    def _edited_inputs(self, recipe: Recipe, options: Options, *, scored: bool) -> Inputs:
+    def _edited_inputs(
+        self, recipe: Recipe, options: Options, runtime: Runtime, *, scored: bool
+    ) -> Inputs:
         filters = tuple(options.include_weights), tuple(options.exclude_weights)
         imatrix = None if options.imatrix is None else ImatrixSpec(options.imatrix, *filters)
         inputs = opened = self._once(imatrix, partial(self._open, imatrix))
+        first: list[Edit] = [OwnCodes()] if keeps_codes(self.model, recipe, runtime) else []
         if layers := layers_to_keep(self.model, recipe.kept_layers, options.prune_layers):
-            inputs = self._once((imatrix, layers), lambda: opened.edited([layers]))
+            first.append(layers)
+        if first:
+            inputs = self._once((imatrix, first), lambda: opened.edited(first))
         if not recipe.prune:
             return inputs
         edits = partial(self._pruner, recipe.prunings, inputs, options, scored=scored)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -148,6 +149,7 @@ def _converted(
     from .adapters.into_models import AdapterMerger, adapter_beside
     from .checkpoints.conversion import KEYWORDS, OpenCheckpoint, Stored
     from .checkpoints.opening import open_file, open_file_alone, open_folder
+    from .checkpoints.unpack.own_codes import in_own_codes
 
     path, (lora, arch, pre_tokenizer, mapping) = spec.path, spec.conversion
     merger = AdapterMerger(lora, files) if lora else None
@@ -167,9 +169,24 @@ def _converted(
         return adapter_model(path, files)
     unnamed = None if lora is False else adapter_beside(folder, lora or ())
     refusal = conversion.deferred(unnamed) if unnamed else None
-    model = open_file(conversion, folder, name) if name else open_folder(conversion, folder)
+
+    def convert(conversion: OpenCheckpoint) -> LazyModel:
+        return open_file(conversion, folder, name) if name else open_folder(conversion, folder)
+
+    model = convert(conversion)
     model = replace(model, refusal=refusal or model.refusal)
-    return merger.recorded_in(model) if merger else model
+    model = merger.recorded_in(model) if merger else model
+    if (weights := conversion.weights) is None or not any(t.packing for t in model.tensors):
+        return model
+
+    def convert_again(tensors: list[LazyTensor]) -> LazyModel:
+        return convert(replace(conversion, weights=replace(weights, tensors=tensors)))
+
+    @cache
+    def other_form() -> LazyModel:
+        return tagged(in_own_codes(tagged(model), weights.tensors, convert_again))
+
+    return replace(model, in_own_codes=other_form)
 
 
 def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
@@ -179,7 +196,12 @@ def _read_ggml(path: str, files: InputFiles) -> LazyModel | None:
     file = folder.open(name) if path.startswith(HUB) else files.open(path)
     magic = file.head(4)
     if magic == gguf.MAGIC:
-        return replace(gguf.read_gguf(file, folder, name), path=path)
+        model = replace(gguf.read_gguf(file, folder, name), path=path)
+        if any(tensor.packing for tensor in model.tensors):
+            from .checkpoints.unpack.fp8_files import unpack_fp8_file  # late, as above
+
+            return unpack_fp8_file(tagged(model))
+        return model
     if magic == legacy.MAGIC:
         return replace(legacy.read_legacy(file, files, legacy_dialects()), path=path)
     if not (starts_like_safetensors(file) or starts_like_torch(file)):

@@ -30,6 +30,7 @@ from ..model.tensor import LazyTensor, Tensors
 from ..qtype import QType
 from ..remarks import collecting
 from ..runtimes.architectures import architecture_of
+from ..runtimes.weight_scales import with_scales_applied
 from ..settings import Settings
 from .experts import merge_with_experts
 from .merging import NEVER_TRANSPOSED, BaseLayout, merge
@@ -92,7 +93,7 @@ class AdapterMerger:
 
     def into_gguf(self, model: LazyModel) -> LazyModel:
         """Run the family's mapping backwards, merge, and run it forwards for what has changed."""
-        family = family_of(model)
+        family, model = family_of(model), with_scales_applied(model, model.tensors)
         adapters = [adapter.for_family(family) for adapter in self._read()]
         mapping = mapping_behind(model) if model.container is Container.GGUF else None
         if mapping is None:

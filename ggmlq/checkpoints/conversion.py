@@ -64,8 +64,9 @@ class OpenCheckpoint:
     def stored(self, checkpoint: Checkpoint, name: str | None) -> Stored:
         """Read the headers of the file `name`, or else of the folder's weights, only once."""
         if self.weights is None:
-            weights = read_weights(checkpoint.folder, name or weights_name(checkpoint.folder))
-            tensors = unpacked(weights.entries, checkpoint.config)
+            folder, config = checkpoint
+            weights = read_weights(folder, name or weights_name(folder), config)
+            tensors = unpacked(weights.entries, config, folder)
             is_local = all(entry.file.is_local for entry in weights.entries)
             if self.files.headers_only and not is_local:
                 tensors = [replace(tensor, remote=True) for tensor in tensors]

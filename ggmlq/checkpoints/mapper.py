@@ -78,7 +78,8 @@ class Mapper:
 
     def place(self, tensors: Tensors) -> list[LazyTensor]:
         """Make all the converted tensors, and refuse a checkpoint that has too few or too many."""
-        placements = list(dict.fromkeys(p for name in tensors for p in self.claims(name)))
+        names = [name for name, tensor in tensors.items() if not self._is_idle_bias(tensor)]
+        placements = list(dict.fromkeys(p for name in names for p in self.claims(name)))
         self._check_complete(placements, tensors)
         placed: Tensors = {}
         for placement in placements:
@@ -93,6 +94,12 @@ class Mapper:
                     )
                 placed[target] = replace(tensor, name=target)
         return list(placed.values())
+
+    def _is_idle_bias(self, tensor: LazyTensor) -> bool:
+        """AutoGPTQ saves a bias of zeros for each layer that has none."""
+        is_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1
+        is_spare = is_bias and not _placements_of(tensor.name, self._rules)
+        return is_spare and not tensor.read_floats().any()
 
     def is_shared(self, placement: Placement, tensors: Tensors) -> bool:
         """Say whether the target is left out because it equals the tensor that it is tied to."""

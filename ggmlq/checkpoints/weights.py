@@ -13,7 +13,8 @@ from ..files.input_file import InputFile, InputFiles
 from ..files.safetensors import INDEX_ENDING, Entry, read_header, starts_like_safetensors
 from ..files.torch_file import read_torch
 from ..remarks import warn
-from .unpack import refuse_packed_names
+from ..settings import Settings
+from .unpack.method import quantization_of
 
 _SHARD_NAME = re.compile(r".*-[0-9]+-of-(?!0*1\.)[0-9]+(\.\w+)*\.(safetensors|bin)", re.S)
 # Meta's and DeepSpeed's files for each GPU, of which each has a slice of every tensor.
@@ -150,7 +151,8 @@ def weights_name_in(folder: Folder, subfolder: str) -> str:
     return _usual_name(folder, (*usual, half)) or f"{subfolder}/{_USUAL_SAFETENSORS[1]}"
 
 
-def read_weights(folder: Folder, name: str, *, packed_too: bool = False) -> Weights:
+def read_weights(folder: Folder, name: str, config: Settings | None = None) -> Weights:
+    """Read the headers. With a `config`, an index of weights that cannot be unpacked is refused."""
     if not name.endswith(INDEX_ENDING):
         return read_file(folder.open(name))
     index = folder.settings(name, required=True)
@@ -158,8 +160,8 @@ def read_weights(folder: Folder, name: str, *, packed_too: bool = False) -> Weig
     shard_of = {tensor: weight_map.typed(tensor, str) for tensor in weight_map.values}
     if not shard_of:
         raise index.wrong("weight_map", "an object that gives each tensor's shard")
-    if not packed_too:
-        refuse_packed_names(shard_of, index.origin)  # before the shards are downloaded
+    if config is not None:
+        quantization_of(shard_of, config, folder)  # which refuses before the shards are downloaded
     shards = sorted(set(shard_of.values()))
     for shard in shards:
         parts = re.split(r"[/\\]", shard)
@@ -186,5 +188,5 @@ def stored_view(location: str) -> tuple[Weights, int]:
     with closing(InputFiles(headers_only=True)) as files:
         place, name = (location, None) if is_folder(location) else split_location(location)
         folder = folder_at(place, files)
-        weights = read_weights(folder, name or weights_name(folder), packed_too=True)
+        weights = read_weights(folder, name or weights_name(folder))
         return weights, files.nbytes

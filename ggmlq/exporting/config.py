@@ -35,6 +35,7 @@ _LAYER_COUNTS = {
     "num_dense_layers": "leading_dense_block_count",
 }
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
+_OF_QUANTIZING = ("quantization_config", "compression_config", "quantization")
 _LOADED_BY_TRANSFORMERS = "model.safetensors"
 _DTYPES = {QType.F32: "float32", QType.F16: "float16", QType.BF16: "bfloat16"}
 _CHECK_HEADS = ("llama", "gemma2", "gemma3_text")
@@ -75,7 +76,7 @@ def config_layouts(path: str, inputs: Inputs, qtype: QType) -> list[FileLayout]:
         return []
     if meets_config:
         _refuse_differences(
-            layout.path, _present(layout.path), {"quantization_config": None} | config
+            layout.path, _present(layout.path), dict.fromkeys(_OF_QUANTIZING) | config
         )
         return []
     layout.add_bytes(json.dumps(config, indent=2).encode() + b"\n")
@@ -164,7 +165,7 @@ def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _changed(config: Mapping[str, Any], changes: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     """transformers loads weights in the config's type, which could round them off their grids."""
-    changed = {key: value for key, value in config.items() if key != "quantization_config"}
+    changed = {key: value for key, value in config.items() if key not in _OF_QUANTIZING}
     changed |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     if not isinstance(config.get("text_config"), dict):
         return changed | dict(changes)

@@ -8,8 +8,8 @@ from itertools import pairwise
 from ..errors import BadValueError, option, printable, quoted
 from ..model.metadata import ARRAY_HEAD, STRUCT_CODES, Kind, Value, pack_string
 from ..model.model import LazyModel
-from ..model.tensor import LazyTensor
-from ..qtype import BY_NUMBER
+from ..model.tensor import LazyTensor, Packing
+from ..qtype import BY_NUMBER, QType
 from .folder import Folder
 from .input_file import MAX_KEYS, MAX_RANK, MAX_TENSORS, Cursor, InputFile
 from .output_file import FileLayout, OutputTensor
@@ -17,6 +17,7 @@ from .output_file import FileLayout, OutputTensor
 MAGIC = b"GGUF"
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _MAX_ALIGNMENT = 1 << 20
+_F8_E4M3 = 43  # a type that is only read
 _MAX_SHARDS = 65535
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.S)
 
@@ -99,12 +100,14 @@ def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], li
             raise file.error(f"is corrupt: the key {quoted(key)} is empty or appears twice")
         metadata[key] = _read_value(cursor, f"the key {quoted(key)}")
 
-    entries = []
+    entries, packings = [], {}
     for _ in range(tensor_count):
         name = cursor.name(cursor.unpack("Q")[0])
         label = f"tensor {quoted(name)}"
         rank = cursor.bounded(cursor.unpack("I")[0], MAX_RANK, f"the rank of {label}")
         *extents, number, offset = cursor.unpack(f"{rank}QIQ")
+        if number == _F8_E4M3:  # its bytes are marked, for `checkpoints/unpack` to decode
+            number, packings[name] = QType.I8, Packing("F8_E4M3", (name,))
         if number not in BY_NUMBER:
             raise file.error(
                 f"has {label} of type {number}, which is retired or newer than this ggmlq; "
@@ -122,7 +125,14 @@ def read_one_file(file: InputFile, shard: int = 0) -> tuple[dict[str, Value], li
     if ranges:
         file.require(start + ranges[-1][0] + ranges[-1][1], "the tensor data")
     return metadata, [
-        LazyTensor(name, shape, qtype, file.tensor_reader(start + offset, qtype), shard=shard)
+        LazyTensor(
+            name,
+            shape,
+            qtype,
+            file.tensor_reader(start + offset, qtype),
+            shard=shard,
+            packing=packings.get(name),
+        )
         for offset, _, name, shape, qtype in entries
     ]
 

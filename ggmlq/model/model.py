@@ -3,7 +3,7 @@
 Renaming, fusing, merging an adapter and dropping layers each turn one LazyModel into another.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -54,6 +54,8 @@ class LazyModel:
     refusal: GgmlqError | None = None  # why it can be read, but not converted
     gguf_refusal: GgmlqError | None = None  # why it can be written only as safetensors
     origin: object = None  # of a converted checkpoint: what writing one again needs
+    # A packed source's weights are floats. This returns it with blocks of their very codes.
+    in_own_codes: "Callable[[], LazyModel] | None" = None
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.metadata[key].decode() if key in self.metadata else default

@@ -69,6 +69,14 @@ class ColumnChoice(NamedTuple):
     kept: tuple[int, ...]
 
 
+class Packing(NamedTuple):
+    """How a tensor was quantized in its checkpoint. It stays so marked, whatever is done to it."""
+
+    scheme: str
+    parts: tuple[str, ...]  # the packed weights that were joined to make it
+    rounded: str = ""  # what loses digits as its codes become blocks
+
+
 @dataclass(frozen=True, eq=False)
 class TensorInfo:
     """All that is known of a tensor but its values. It can be pickled."""
@@ -84,6 +92,7 @@ class TensorInfo:
     former_name: str | None = None  # before layers were renumbered; an imatrix knows this one
     former_columns: ColumnChoice | None = None  # before pruning; an imatrix may know those
     decoded_from: QType | None = None  # the stored type, if it was decoded to be changed
+    packing: Packing | None = None
     least_type: QType | None = None  # a coarser type would round a merged adapter's change away
     checkpoint_names: tuple[str, ...] = ()  # of the checkpoint tensors it was made from
     checkpoint_columns: tuple[int, ...] | None = None  # where each was there, if they were moved

@@ -36,10 +36,14 @@ def row_width(shape: tuple[int, ...]) -> int:
 
 def from_rows(like: LazyTensor, shape: tuple[int, ...], qtype: QType, rows: Rows) -> LazyTensor:
     """Return a tensor that is named and tagged as `like`, and whose rows a function gives."""
-    return replace(like, shape=shape, qtype=qtype, read=_reader(row_width(shape), qtype, rows))
+    return replace(
+        like, shape=shape, qtype=qtype, read=reader_of_rows(row_width(shape), qtype, rows)
+    )
 
 
-def _reader(width: int, qtype: QType, rows: Rows) -> Callable[[Piece], Bytes]:
+def reader_of_rows(width: int, qtype: QType, rows: Rows) -> Callable[[Piece], Bytes]:
+    """Return the `read` of a tensor whose rows, of this many weights, a function gives."""
+
     def read(piece: Piece) -> Bytes:
         if not piece.size:
             return np.empty(0, np.uint8)
@@ -134,7 +138,10 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
         return _read_across(starts, parts.__getitem__, piece)
 
     rows = sum(part.shape[0] for part in parts)
-    return replace(parts[0], shape=(rows, *parts[0].shape[1:]), read=read)
+    packings = [part.packing for part in parts if part.packing]
+    names = tuple(name for packing in packings for name in packing.parts)
+    packing = packings[0]._replace(parts=names) if packings else None
+    return replace(parts[0], shape=(rows, *parts[0].shape[1:]), read=read, packing=packing)
 
 
 def _read_across(starts: Sequence[int], part: Callable[[int], LazyTensor], piece: Piece) -> Bytes:
@@ -214,12 +221,13 @@ def same_values(a: LazyTensor, b: LazyTensor) -> bool:
     return a.read is b.read or all(np.array_equal(a.read(p), b.read(p)) for p in compared)
 
 
-def transposed(matrix: LazyTensor) -> LazyTensor:
+def transposed(matrix: LazyTensor, bands: str = "bands") -> LazyTensor:
+    """Transpose a matrix. Those with the same name for their `bands` share one small cache."""
     if isinstance(matrix.read, _Transposer):
         source = matrix.read.source
         return replace(matrix, shape=source.shape, read=source.read)
     matrix = as_float32(matrix) if is_quantized(matrix.qtype) else matrix
-    return replace(matrix, shape=matrix.shape[::-1], read=_Transposer(matrix))
+    return replace(matrix, shape=matrix.shape[::-1], read=_Transposer(matrix, bands))
 
 
 def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
@@ -232,15 +240,15 @@ def _transpose_into(out: NDArray[Any], columns: NDArray[Any]) -> None:
 class _Transposer:
     """The `read` of a transposed matrix, which reads the source a band of columns at a time."""
 
-    def __init__(self, source: LazyTensor) -> None:
+    def __init__(self, source: LazyTensor, bands: str) -> None:
         self.source = source
         self._element = np.dtype(f"u{source.qtype.block_bytes}")
         self._band_width = max(1, _BAND_BYTES // max(nbytes(source.qtype, source.shape[0]), 1))
-        self._bands = shared_recent("bands", _BANDS_KEPT)
+        self._bands = shared_recent(bands, _BANDS_KEPT)
         self._key = object()  # not `self`, which the bands would then keep alive
 
     def __call__(self, piece: Piece) -> Bytes:
-        return _reader(self.source.shape[0], self.source.qtype, self._rows)(piece)
+        return reader_of_rows(self.source.shape[0], self.source.qtype, self._rows)(piece)
 
     def _rows(self, first: int, stop: int) -> NDArray[Any]:
         height, width = self.source.shape[0], self._band_width

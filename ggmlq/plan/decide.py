@@ -9,6 +9,7 @@ from ..model.tensor import TensorInfo
 from ..qtype import QType, is_quantized, spelling_key
 from ..remarks import collecting, current_remarks, note
 from ..runtimes.runtime import Contents, Runtime, output_order
+from .exact import OwnCodes, exact_type, note_exactness, second_rounding
 from .metadata import OutputMetadata
 from .mixtures import Mixture, fitting_type, warn_of_fallbacks
 from .options import Options
@@ -104,6 +105,7 @@ class Draft:
         if runtime.uses_mixtures and not options.keep_split:
             tensors.sort(key=lambda item: output_order(item[1]))
         decisions, unruled, native = [], [], []
+        keeps_codes = OwnCodes() in self._inputs.spec.edits
         for index, tensor in tensors:
             decision = Decision(index, tensor.info(), tensor.qtype, "copied")
             decisions.append(decision)
@@ -116,6 +118,8 @@ class Draft:
                     decision.qtype = tensor.qtype  # as asked, though the runtime may refuse it
             elif rule:
                 self._give_type(decision, rule.qtype, rule.origin)
+            elif keeps_codes and (tensor.packing or not options.pure):
+                self._keep_as_packed(decision)
             elif tensor.least_type and quantizes:
                 self._give_type(decision, tensor.least_type, "keeps the adapter's change")
             elif tensor.tags.native and not options.allow_requantize:
@@ -135,6 +139,17 @@ class Draft:
                 f"{option('allow_requantize', True)}."
             )
         return decisions, unruled
+
+    def _keep_as_packed(self, decision: Decision) -> None:
+        """Copy blocks, and the floats that the packing spared. The rest have no grid to keep."""
+        tensor = decision.tensor
+        if tensor.packing is None:
+            decision.reason = "not quantized in the source"
+        elif is_quantized(tensor.qtype):
+            decision.reason = "exact: the source's own codes"
+        else:
+            qtype = QType.Q8_0 if self._options.allow_requantize else QType.F16
+            self._give_type(decision, qtype, "its codes cannot be kept")
 
     def _mixture(self, preset: Preset) -> Mixture | None:
         if preset.base is None or not is_quantized(preset.base):
@@ -171,14 +186,21 @@ class Draft:
         """Check the final types, and say how each tensor is rounded."""
         decisions, decodes = self._decisions, self._runtime.decodes
         changed = (d for d in decisions if d.converts or d.tensor.decoded_from is not None)
-        # Decoding alone adds no error, so where floats are wanted it needs no permission.
-        self._refuse_requantizing(d.tensor for d in changed if is_quantized(d.qtype) or not decodes)
+        # Decoding alone adds no error. It needs permission only where llama-quantize asks for it.
+        self._refuse_requantizing(
+            d.tensor for d in changed if is_quantized(d.qtype) or not (decodes or d.tensor.packing)
+        )
+        note_exactness(decisions)
         self._weighting.assign(decisions, self._preset.name)
         self._runtime.check_types(decisions, self._preset.base)
         refuse_if_strict(self._model.path, self._options)
 
     def _refuse_requantizing(self, changed: Iterable[TensorInfo]) -> None:
         for tensor in () if self._options.allow_requantize else changed:
+            if tensor.packing:
+                source, prunes = self._inputs.source, self._recipe.prune
+                exact = None if prunes else exact_type(source, self._runtime)
+                raise second_rounding(source.path, tensor, tensor.packing, exact)
             stored = tensor.qtype if tensor.decoded_from is None else tensor.decoded_from
             if is_quantized(stored):
                 raise BadValueError(

@@ -94,10 +94,7 @@ class Oracle:
         in_memory = sum(tensor.size for tensor in tensors.values()) <= _MOST_IN_MEMORY
         state = {name: self._floats(tensor, in_memory) for name, tensor in tensors.items()}
         for name in [name for name in state if name.endswith("_proj_blocks")]:  # gpt-oss's MXFP4
-            stem = name.removesuffix("_blocks")
-            packed = (state.pop(f"{stem}_{x}").to(self._torch.uint8) for x in ("blocks", "scales"))
-            decode = import_module("transformers.integrations.mxfp4").convert_moe_packed_tensors
-            state[stem] = decode(*packed, dtype=self._torch.float32)
+            state[name.removesuffix("_blocks")] = state.pop(name).transpose(1, 2)
         if not any(name.startswith(("lm_head.", "embed_out.")) for name in state):
             config.tie_word_embeddings = True  # which a multimodal config may say only outside
         self._model, problems = self._model_class().from_pretrained(

@@ -27,6 +27,7 @@ from ..model.tensor import Tensors
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
 from ..quantizing import source_at
 from ..remarks import collecting
+from ..runtimes.weight_scales import with_scales_applied
 from ..source import SourceSpec
 from . import chats, llama_cpp, text
 from .computation import Computation, compare_computation
@@ -115,6 +116,7 @@ def _verify(
             return pair_by_name(converted, file, original.stored())
         return pair_by_content(original.stored(), file)
 
+    file = with_scales_applied(file, file.tensors)  # as NVFP4 has them
     findings, right = compare_weights(paired(original.model), file, threads)
     if refusal := original.model.refusal or original.model.gguf_refusal:
         findings.append(Finding("conversion", "unchecked", f"ggmlq would refuse it. {refusal}"))

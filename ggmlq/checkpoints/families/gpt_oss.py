@@ -3,11 +3,7 @@
 import re
 from dataclasses import replace
 
-import numpy as np
-
-from ...errors import BadValueError, printable, quoted
-from ...kernels.array_checks import Bytes
-from ...kernels.pieces import Piece
+from ...errors import printable
 from ...model import views
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
@@ -29,16 +25,11 @@ from ..parts.rope import rope_section, rope_settings, with_rope_section
 from ..parts.tables import varied, with_own_output
 from .llama import llama_table
 
-_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)", re.S)
+_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks)", re.S)
 _USUAL_ROPE = {
     "rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False
 }  # fmt: skip
 _MXFP4_MOE = 38  # This is its general.file_type.
-_BLOCK = np.dtype([("exponent", "u1"), ("front", "<u8"), ("back", "<u8")])
-_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
-_NIBBLE = np.uint64(4)
-_NO_NUMBER = 255
-_BLOCKS_AT_ONCE = 4096  # Larger temporaries go back to the system each time, which is slow.
 
 
 class GptOss(Family):
@@ -102,28 +93,16 @@ class GptOss(Family):
 
     def prepare(self, stored: list[LazyTensor], checkpoint: Checkpoint) -> list[LazyTensor]:
         """Stacks the experts, whose gate and up alternate, and which as floats are transposed."""
-        where, by_name = printable(checkpoint.folder.path), {t.name: t for t in stored}
-        tensors = []
+        where, tensors = printable(checkpoint.folder.path), []
         for tensor in stored:
             found = _EXPERTS.fullmatch(tensor.name)
             if found is None:
                 tensors.append(tensor)
                 continue
             owner, projection, kind = found.groups()
-            stem = f"{owner}.{projection}_proj"
-            if kind == "_scales" and f"{stem}_blocks" in by_name:
-                continue
-            if kind in ("_blocks", "_scales"):
-                blocks, scales = (
-                    _halves(x, projection, where) for x in _mxfp4(stem, by_name, where)
-                )
-                stacks = {x: _repacked(blocks[x], scales[x], where) for x in blocks}
-            elif len(tensor.shape) != (2 if kind else 3) or not tensor.size:
+            if len(tensor.shape) != (2 if kind == "_bias" else 3) or not tensor.size:
                 raise misshapen(where, tensor, "and is no stack of experts")
-            else:
-                stacks = _halves(
-                    tensor if kind else views.each_transposed(tensor), projection, where
-                )
+            stacks = _halves(tensor if kind else views.each_transposed(tensor), projection, where)
             role = "bias" if kind == "_bias" else "weight"
             tensors += [
                 replace(stack, name=f"{owner}.{x}_proj.{role}") for x, stack in stacks.items()
@@ -142,42 +121,3 @@ def _halves(stack: LazyTensor, projection: str, where: str) -> Tensors:
     if stack.shape[1] % 2:
         raise misshapen(where, stack, "which does not halve into a gate and an up projection")
     return {x: views.runs_in_each(stack, 2, first, 1) for first, x in enumerate(("gate", "up"))}
-
-
-def _mxfp4(stem: str, stored: Tensors, where: str) -> tuple[LazyTensor, LazyTensor]:
-    for name in (f"{stem}_blocks", f"{stem}_scales"):
-        if name not in stored:
-            raise BadValueError(
-                f"{where}: tensor {quoted(name)} is missing. Is the checkpoint complete?"
-            )
-        if stored[name].qtype is not QType.I16:  # Unsigned bytes were widened to this.
-            raise misshapen(where, stored[name], "and does not hold MXFP4's bytes")
-    blocks, scales = stored[f"{stem}_blocks"], stored[f"{stem}_scales"]
-    if len(scales.shape) != 3 or not scales.size or blocks.shape != (*scales.shape, 16):
-        raise misshapen(where, blocks, f"which is not 16 bytes for each of {scales.shape} scales")
-    return blocks, scales
-
-
-def _repacked(blocks: LazyTensor, scales: LazyTensor, where: str) -> LazyTensor:
-    """Returns the same codes and exponents in GGML's order.
-
-    A checkpoint's byte j holds codes 2j and 2j + 1 of its block, and GGML's j and j + 16.
-    """
-
-    def read(piece: Piece) -> Bytes:
-        first, out = piece.start // 32, np.empty(piece.size // 32, _BLOCK)
-        out["exponent"] = scales.read(Piece(first, len(out))).view("<i2")
-        if (out["exponent"] == _NO_NUMBER).any():
-            raise BadValueError(
-                f"{where}: tensor {quoted(scales.name)} holds a NaN. Download the model again."
-            )
-        for start in range(0, len(out), _BLOCKS_AT_ONCE):
-            part = out[start : start + _BLOCKS_AT_ONCE]
-            pairs = blocks.read(Piece(16 * (first + start), 16 * len(part))).view("<u8")
-            codes = ((pairs | pairs << _NIBBLE) & _LOW_NIBBLES).reshape(-1, 4)  # Each byte has one.
-            part["front"] = codes[:, 0] | codes[:, 2] << _NIBBLE
-            part["back"] = codes[:, 1] | codes[:, 3] << _NIBBLE
-        return out.view(np.uint8)
-
-    shape = (*scales.shape[:2], 32 * scales.shape[2])
-    return replace(blocks, shape=shape, qtype=QType.MXFP4, read=read)

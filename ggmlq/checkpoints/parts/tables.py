@@ -14,7 +14,7 @@ from ...kernels.pieces import Piece
 from ...model import views
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
-from ...qtype import QType, is_quantized
+from ...qtype import QType
 from ...runtimes.architecture import EMBEDDINGS, OUTPUT
 from ...settings import Settings
 from ..family import Step, Table
@@ -129,12 +129,15 @@ def _with_rows(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> L
 
 
 def _with_columns(tensor: LazyTensor, source_of: Callable[[Indices], Indices]) -> LazyTensor:
-    matrix = views.as_float32(tensor) if is_quantized(tensor.qtype) else tensor
-    order = source_of(np.arange(matrix.columns))
+    order = source_of(np.arange(tensor.columns))
+    runs = order.reshape(-1, tensor.qtype.block_size)
+    moves_blocks = (np.diff(runs) == 1).all() and not (runs[:, 0] % runs.shape[1]).any()
+    matrix = tensor if moves_blocks else views.as_float32(tensor)
+    blocks = order[:: matrix.qtype.block_size] // matrix.qtype.block_size
 
     def rows(first: int, stop: int) -> NDArray[np.generic]:
-        elements = views.stored_rows(matrix, first, stop).view(f"u{matrix.qtype.block_bytes}")
-        return elements.take(order, axis=1)
+        stored = views.stored_rows(matrix, first, stop).view(f"V{matrix.qtype.block_bytes}")
+        return stored.take(blocks, axis=1)
 
     moved = views.from_rows(matrix, matrix.shape, matrix.qtype, rows)
     return replace(moved, checkpoint_columns=tuple(order.tolist()))

@@ -1,58 +1,113 @@
 """The stage that turns a file's entries into tensors, before any family sees them.
 
 Each scheme of packing has a file here, with a function that returns the entries that it takes, by
-name. Weights of any other scheme are refused. The tensors decide that, and not config.json.
+name. A packed weight becomes its exact values, as F32, and `own_codes.py` has its other form.
+Weights of any other scheme are refused. The tensors decide that, and not config.json.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ...errors import BadValueError, printable, quoted
+from ...errors import printable
+from ...files.folder import Folder
 from ...files.safetensors import Entry
-from ...model.tensor import LazyTensor
-from ...remarks import warn
-from ...settings import Settings, shown
-from .plain import ALREADY_QUANTIZED, USE_FLOATS, plain_tensor
+from ...model.tensor import LazyTensor, Packing
+from ...remarks import note, warn
+from ...settings import Settings
+from .awq import unpack_awq
+from .bitsandbytes import unpack_bitsandbytes
+from .compressed_tensors import unpack_compressed_tensors
+from .fp4 import unpack_fp4, unpack_gpt_oss
+from .gptq import unpack_gptq
+from .integers import stated_sizes
+from .method import PACKED_NAME, quantization_of, unknown_method
+from .mlx import as_in_transformers, unpack_mlx
+from .packed import Entries, Taken, ending_in
+from .plain import ALREADY_QUANTIZED, plain_tensor
 from .scaled_fp8 import unpack_scaled_fp8
 
-_PACKED = re.compile(
-    r"(.*\.)?(qweight|qzeros|weight_packed|weight_zero_point|SCB|weight\.absmax|pre_quant_scale)"
-)
 _INTEGER_BUFFERS = ("_ids", "bias", "mask", "_index")
+_OF_ACTIVATIONS = re.compile(
+    r".*\.((input|output|activation|k|v|kv|q|prob)_(scale|zero_point)|input_global_scale"
+    r"|input_scale_ub|scale_input)"
+)
 # These keep float weights, and the model works only if they are quantized in its own way.
 _QUANTIZED_ON_LOADING = ("bitnet",)
 
 
-def unpacked(entries: Sequence[Entry], config: Settings) -> list[LazyTensor]:
+def unpacked(
+    entries: Sequence[Entry], config: Settings, folder: Folder | None = None
+) -> list[LazyTensor]:
     """Return the entries as tensors of GGML's types, in the same order."""
-    _refuse_packed(entries, config)
     _refuse_placeholders(entries)
-    taken = unpack_scaled_fp8(entries, config)
-    tensors = (taken[e.name] if e.name in taken else plain_tensor(e) for e in entries)
-    return [tensor for tensor in tensors if tensor is not None]
-
-
-def refuse_packed_names(names: Iterable[str], origin: str) -> None:
-    for name in names:
-        if _PACKED.fullmatch(name):
-            raise BadValueError(f"{printable(origin)}: tensor {quoted(name)} {ALREADY_QUANTIZED}.")
-
-
-def _refuse_packed(entries: Sequence[Entry], config: Settings) -> None:
-    quantization = config.section("quantization_config")
-    method = quantization.get("quant_method")
-    if method == "mxfp4" and config.get("model_type") == "gpt_oss":  # its family repacks them
-        return
-    integers = [entry for entry in entries if _is_integer_matrix(entry)]
-    if quantization.values and (integers or method in _QUANTIZED_ON_LOADING):
-        raise config.error(f"the weights are already quantized, by {shown(method)}; {USE_FLOATS}")
-    for entry in entries:
-        refuse_packed_names([entry.name], entry.file.path)
-    if quantization.values and not any(entry.dtype.startswith("F8") for entry in entries):
-        warn(
-            f"{printable(config.origin)}: quantization_config is ignored, since the weights are "
-            "plain floats."
+    by_name = {entry.name: entry for entry in entries}
+    settings = quantization_of(by_name, config, folder)
+    taken = _unpack(by_name, settings)
+    rest = [entry for entry in entries if entry.name not in taken]
+    _refuse_unread(rest, settings)
+    is_mixed = any(tensor and tensor.packing for tensor in taken.values())
+    for name, tensor in unpack_scaled_fp8(rest, settings).items():
+        # FP8 alone counts as floats. Among packed weights, it is one more that has no grid.
+        taken[name] = (
+            replace(tensor, packing=Packing("FP8", (name,))) if tensor and is_mixed else tensor
         )
+    if taken or settings.values:
+        if scales := list(filter(_OF_ACTIVATIONS.fullmatch, by_name)):
+            note("The scales of activations and caches are left out; llama.cpp finds its own.")
+            taken |= dict.fromkeys(scales)
+        if not taken and not any(entry.dtype.startswith("F8") for entry in entries):
+            warn(
+                f"{printable(settings.origin)}: quantization_config is ignored, since the weights "
+                "are plain floats."
+            )
+    found = (taken[e.name] if e.name in taken else plain_tensor(e) for e in entries)
+    tensors = [tensor for tensor in found if tensor is not None]
+    if taken and settings.get("quant_method") == "mlx":
+        return [as_in_transformers(tensor, config) for tensor in tensors]
+    return tensors
+
+
+def _unpack(entries: Entries, settings: Settings) -> Taken:
+    """The first two schemes are known by their names. The others share names, but not meanings."""
+    method = settings.get("quant_method")
+    taken = unpack_bitsandbytes(entries) | unpack_gpt_oss(entries)
+    if method in ("gptq", "awq", "auto-round"):
+        is_awq = method == "awq" or "awq" in str(settings.get("packing_format"))
+        sizes = stated_sizes(settings)
+        for stem, words in ending_in(entries, "qweight"):
+            if f"{stem}weight" in entries:
+                raise words.error("is already quantized, and has floats beside it; keep only one")
+            if is_awq:
+                taken |= unpack_awq(stem, entries, sizes)
+            else:
+                taken |= unpack_gptq(stem, entries, settings, sizes)
+    if method in ("compressed-tensors", "auto-round", "modelopt"):
+        taken |= unpack_fp4(entries)
+    if method == "compressed-tensors":
+        taken |= unpack_compressed_tensors(entries, settings)
+    if method == "mlx":
+        taken |= unpack_mlx(entries, settings)
+    return taken
+
+
+def _refuse_unread(entries: Sequence[Entry], settings: Settings) -> None:
+    for entry in entries:
+        if PACKED_NAME.fullmatch(entry.name) and (settings.values or _is_only_packed(entry)):
+            raise entry.error(ALREADY_QUANTIZED)
+    integers = settings.values and any(map(_is_integer_matrix, _but_for_scales(entries)))
+    if integers or settings.get("quant_method") in _QUANTIZED_ON_LOADING:
+        raise unknown_method(settings)
+
+
+def _is_only_packed(entry: Entry) -> bool:
+    """Say whether no float model has a tensor of this name."""
+    return entry.name.rpartition(".")[2] not in ("biases", "global_scale")
+
+
+def _but_for_scales(entries: Sequence[Entry]) -> list[Entry]:
+    """MXFP8's scales are bytes."""
+    return [entry for entry in entries if not entry.name.endswith(("_scale", "_scale_inv"))]
 
 
 def _is_integer_matrix(entry: Entry) -> bool:

@@ -13,10 +13,12 @@ from ...kernels.pieces import Piece
 from ...model.tensor import LazyTensor
 from ...model.views import transposed
 from ...qtype import COPY_ONLY, FLOATS, QType
+from .codes import looked_up
 
 USE_FLOATS = "start from the model's float or FP8 weights"
 ALREADY_QUANTIZED = (
-    f"belongs to weights that are already quantized (GPTQ, AWQ or the like); {USE_FLOATS}"
+    "belongs to weights that are already quantized (GPTQ, AWQ or the like), but not in a way that "
+    f"config.json states and ggmlq reads; add the model's own config.json, or {USE_FLOATS}"
 )
 
 _NATIVE = {qtype.name: qtype for qtype in FLOATS | COPY_ONLY} | {"BOOL": QType.I8}
@@ -28,7 +30,7 @@ FP8 = {
     "F8_E4M3FNUZ": (3, 8, [0x80]),
     "F8_E5M2FNUZ": (2, 16, [0x80]),
 }
-_LOOKUPS_AT_ONCE = 1 << 15
+_FEWEST_FOR_PAIRS = 1 << 15
 
 
 def plain_tensor(entry: Entry) -> LazyTensor:
@@ -61,18 +63,18 @@ def _read_unsigned(entry: Entry, piece: Piece) -> Bytes:
 
 
 def _read_fp8(entry: Entry, piece: Piece) -> Bytes:
-    codes, values = _read_native(entry, piece), np.empty(piece.size, np.float32)
-    if piece.size < _LOOKUPS_AT_ONCE or piece.size % 2:
-        return _fp8_values(entry.dtype).take(codes, out=values, mode="wrap").view(np.uint8)
-    pairs, out = codes.view("<u2"), values.view(np.uint64)
-    for first in range(0, len(pairs), _LOOKUPS_AT_ONCE):  # NumPy copies the indices it is given
-        part = slice(first, first + _LOOKUPS_AT_ONCE)
-        _fp8_pairs(entry.dtype).take(pairs[part], out=out[part], mode="wrap")
-    return values.view(np.uint8)
+    return fp8_floats(_read_native(entry, piece), entry.dtype)
+
+
+def fp8_floats(codes: Bytes, dtype: str) -> Bytes:
+    """Return the codes' face values, as the bytes of F32."""
+    if len(codes) < _FEWEST_FOR_PAIRS or len(codes) % 2:
+        return fp8_values(dtype).take(codes, mode="wrap").view(np.uint8)
+    return looked_up(_fp8_pairs(dtype), codes.view("<u2")).view(np.uint8)
 
 
 @cache
-def _fp8_values(dtype: str) -> Floats:
+def fp8_values(dtype: str) -> Floats:
     codes = np.arange(256)
     if dtype == "F8_E8M0":
         return np.append(np.ldexp(1.0, codes[:-1] - 127), np.nan).astype(np.float32)
@@ -90,4 +92,4 @@ def _fp8_values(dtype: str) -> Floats:
 def _fp8_pairs(dtype: str) -> NDArray[np.uint64]:
     """Return a table that decodes two codes at a time, which is twice as fast."""
     codes = np.arange(1 << 16, dtype="<u2").view(np.uint8)
-    return _fp8_values(dtype)[codes].view(np.uint64)
+    return fp8_values(dtype)[codes].view(np.uint64)

@@ -1,7 +1,6 @@
 """FP8 weights that are multiplied by a scale for each tensor, row or block."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,19 +16,17 @@ from ...model.views import as_float32, float_rows, from_rows, matrix_of, stack_o
 from ...qtype import INTEGERS, QType
 from ...remarks import warn
 from ...settings import Settings
+from .packed import Taken, reshaped
 from .plain import ALREADY_QUANTIZED, FP8, USE_FLOATS, plain_tensor, tensor_like
 
 _Block = Sequence[int]
 
 _USUAL_BLOCK = 128
-_ACTIVATION_SCALE = re.compile(
-    r".*\.((input|output|activation|k|v|kv|q|prob)_scale|input_scale_ub|scale_input)"
-)
 # ComfyUI announces scales with these: for all that shares the first's prefix, or for one layer.
 _SCALED_MODEL, _SCALED_LAYER = "scaled_fp8", "comfy_quant"
 
 
-def unpack_scaled_fp8(entries: Sequence[Entry], config: Settings) -> dict[str, LazyTensor | None]:
+def unpack_scaled_fp8(entries: Sequence[Entry], quantization: Settings) -> Taken:
     """Return each scaled weight as F32, and None for the scales and markers that are used up."""
     by_name = {entry.name: entry for entry in entries}
     markers = {n for n in by_name if n.rpartition(".")[2] in (_SCALED_MODEL, _SCALED_LAYER)}
@@ -55,21 +52,24 @@ def unpack_scaled_fp8(entries: Sequence[Entry], config: Settings) -> dict[str, L
         if name.removesuffix("weight") + _SCALED_LAYER in markers and math.prod(factors.shape) > 1:
             raise factors.error(f"holds block scales in ComfyUI's own order; {USE_FLOATS}")
     if unscaled:
-        everywhere = ("",) if scales or config.get("quantization_config") else ()
+        everywhere = ("",) if scales or quantization.values else ()
         _check_plain_cast(unscaled, entries, marked or everywhere)
         warn(
             f"{len(unscaled)} FP8 tensors, such as {quoted(unscaled[0].name)}, come without scales "
             "and are taken at face value."
         )
-    of_activations = filter(_ACTIVATION_SCALE.fullmatch, by_name) if scales else ()
-    unpacked: dict[str, LazyTensor | None] = dict.fromkeys([*markers, *scales, *of_activations])
+    unpacked: Taken = dict.fromkeys([*markers, *scales])
     blocks: dict[object, _Block] = {}  # a model has tens of thousands of tensors, of few shapes
     for name, scale in scale_of.items():
         entry = by_name[name]
+        if scale.dtype == "U8" and quantization.values:  # MXFP8's powers of two
+            scale = replace(scale, dtype="F8_E8M0")
+        if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):  # ModelOpt's, for blocks
+            scale = reshaped(scale, scale.shape[::2])
         kind = (entry.shape, scale.shape, scale.dtype)
         if kind not in blocks:
-            blocks[kind] = _block_shape(entry, scale, config)
-        unpacked[name] = _with_scales(entry, scale, blocks[kind])
+            blocks[kind] = _block_shape(entry, scale, quantization)
+        unpacked[name] = with_scales(entry, scale, blocks[kind])
     return unpacked
 
 
@@ -100,7 +100,8 @@ def _check_plain_cast(
             )
 
 
-def _with_scales(entry: Entry, scale: Entry, block: _Block) -> LazyTensor:
+def with_scales(entry: Entry, scale: Entry, block: _Block) -> LazyTensor:
+    """Return FP8 weights as F32, where each scale is for a block of this many rows and columns."""
     if entry.strides:  # its view keeps bands between reads
         return _scaled(as_float32(plain_tensor(entry)), plain_tensor(scale), block)
     return tensor_like(entry, QType.F32, partial(_read_scaled, entry, scale, block))
@@ -138,7 +139,7 @@ def _scaled(codes: LazyTensor, scale: LazyTensor, block: _Block) -> LazyTensor:
     return from_rows(codes, codes.shape, QType.F32, rows)
 
 
-def _block_shape(entry: Entry, scale: Entry, config: Settings) -> _Block:
+def _block_shape(entry: Entry, scale: Entry, quantization: Settings) -> _Block:
     """Return how many rows and columns share a scale, in a matrix or in each of a stack's."""
     if plain_tensor(scale).qtype in INTEGERS:
         raise scale.error(f"holds integers, so it is no scale known here; {USE_FLOATS}")
@@ -147,7 +148,7 @@ def _block_shape(entry: Entry, scale: Entry, config: Settings) -> _Block:
         shape, scales = shape[1:], scales[1:]
     if math.prod(scales) == 1:
         return shape
-    grid, quantization = (*scales, 1)[:2], config.section("quantization_config")
+    grid = (*scales, 1)[:2]
     if len(shape) == 2 and len(scales) in (1, 2) and 0 not in (*grid, *shape):
         axes = list(zip(shape, grid, strict=True))
         even = [size // count if size % count == 0 else 0 for size, count in axes]

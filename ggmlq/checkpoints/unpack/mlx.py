@@ -1,0 +1,102 @@
+"""MLX: rows of 32-bit words with scales and biases, under names and in forms partly its own."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...files.safetensors import Entry
+from ...kernels.array_checks import Bytes
+from ...kernels.pieces import Piece
+from ...model.tensor import LazyTensor
+from ...qtype import QType
+from ...settings import Settings
+from .codes import split_fields
+from .fp4 import fp4_tensor
+from .integers import IntegerWeights
+from .packed import (
+    FLOAT_DTYPES,
+    Entries,
+    Taken,
+    byte_rows,
+    checked,
+    companion,
+    ending_in,
+    number_rows,
+    reshaped,
+    used_up,
+)
+from .scaled_fp8 import with_scales
+
+_BITS = (2, 3, 4, 5, 6, 8)
+_FP4 = {32: QType.MXFP4, 16: QType.NVFP4}  # by the size of a group
+_MIXTRALS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_CONVOLUTION = ("conv1d.weight", "conv.conv.weight")
+# These models add 1 to these norms as they run, and MLX stores the sums.
+_ADDS_ONE = ("qwen3_5", "qwen3_next")
+_NORM = re.compile(r"(.*\.)?((input|post_attention)_layernorm|model\.norm|[qk]_norm)\.weight")
+
+
+def unpack_mlx(entries: Entries, settings: Settings) -> Taken:
+    taken: Taken = {}
+    for stem, words in ending_in(entries, "weight"):
+        if words.dtype == "U32" and len(words.shape) > 1:
+            has_own = isinstance(settings.get(stem[:-1]), dict)
+            taken |= _weight(stem, entries, settings.section(stem[:-1]) if has_own else settings)
+    return taken
+
+
+def _weight(stem: str, entries: Entries, settings: Settings) -> Taken:
+    words = checked(entries[f"{stem}weight"])
+    bits, size = settings.count("bits"), settings.count("group_size")
+    scales = companion(entries, f"{stem}scales", words, "U8", *FLOAT_DTYPES)
+    *rows, width = words.shape
+    groups, rest = divmod(32 * width, size * bits)
+    if rest or scales.shape != (*rows, groups) or bits not in _BITS:
+        raise words.error(
+            f"has shape {words.shape} and {scales.shape} scales, which is not {bits} bits in "
+            f"groups of {size}; use the checkpoint's own config.json"
+        )
+    if scales.dtype == "U8":
+        codes = reshaped(words, (*rows, 4 * width), "U8")
+        return used_up(scales) | {words.name: _small_floats(codes, scales, bits, size)}
+    biases = checked(companion(entries, f"{stem}biases", words), scales.dtype, shape=scales.shape)
+    weights = IntegerWeights(
+        (*rows, groups * size),
+        bits,
+        size,
+        scales,
+        lambda first, stop: split_fields(byte_rows(words, first, stop), bits),
+        partial(number_rows, scales),
+        biases=partial(number_rows, biases),
+    )
+    return used_up(scales, biases) | {words.name: weights.tensor("MLX", words.name)}
+
+
+def _small_floats(codes: Entry, scales: Entry, bits: int, size: int) -> LazyTensor:
+    if bits == 4 and size in _FP4:
+        return fp4_tensor(codes.name, _FP4[size], codes, scales)
+    if (bits, size) != (8, 32):
+        raise scales.error("is for none of MXFP4, NVFP4 and MXFP8; start from float weights")
+    return with_scales(replace(codes, dtype="F8_E4M3"), replace(scales, dtype="F8_E8M0"), (1, 32))
+
+
+def as_in_transformers(tensor: LazyTensor, config: Settings) -> LazyTensor:
+    """Undo what mlx-lm changes as it loads a model, and so saves."""
+    name = tensor.name.replace(".switch_mlp.", ".experts.")
+    if name != tensor.name:
+        # A stack is known by its first expert, as a checkpoint would be written again.
+        first = name.replace(".experts.", ".experts.0.")
+        for usual, short in _MIXTRALS.items() if ".block_sparse_moe." in name else ():
+            first = first.replace(usual, short)
+        return replace(tensor, name=name, checkpoint_names=(first,))
+    if name.endswith(_CONVOLUTION) and tensor.shape[2:] == (1,):
+        return replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
+    if str(config.get("model_type")).startswith(_ADDS_ONE) and _NORM.fullmatch(name):
+        return replace(tensor, qtype=QType.F32, read=partial(_less_one, tensor))
+    return tensor
+
+
+def _less_one(tensor: LazyTensor, piece: Piece) -> Bytes:
+    return (tensor.read_floats(piece) - np.float32(1)).view(np.uint8)

@@ -1,0 +1,72 @@
+"""The tensors named `.scale`, by which llama.cpp multiplies a matrix, or each expert of a stack."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import BadValueError, printable
+from ..kernels.array_checks import Bytes
+from ..kernels.pieces import Piece
+from ..model import views
+from ..model.model import LazyModel
+from ..model.tensor import LazyTensor, TensorInfo, Tensors
+from ..qtype import QType, is_quantized
+
+_ATTENTION, _DENSE, _ROUTED = "attn_(q|k|v|output)", "ffn_(gate|up|down)", "ffn_(gate|up|down)_exps"
+# Older builds, such as 9222, load a scale for any architecture, but apply only these.
+_APPLIED = {
+    "llama": (_ATTENTION, _DENSE, _ROUTED),
+}
+
+
+def scale_name(weight: TensorInfo) -> str:
+    return f"{weight.name.removesuffix('.weight')}.scale"
+
+
+def takes_scale(model: LazyModel, weight: TensorInfo) -> bool:
+    parts = _APPLIED.get(model.architecture, ())
+    return any(re.fullmatch(rf"blk\.[0-9]+\.{part}\.weight", weight.name) for part in parts)
+
+
+def with_scales_applied(model: LazyModel, weights: Iterable[TensorInfo]) -> LazyModel:
+    """Return a GGUF file's model with these weights multiplied by their scales, which are gone."""
+    tensors: Tensors = {tensor.name: tensor for tensor in model.tensors}
+    for weight in weights:
+        is_weight = weight.name.endswith(".weight") and len(weight.shape) in (2, 3)
+        if not is_weight or _is_routers_own(model, weight):
+            continue
+        if scale := tensors.pop(scale_name(weight), None):
+            if scale.size != weight.experts:
+                raise BadValueError(
+                    f"{printable(model.path)}: {scale.label} has shape {scale.shape}, and not one "
+                    "number for each matrix. Convert the model again."
+                )
+            tensors[weight.name] = _multiplied(tensors[weight.name], scale)
+            tensors.pop(f"{weight.name.removesuffix('.weight')}.input_scale", None)
+    return (
+        model if len(tensors) == len(model.tensors) else replace(model, tensors=[*tensors.values()])
+    )
+
+
+def _is_routers_own(model: LazyModel, weight: TensorInfo) -> bool:
+    """Gemma 4's router has a parameter under this scale's name, whatever the weights' type."""
+    return model.architecture == "gemma4" and weight.name.endswith(".ffn_down_exps.weight")
+
+
+def _multiplied(weight: LazyTensor, scale: LazyTensor) -> LazyTensor:
+    stack = replace(weight, shape=(weight.experts, *weight.shape[-2:]))
+
+    def read_matrix(index: int, piece: Piece) -> Bytes:
+        values = views.matrix_of(stack, index).read_floats(piece)
+        with np.errstate(all="ignore"):  # the encoder refuses what is not finite
+            values *= scale.read_floats(Piece(index, 1))
+        return values.view(np.uint8)
+
+    def matrix(index: int) -> LazyTensor:
+        return LazyTensor("", weight.shape[-2:], QType.F32, lambda p: read_matrix(index, p))
+
+    stored = weight.qtype if is_quantized(weight.qtype) else weight.decoded_from
+    read = views.stack_of(weight.experts, matrix).read
+    return replace(weight, qtype=QType.F32, read=read, decoded_from=stored)
