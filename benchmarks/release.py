@@ -42,7 +42,7 @@ from .tables import print_table
 SIDES, STAGES = ("ggmlq", "peer"), ("calibrating", QUANTIZING, EVALUATING)
 LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_XS", "IQ2_M")
 # These were the peer's quickest: flash attention, and four chunks for each decoding of the weights.
-_PEERS_FLAGS = ("-t", 1, "-c", CHUNK, "-b", 2048, "-ub", 2048, "-fa", "on", "--no-warmup")
+_PEERS_FLAGS = ("-t", 1, "-c", CHUNK, "-b", 2048, "-ub", 2048, "-fa", "on")
 
 Seconds = dict[str, float]  # by stage
 
@@ -66,8 +66,8 @@ def scored_tokens(source: Path, tokens: int) -> int:
     return len(chunks) * (CHUNK - int(CHUNK * OPENING) - 1)
 
 
-def release(work: Work, folder: Path) -> Seconds:
-    """Time a release by its stages. The card and the chart count as evaluating."""
+def release(work: Work, folder: Path, result: Path) -> None:
+    """Save a release's time by stage. The card and the chart count as evaluating."""
     starts = {STAGES[0]: cpu_seconds()}
     targets = None if work.presets == LADDER else work.presets
     tokens = None if work.calibrated == CALIBRATED_TOKENS else work.calibrated
@@ -81,7 +81,7 @@ def release(work: Work, folder: Path) -> Seconds:
     shutil.rmtree(folder)
     seconds = {stage: times[n + 1] - times[n] for n, stage in enumerate(STAGES)}
     print("ggmlq:", ", ".join(f"{stage} {s:.1f} s" for stage, s in seconds.items()), flush=True)
-    return seconds
+    result.write_text(json.dumps(seconds))
 
 
 def timed(label: str, name: str, *arguments: object, chunks: int = 0) -> float:
@@ -159,11 +159,11 @@ def main() -> None:
         "peer": cache_folder() / f"{name}.{digest_of(program('llama-perplexity'))}.json",
     }
     with scratch() as folder, ProcessPoolExecutor(arguments.jobs) as pool:
-        ours = pool.submit(release, work, folder / "release") if "ggmlq" in sides else None
+        ours = "ggmlq" in sides and pool.submit(release, work, folder / "release", kept["ggmlq"])
         if "peer" in sides and not kept["peer"].exists():
             kept["peer"].write_text(json.dumps(peers_release(work, folder, pool)))
         if ours:
-            kept["ggmlq"].write_text(json.dumps(ours.result()))
+            ours.result()
     title = (
         f"{arguments.model} to {len(work.presets)} files, one thread: {work.calibrated:,} tokens "
         f"calibrated, and {work.scored:,} scored"
