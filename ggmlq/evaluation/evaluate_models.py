@@ -14,6 +14,7 @@ from ..files.output_file import FileLayout
 from ..files.scratch import scratch_folder
 from ..inputs import Paths, StrPath, as_path, as_paths
 from ..job import Job
+from ..kernels.cpu import backend
 from ..measuring.child import require_llama, run_model
 from ..measuring.memory import forecast
 from ..measuring.runnable import (
@@ -30,7 +31,7 @@ from ..measuring.texts import Text, evaluation_text, read_text_file
 from ..model.metadata import Kind
 from ..model.model import LazyModel
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
-from ..qtype import is_quantized
+from ..qtype import QType, is_quantized
 from ..quantizing import new_job, source_at
 from ..remarks import Progress, announce, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
@@ -207,14 +208,23 @@ def _compare(
     announce(forecast("Evaluating", placement, known.reading(), disk, seconds))
 
     with file_of(original) as file:
-        task = partial(record, text, tokens, saved, runs=runs, context_share=context_share)
-        recording = run_model(task, file)
+        recorder = partial(record, text, tokens, saved, runs=runs, context_share=context_share)
+        recording = run_model(recorder, file)
     figures = []
     for number, other in enumerate(others, 1):
         with file_of(other) as file:
-            figures.append(run_model(partial(score, recording, run=number, runs=runs), file))
+            task = partial(
+                score, recording, run=number, runs=runs, repack=_repacking_pays(other.model)
+            )
+            figures.append(run_model(task, file))
     os.unlink(saved)
     return recording, figures
+
+
+def _repacking_pays(model: LazyModel) -> bool:
+    """On x86, llama.cpp multiplies batches by K-quants and IQ types faster as they are stored."""
+    is_x86 = backend().name in ("avx2", "avx512")
+    return not (is_x86 and usual_type(model).block_size == QType.Q4_K.block_size)
 
 
 def _vocabulary_size(model: LazyModel) -> int:

@@ -25,6 +25,7 @@ EVALUATING = "evaluating"  # the stage of progress that counts the tokens run
 HALF, OPENING = 1 / 2, 1 / 16
 
 _PASSAGE = 128  # tokens in a text that is embedded or scored
+_MOST_LOGITS = 1 << 26  # in one batch: 256 MiB, which llama.cpp holds twice
 _MOST_RIVALS = 64  # whose scores each pair's is ranked against
 _KINDS = {"token": "a language model", "passage": "an embedding model", "pair": "a classifier"}
 
@@ -79,14 +80,16 @@ def record(
         if unit == "token":
             surprises = _save_predictions(loaded, recording, counter, saved)
             return replace(recording, scored=len(surprises), perplexity=_perplexity(surprises))
-        saved.writelines(output.tobytes() for _, output in _outputs(loaded, recording, counter))
+        saved.write(_pooled_outputs(loaded, recording, counter).data)
     return replace(recording, scored=len(chunks))
 
 
-def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1) -> Figures:
+def score(
+    recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1, repack: bool = True
+) -> Figures:
     """Run a file on the recording's text. Its progress follows that of `run` earlier runs."""
     counter = TokenCounter(EVALUATING, runs * recording.tokens, run * recording.tokens)
-    loaded = LoadedModel(file)
+    loaded = LoadedModel(file, repack=repack)
     if (_unit(loaded), loaded.width) != (recording.unit, recording.width):
         raise BadValueError(
             f"{printable(file.name)} is {_KINDS[_unit(loaded)]} with {loaded.width} outputs, and "
@@ -96,7 +99,7 @@ def score(recording: Recording, file: ModelFile, *, run: int = 0, runs: int = 1)
     if recording.unit == "token":
         return _compare_predictions(loaded, recording, counter)
     originals = np.fromfile(recording.path, np.float32).reshape(-1, recording.width)
-    outputs = np.concatenate([output.copy() for _, output in _outputs(loaded, recording, counter)])
+    outputs = _pooled_outputs(loaded, recording, counter)
     if recording.unit == "pair":
         return _compare_scores(originals, outputs)
     cosines = list(map(cosine, originals, outputs))
@@ -121,9 +124,8 @@ def _save_predictions(
         saved.write(result[0].data)
         surprises.append(result[1])
 
-    for chunk, logits in _outputs(loaded, recording, counter):
-        jobs = zip(logits, chunk[-len(logits) :].tolist(), strict=True)
-        run_jobs(compress, jobs, loaded.file.threads, save)
+    for logits, following in _predictions(loaded, recording, counter):
+        run_jobs(compress, zip(logits, following, strict=True), loaded.file.threads, save)
     return surprises
 
 
@@ -138,9 +140,9 @@ def _compare_predictions(
 
     results: list[tuple[float, bool, float]] = []
     with open(recording.path, "rb") as saved:
-        for chunk, logits in _outputs(loaded, recording, counter):
+        for logits, following in _predictions(loaded, recording, counter):
             originals = (saved.read(2 * recording.width) for _ in logits)
-            jobs = zip(originals, logits, chunk[-len(logits) :].tolist(), strict=True)
+            jobs = zip(originals, logits, following, strict=True)
             run_jobs(compare, jobs, loaded.file.threads, results.append)
     divergences, same_top, surprises = zip(*results, strict=True)
     return {
@@ -169,14 +171,29 @@ def _compare_scores(originals: Floats, scores: Floats) -> Figures:
     return {name: float(figure) for name, figure in figures.items()}
 
 
-def _outputs(
+def _pooled_outputs(loaded: LoadedModel, recording: Recording, counter: TokenCounter) -> Floats:
+    """Return each chunk's embedding or scores."""
+    outputs = run_each(loaded, list(map(Run, recording.chunks)), counter.add)
+    return np.concatenate([loaded.finite(output).copy() for output in outputs])
+
+
+def _predictions(
     loaded: LoadedModel, recording: Recording, counter: TokenCounter
-) -> Iterator[tuple[Tokens, Floats]]:
-    """Yield each chunk with its one output, or the logits that are scored, valid until the next."""
-    first = 0 if loaded.embeds else recording.first_scored
-    runs = [Run(chunk, first) for chunk in recording.chunks]
-    for chunk, outputs in zip(recording.chunks, run_each(loaded, runs, counter.add), strict=True):
-        yield chunk, loaded.finite(outputs if loaded.embeds else outputs[:-1])
+) -> Iterator[tuple[Floats, list[int]]]:
+    """Yield batches of scored logits, valid until the next, with the token that follows each.
+
+    With a large vocabulary a chunk runs in several batches, so that memory does not grow with it.
+    """
+    first, size = recording.first_scored, len(recording.chunks[0])
+    step = _MOST_LOGITS // recording.width if loaded.can_write else size
+    runs, following = [], []
+    for chunk in recording.chunks:
+        for start in range(first, size, step):
+            position = 0 if start == first else start
+            runs.append(Run(chunk[position : start + step], start - position, position=position))
+            following.append(chunk[start + 1 : start + step + 1].tolist())
+    for tokens, logits in zip(following, run_each(loaded, runs, counter.add), strict=True):
+        yield loaded.finite(logits[: len(tokens)]), tokens
 
 
 def _standard_error(values: Sequence[float]) -> float:

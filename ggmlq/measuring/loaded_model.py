@@ -252,9 +252,13 @@ class LoadedModel:
         if not self._llama.llama_state_load_file(self._context, os.fsencode(path), None, 0, count):
             raise self._library.error("load the cache of")
 
-    def run(self, tokens: Tokens, first_output: int = 0) -> Floats:
-        """Return a text's logits or embeddings from a position on, valid until the next run."""
-        self.forget()
+    def run(self, tokens: Tokens, first_output: int = 0, position: int = 0) -> Floats:
+        """Return a text's logits or embeddings from one token on, valid until the next run.
+
+        Tokens at a `position` other than 0 continue the text of the last run.
+        """
+        if position == 0:
+            self.forget()
         if self._has_encoder and not self.embeds:
             # The decoder is to carry on from the part that only the encoder sees.
             split = first_output or len(tokens) // 2
@@ -266,7 +270,8 @@ class LoadedModel:
         function = self._llama.llama_decode
         if self._has_encoder and self.embeds:
             function = self._llama.llama_encode
-        self._compute(function, tokens, range(count), [0] * count, first_output)
+        positions = range(position, position + count)
+        self._compute(function, tokens, positions, [0] * count, first_output)
         return self._outputs(count - first_output)
 
     def read(self, tokens: Tokens, after_batch: Callable[[int], None]) -> None:

@@ -56,6 +56,7 @@ class Run(NamedTuple):
     tokens: Tokens
     first_output: int = 0
     watcher: NodeWatcher | None = None
+    position: int = 0  # of its first token, if it continues the run before it
 
 
 def run_each(
@@ -67,7 +68,7 @@ def run_each(
     for stage in range(len(stages)):
         for number, run in enumerate(runs):
             loaded.watcher = stages.watcher(stage, number, run.watcher)
-            outputs = loaded.run(run.tokens, run.first_output)
+            outputs = loaded.run(run.tokens, run.first_output, run.position)
             if advance:
                 advance(stages.share(stage, len(run.tokens)))
             if stage and number == len(runs) - 1:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from ggmlq import evaluate_models, quantize_file
 from ggmlq.errors import RuntimeFailedError, UnknownArchitectureError
 from ggmlq.evaluation.scoring import record, score
 from ggmlq.measuring.child import run_model
-from ggmlq.measuring.loaded_model import ModelFile
+from ggmlq.measuring.loaded_model import LoadedModel, ModelFile
+from ggmlq.measuring.memory import Footprint, Placement
 from ggmlq.measuring.texts import evaluation_text
 from ggmlq.remarks import watching
 from testkit import runnable
@@ -94,6 +96,19 @@ def test_most_of_each_chunk_is_scored_on_any_number_of_threads():
     files = with_quants(runnable.decoder(), "q4_0")
     one, two = (evaluate_models("in.gguf", files, tokens=64, threads=n) for n in (1, 2))
     assert (one.tokens, one.scored) == (64, 59) and one.models == two.models
+
+
+@pytest.mark.parametrize(("rows", "stages"), [(20, 1), (59, 1), (20, 2)])
+def test_a_large_vocabulary_is_run_in_batches_with_the_same_result(rows, stages, monkeypatch):
+    runnable.write_decoder("in.gguf", context_length=64)
+    file, heights, run = ModelFile("in.gguf", "in.gguf", 1), [], LoadedModel.run
+    whole = record(evaluation_text(), 128, "outputs", file, context_share=1 / 16)
+    monkeypatch.setattr("ggmlq.evaluation.scoring._MOST_LOGITS", rows * whole.width)
+    monkeypatch.setattr(LoadedModel, "run", lambda *c: heights.append(len(x := run(*c))) or x)
+    placement = Placement(Footprint(layers=(1,) * stages), memory=1)
+    figures = score(whole, replace(file, placement=placement, scratch="."))
+    assert (max(heights), sum(heights)) == (rows, 120 * stages) and figures["mean_kld"] < 1e-5
+    assert figures["perplexity"] == pytest.approx(whole.perplexity, rel=1e-3)
 
 
 def test_an_encoder_with_a_decoder(cli):
