@@ -1,4 +1,4 @@
-"""Small image and video models: Flux under its authors' names, and six built by diffusers."""
+"""Small image and video models: Flux under its authors' names, and others built by diffusers."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def diffusers_model(family):
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model, inputs = _DIFFUSERS_BUILDERS[family](diffusers, torch)
+    model, inputs = DIFFUSERS_BUILDERS[family](diffusers, torch)
     with torch.no_grad():
         for name, values in model.named_parameters():
             if values.ndim == 1:
@@ -124,7 +124,84 @@ def _z_image(diffusers, torch):
     }
 
 
-_DIFFUSERS_BUILDERS = {
+def _sd1(diffusers, torch):
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 256), layers_per_block=1, cross_attention_dim=256,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+    )  # fmt: skip
+    text = torch.randn(1, 8, 256)
+    return model, {"sample": torch.randn(1, 4, 8, 8), "timestep": 5, "encoder_hidden_states": text}
+
+
+def _prompted(torch, *latent):
+    return {
+        "hidden_states": torch.randn(1, *latent),
+        "encoder_hidden_states": torch.randn(1, 8, 256),
+        "timestep": torch.tensor([0.5]),
+    }
+
+
+def _lumina_2(diffusers, torch):
+    model = diffusers.Lumina2Transformer2DModel(
+        hidden_size=256, num_layers=2, num_refiner_layers=1, num_attention_heads=2, num_kv_heads=2,
+        axes_dim_rope=(32, 48, 48), cap_feat_dim=256,
+    )  # fmt: skip
+    return model, _prompted(torch, 16, 8, 8) | {"encoder_attention_mask": torch.ones(1, 8).bool()}
+
+
+def _ltx(diffusers, torch):
+    model = diffusers.LTXVideoTransformer3DModel(
+        num_layers=2, cross_attention_dim=256, caption_channels=256, **_HEADS
+    )
+    sizes = {"num_frames": 1, "height": 4, "width": 4, "encoder_attention_mask": torch.ones(1, 8)}
+    return model, _prompted(torch, 16, 128) | sizes
+
+
+def _hunyuan_video(diffusers, torch):
+    model = diffusers.HunyuanVideoTransformer3DModel(
+        num_layers=1, num_single_layers=1, text_embed_dim=256, **_HEADS
+    )
+    return model, _prompted(torch, 16, 2, 4, 4) | {
+        "encoder_attention_mask": torch.ones(1, 8),
+        "pooled_projections": torch.randn(1, 768),
+        "guidance": torch.tensor([3.5]),
+    }
+
+
+def _hidream(diffusers, torch):
+    model = diffusers.HiDreamImageTransformer2DModel(
+        patch_size=2, in_channels=16, num_layers=1, num_single_layers=1, text_emb_dim=256,
+        caption_channels=[256, 256], llama_layers=[0, 1], axes_dims_rope=(64, 32, 32),
+        max_resolution=(8, 8), num_routed_experts=2, **_HEADS,
+    )  # fmt: skip
+    return model, {
+        "hidden_states": torch.randn(1, 16, 8, 8),
+        "timesteps": torch.tensor([500.0]),
+        "encoder_hidden_states_t5": torch.randn(1, 8, 256),
+        "encoder_hidden_states_llama3": torch.randn(2, 1, 8, 256),
+        "pooled_embeds": torch.randn(1, 256),
+    }
+
+
+def _cosmos(diffusers, torch):
+    model = diffusers.CosmosTransformer3DModel(
+        num_layers=2, text_embed_dim=256, concat_padding_mask=False, max_size=(4, 8, 8), **_HEADS
+    )
+    return model, _prompted(torch, 16, 2, 4, 4)
+
+
+def _aura_flow(diffusers, torch):
+    model = diffusers.AuraFlowTransformer2DModel(
+        num_mmdit_layers=1, num_single_dit_layers=1, joint_attention_dim=256, sample_size=8,
+        caption_projection_dim=256, pos_embed_max_size=16, **_HEADS,
+    )  # fmt: skip
+    return model, _prompted(torch, 4, 8, 8)
+
+
+# Each key is an architecture, and after a slash the model, where there are several.
+DIFFUSERS_BUILDERS = {
     "flux": _flux, "sd3": _sd3, "sdxl": _sdxl, "wan": _wan, "qwen_image": _qwen_image,
-    "lumina2": _z_image,
+    "lumina2/z-image": _z_image, "lumina2": _lumina_2, "sd1": _sd1, "ltxv": _ltx,
+    "hyvid": _hunyuan_video, "hidream": _hidream, "cosmos": _cosmos, "aura": _aura_flow,
 }  # fmt: skip

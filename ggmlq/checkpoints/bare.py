@@ -1,5 +1,6 @@
 """Models whose tensors keep their names: image and video models, and those of no known family."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from ..errors import BadValueError, GgmlqError, option, printable, quoted
 from ..files.folder import Folder
 from ..files.safetensors import Entry
+from ..inputs import parse_json
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
@@ -25,7 +27,18 @@ _IMAGE_ARCHITECTURES = {
     name: row for name, row in ARCHITECTURES.items() if isinstance(row, ImageArchitecture)
 }
 _PIPELINE_PARTS = ("transformer", "unet")
-_PREFIXES = ("", PREFIX, "diffusion_model.", "transformer.", "unet.", "model.", "net.")
+_PREFIXES = (
+    "",
+    PREFIX,
+    "diffusion_model.",
+    "transformer.",
+    "unet.",
+    "model.",
+    "model.model.",
+    "net.",
+)
+# Under these, ComfyUI finds a model among other tensors. The second is AuraFlow's.
+_PREFIXES_AMONG_OTHERS = (PREFIX, "model.")
 # Other keys of a header hold trainers' folders and captions, and ComfyUI's prompts.
 _PUBLIC_NOTE = re.compile(
     r"format|modelspec\.(sai_model_spec|architecture|implementation|title|description|author|date"
@@ -47,13 +60,19 @@ def bare_model(
     stored = weights.tensors
     unmerged = unmerged_lora(conversion.path, stored)
     refusal = conversion.deferred(unmerged) if unmerged else None
+    settings = {}
     if found := recognise_image_model(stored):
+        row = _IMAGE_ARCHITECTURES[found[0]]
+        if row.from_training and not conversion.file_alone:
+            stored = _without_training_state(stored, row.from_training)
+        if row.has_config and "config" in weights.notes:
+            settings["config"] = _transformer_config(weights.notes["config"], conversion.path)
         stored = _as_loaders_name_them(stored, *found, arch)
         arch = arch or found[0]
     tensors = {tensor.name: tensor for tensor in stored}
     if conversion.lora:
         tensors = conversion.lora.into_bare(tensors, is_image_model=arch in _IMAGE_ARCHITECTURES)
-    texts = {"general.architecture": arch or "unknown"}
+    texts = {"general.architecture": arch or "unknown"} | settings
     for key, text in sorted(weights.notes.items()):
         if conversion.file_alone or _is_public(key, text):
             texts[f"safetensors.{key}"] = text
@@ -115,7 +134,7 @@ def recognise_image_model(tensors: Sequence[LazyTensor | Entry]) -> tuple[str, s
     """Returns an image model's architecture and the prefix of its tensors' names, if it is one."""
     for prefix in _PREFIXES:
         names = _names_under(prefix, tensors)
-        if prefix != PREFIX and len(names) < len(tensors):
+        if prefix not in _PREFIXES_AMONG_OTHERS and len(names) < len(tensors):
             continue
         for architecture, row in _IMAGE_ARCHITECTURES.items():
             if row.has_signs(names):
@@ -142,6 +161,21 @@ def image_weights_name(folder: Folder, config: Settings) -> str | None:
             note(f"Of the pipeline {where}, only {part}/ is converted.")
             return weights_name_in(folder, part)
     return None
+
+
+def _without_training_state(tensors: list[LazyTensor], pattern: str) -> list[LazyTensor]:
+    kept = [tensor for tensor in tensors if not re.search(pattern, tensor.name)]
+    if len(kept) < len(tensors):
+        note(f"{len(tensors) - len(kept)} tensors served only in training and are left out.")
+    return kept
+
+
+def _transformer_config(text: str, path: str) -> str:
+    """Return the part of a header's config that ComfyUI reads, without the trainer's folder."""
+    origin = f"the config in the header of {path}"
+    values = Settings(parse_json(text, origin), origin).typed("transformer", dict, {})
+    values.pop("_name_or_path", None)
+    return json.dumps({"transformer": values})
 
 
 def _as_loaders_name_them(

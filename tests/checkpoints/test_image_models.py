@@ -1,5 +1,7 @@
 """Image and video models, as their loaders need them."""
 
+import json
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -8,7 +10,7 @@ from safetensors.numpy import save_file
 
 import ggmlq
 from testkit.checkpoints import assert_close, random_tensors, raw_safetensors, write_json
-from testkit.image_models import diffusers_model, flux_tensors
+from testkit.image_models import DIFFUSERS_BUILDERS, diffusers_model, flux_tensors
 from testkit.support import float_tensors, metadata_of, raw_tensors, types_in, warned
 
 PREFIX = "model.diffusion_model."
@@ -44,7 +46,9 @@ MODELS = {
     },
     "lumina2": {
         "cap_embedder.1.weight": (MATRIX, "F32"),
-        "context_refiner.0.attention.qkv.weight": (MATRIX, "Q4_K"),
+        "context_refiner.0.attention.qkv.weight": (MATRIX, "BF16"),
+        "noise_refiner.0.feed_forward.w1.weight": (MATRIX, "BF16"),
+        "layers.0.attention.qkv.weight": (MATRIX, "Q4_K"),
         "x_pad_token": ((1, 256), "F32"),
         "final_layer.linear.weight": (MATRIX, "F32"),
     },
@@ -53,6 +57,49 @@ MODELS = {
         "txt_norm.weight": ((256,), "F32"),
         "norm_out.linear.weight": (MATRIX, "F32"),
         "proj_out.weight": (MATRIX, "F32"),
+    },
+    "sd1": {
+        "input_blocks.9.0.op.weight": ((8, 8, 3, 3), "F16"),
+        "output_blocks.8.2.conv.weight": ((8, 8, 3, 3), "F16"),
+        "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight": (MATRIX, "Q4_K"),
+        "time_embed.2.weight": (MATRIX, "F32"),
+    },
+    "ltxv": {
+        "adaln_single.emb.timestep_embedder.linear_2.weight": (MATRIX, "F32"),
+        "adaln_single.linear.weight": (MATRIX, "F32"),
+        "av_ca_a2v_gate_adaln_single.linear.weight": (MATRIX, "F32"),
+        "patchify_proj.weight": (MATRIX, "F32"),
+        "caption_projection.linear_2.weight": (MATRIX, "F32"),
+        "video_embeddings_connector.transformer_1d_blocks.0.attn1.to_q.weight": (MATRIX, "BF16"),
+        "transformer_blocks.0.scale_shift_table": ((6, 256), "F32"),
+        "transformer_blocks.0.attn1.to_q.weight": (MATRIX, "Q4_K"),
+        "audio_proj_out.weight": (MATRIX, "F32"),
+    },
+    "hyvid": {
+        "double_blocks.0.img_attn_proj.weight": (MATRIX, "Q4_K"),
+        "txt_in.individual_token_refiner.blocks.1.self_attn_qkv.weight": (MATRIX, "BF16"),
+        "time_in.mlp.0.weight": (MATRIX, "F32"),
+        "vector_in.in_layer.weight": (MATRIX, "F32"),
+        "img_in.proj.weight": ((8, 16, 1, 2, 2), "F32"),
+    },
+    "hidream": {
+        "caption_projection.0.linear.weight": (MATRIX, "BF16"),
+        "double_stream_blocks.0.block.ff_i.shared_experts.w3.weight": (MATRIX, "Q4_K"),
+        "double_stream_blocks.0.block.ff_i.gate.weight": (MATRIX, "F32"),
+        "p_embedder.pooled_embedder.linear_1.weight": (MATRIX, "F32"),
+    },
+    "cosmos": {
+        "blocks.0.mlp.layer1.weight": (MATRIX, "Q4_K"),
+        "blocks.0.adaln_modulation_cross_attn.1.weight": (MATRIX, "Q4_K"),
+        "pos_embedder.seq": ((256,), "F32"),
+        "x_embedder.proj.1.weight": (MATRIX, "F32"),
+        "final_layer.linear.weight": (MATRIX, "F32"),
+    },
+    "aura": {
+        "double_layers.0.modX.1.weight": (MATRIX, "Q4_K"),
+        "cond_seq_linear.weight": (MATRIX, "F32"),
+        "modF.1.weight": (MATRIX, "F32"),
+        "register_tokens": ((1, 8, 256), "F32"),
     },
 }
 
@@ -78,10 +125,10 @@ def test_each_family_is_recognised_and_keeps_its_floats(path, out, family):
     assert written == MODELS[family]
     original, converted = float_tensors(path), float_tensors(out)
     for name, (_, qtype) in written.items():
-        assert qtype != "F32" or np.array_equal(original[name], converted[name])
+        assert qtype not in ("F32", "BF16") or np.array_equal(original[name], converted[name])
 
 
-@pytest.mark.parametrize("family", ["flux", "wan"])
+@pytest.mark.parametrize("family", ["flux", "wan", "lumina2"])
 def test_a_float_gguf_gives_the_same(path, out, tmp_path, family):
     ggmlq.quantize_file(save(path, family), out, "q4_k")
     ggmlq.quantize_file(path, tmp_path / "float.gguf", "bf16", strict=True)
@@ -91,7 +138,13 @@ def test_a_float_gguf_gives_the_same(path, out, tmp_path, family):
 
 @pytest.mark.parametrize(
     ("family", "prefix", "kept"),
-    [("flux", PREFIX, ""), ("qwen_image", "module.transformer.", ""), ("sdxl", PREFIX, PREFIX)],
+    [
+        ("flux", PREFIX, ""),
+        ("qwen_image", "module.transformer.", ""),
+        ("sdxl", PREFIX, PREFIX),
+        ("sd1", PREFIX, PREFIX),
+        ("hyvid", "model.model.", ""),
+    ],
 )
 def test_prefixes(path, convert, family, prefix, kept):
     assert convert(save(path, family, prefix)).keys() == {kept + name for name in MODELS[family]}
@@ -105,6 +158,35 @@ def test_a_file_with_a_vae_and_text_encoders_stays_whole(path, out):
     types = types_in(report)
     assert [types[name] for name in others] == ["F32", "Q8_0"]
     assert types[f"{PREFIX}label_emb.0.0.weight"] == "F32"
+
+
+def test_aura_flows_whole_checkpoint_keeps_its_prefix(path, out):
+    others = random_tensors({"vae.decoder.conv_in.bias": (8,)})
+    types = types_in(ggmlq.quantize_file(save(path, "aura", "model.", **others), out, "q4_k"))
+    expected = {f"model.{name}": qtype for name, (_, qtype) in MODELS["aura"].items()}
+    assert types == expected | dict.fromkeys(others, "F32")
+
+
+def test_comfyuis_names_for_hunyuan_video_are_not_taken_for_fluxs(path, out, convert):
+    shapes = {name.replace("attn_", "attn."): shape for name, (shape, _) in MODELS["hyvid"].items()}
+    save_file(random_tensors(shapes), path)
+    assert convert(path).keys() == shapes.keys()
+    assert metadata_of(out)["general.architecture"] == "hyvid"
+
+
+def test_the_counters_of_cosmoss_training_are_left_out(path, convert):
+    state = {"net.accum_train_in_hours": np.ones(()), "net.blocks.0.mlp._extra_state": np.ones(4)}
+    assert convert(save(path, "cosmos", "net.", **state)).keys() == MODELS["cosmos"].keys()
+
+
+def test_ltxs_settings_reach_comfyui(path, out, convert, refused):
+    tensors = random_tensors({name: shape for name, (shape, _) in MODELS["ltxv"].items()})
+    config = {"transformer": {"rope_type": "split", "_name_or_path": "/home/me/run"}, "vae": {}}
+    save_file(tensors, path, {"config": json.dumps(config)})
+    convert(path)
+    assert json.loads(metadata_of(out)["config"]) == {"transformer": {"rope_type": "split"}}
+    save_file(tensors, path, {"config": "{"})
+    refused("the config in the header of", path)
 
 
 def test_folders_and_pipelines(folder, out, convert):
@@ -178,7 +260,7 @@ def test_a_size_is_met_with_types_that_the_loaders_have(path):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", DIFFUSERS_BUILDERS)
 def test_diffusers_loads_it_and_comes_close(folder, out, family):
     import diffusers
     import torch
@@ -190,7 +272,7 @@ def test_diffusers_loads_it_and_comes_close(folder, out, family):
     for target, ceiling in (("q8_0", 0.02), ("q4_k", 0.15)):
         report = ggmlq.quantize_file(folder, out, target, threads=1, force=True)
         assert target.upper() in types_in(report).values()
-        assert metadata_of(out)["general.architecture"] == family
+        assert metadata_of(out)["general.architecture"] == family.partition("/")[0]
         config = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
         loaded = type(model).from_single_file(
             str(out), config=str(folder), quantization_config=config, torch_dtype=torch.float32
