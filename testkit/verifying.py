@@ -13,8 +13,8 @@ def assert_verified(folder, file, ceiling=1e-4, *, unchecked=(), **options):
     return report
 
 
-def assert_converts(folder, ceiling=1e-4, target="f32", **options):
+def assert_converts(folder, ceiling=1e-4, target="f32", *, tokens=None, **options):
     """Converts the checkpoint to `folder`/TARGET.gguf, and verifies that. Returns the report."""
     file = folder / f"{target}.gguf"
     ggmlq.quantize_file(folder, file, target, threads=1, force=True, **options)
-    return assert_verified(folder, file, ceiling, **options)
+    return assert_verified(folder, file, ceiling, tokens=tokens, **options)

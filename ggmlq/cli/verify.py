@@ -17,7 +17,9 @@ _MARKS = {
 
 def run(arguments: argparse.Namespace) -> None:
     with progress_bars(arguments.quiet):
-        report = verify_model(arguments.source, arguments.file, **arguments.options)
+        report = verify_model(
+            arguments.source, arguments.file, tokens=arguments.tokens, **arguments.options
+        )
     if arguments.json:
         print_json(report)
     else:

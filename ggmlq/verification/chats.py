@@ -1,16 +1,15 @@
 """Comparing the chats that a file's template renders with those of the checkpoint's own."""
 
-import os
 from datetime import date
 from typing import Any
 
 from ..errors import GgmlqError, quoted
 from ..measuring.chats import Chat, render
 from ..model.model import LazyModel
-from .report import Finding, reason_of
+from .report import Finding, reason_of, shared_start
 
 _TEMPLATE = "tokenizer.chat_template"
-_SUBJECT = "chat template"
+SUBJECT = "chat template"
 _QUESTION = {"role": "user", "content": "What's the weather in Zürich?"}
 _TURNS = [
     {"role": "user", "content": " Hello!\n"},
@@ -48,17 +47,17 @@ def compare_template_texts(converted: LazyModel, file: LazyModel) -> list[Findin
     if ours is None:
         return []
     if ours == file.setting(_TEMPLATE):
-        return [Finding(_SUBJECT, "same", "It is the source's, letter for letter.")]
-    return [Finding(_SUBJECT, "different", "It is missing, or its text is not the source's.")]
+        return [Finding(SUBJECT, "same", "It is the source's, letter for letter.")]
+    return [Finding(SUBJECT, "different", "It is missing, or its text is not the source's.")]
 
 
 def compare_chats(tokenizer: Any, file: LazyModel) -> list[Finding]:
     template = file.setting(_TEMPLATE)
     if not tokenizer.chat_template:
         detail = "The file has one, but the source has none to compare it with."
-        return [Finding(_SUBJECT, "unchecked", detail)] if template else []
+        return [Finding(SUBJECT, "unchecked", detail)] if template else []
     if not template:
-        return [Finding(_SUBJECT, "different", "The source has one, and the file has none.")]
+        return [Finding(SUBJECT, "different", "The source has one, and the file has none.")]
     tokens = file.setting("tokenizer.ggml.tokens")
     numbers = {role: file.setting(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
     names = {f"{role}_token": tokens[n] for role, n in numbers.items() if n in range(len(tokens))}
@@ -75,13 +74,13 @@ def compare_chats(tokenizer: Any, file: LazyModel) -> list[Finding]:
             own = (chat.tools and file.setting(f"{_TEMPLATE}.tool_use")) or template
             actual = render(own, chat, **both, **names)
         except GgmlqError as error:
-            return [Finding(_SUBJECT, "different", f"It fails on {name}: {reason_of(error)}.")]
+            return [Finding(SUBJECT, "different", f"It fails on {name}: {reason_of(error)}.")]
         if actual != expected:
-            start = max(len(os.path.commonprefix([actual, expected])) - 15, 0)
+            start = max(shared_start(actual, expected) - 15, 0)
             ours, theirs = (quoted(text[start : start + 60]) for text in (actual, expected))
             detail = f"For {name} it writes {ours}, where the source's writes {theirs}."
-            return [Finding(_SUBJECT, "different", detail)]
+            return [Finding(SUBJECT, "different", detail)]
         rendered.append(name)
     if not rendered:
-        return [Finding(_SUBJECT, "unchecked", "The source's own renders none of the chats.")]
-    return [Finding(_SUBJECT, "same", f"It renders {', '.join(rendered)} as the source's does.")]
+        return [Finding(SUBJECT, "unchecked", "The source's own renders none of the chats.")]
+    return [Finding(SUBJECT, "same", f"It renders {', '.join(rendered)} as the source's does.")]

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import GgmlqError, RuntimeFailedError
+from ..errors import GgmlqError, RuntimeFailedError, UnknownArchitectureError
+from ..files.scratch import scratch_folder
 from ..kernels.array_checks import Floats
 from ..measuring.child import run_in_child
 from ..model import views
@@ -26,133 +27,147 @@ from .oracle import Oracle
 from .original import Original, quiet_transformers
 from .pairing import main_layers
 from .probe import Cut, choose_cut, probe_of, vocabulary_size, write_scratch_file
-from .report import Errors, Finding, reason_of
+from .report import Errors, Finding, Outcome, reason_of
 from .tolerances import usual_error
 
+SUBJECT = "computation"
 _STAGE = "running the first layers"
 _SHORT, _LONG, _PAST_WINDOW = 48, 1024, 128  # tokens
-_CEILING = 2e-3  # Right wiring gives about 1e-5, and the subtlest faults that were tried 1e-2.
+_CEILING = 2e-3  # Right wiring gives about 1e-6, and up to 1e-3 with GELU.
+_GROWTH = 1.3  # of the error with the length, which points to the positions
 _AMPLIFICATION = 5  # of the error of quantized weights that had to be run as they are
 _TELLS_NOTHING = 0.7  # Unrelated outputs have an error of 1.4.
 _NOUNS = {"logits": "logits", "states": "hidden states", "embedding": "embeddings"}
 
 
-class Computation(NamedTuple):
-    findings: list[Finding]
-    errors: Errors = Errors()
+class Run(NamedTuple):
+    """How to run the two sides."""
+
+    scratch: str
+    threads: int
+    tokens: int | None = None  # in the long text
+    as_stored: bool = True  # Whether to run the file in its own types too.
 
 
-def _only(finding: Finding) -> Computation:
-    return Computation([finding])
+class _Outputs(NamedTuple):
+    """One text, and what each side gives for it."""
+
+    given: Input
+    actual: Floats
+    expected: Floats
 
 
 def compare_computation(
-    original: Original, file: LazyModel, exact: Tensors, scratch: str, threads: int
-) -> Computation:
+    original: Original, file: LazyModel, exact: Tensors, run: Run
+) -> tuple[list[Finding], Errors]:
     """`exact` has the source's weights for those of the file's tensors that hold them."""
+    outcome: Outcome = "unchecked"
     with quiet_transformers() as transformers:
         try:
-            return _compare(
-                Oracle(transformers, original, file, scratch), file, exact, scratch, threads
-            )
+            oracle = Oracle(transformers, original, file, run.scratch, run.threads)
+            return _compare(oracle, original, file, exact, run)
+        except UnknownArchitectureError as error:
+            detail = str(error)
         except RuntimeFailedError as error:
-            # A family that ggmlq does not know may be one whose layers cannot run alone.
-            outcome = "different" if original.is_converted else "unchecked"
-            return _only(Finding("computation", outcome, str(error)))
+            # A family that ggmlq does not know may be one whose first layers cannot run alone.
+            outcome, detail = "different" if original.is_converted else "unchecked", str(error)
         except (GgmlqError, OSError, MemoryError):
             raise
         except Exception as error:  # transformers may raise anything
             detail = f"transformers cannot run the source: {reason_of(error)}."
-            return _only(Finding("computation", "unchecked", detail))
+    return [Finding(SUBJECT, outcome, detail)], Errors()
 
 
 def _compare(
-    oracle: Oracle, file: LazyModel, exact: Tensors, scratch: str, threads: int
-) -> Computation:
+    oracle: Oracle, original: Original, file: LazyModel, exact: Tensors, run: Run
+) -> tuple[list[Finding], Errors]:
     kinds, count = oracle.layer_kinds, main_layers(file)
     if len(kinds) != count:
-        detail = f"The file has {count} layers, and the source {len(kinds)}."
-        return _only(Finding("computation", "different", detail))
+        return [_fault(f"The file has {count} layers, and the source {len(kinds)}.")], Errors()
     cut = choose_cut(file, kinds, all_tokens=oracle.output == "scores")
     if cut.tokens:
         cut = cut._replace(tokens=min(cut.tokens, oracle.config.vocab_size))
-    inputs = _inputs(oracle, file, cut)
+    inputs, what = _inputs(oracle, file, cut, run.tokens), _description(oracle.output, file, cut)
 
-    def in_llama_cpp(model: LazyModel, given: list[Input]) -> list[Floats]:
-        path = os.path.join(scratch, "probe.gguf")
-        write_scratch_file(model, path)
-        task = partial(llama_cpp.compute, path, file.path, given, oracle.output, threads)
-        try:
-            return run_in_child(task, file.path)
-        finally:
-            os.unlink(path)
-
-    advance(_STAGE, 0, 3)
+    advance(_STAGE, 0, 2)
     restored = replace(file, tensors=[_restored(t, exact.get(t.name)) for t in file.tensors])
-    actual = in_llama_cpp(probe_of(restored, cut), inputs)
-    advance(_STAGE, 1, 3)
-    [as_stored] = in_llama_cpp(probe_of(file, cut), inputs[:1])
-    advance(_STAGE, 2, 3)
+    probes = [(restored, inputs), (file, inputs[:1])] if run.as_stored else [(restored, inputs)]
+    actual = _in_llama_cpp(probes, cut, oracle.output, run)
+    advance(_STAGE, 1, 2)
     oracle.load(cut)
-    expected = [oracle.run(given, threads) for given in inputs]
-    advance(_STAGE, 3, 3)
-    if not all(np.isfinite(values).all() for values in expected):
+    short, long = (_Outputs(x, y, oracle.run(x)) for x, y in zip(inputs, actual, strict=False))
+    advance(_STAGE, 2, 2)
+    if not (np.isfinite(short.expected).all() and np.isfinite(long.expected).all()):
         raise ValueError("it gives NaN")
-    what = _description(oracle.output, file, cut)
-    if actual[0].shape != expected[0].shape:
-        shapes = f"have shape {actual[0].shape}, not {expected[0].shape}"
-        detail = f"{what} {shapes}. The file's pooling or head is not the source's."
-        return _only(Finding("computation", "different", detail))
+    if short.actual.shape != short.expected.shape:
+        shapes = f"have shape {short.actual.shape}, not {short.expected.shape}"
+        return [_fault(f"{what} {shapes}. The file's pooling or head is wrong.")], Errors()
 
-    measure = partial(_error, output=oracle.output)
-    errors = Errors(max(map(measure, actual, expected)), measure(as_stored, expected[0]))
+    wiring = max(_error(text, oracle.output) for text in (short, long))
+    stored = _error(short._replace(actual=actual[2]), oracle.output) if run.as_stored else None
+    if stored == math.inf:
+        detail = "The file gives NaN. It is damaged, or needs BF16 rather than F16."
+        return [_fault(detail)], Errors(wiring, stored)
     # Only tensors that could not be restored bring an error of their own.
-    run_as_stored = (t for t in file.tensors if (t.tags.layer or 0) < cut.layers)
-    noise = max((usual_error(t.qtype) for t in run_as_stored if t.name not in exact), default=0.0)
-    findings = _judge(oracle, inputs, actual, expected, what, noise, threads)
-    if not np.isfinite(as_stored).all():
-        detail = "In its own types the file gives NaN: it is damaged, or needs BF16 and not F16."
-        findings = [Finding("computation", "different", detail)]
-    return Computation(findings, errors)
+    were_run = (t for t in file.tensors if (t.tags.layer or 0) < cut.layers)
+    noise = max((usual_error(t.qtype) for t in were_run if t.name not in exact), default=0.0)
+    findings = _judge(oracle, [short, long], what, noise)
+    if findings[0].outcome == "same":
+        findings[0] = replace(findings[0], detail=findings[0].detail + _limits(original, noise))
+    return findings, Errors(wiring, stored)
 
 
-def _judge(
-    oracle: Oracle,
-    inputs: list[Input],
-    actual: list[Floats],
-    expected: list[Floats],
-    what: str,
-    noise: float,
-    threads: int,
-) -> list[Finding]:
+def _fault(detail: str) -> Finding:
+    return Finding(SUBJECT, "different", detail)
+
+
+def _in_llama_cpp(
+    probes: list[tuple[LazyModel, list[Input]]], cut: Cut, output: Output, run: Run
+) -> list[Floats]:
+    name = probes[0][0].path
+    with scratch_folder(run.scratch) as folder:
+        runs = {}
+        for number, (model, inputs) in enumerate(probes):
+            path = os.path.join(folder, f"{number}.gguf")
+            write_scratch_file(probe_of(model, cut), path)
+            runs[path] = inputs
+        return run_in_child(partial(llama_cpp.compute, runs, name, output, run.threads), name)
+
+
+def _judge(oracle: Oracle, texts: list[_Outputs], what: str, noise: float) -> list[Finding]:
     ceiling, findings = _CEILING + _AMPLIFICATION * noise, []
-    measure = partial(_error, output=oracle.output, trimmed=True)
-    errors = list(map(measure, actual, expected))
+    errors = [_error(text, oracle.output, trimmed=True) for text in texts]
     if max(errors) > ceiling and (habits := oracle.imitate_llama_cpp()):
-        before = max(errors)
-        errors = [
-            measure(x, oracle.run(given, threads)) for x, given in zip(actual, inputs, strict=True)
-        ]
-        if max(errors) <= ceiling:
-            detail = f"llama.cpp {' and '.join(habits)}, which moves the results by {before:.1%}."
-            findings.append(Finding("computation", "unavoidable", detail))
-    (short, long), lengths = errors, [len(given.tokens) for given in inputs]
+        detail = f"llama.cpp {' and '.join(habits)}, which moves the results by {max(errors):.1%}."
+        findings.append(Finding(SUBJECT, "unavoidable", detail))
+        texts = [text._replace(expected=oracle.run(text.given)) for text in texts]
+        errors = [_error(text, oracle.output, trimmed=True) for text in texts]
+    (short, long), lengths = errors, [len(text.given.tokens) for text in texts]
     if max(errors) > ceiling:
         cause = "A setting, or the arrangement of a tensor, is wrong"
-        if long > 3 * short:
+        if long > _GROWTH * short:
             cause = "As that grows with the length, suspect the rotary settings or a sliding window"
         detail = (
             f"{what} differ from transformers' by {short:.1%} on {lengths[0]} tokens and "
             f"{long:.1%} on {lengths[1]}, which quantization does not explain. {cause}."
         )
-        return [Finding("computation", "different", detail)]
+        return [_fault(detail)]
     if ceiling > _TELLS_NOTHING:
         detail = "Some tensors could only be run as they are, and their error hides the wiring."
-        return [Finding("computation", "unchecked", detail)]
+        return [Finding(SUBJECT, "unchecked", detail)]
     detail = f"{what} are transformers' within {max(errors):.0e}, on up to {lengths[1]} tokens."
-    if noise:
-        detail += " That includes quantization's error, so a subtle fault could hide in it."
-    return [Finding("computation", "same", detail), *findings]
+    return [Finding(SUBJECT, "same", detail), *findings]
+
+
+def _limits(original: Original, noise: float) -> str:
+    """Return sentences on what an agreement does not show."""
+    is_packed = original.config.get("quantization_config") or original.config.get("quantization")
+    limits = {
+        " That includes quantization's error, in which a subtle fault could hide.": noise,
+        " Both sides ran the weights as ggmlq unpacks them.": is_packed,
+        " Both sides ran without the adapters.": original.adapter_folders,
+    }
+    return "".join(sentence for sentence, applies in limits.items() if applies)
 
 
 def _restored(tensor: LazyTensor, exact: LazyTensor | None) -> LazyTensor:
@@ -164,7 +179,7 @@ def _restored(tensor: LazyTensor, exact: LazyTensor | None) -> LazyTensor:
     return replace(tensor, qtype=QType.F32, read=views.as_float32(exact or tensor).read)
 
 
-def _inputs(oracle: Oracle, file: LazyModel, cut: Cut) -> list[Input]:
+def _inputs(oracle: Oracle, file: LazyModel, cut: Cut, length: int | None) -> list[Input]:
     """Return a short and a long text of random tokens. The long one passes a small window."""
     window = file.count_setting("attention.sliding_window")
     longest = max(_LONG, window + _PAST_WINDOW) if window <= _LONG else _LONG
@@ -172,7 +187,7 @@ def _inputs(oracle: Oracle, file: LazyModel, cut: Cut) -> list[Input]:
         file.count_setting("context_length"),
         getattr(oracle.config, "max_position_embeddings", 0),
     )
-    longest = min(filter(None, (longest, *limits)))
+    longest = min(filter(None, (length or longest, *limits)))
     count = cut.tokens or min(vocabulary_size(file), oracle.config.vocab_size)
     # transformers gives padding no position in some models.
     choices = np.setdiff1d(np.arange(count), [getattr(oracle.config, "pad_token_id", None) or 0])
@@ -182,17 +197,18 @@ def _inputs(oracle: Oracle, file: LazyModel, cut: Cut) -> list[Input]:
     return [Input(text, text[::-1] if has_decoder else []) for text in texts]
 
 
-def _error(actual: Floats, expected: Floats, output: Output, trimmed: bool = False) -> float:
+def _error(text: _Outputs, output: Output, *, trimmed: bool = False) -> float:
     """Return the RMS difference over the spread of what was expected.
 
     `trimmed` leaves out the worst few tokens, which a near tie may have sent to other experts.
     """
     with np.errstate(all="ignore"):
-        squares = np.sort(np.square(actual - expected).mean(axis=1))
+        squares = np.sort(np.square(text.actual - text.expected).mean(axis=1))
     if not np.isfinite(squares).all():
         return math.inf
     kept = squares[: len(squares) - len(squares) // 32] if trimmed else squares
-    spread = max(float(expected.std()), 0.1 if output == "scores" else 1e-20)  # as one has none
+    # A single score has no spread.
+    spread = max(float(text.expected.std()), 0.1 if output == "scores" else 1e-20)
     return math.sqrt(kept.mean()) / spread
 
 

@@ -5,7 +5,7 @@ float32, and on files that have no tokenizer.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -45,7 +45,7 @@ def _loaded(path: str, name: str, **settings: object) -> Iterator[tuple[Library,
 
 def check_loading(path: str, name: str) -> None:
     """Have llama.cpp check the whole file's keys, names and shapes, without reading its weights."""
-    with _loaded(path, name, no_alloc=True, load_mode=0):
+    with _loaded(path, name, no_alloc=True, load_mode=0):  # which maps nothing
         pass
 
 
@@ -66,11 +66,14 @@ def tokenize(path: str, name: str, texts: Sequence[str]) -> Tokenization:
 
 
 def compute(
-    path: str, name: str, inputs: Sequence[Input], output: Output, threads: int
+    runs: Mapping[str, Sequence[Input]], name: str, output: Output, threads: int
 ) -> list[Floats]:
-    """Return each input's outputs: a row for each token, or one row if they are pooled."""
-    with _loaded(path, name) as (library, model):
-        return [_run(library, model, each, output, threads) for each in inputs]
+    """Run each path's file on its inputs, and return a row for each token or pooled text."""
+    results = []
+    for path, inputs in runs.items():
+        with _loaded(path, name) as (library, model):
+            results += [_run(library, model, each, output, threads) for each in inputs]
+    return results
 
 
 def _run(library: Library, model: Any, given: Input, output: Output, threads: int) -> Floats:

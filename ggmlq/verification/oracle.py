@@ -26,23 +26,24 @@ from ..runtimes.architecture import SCORES
 from ..runtimes.layer_rules import picked_runs
 from .llama_cpp import Input, Output
 from .original import Original
-from .pairing import layer_in
+from .pairing import NUMBERED_EXPERT, layer_in
 from .probe import Cut
 
 # The weights come decoded, and the others could name code on the Hub.
 _IGNORED_KEYS = re.compile(r"quantization(_config)?|auto_map|custom_pipelines|.*_implementation.*")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-_NUMBERED_EXPERT = re.compile(r"\.experts\.([0-9]+)\.")
 _BY_EXPERT = re.compile(r"\.experts\.[^0-9]|router|\.gate\.|expert_bias|e_score")
 _MOST_IN_MEMORY = 1 << 29  # weights; more are mapped from the scratch folder
 
 
 class Oracle:
-    def __init__(self, transformers: Any, original: Original, file: LazyModel, scratch: str):
+    def __init__(
+        self, transformers: Any, original: Original, file: LazyModel, scratch: str, threads: int
+    ) -> None:
         """Read the config. This and the methods raise whatever transformers does."""
         self._transformers, self._torch = transformers, import_module("torch")
         self._folder, self._file, self._scratch = original.folder, file, scratch
-        self._stored = original.stored()
+        self._stored, self._threads = original.stored(), threads
         whole = self._read_config(original.config.values)
         self._class_name = next(iter(whole.architectures or ()), "")
         self.config = getattr(whole, "text_config", None) or whole
@@ -150,7 +151,7 @@ class Oracle:
         count, experts = self.config.num_hidden_layers, self._file.count_setting("expert_count")
         kept = {}
         for name, tensor in self._stored.items():
-            layer, expert = layer_in(name), _NUMBERED_EXPERT.search(name)
+            layer, expert = layer_in(name), NUMBERED_EXPERT.search(name)
             if layer is not None and layer >= cut.layers:
                 continue
             if cut.experts and expert and int(expert[1]) >= cut.experts:
@@ -178,13 +179,13 @@ class Oracle:
                 values[piece.start :][: piece.size] = tensor.read_floats(piece)
         return self._torch.from_numpy(values.reshape(tensor.shape))
 
-    def run(self, given: Input, threads: int) -> Floats:
+    def run(self, given: Input) -> Floats:
         """Return what llama.cpp should give: a row for each token, or one if they are pooled."""
         torch, before = self._torch, self._torch.get_num_threads()
         arguments = {"input_ids": torch.tensor([given.tokens]), "use_cache": False}
         if given.decoder_tokens:
             arguments["decoder_input_ids"] = torch.tensor([given.decoder_tokens])
-        torch.set_num_threads(threads)
+        torch.set_num_threads(self._threads)
         try:
             with torch.no_grad():
                 values: Floats = self._outputs(self._model(**arguments)).numpy()
@@ -203,7 +204,7 @@ class Oracle:
         return self._embedding(states) if self.output == "embedding" else states
 
     def _scores(self, logits: Any) -> Any:
-        """Return the scores in the order of the file's labels. llama.cpp gives a decoder's softmax."""
+        """Return the scores in the order of the file's labels, and a decoder's as their softmax."""
         labels = self._file.setting(f"{self._file.architecture}.classifier.output_labels", [])
         if logits.ndim == 2:  # a language model, which answers with a token
             stated = module_settings(self._folder, "LogitScore")

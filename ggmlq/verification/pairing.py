@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 from ..kernels.codec import difference
 from ..kernels.pieces import Piece
 from ..model import views
 from ..model.model import LazyModel
-from ..model.tensor import LazyTensor, Tensors
+from ..model.tensor import LazyTensor, Tags, Tensors
 from ..run.report import full_name
 from ..runtimes.architecture import EMBEDDINGS, OUTPUT
 from .tolerances import error_limit
@@ -21,6 +22,7 @@ _JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
+NUMBERED_EXPERT = re.compile(r"\.experts\.([0-9]+)\.")
 _BY_TOKEN = (*EMBEDDINGS, OUTPUT, "output.bias")
 _SAMPLE = 1 << 16  # weights, by which a tensor is recognised
 _MOST_CHANGE = 0.1  # that a recognised tensor may have, beyond its type's error
@@ -78,24 +80,44 @@ def pair_by_name(converted: LazyModel, file: LazyModel, stored: Tensors) -> Pair
 
 def pair_by_content(stored: Tensors, file: LazyModel) -> Pairing:
     """Pair a file of an unknown family: each tensor with the one in its layer that it resembles."""
+    stored = _with_stacked_experts(stored)
     layers: dict[int | None, Tensors] = defaultdict(dict)
     for name, tensor in stored.items():
         layers[layer_in(name)][name] = tensor
-    pairing = Pairing({tensor.name: tensor for tensor in file.tensors})
-    sources: dict[tuple[str, str], str] = {}  # an example's name, for each part of a layer
+    pairing, taken = Pairing({tensor.name: tensor for tensor in file.tensors}), set()
+    examples: dict[Tags, str] = {}  # a source's name, for each part of a layer
     for tensor in file.tensors:
         if found := _recognised(tensor, layers[tensor.tags.layer], file):
             pairing.expected[tensor.name] = found[1]
-            sources[tensor.tags.stack, tensor.tags.part] = found[0]
-    for tensor in (t for t in file.tensors if t.name not in pairing.expected):
-        # Where other layers were recognised, this one should be too, unless it is damaged.
-        example = sources.get((tensor.tags.stack, tensor.tags.part), "")
-        name = example.replace(f"{layer_in(example)}.", f"{tensor.tags.layer}.", 1)
-        if name in stored and stored[name].size == tensor.size:
-            pairing.expected[tensor.name] = replace(stored[name], shape=tensor.shape)
-        else:
-            pairing.unknown.append(tensor.name)
+            taken.add(found[0])
+            if tensor.tags.layer is not None:
+                examples[tensor.tags._replace(layer=None)] = found[0]
+    # What was recognised in one layer should be in the others too, unless it is damaged or lost.
+    for (tags, example), layer in product(examples.items(), range(main_layers(file))):
+        name = f"{tags.stack}.{layer}.{tags.part}"
+        source = example.replace(f"{layer_in(example)}.", f"{layer}.", 1)
+        if source in stored and source not in taken and name not in pairing.expected:
+            if name in pairing.actual:
+                pairing.expected[name] = stored[source]
+            else:
+                pairing.missing.append(name)
+    pairing.unknown = [name for name in pairing.actual if name not in pairing.expected]
     return pairing
+
+
+def _with_stacked_experts(stored: Tensors) -> Tensors:
+    """Stack the experts that are stored one by one, as llama.cpp holds them."""
+    tensors: Tensors = {}
+    experts: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
+    for name, tensor in stored.items():
+        if found := NUMBERED_EXPERT.search(name):
+            experts[NUMBERED_EXPERT.sub(".experts.", name)][int(found[1])] = tensor
+        else:
+            tensors[name] = tensor
+    for name, by_number in experts.items():
+        matrices = [views.as_float32(by_number[number]) for number in sorted(by_number)]
+        tensors[name] = views.stack_of(len(matrices), matrices.__getitem__)
+    return tensors
 
 
 def comparable(expected: LazyTensor, actual: LazyTensor) -> tuple[LazyTensor, LazyTensor] | None:

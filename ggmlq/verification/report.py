@@ -54,6 +54,12 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return printable(", ".join(names[:most])) + more
 
 
+def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """Return the place at which two texts, or lists of tokens, first differ."""
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
 def reason_of(error: Exception) -> str:
     """Return the start of a library's message, to end a sentence with."""
     return printable(" ".join(str(error).split())[:200].rstrip(".") or type(error).__name__)

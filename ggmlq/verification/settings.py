@@ -57,13 +57,13 @@ def compare_settings(converted: LazyModel, file: LazyModel, *, was_run: bool) ->
                 f"{printable(key)} is {shown(theirs[key])}, but the source has {shown(ours[key])}"
             )
     for key, assumed in _ASSUMED.items():
-        if key in ours and key not in theirs and ours[key] not in (assumed, _HEAD_POOLING):
-            # A short run shows all of these but a window.
-            if not was_run or key == "attention.sliding_window":
-                problems.append(f"The file lacks {key}, which is {shown(ours[key])} in the source")
-    if "rope.scaling.factor" not in ours and not was_run:
-        if (factor := theirs.get("rope.scaling.factor", 0)) not in (0, 1):
-            problems.append(f"rope.scaling.factor is {shown(factor)}, but the source has none")
+        matters = key in ours and ours[key] not in (assumed, _HEAD_POOLING)
+        # A short run shows the lack of any of these but a window.
+        if matters and key not in theirs and (not was_run or key == "attention.sliding_window"):
+            problems.append(f"The file lacks {key}, which is {shown(ours[key])} in the source")
+    factor = theirs.get("rope.scaling.factor", 0)
+    if factor not in (0, 1) and "rope.scaling.factor" not in ours and not was_run:
+        problems.append(f"rope.scaling.factor is {shown(factor)}, but the source has none")
     if problems:
         return [Finding("settings", "different", f"{problem}.") for problem in problems]
     detail = f"{len(shared)} settings are the source's."

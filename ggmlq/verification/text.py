@@ -9,16 +9,15 @@ from functools import partial
 from typing import Any
 
 from ..checkpoints.tokenizers.tokenizer import TOKENIZER_FILES
-from ..checkpoints.tokenizers.vocabulary import TokenType
 from ..errors import GgmlqError, quoted
 from ..files.folder import Folder
 from ..measuring.child import run_in_child
 from ..model.model import LazyModel
-from ..settings import shown
 from . import llama_cpp
 from .llama_cpp import Tokenization
 from .original import Original
-from .report import Finding, some_of
+from .report import Finding, shared_start, some_of
+from .vocabulary import FRAMING, tokenizer_key
 
 _SETTINGS_FILES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
@@ -26,7 +25,7 @@ _SETTINGS_FILES = (
 )  # fmt: skip
 _NAMED_TEMPLATES = "additional_chat_templates"
 # Pre-tokenizers differ in exactly these things.
-_SAMPLES = {
+SAMPLES = {
     "plain words": "The quick brown fox jumps over the lazy dog.",
     "contractions": "It's what we've said: DON'T, I'M sure they'd SHE'LL o'clock 'quoted' l'été",
     "capitals": "McDonald iPhone XMLHttpRequest camelCase snake_case ALLCAPS NaN",
@@ -47,11 +46,6 @@ _SAMPLES = {
 }
 _AROUND_ADDED = "text around an added token"
 _WORDPIECE_DIFFERS = ("Korean", "Hindi and Thai")
-_FRAMING = ("add_bos_token", "add_eos_token")
-
-
-def _key(model: LazyModel, name: str, default: Any = None) -> Any:
-    return model.setting(f"tokenizer.ggml.{name}", default)
 
 
 def load_tokenizer(transformers: Any, original: Original, scratch: str) -> Any:
@@ -91,51 +85,16 @@ def _copy(folder: Folder, name: str, path: str) -> None:
         file.write(text)
 
 
-def compare_vocabulary(converted: LazyModel, file: LazyModel) -> list[Finding]:
-    """Compare every ordinary token and merge, of which a text reaches only a few."""
-    ours, theirs = _key(converted, "tokens"), _key(file, "tokens")
-    kinds = _key(converted, "token_type", [TokenType.NORMAL] * len(ours))
-    ordinary = [number for number, kind in enumerate(kinds) if kind == TokenType.NORMAL]
-    wrong = [number for number in ordinary if theirs[number : number + 1] != [ours[number]]]
-    if wrong:
-        number = wrong[0]
-        found = quoted(theirs[number]) if number < len(theirs) else "missing"
-        detail = (
-            f"Token {number} is {found}, not {quoted(ours[number])}; {len(wrong)} of "
-            f"{len(ordinary)} differ. The file was made with another tokenizer."
-        )
-        return [Finding("vocabulary", "different", detail)]
-    merges = [model.metadata.get("tokenizer.ggml.merges") for model in (converted, file)]
-    if all(merges) and merges[0] != merges[1]:
-        return [Finding("vocabulary", "different", "The merges are not the source's.")]
-    return [
-        Finding("vocabulary", "same", f"All {len(ordinary):,} ordinary tokens are the source's.")
-    ]
-
-
-def compare_tokenizer_keys(converted: LazyModel, file: LazyModel) -> list[Finding]:
-    """Compare the keys with those that ggmlq would write, where no tokenizer can be run."""
-    keys = {"model": "tokens", "eos_token_id": "stop tokens"}
-    keys |= {"pre": "tokens"} if _key(converted, "model") == "gpt2" else {}
-    keys |= dict.fromkeys(_FRAMING, "start tokens")
-    keys |= {"bos_token_id": "start tokens"} if _key(converted, "add_bos_token") else {}
-    findings = []
-    for key, subject in keys.items():
-        ours, theirs = _key(converted, key), _key(file, key)
-        if None not in (ours, theirs) and ours != theirs:
-            detail = f"tokenizer.ggml.{key} is {shown(theirs)}, where ggmlq writes {shown(ours)}."
-            findings.append(Finding(subject, "different", detail))
-    return findings
-
-
 def compare_tokens(
     tokenizer: Any, original: Original, file: LazyModel, path: str, *, generates: bool
 ) -> list[Finding]:
     """Compare token ids, start tokens and stop tokens with llama.cpp's for the file at `path`."""
     count = file.metadata["tokenizer.ggml.tokens"].array_head[1]
-    rows = max(count, len(_key(original.model, "tokens", ())))  # the embedding may end earlier
+    rows = max(
+        count, len(tokenizer_key(original.model, "tokens", ()))
+    )  # the embedding may end earlier
     added = {n: token for n, token in tokenizer.added_tokens_decoder.items() if n < rows}
-    samples = dict(_SAMPLES)
+    samples = dict(SAMPLES)
     if added:
         samples[_AROUND_ADDED] = "one{0}two {0} three{0}\nfour".format(added[max(added)].content)
     eased = [unicodedata.normalize("NFC", text).strip() for text in samples.values()]
@@ -177,7 +136,7 @@ def _is_llama_cpps_own(
     sample: str, file: LazyModel, is_right_if_eased: bool, added: dict[int, Any]
 ) -> bool:
     """Say whether every file would differ on this sample. docs/tokenizers.md lists these."""
-    model = _key(file, "model")
+    model = tokenizer_key(file, "model")
     is_sentencepiece = model in ("llama", "t5")
     if sample == "decomposed accents":
         return is_right_if_eased
@@ -189,13 +148,13 @@ def _is_llama_cpps_own(
 
 
 def _spelled(numbers: Sequence[int], file: LazyModel) -> str:
-    tokens = _key(file, "tokens")
+    tokens = tokenizer_key(file, "tokens")
     names = (quoted(tokens[n]) if 0 <= n < len(tokens) else f"token {n}" for n in numbers)
     return " ".join(names) or "nothing"
 
 
 def _first_difference(actual: list[int], expected: list[int], file: LazyModel) -> str:
-    place = len(os.path.commonprefix([actual, expected]))  # type: ignore[type-var]
+    place = shared_start(actual, expected)
     ours, theirs = (_spelled(ids[place : place + 3], file) for ids in (actual, expected))
     return f"llama.cpp reads {ours} where the source reads {theirs}"
 
@@ -208,8 +167,8 @@ def _token_finding(
             "tokens", "same", f"{count} hard texts get the ids of the source's tokenizer."
         )
     cause = "The file's vocabulary, or a setting of its tokenizer, is wrong"
-    if _key(file, "model") == "gpt2":
-        theirs, ours = (_key(model, "pre") for model in (file, original.model))
+    if tokenizer_key(file, "model") == "gpt2":
+        theirs, ours = (tokenizer_key(model, "pre") for model in (file, original.model))
         cause = f"The likely cause is its pre-tokenizer, {quoted(theirs or 'default')}"
         cause += f"; ggmlq writes {quoted(ours)}" if ours and ours != theirs else ""
     detail = f"The ids differ for {some_of(list(wrong))}: {next(iter(wrong.values()))}. {cause}."
@@ -235,15 +194,15 @@ def _compare_framing(
     options = original.folder.settings("tokenizer_config.json")
     first = options.get("bos_token")
     first = first.get("content") if isinstance(first, dict) else first
-    if options.get("add_bos_token") is True and expected == ([], actual[1]):
-        if _spelled(actual[0], file) == quoted(first):
-            detail = f"The file puts {said(actual)}, as tokenizer_config.json asks."
-            return Finding("start tokens", "same", detail)
-    if _key(file, "model") == "gemma4" and expected == ([], actual[1]):
+    is_asked = options.get("add_bos_token") is True and _spelled(actual[0], file) == quoted(first)
+    if is_asked and expected == ([], actual[1]):
+        detail = f"The file puts {said(actual)}, as tokenizer_config.json asks."
+        return Finding("start tokens", "same", detail)
+    if tokenizer_key(file, "model") == "gemma4" and expected == ([], actual[1]):
         return Finding("start tokens", "unavoidable", "llama.cpp always adds Gemma 4's BOS token.")
     detail = (
         f"The file puts {said(actual)}, but the source {said(expected)}. See "
-        f"tokenizer.ggml.{_FRAMING[actual[0] == expected[0]]}, and that token's id."
+        f"tokenizer.ggml.{FRAMING[actual[0] == expected[0]]}, and that token's id."
     )
     return Finding("start tokens", "different", detail)
 
@@ -267,12 +226,12 @@ def _compare_stops(
             "tokenizer.ggml.eos_token_id and eot_token_id."
         )
         return Finding("stop tokens", "different", detail)
-    last = _key(file, "eos_token_id")
+    last = tokenizer_key(file, "eos_token_id")
     if (
         stops
         and last is not None
         and last not in stops
-        and last != _key(original.model, "eos_token_id")
+        and last != tokenizer_key(original.model, "eos_token_id")
     ):
         detail = f"The file ends a text at {_spelled([last], file)}, which the source does not."
         return Finding("stop tokens", "different", detail)

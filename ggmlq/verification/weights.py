@@ -19,14 +19,13 @@ from ..qtype import QType, is_quantized
 from ..remarks import advance
 from .pairing import Pairing, comparable, rotary_orders, sampled_error
 from .report import Finding, some_of
-from .tolerances import error_limit, usual_error
+from .tolerances import error_limit, row_error_limit, usual_error
 
 _STAGE = "comparing weights"
 _ROUNDING = {QType.F16: 2.0**-11, QType.BF16: 2.0**-8}
 _ARITHMETIC = 1e-5  # Converters compute some tensors, and not all in the same order.
 _SMALLEST_F16 = 2.0**-24
 _LOST_IN_SCALES = 5e-5  # A block's float16 scale underflows for weights of about this size.
-_ROW_SLACK = 2.0  # One row may be so much worse than the limit for a whole tensor.
 
 
 @dataclass
@@ -52,12 +51,10 @@ class _Pair(NamedTuple):
     actual: LazyTensor
 
 
-class WeightsResult(NamedTuple):
-    findings: list[Finding]
-    right: set[str]  # the names of the file's tensors that hold the source's weights
-
-
-def compare_weights(pairing: Pairing, file: LazyModel, threads: int | None) -> WeightsResult:
+def compare_weights(
+    pairing: Pairing, file: LazyModel, threads: int | None
+) -> tuple[list[Finding], set[str]]:
+    """Return the findings, and the names of the file's tensors that hold the source's weights."""
     pairs: dict[str, _Pair] = {}
     faults: dict[str, dict[str, str]] = defaultdict(dict)  # by cause and name, what was measured
     for name, tensor in pairing.actual.items():
@@ -85,10 +82,14 @@ def compare_weights(pairing: Pairing, file: LazyModel, threads: int | None) -> W
         findings.append(Finding("weights", "different", detail))
     findings += _unpaired(pairing)
     if right and not any(finding.outcome == "different" for finding in findings):
-        error = f"the largest error is {worst:.2%}" if worst else "they are equal"
-        detail = f"{len(right)} tensors are the source's, within what their types explain; {error}."
+        detail = f"{len(right)} tensors are equal to the source's."
+        if worst:
+            detail = (
+                f"{len(right)} tensors are the source's, with errors of up to {100 * worst:.2g}% "
+                "that their types explain. A change of about that size would not show."
+            )
         findings.insert(0, Finding("weights", "same", detail))
-    return WeightsResult(findings, right)
+    return findings, right
 
 
 def _unpaired(pairing: Pairing) -> list[Finding]:
@@ -146,7 +147,7 @@ def _measure(pair: _Pair, piece: Piece) -> _Sums:
         signal, noise = (np.einsum("ij,ij->i", x, x) for x in (source, errors))
         if is_quantized(actual.qtype):
             # Error feedback and importance may give up a row that is much smaller than the others.
-            allowed = (_ROW_SLACK * error_limit(actual.qtype)) ** 2
+            allowed = row_error_limit(actual.qtype) ** 2
             good = noise <= allowed * np.maximum(signal, signal.mean()) + _lost(columns)
         else:
             good = _is_rounded(source, values, actual.qtype)
