@@ -139,6 +139,8 @@ def _define_verify(parser: argparse.ArgumentParser) -> None:
         "source", metavar="SOURCE", help="a checkpoint's folder, or hf://owner/name"
     )
     parser.add_argument("file", metavar="FILE", help="a GGUF file of any tool's, quantized or not")
+    text = "the length of the longer text that is run (default: about 1024)"
+    parser.add_argument("--tokens", type=int, metavar="N", help=text)
     _add_printing(parser, quiet="print no progress")
     _add_options(parser, RUNNING_OPTIONS)
 

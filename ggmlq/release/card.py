@@ -152,6 +152,7 @@ class CardFacts:
     files: Sequence[ReleasedFile]  # from the largest down
     pruned: Sequence[str]  # the targets whose files lack some of the original's weights
     is_requantized: bool
+    verification: str  # sentences on what was verified
     projector: str | None  # its name
     senses: Sequence[str]  # that it gives
     chart: str | None
@@ -202,6 +203,7 @@ def card_text(facts: CardFacts) -> str:
         _prompts(identity),
         "## How the files were made",
         _making(facts),
+        _as_markdown(facts.verification),
         _unusual_options(facts.options),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

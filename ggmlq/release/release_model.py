@@ -51,7 +51,8 @@ def release_model(
 
     `chunk_size` is as for `calibrate_model`, and the other keywords as for `quantize_file`.
     Nothing is printed: warnings are in the report.
-    Calibrating and evaluating need the `llama` extra, and are skipped without it.
+    Calibrating and evaluating need the `llama` extra, and verifying the conversion needs `verify`.
+    Without its extra, a step is skipped.
     """
     started = time.perf_counter()
     with collecting() as remarks, ExitStack() as stack:

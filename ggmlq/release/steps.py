@@ -25,6 +25,7 @@ from .projector import ReleasedProjector
 from .record import NAME, Artifact, Record, digest
 from .report import MEASURES, ReleasedFile, relative_loss
 from .targets import ReleaseTarget, default_ladder, given_targets
+from .verification import NOT_VERIFIED, verified
 
 _CHART = "chart"  # its key in the record
 _HUB_FILE_LIMIT, _SHARD_SIZE = 50 * 10**9, 48 * 10**9
@@ -52,6 +53,7 @@ class Release:
         self._left_out: dict[str, str] = {}  # the reasons, by target
         self._files: dict[str, Artifact] = {}  # for the card, by key, from the largest down
         self._written: set[str] = set()
+        self._has_work, self._verified = False, NOT_VERIFIED
 
     @property
     def imatrix(self) -> str | None:
@@ -71,6 +73,7 @@ class Release:
         else:
             inputs = self._shared_inputs()
             waiting = [target for target in waiting if not self._finished(target, inputs)]
+        self._has_work = bool(waiting)
         if waiting:
             check_names(record, identity, waiting)
         record.check_replaceable(not_yet_copied(record, self._licences))
@@ -85,8 +88,10 @@ class Release:
         check_room(record.folder, needed)
 
     def make(self) -> None:
-        """Calibrate, write the files that are not yet finished, and evaluate them."""
+        """Verify, calibrate, write the files that are not yet finished, and evaluate them."""
         record = self._record
+        if self._has_work and self._measurements.can_run:
+            self._verified = verified(self._job, record.work)
         if self._projector:
             self._projector.make()
         self._measurements.calibrate()
@@ -137,12 +142,15 @@ class Release:
         calibrated_on = str(calibration.facts.get("on", "")) if calibration else ""
         evaluated = next((file.facts for file in artifacts if "on" in file.facts), {})
         perplexity = evaluated.get("original_perplexity")
+        # All the files are made from the same conversion, so one verification holds for them all.
+        verifications = (file.facts.get("verified", NOT_VERIFIED) for file in artifacts)
         facts = CardFacts(
             identity=identity,
             options=self._job.options,
             files=files,
             pruned=[str(file.facts["target"]) for file in artifacts if file.facts.get("pruned")],
             is_requantized=is_requantized,
+            verification=next((str(x) for x in verifications if x != NOT_VERIFIED), NOT_VERIFIED),
             projector=projector.name if projector else None,
             senses=projector.senses if projector else [],
             chart=chart,
@@ -221,6 +229,7 @@ class Release:
         for target, plan, report in zip(targets, plans, reports, strict=True):
             file = record.add(target.key, inputs, self._own_inputs(target), report.destinations)
             file.facts |= {"target": target.label, "bits_per_weight": report.bits_per_weight}
+            file.facts["verified"] = self._verified
             if self._is_pruned(plan, target):
                 file.facts["pruned"] = 1
             if target.is_preset:
