@@ -16,7 +16,7 @@ SCORES = "cls.output.weight"
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _NEVER_CONVERTED = re.compile(
     r"^(position_embd|token_types)\.weight$|_norm\.weight|ffn_gate_inp\.weight|altup|laurel"
-    r"|per_layer_model_proj|ssm_conv1d|shortconv\.conv\.weight|attn_rel_b\.weight|\.position_embd"
+    r"|per_layer_model_proj|(ssm|ple)_conv1d|shortconv\.conv\.weight|attn_rel_b\.weight|\.position_embd"
     r"|sam\.pos_embd|sam\.neck\.|sam\.net_|\.rel_pos|\.patch_embd|\.patch_merger"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
     r"|(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[qk]_proj)\.weight|conv_dw"
@@ -24,7 +24,7 @@ _NEVER_CONVERTED = re.compile(
 )
 # The first role with a fragment in the name wins.
 _ROLES = {
-    Role.QKV: ("attn_qkv.weight",),
+    Role.QKV: ("attn_qkv.weight", "attn_qkv_gate.weight"),
     Role.V: ("attn_kv_b.weight", "attn_v.weight"),
     Role.K: ("attn_k.weight",),
     Role.Q: ("attn_q.weight",),

@@ -128,12 +128,11 @@ _GEMMA = replace(
     can_lose_heads=layer_rules.gemma_scale_ignores_heads,
     before_layer_edit=layer_rules.keep_gemma_attention_scale,
 )
+_STEERING = ("ssm_alpha", "ssm_beta", "ssm_beta_alpha", "ssm_ba")  # of a delta network's state
 _QWEN3_5 = Architecture(
-    tag=_tags_like(
-        {"attn_gate": Role.Q, "ssm_out": Role.O, "ssm_alpha": Role.K, "ssm_beta": Role.K}
-    ),
+    tag=_tags_like({"attn_gate": Role.Q, "ssm_out": Role.O} | dict.fromkeys(_STEERING, Role.K)),
     norm_before=_POST_ATTENTION_NORM
-    | _fed_by("attn_norm", "attn_gate", "attn_qkv_gate", "ssm_alpha", "ssm_beta"),
+    | _fed_by("attn_norm", "attn_gate", "attn_qkv_gate", *_STEERING),
     matrices_before=_EXPERTS,
     can_lose_heads=_always,
     layer_patterns=(LINEAR_ATTENTION._replace(adjustable=True),),
@@ -144,6 +143,26 @@ _BERT = Architecture(
     norm_elsewhere=_norm_before_bert_attention,
     matrices_before=_FEED_FORWARD,
     predicts_tokens=False,
+)
+_MAMBA_HYBRID = Architecture(
+    tag=_tags_like({"ssm_in": Role.QKV, "ssm_out": Role.O}),
+    norm_before=MIXTURE_OF_EXPERTS.norm_before | _fed_by("attn_norm", "ssm_in"),
+    matrices_before=_EXPERTS,
+    before_layer_edit=layer_rules.keep_some_attention,
+)
+# Each of its layers has one block, and so one norm.
+_NEMOTRON_H = replace(
+    _MAMBA_HYBRID,
+    norm_before=_MAMBA_HYBRID.norm_before
+    | _fed_by("attn_norm", "ffn_latent_down", *_FEED_FORWARD_INPUTS),
+)
+_LFM2 = Architecture(
+    tag=_tags_like({"shortconv.in_proj": Role.QKV, "shortconv.out_proj": Role.O}),
+    norm_before=MIXTURE_OF_EXPERTS.norm_before
+    | _fed_by("attn_norm", "shortconv.in_proj")
+    | _fed_by("token_embd_norm", "output"),
+    matrices_before=_EXPERTS,
+    before_layer_edit=layer_rules.keep_some_attention,
 )
 _T5 = Architecture(
     tag=_tags_like({"attn_o": Role.O, "cross_attn_o": Role.O}),
@@ -218,10 +237,14 @@ ARCHITECTURES: dict[str, Architecture] = {
     "gpt2": DECODER,
     "gptneox": DECODER,
     "granite": replace(DECODER, can_lose_heads=_always),
+    "granitehybrid": _MAMBA_HYBRID,
+    "granitemoe": MIXTURE_OF_EXPERTS,
     "inkling2": _keeping(_INKLING),
     "inkling2_loop": _keeping(_INKLING),
     "jais2": Architecture(is_70b=_has_layers(68)),
     "kimi-k31": _keeping(_INDEXER),
+    "lfm2": _LFM2,
+    "lfm2moe": _LFM2,
     "limite": _keeping(r"attn_(ve_)?gate\.weight|mudd_"),
     "llama": replace(
         DECODER,
@@ -240,6 +263,8 @@ ARCHITECTURES: dict[str, Architecture] = {
         layer_patterns=(sliding_window(3, first=True),),
         before_layer_edit=layer_rules.keep_first_layer_first,
     ),
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": _NEMOTRON_H,
     "nomic-bert": _BERT,
     "olmo": Architecture(is_70b=_has_layers(80)),
     # No norm comes before its blocks, so nothing is estimated.
@@ -253,9 +278,14 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen35": _QWEN3_5,
     "qwen35moe": _QWEN3_5,
     "qwen3moe": MIXTURE_OF_EXPERTS,
-    "qwen3next": Architecture(layer_patterns=(LINEAR_ATTENTION,)),
+    "qwen3next": replace(_QWEN3_5, layer_patterns=(LINEAR_ATTENTION,)),
     "qwen3vl": replace(DECODER, before_layer_edit=layer_rules.keep_deepstack_layers),
     "qwen3vlmoe": replace(MIXTURE_OF_EXPERTS, before_layer_edit=layer_rules.keep_deepstack_layers),
+    "qwen4exp": Architecture(
+        tag=_QWEN3_5.tag,
+        layer_patterns=_QWEN3_5.layer_patterns,
+        before_layer_edit=layer_rules.follow_ngram_layer,
+    ),
     "smallthinker": _windowed(4, first=True),
     "smollm3": replace(
         DECODER, can_lose_heads=_always, layer_patterns=(LayerPattern("no rotary positions", 4),)

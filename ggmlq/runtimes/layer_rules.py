@@ -156,6 +156,26 @@ def follow_gemma4_layers(model: LazyModel, layers: Sequence[int]) -> LazyModel:
     return replace(model, tensors=tensors).with_counts({SHARED_KEYS_KEY: len(shared)})
 
 
+def keep_some_attention(model: LazyModel, layers: Sequence[int]) -> LazyModel:
+    """Refuses to leave a hybrid without attention, which it marks by giving a layer key heads."""
+    heads = model.setting(f"{model.architecture}.attention.head_count_kv")
+    attending = [n for n, count in enumerate(heads) if count] if isinstance(heads, list) else []
+    if attending and set(attending).isdisjoint(layers):
+        raise layer_refusal(model, f"llama.cpp needs one with attention, such as {attending[0]}")
+    return model
+
+
+def follow_ngram_layer(model: LazyModel, layers: Sequence[int]) -> LazyModel:
+    """Renumbers the one layer that reads the embeddings of n-grams."""
+    key = f"{model.architecture}.ple.layers"
+    if key not in model.metadata:
+        return model
+    old = model.count_setting("ple.layers")
+    if layers.count(old) != 1:
+        raise layer_refusal(model, f"layer {old} reads the n-grams' embeddings. Keep it, once")
+    return model.with_metadata({key: Value.array(Kind.I32, [layers.index(old)])})
+
+
 def picked_runs(
     matrix: LazyTensor, count: int, picked: Sequence[int], *, columns: bool = False
 ) -> LazyTensor:

@@ -21,7 +21,10 @@ from .layer_rules import (
 )
 
 # The length of these arrays may equal the number of layers by chance.
-_NOT_PER_LAYER = ("rope.dimension_sections", "classifier.output_labels")
+_NOT_PER_LAYER = (
+    "rope.dimension_sections", "classifier.output_labels", "ple.layer_multipliers",
+    "ple.head_offsets", "ple.head_vocab_sizes",
+)  # fmt: skip
 # By these keys the layers depend on one another, or on a tensor outside them.
 _ENTANGLED = (SHARED_KEYS_KEY, "embedding_length_per_layer_input")
 # These hold for any architecture, where a file has their keys.

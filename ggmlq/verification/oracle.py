@@ -18,10 +18,11 @@ from ..checkpoints.parts.sentence_transformers import module_settings, modules_o
 from ..checkpoints.unpack import unpacked
 from ..checkpoints.weights import read_weights, weights_name_in
 from ..kernels.array_checks import Floats
-from ..kernels.pieces import pieces
+from ..kernels.pieces import Piece, pieces
 from ..model import views
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, Tensors
+from ..qtype import QType
 from ..runtimes.architecture import SCORES
 from ..runtimes.layer_rules import picked_runs
 from .llama_cpp import Input, Output
@@ -168,6 +169,9 @@ class Oracle:
         return kept
 
     def _floats(self, tensor: LazyTensor, in_memory: bool = True) -> Any:
+        if tensor.qtype is QType.I64:  # such as a hash's constants, which float32 would round
+            numbers = tensor.read(Piece(0, tensor.size)).view(np.int64)
+            return self._torch.tensor(numbers.reshape(tensor.shape))
         values: Floats = np.empty(tensor.size if in_memory else 0, np.float32)
         if tensor.size and not in_memory:
             path = os.path.join(self._scratch, f"weights-{len(os.listdir(self._scratch))}")

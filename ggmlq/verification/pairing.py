@@ -13,13 +13,13 @@ from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, Tags, Tensors
 from ..run.report import full_name
 from ..runtimes.architecture import EMBEDDINGS, OUTPUT
+from ..runtimes.joined import JOINED
 from .tolerances import error_limit
 
 # llama.cpp takes these tensors either whole or in parts, so converters differ.
 _JOINED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{whole: joint.parts for whole, joint in JOINED.items()},
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 NUMBERED_EXPERT = re.compile(r"\.experts\.([0-9]+)\.")

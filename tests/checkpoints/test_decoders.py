@@ -192,8 +192,8 @@ def test_a_size_target_is_met_and_steering_tensors_stay_floats(case, folder, out
         ("gpt_neox", {"rotary_pct": 0.2}, "even number"),
         ("gpt_neox", {"attention_bias": False}, "attention_bias"),
         ("granite", {"residual_multiplier": 0}, "residual_multiplier"),
-        ("granite4", {"layer_types": ["mamba"] * 4}, "Mamba"),
-        ("granite4", {"num_local_experts": 8}, "num_local_experts"),
+        ("granite4", {"layer_types": ["mamba"] * 4}, "with some attention"),
+        ("granite4", {"num_local_experts": 8, "position_embedding_type": "nope"}, '"rope"'),
         (
             "ministral3",
             {"rope_parameters": CONFIGS["ministral3"]["rope_parameters"] | {"mscale": 2}},

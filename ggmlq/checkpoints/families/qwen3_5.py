@@ -1,21 +1,15 @@
 """Qwen3.5: gated delta networks, with gated full attention in every few layers."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
-from ...kernels.array_checks import Bytes
-from ...kernels.pieces import Piece
 from ...model.metadata import Kind, Value
 from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, position_of
-from ...qtype import QType
 from ...runtimes.layer_rules import with_period
 from ...settings import Settings
-from ..family import Checkpoint, Extras, Family, Step, Table
+from ..family import Checkpoint, Extras, Family, Table
 from ..parts.layer_kinds import (
     FULL,
     LINEAR,
@@ -23,7 +17,8 @@ from ..parts.layer_kinds import (
     layer_count,
     with_prediction_layers,
 )
-from ..parts.rope import exp, log, partial_rope, rope_section
+from ..parts.recurrent import DECAY, KERNEL, where
+from ..parts.rope import partial_rope, rope_section
 from ..parts.tables import PLUS_ONE, module, regrouped, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .llama import llama_table
@@ -52,7 +47,7 @@ class Qwen35(Family):
         table = llama_table(
             reorder=False, head_norms=True, requires={"attention_bias": [False]}, **_DEFAULTS
         )
-        full, norm = {"in_layers": _is_full}, {"steps": [PLUS_ONE]}
+        full, norm = {"in_layers": is_full}, {"steps": [PLUS_ONE]}
         return varied(
             table | {"layers": f"num_hidden_layers + {self.predictors}", "rope": False},
             changes={
@@ -130,37 +125,15 @@ def _period(config: Settings) -> int:
     return period
 
 
-def _is_full(config: Settings, layer: int) -> bool:
+def is_full(config: Settings, layer: int) -> bool:
     kinds = config.get("layer_types")
     if layer >= layer_count(config):
         return True
     return kinds[layer] != LINEAR if kinds else (layer + 1) % config.count(_INTERVAL) == 0
 
 
-def _is_linear(config: Settings, layer: int) -> bool:
-    return not _is_full(config, layer)
-
-
-def _starts_prediction(config: Settings, layer: int) -> bool:
+def starts_prediction(config: Settings, layer: int) -> bool:
     return layer == layer_count(config)
-
-
-def _each(function: Callable[[float], float], tensor: LazyTensor, config: Settings) -> LazyTensor:
-    def read(piece: Piece) -> Bytes:
-        values = [function(value) for value in tensor.read_floats(piece).tolist()]
-        with np.errstate(over="ignore"):
-            return np.array(values, np.float32).view(np.uint8)
-
-    return replace(tensor, qtype=QType.F32, read=read)
-
-
-def _without_middle_axis(tensor: LazyTensor, config: Settings) -> LazyTensor:
-    shape = tensor.shape
-    return replace(tensor, shape=shape[::2]) if len(shape) == 3 and shape[1] == 1 else tensor
-
-
-_DECAY = Step(partial(_each, lambda x: -exp(x)), partial(_each, lambda x: log(-x)))
-_KERNEL = Step(_without_middle_axis, lambda t, _: replace(t, shape=(t.shape[0], 1, t.columns)))
 
 
 def _linear_attention_rules() -> list[Table]:
@@ -174,7 +147,7 @@ def _linear_attention_rules() -> list[Table]:
         module(f"{block}.in_proj_qkv", "blk.{n}.attn_qkv", channels, _WIDTH,
                steps=[dealt(after=queries_and_keys)]),
         module(f"{block}.conv1d", "blk.{n}.ssm_conv1d", channels, "linear_conv_kernel_dim",
-               steps=[_KERNEL, dealt(after=queries_and_keys)], float32=True),
+               steps=[KERNEL, dealt(after=queries_and_keys)], float32=True),
         module(f"{block}.in_proj_z", "blk.{n}.attn_gate", values, _WIDTH, steps=[dealt()]),
         module(f"{block}.in_proj_a", "blk.{n}.ssm_alpha", _VALUE_HEADS, _WIDTH, steps=[dealt()]),
         module(f"{block}.in_proj_b", "blk.{n}.ssm_beta", _VALUE_HEADS, _WIDTH, steps=[dealt()]),
@@ -183,9 +156,9 @@ def _linear_attention_rules() -> list[Table]:
         {"from": f"{block}.dt_bias", "to": "blk.{n}.ssm_dt.bias", "shape": [_VALUE_HEADS],
          "steps": [dealt()]},
         {"from": f"{block}.A_log", "to": "blk.{n}.ssm_a", "shape": [_VALUE_HEADS],
-         "steps": [_DECAY, dealt()]},
+         "steps": [DECAY, dealt()]},
     ]  # fmt: skip
-    return [rule | {"in_layers": _is_linear} for rule in rules]
+    return where(lambda config, layer: not is_full(config, layer), rules)
 
 
 def _prediction_rules() -> list[Table]:
@@ -196,4 +169,4 @@ def _prediction_rules() -> list[Table]:
         module(f"{block}.pre_fc_norm_hidden", f"{target}.hnorm", _WIDTH, steps=[PLUS_ONE]),
         module(f"{block}.norm", f"{target}.shared_head_norm", _WIDTH, steps=[PLUS_ONE]),
     ]
-    return [rule | {"in_layers": _starts_prediction} for rule in rules]
+    return where(starts_prediction, rules)

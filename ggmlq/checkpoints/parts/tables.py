@@ -16,6 +16,7 @@ from ...model.model import LazyModel
 from ...model.tensor import LazyTensor
 from ...qtype import QType
 from ...runtimes.architecture import EMBEDDINGS, OUTPUT
+from ...runtimes.layer_rules import picked_runs
 from ...settings import Settings
 from ..family import Step, Table
 
@@ -84,6 +85,18 @@ def _plus(amount: float, tensor: LazyTensor, config: Settings) -> LazyTensor:
 
 # This is for norms that multiply by 1 + w, where llama.cpp's multiply by w.
 PLUS_ONE = Step(partial(_plus, 1), partial(_plus, -1))
+
+
+def picked(choice: Callable[[Settings], tuple[int, list[int]]]) -> Step:
+    """Returns a step that keeps some runs of rows. `choice` says of how many, and which."""
+
+    def put_back(tensor: LazyTensor, config: Settings) -> LazyTensor:
+        count, kept = choice(config)
+        runs = {number: picked_runs(tensor, len(kept), [n]) for n, number in enumerate(kept)}
+        gap = views.zeros(tensor.name, runs[kept[0]].shape)
+        return views.stacked([runs.get(number, gap) for number in range(count)])
+
+    return Step(lambda tensor, config: picked_runs(tensor, *choice(config)), put_back)
 
 
 def regrouped(
