@@ -18,27 +18,31 @@ def _loss(file: ModelEvaluation) -> tuple[str, float]:
 
 
 def divergence_chart(
-    files: Sequence[tuple[str, ModelEvaluation]], original: str, form: str
+    files: Sequence[tuple[str, ModelEvaluation]], original: str, form: str, recommended: str = ""
 ) -> bytes:
     """Draw files, each with its label, and return the image. `form` is png, svg or pdf."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullFormatter
 
+    unit, unit_bytes = ("GB", 1e9) if min(f.nbytes for _, f in files) >= 1e9 else ("MB", 1e6)
     image = io.BytesIO()
     with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(8, 5), layout="constrained")
+        figure = Figure(figsize=(8, 5), dpi=120, layout="constrained")
         axes = figure.subplots()
         for label, file in files:
-            point = (file.nbytes / 1e6, max(_loss(file)[1], _LEAST_LOSS))
-            axes.errorbar(*point, yerr=file.mean_kld_error, marker="o", color="C0", capsize=3)
-            name = printable(label)
-            axes.annotate(name, point, (6, 4), textcoords="offset points", fontsize="small")
+            point = (file.nbytes / unit_bytes, max(_loss(file)[1], _LEAST_LOSS))
+            name, colour, weight = printable(label), "C0", "normal"
+            if label == recommended:
+                name, colour, weight = f"{name} (recommended)", "C3", "bold"
+                axes.plot(*point, "o", color=colour, markersize=14, fillstyle="none")
+            axes.errorbar(*point, yerr=file.mean_kld_error, marker="o", color=colour, capsize=3)
+            axes.annotate(name, point, (9, 5), textcoords="offset points", weight=weight)
         axes.set(
-            xlabel="file size, MB",
+            xlabel=f"file size, {unit}",
             ylabel=f"{_loss(files[0][1])[0]} (lower is better)",
             yscale="log",
-            title=f"against {printable(original)}",
+            title=f"{printable(original)}: what each file loses against the original",
         )
         axes.margins(0.15)
         # The usual labels of a logarithmic axis are formulas, which are switched off above.

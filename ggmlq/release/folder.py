@@ -107,13 +107,12 @@ def check_room(folder: str, needed: int) -> None:
 
 
 def upload_command(folder: str, identity: Identity, names: Iterable[str]) -> str:
-    """Return the command. It names no owner, so the repository is the logged-in account's.
+    """Return the command. A repository with no owner is the logged-in account's.
 
     Each file is named in full: `hf` takes one pattern to a flag, and on Windows expands wildcards.
     """
-    name = re.sub(r"[^A-Za-z0-9_.]+", "-", identity.stem)[:90].strip("-.") or "model"
     place = os.path.join(os.curdir, folder) if folder.startswith("-") else folder
-    words = ["hf", "upload", f"{name}-{identity.form}", place, "."]
+    words = ["hf", "upload", identity.published_as or identity.repository_name, place, "."]
     words += [word for file in names for word in ("--include", file)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 

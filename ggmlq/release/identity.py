@@ -26,6 +26,7 @@ from .record import Artifact
 
 _MOST_NAME_BYTES = 150
 _MOST_BASE_MODELS = 100
+_OWN_URL = "general.repo_url"
 _AROUND_A_NAME = re.compile(
     r"^ggml[-_]|(?:(?:^|[-_.])(?:b?f(?:p)?(?:16|32)|gguf))*(?:-[0-9]{5}-of-[0-9]{5})?\.\w+$", re.I
 )
@@ -58,6 +59,7 @@ class Identity:
     keys: Mapping[str, Value]  # as the files have them; for a legacy model, as its card does
     repository: str | None  # of the source, on the Hub
     runtime: Runtime  # whose model has the files' keys
+    published_as: str | None  # the release's own repository, if the user has named it
 
     def text(self, key: str) -> str:
         return keys.text_in(self.keys, f"general.{key}")
@@ -102,6 +104,17 @@ class Identity:
         start, ending = os.path.splitext(self.file_name(label))
         return [start + "".join(SHARD.findall(name)) + ending for name in file.stamps]
 
+    def tag_in(self, name: str) -> str:
+        """Return what asks for the file of this name: the type that ends it, or else its label."""
+        label = SHARD.sub("", name).removesuffix(".gguf")[len(self.stem) + 1 :]
+        return last if is_type(last := label.rpartition("-")[2]) else label
+
+    @property
+    def repository_name(self) -> str:
+        """Return the name that the release gets on the Hub unless the user gives one."""
+        name = re.sub(r"[^A-Za-z0-9_.]+", "-", self.stem)[:90].strip("-.") or "model"
+        return f"{name}-{self.form}"
+
     @property
     def calibration_name(self) -> str:
         return f"{self.stem}.imatrix.gguf"  # llama.cpp passes over names that hold `imatrix`
@@ -119,11 +132,17 @@ def identity_of(job: Job) -> Identity:
         found = card_keys(Card(folder_at(model.path, InputFiles())))
     stated = _repository_at(keys.text_in(found, "general.source.repo_url"))
     name = _name_from_path(model) if is_legacy else _conventional_name(model, found)
-    is_renamed = keys.NAME in dict([*job.options.metadata.items, *job.options.override_kv])
-    merged = [] if is_renamed else keys.texts_in(found, keys.MERGED_NAMES)
+    given = dict([*job.options.metadata.items, *job.options.override_kv])
+    merged = [] if keys.NAME in given else keys.texts_in(found, keys.MERGED_NAMES)
     # With a type in the stem, as in `gemma-3-qat-q4_0`, every file would answer to that tag.
     stem = as_file_name(_TYPE_WORD.sub("", as_file_name("-".join([name, *merged])))) or "model"
-    return Identity(stem, found, stated or repository_of(model.path), runtime)
+    # A GGUF source's own key names the place where that was published.
+    own = _repository_at(keys.text_in(found, _OWN_URL)) if _OWN_URL in given else None
+    return Identity(stem, found, stated or repository_of(model.path), runtime, own)
+
+
+def is_type(word: str) -> bool:
+    return bool(_TYPE_WORD.fullmatch(word))
 
 
 def remark_on_gaps(identity: Identity) -> None:

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
-from ..files.hub import folder_at, is_folder
+from ..adapters.reading import is_lone_file
+from ..checkpoints.description import folder_name
+from ..files.hub import folder_at, is_folder, split_location
 from ..files.input_file import InputFiles
-from .identity import Identity
+from .identity import Identity, as_file_name
 from .record import Record
 
 # These are uploaded, so `notice_to_staff.txt`, `LICENSE.key` and `LICENSE.bak` must not match.
@@ -58,8 +60,24 @@ def licence_fields(identity: Identity, files: Container[str]) -> dict[str, str |
     }
 
 
-def read_licences(source: str) -> dict[str, bytes]:
-    """Return the source's licence files, many of which ask to go with every copy of the model."""
+def read_licences(source: str, adapters: Iterable[str]) -> dict[str, bytes]:
+    """Return the licence files of all that is in the model, since many ask to go with every copy.
+
+    A merged adapter's get its name in front, unless they say what another file does already.
+    """
+    licences = _licences_in(source)
+    for path in adapters:
+        if is_lone_file(path):  # so the folder may be anybody's
+            continue
+        place = path if is_folder(path) else split_location(path)[0] or os.curdir
+        for name, terms in _licences_in(place).items():
+            if terms not in licences.values():
+                own = f"{as_file_name(folder_name(place)) or 'adapter'}-{name}"
+                licences[f"{len(licences)}-{own}" if own in licences else own] = terms
+    return licences
+
+
+def _licences_in(source: str) -> dict[str, bytes]:
     if not is_folder(source):
         return {}
     folder = folder_at(source, InputFiles())

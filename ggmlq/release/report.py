@@ -1,6 +1,6 @@
 """The report of a release: its files, their measures of quality, and which to recommend."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..run.report import JSON_VERSION, plain_data
 
 # Each measure of quality has a heading and a format in the tables.
 _COLUMNS = (
-    ("mean_kld", "KLD", ".4f"),
+    ("mean_kld", "KLD", ".5f"),
     ("mean_score_change", "score change", ".4f"),
     ("same_order", "same order", ".1%"),
     ("same_top", "same top token", ".1%"),
@@ -18,7 +18,7 @@ _COLUMNS = (
     ("mean_cosine", "mean cosine", ".5f"),
     ("min_cosine", "least", ".5f"),
 )
-MEASURES = ("mean_kld_error", *(name for name, _, _ in _COLUMNS))
+MEASURES = ("mean_kld_error", "same_top_error", *(name for name, _, _ in _COLUMNS))
 
 # A file within these is hard to tell from the original in use.
 CLOSE_KLD, CLOSE_COSINE, CLOSE_ORDER = 0.05, 0.995, 0.98
@@ -37,6 +37,7 @@ class ReleasedFile:
     mean_kld: float | None = None
     mean_kld_error: float | None = None
     same_top: float | None = None
+    same_top_error: float | None = None
     perplexity: float | None = None
     mean_cosine: float | None = None
     min_cosine: float | None = None
@@ -104,14 +105,28 @@ def recommended(files: Sequence[ReleasedFile]) -> tuple[ReleasedFile, str]:
     return min(close, key=lambda file: file.nbytes), "the smallest that stays close to the original"
 
 
-def figures_table(files: Sequence[ReleasedFile]) -> tuple[list[str], list[list[str]]]:
+def recommended_among(
+    files: Sequence[ReleasedFile], pruned: Container[str]
+) -> tuple[ReleasedFile, str]:
+    """Recommend as `recommended` does, but only a measurement can speak for a pruned target."""
+    whole = [file for file in files if file.target not in pruned]
+    if len(whole) in (0, len(files)) or any(relative_loss(file) is not None for file in files):
+        return recommended(files)
+    best, why = recommended(whole)
+    return best, f"{why} among those that are not pruned"
+
+
+def figures_table(
+    files: Sequence[ReleasedFile], *, with_errors: bool = False
+) -> tuple[list[str], list[list[str]]]:
     """Return the headings of the sizes and of the measures that were taken, and each file's row."""
     heads = ["size", "bits per weight"]
     rows = [[size_text(file.nbytes), f"{file.bits_per_weight:.2f}"] for file in files]
     for name, head, form in _COLUMNS:
-        figures = [getattr(file, name) for file in files]
-        if any(figure is not None for figure in figures):
+        if any(getattr(file, name) is not None for file in files):
             heads.append(head if "KLD" in heads else head.replace("token", "label"))
-            for row, figure in zip(rows, figures, strict=True):
-                row.append("" if figure is None else format(figure, form))
+            names = (name, f"{name}_error") if with_errors else (name,)
+            for row, file in zip(rows, files, strict=True):
+                figures = (getattr(file, each, None) for each in names)
+                row.append(" ± ".join(format(x, form) for x in figures if x is not None))
     return heads, rows

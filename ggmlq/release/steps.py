@@ -23,7 +23,7 @@ from .licences import not_yet_copied, read_licences
 from .measurements import CALIBRATION, Measurements
 from .projector import ReleasedProjector
 from .record import NAME, Artifact, Record, digest
-from .report import MEASURES, ReleasedFile, relative_loss
+from .report import MEASURES, ReleasedFile, recommended_among, relative_loss
 from .targets import ReleaseTarget, default_ladder, given_targets
 from .verification import NOT_VERIFIED, verified
 
@@ -49,7 +49,8 @@ class Release:
         self._job, self._record, self._identity = job, record, identity
         self._measurements, self._given, self._projector = measurements, given, projector
         self._continues = bool(record.published)
-        self._licences = read_licences(job.model.path)
+        adapters = [path for path, _ in job.source.conversion.lora or ()]
+        self._licences = read_licences(job.model.path, adapters)
         self._left_out: dict[str, str] = {}  # the reasons, by target
         self._files: dict[str, Artifact] = {}  # for the card, by key, from the largest down
         self._written: set[str] = set()
@@ -133,7 +134,9 @@ class Release:
         for name in not_yet_copied(record, self._licences):
             record.publish_bytes(f"licence {name}", name, self._licences[name])
         files = list(map(self._released_file, self._files))
-        chart = self._publish_chart(files)
+        pruned = [str(file.facts["target"]) for file in artifacts if file.facts.get("pruned")]
+        recommendation = recommended_among(files, pruned)
+        chart = self._publish_chart(files, recommendation[0])
         record.waiting.clear()
         record.save()
 
@@ -148,7 +151,8 @@ class Release:
             identity=identity,
             options=self._job.options,
             files=files,
-            pruned=[str(file.facts["target"]) for file in artifacts if file.facts.get("pruned")],
+            pruned=pruned,
+            recommendation=recommendation,
             is_requantized=is_requantized,
             verification=next((str(x) for x in verifications if x != NOT_VERIFIED), NOT_VERIFIED),
             projector=projector.name if projector else None,
@@ -263,11 +267,11 @@ class Release:
             **{name: facts.number(name) for name in MEASURES if is_number(facts.get(name))},
         )
 
-    def _publish_chart(self, files: Sequence[ReleasedFile]) -> str | None:
+    def _publish_chart(self, files: Sequence[ReleasedFile], best: ReleasedFile) -> str | None:
         """Draw the chart and return its name, or else remove the earlier one."""
         points = [(f.target, f.evaluation()) for f in files if relative_loss(f) is not None]
         if points and find_spec("matplotlib"):
-            chart = divergence_chart(points, self._identity.stem, "png")
+            chart = divergence_chart(points, self._identity.stem, "png", best.target)
             self._record.publish_bytes(_CHART, self._identity.chart_name, chart)
             return self._identity.chart_name
         if points:

@@ -7,6 +7,8 @@ from pathlib import Path
 import yaml
 
 NAMED = {"general.name": "Tiny 1M"}
+FACTORS = {"model.layers.0.mlp.up_proj.lora_A.weight": (4, 64)}
+FACTORS |= {"model.layers.0.mlp.up_proj.lora_B.weight": (96, 4)}
 
 
 def models(folder="out"):

@@ -12,17 +12,60 @@ from ggmlq import release_model
 from ggmlq.evaluation.chart import divergence_chart
 from ggmlq.evaluation.evaluate_models import ModelEvaluation
 from ggmlq.measuring import child
+from ggmlq.model.naming import HUB_PAGES
 from ggmlq.release.report import ReleasedFile, recommended
 from testkit.builders import transformer, write_gguf
-from testkit.runnable import write_decoder
+from testkit.runnable import decoder, write_decoder
 
-from .folders import card, front
+from .folders import NAMED, card, front
 
 
-def test_the_card_gives_the_recommended_files_tag():
-    write_decoder("in.gguf")
-    [path] = release_model("in.gguf", "out", "7bpw", effort="fast").files[0].paths
-    assert path.endswith("-7bpw-Q6_K.gguf") and "add `:Q6_K`" in card()
+def test_the_card_marks_the_recommended_file_and_fetches_it_by_its_tag():
+    tensors, metadata = decoder()
+    keys = {"tokenizer.chat_template": "{{ messages }}", "general.repo_url": f"{HUB_PAGES}bob/old"}
+    write_gguf("in.gguf", tensors, metadata | NAMED | keys)
+    report = release_model("in.gguf", "out", ["7bpw", "q8_0"], effort="fast")
+    name = Path(report.files[1].paths[0]).name
+    assert (report.recommended, name) == ("7bpw", "Tiny-1M-7bpw-Q6_K.gguf")
+    assert re.findall(r"\((\S+)\)\*\* \(recommended\)", card()) == [name]
+    assert "llama-server -hf OWNER/Tiny-1M-GGUF:Q6_K\n" in card() and "`OWNER` is" in card()
+    assert "ollama run hf.co/OWNER/Tiny-1M-GGUF:Q6_K\n" in card() and "Modelfile" not in card()
+    assert f"context is {metadata['llama.context_length']:,} tokens" in card()
+
+    own = {"general.repo_url": f"{HUB_PAGES}anne/tiny"}
+    report = release_model("in.gguf", "other", "12bpw", effort="fast", metadata=own)
+    assert report.upload_command.startswith("hf upload anne/tiny other ")
+    assert "-hf anne/tiny:12bpw\n" in card("other") and "OWNER" not in card("other")
+    assert "hf.co/anne/tiny:Tiny-1M-12bpw.gguf\n" in card("other")
+
+
+TURNS = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        (
+            TURNS + "{{ '[bot]' * add_generation_prompt }}",
+            "[system]{system_prompt}[user]{prompt}[bot]",
+        ),
+        (NO_SYSTEM + TURNS + "\n\n```\n# Hi", "[user]{prompt}\n```\n# Hi"),
+        (TURNS + "\x1b", None),
+        ("{% broken", None),
+    ],
+)
+def test_the_prompt_format_is_what_the_template_makes(template, shown, monkeypatch):
+    from markdown_it import MarkdownIt
+
+    tensors, metadata = decoder()
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.bos_token_id": 1}
+    write_gguf("in.gguf", tensors, metadata | keys)
+    monkeypatch.setattr(child, "find_spec", lambda name: None)
+    release_model("in.gguf", "out", "q8_0")
+    blocks = [token.content for token in MarkdownIt().parse(card()) if token.info == "text"]
+    assert blocks == ([f"<s>{shown}\n"] if shown else []) and "hold the chat template" in card()
 
 
 def test_the_card_claims_no_more_than_the_files_do(tensors):
@@ -80,7 +123,8 @@ def test_text_from_the_source_stays_text(named):
 @pytest.mark.parametrize("least", [0.1, 0.001])
 def test_the_charts_axis_has_plain_numbers(least):
     file = ModelEvaluation(path="", nbytes=1, bits_per_weight=1, mean_kld=0.3)
-    chart = divergence_chart([("$a$", file), ("b", replace(file, mean_kld=least))], "", "svg")
+    chart = divergence_chart([("$a$", file), ("b", replace(file, mean_kld=least))], "", "svg", "b")
+    assert b"<!-- b (recommended) -->" in chart
     assert b"<!-- 0.1 -->" in chart and b"<!-- $a$ -->" in chart and b"mathdefault" not in chart
 
 

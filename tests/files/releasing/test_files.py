@@ -20,10 +20,7 @@ from testkit.checkpoints import adapter, checkpoint, write_json
 from testkit.image_models import flux_tensors
 from testkit.support import contents, refused
 
-from .folders import card, front, kept, models
-
-FACTORS = {"model.layers.0.mlp.up_proj.lora_A.weight": (4, 64)}
-FACTORS |= {"model.layers.0.mlp.up_proj.lora_B.weight": (96, 4)}
+from .folders import FACTORS, card, front, kept, models
 
 
 def test_each_file_has_quantizes_bytes_and_a_conventional_name(named, imatrix):

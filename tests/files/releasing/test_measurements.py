@@ -29,7 +29,9 @@ def test_calibrated_evaluated_and_continued(monkeypatch):
     report = release_model("in.gguf", "out", ["q8_0", "q4_0"], **options)
     assert report.skipped == () and warned(report, "Q4_0: Fallback")
     assert 0 < report.files[0].mean_kld < report.files[1].mean_kld
-    assert f"| {report.files[1].mean_kld:.4f} | {report.files[1].same_top:.1%} |" in card()
+    file = report.files[1]
+    assert f"| {file.mean_kld:.5f} ± {file.mean_kld_error:.5f} |" in card()
+    assert f"| {file.same_top:.1%} ± {file.same_top_error:.1%} |" in card()
     assert "the publisher's text, which calibration did not see" in card()
     assert "(Tiny-1M.quality.png)" in card() and "unquantized GGUF's perplexity is" in card()
     assert all(b"my data" not in data for data in contents("out").values())

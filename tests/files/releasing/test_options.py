@@ -111,8 +111,8 @@ def test_the_card_of_split_files():
     report = release_model("in.gguf", "out", "7bpw", split_max_size="40kB", effort="fast")
     first, *others = models()
     assert others and list(report.files[0].paths) == [str(Path("out", n)) for n in models()]
-    assert f"]({first}) and {len(others)} more" in card() and "Download all parts" in card()
-    assert f"-m {first}" in card() and "add `:Q6_K`" in card()
+    assert f"]({first}) and {len(others)} more" in card() and "download all parts" in card()
+    assert f"-m {first}" in card() and "-GGUF:Q6_K " in card()
 
 
 def test_a_quantized_source_needs_permission_and_is_owned_up_to(named):

@@ -9,10 +9,10 @@ import pytest
 
 from ggmlq import release_model
 from testkit.builders import importances, write_imatrix
-from testkit.checkpoints import checkpoint
+from testkit.checkpoints import adapter, checkpoint
 from testkit.support import metadata_of, refused
 
-from .folders import front, models, uploaded
+from .folders import FACTORS, card, front, models, uploaded
 
 
 def test_the_upload_names_only_the_releases_files(named, tensors):
@@ -51,6 +51,24 @@ def test_only_licences_are_taken_from_the_sources_folder():
     for number, source in enumerate(["model", "model/model.safetensors"]):
         names = uploaded(release_model(source, f"out{number}", "q8_0"))
         assert [name for name in names if name in licences + others] == licences
+
+
+def test_a_merged_adapters_licence_goes_with_the_bases():
+    checkpoint(Path("model"))
+    adapters = {"rum": "Rum's.", "gin": "Base's.", "old/rum": "Old rum's."}
+    for folder in adapters:
+        os.makedirs(Path(folder).parent, exist_ok=True)
+        adapter(Path(folder), FACTORS)
+    for folder, terms in {"model": "Base's.", **adapters}.items():
+        Path(folder, "LICENSE").write_text(terms)
+    lora = ["rum/adapter_model.safetensors", "gin", "old/rum"]
+    names = [
+        n for n in uploaded(release_model("model", "out", "q8_0", lora=lora)) if "LICENSE" in n
+    ]
+    assert {name: Path("out", name).read_text() for name in names} == {
+        "LICENSE": "Base's.", "rum-LICENSE": "Rum's.", "2-rum-LICENSE": "Old rum's."
+    }  # fmt: skip
+    assert all(f"]({name})" in card() for name in names)
 
 
 def test_a_licence_is_never_mistaken_for_the_users():
