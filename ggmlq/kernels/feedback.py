@@ -22,6 +22,14 @@ _MEDIAN_DAMPING = 0.05
 # Shifts grow with the importance of the errors that they make up for, over that damping. Ordinary
 # inputs stay below this mean, and massive activations exceed it a thousandfold.
 _MOST_MEAN_IMPORTANCE = 40  # times the median
+# Most of a model's divergence comes from a few unusual tokens, whose inputs lie where the
+# correlations do not reach, and feedback moves error there. So it trusts them less, the more of a
+# column they leave unexplained.
+_DISTRUST = 1.5
+# Each direction of the correlations takes time, and weak ones are mostly the calibration's luck.
+_WEAK_SHARE = 0.0012  # of the energy that the columns do not share
+_MOST_FORGONE_GAIN = 0.05  # of all those that are left out
+_RANK_STEP = 16  # the kernels take as long for fewer
 # Feedback within a tile disturbs the roundings that its scales were chosen for, and takes time.
 # Below this predicted gain, it gains nothing on held-out inputs.
 LEAST_GAIN_WITHIN_TILE = 1.03
@@ -35,24 +43,48 @@ def effort_with_feedback(qtype: QType, effort: int) -> int:
 
 
 def damping_floor(importance: Floats) -> float:
-    middle = len(importance) // 2
-    return _MEDIAN_DAMPING * float(np.partition(importance, middle)[middle])
+    return _MEDIAN_DAMPING * _median(importance)
 
 
-def bounded_correlations(importance: Floats, correlations: NDArray[Any]) -> Floats:
-    """Return the correlations, weakened for columns so important that they would wreck the rest.
+def _median(values: Floats) -> float:
+    middle = len(values) // 2
+    return float(np.partition(values, middle)[middle])
 
-    The other columns make up for such a column's error only as far as if its importance were at a
-    ceiling: the highest that keeps the mean within its limit. Its own rounding still counts fully.
+
+def _bounded(importance: Floats) -> Floats:
+    """Return the importance under the highest ceiling that keeps its mean within the limit.
+
+    The other columns make up for a massive one's error only as far as if its importance were at
+    that ceiling, or it would wreck them. Its own rounding still counts fully.
     """
     rising = np.sort(importance).astype(np.float64)
     allowed = _MOST_MEAN_IMPORTANCE * len(rising) * rising[len(rising) // 2]
     below = np.cumsum(rising) - rising
     ceiling = ((allowed - below) / np.arange(len(rising), 0, -1)).max()
-    shares = np.minimum(ceiling / importance.astype(np.float64), 1)
-    scales = np.sqrt(shares).astype(np.float32)[:, None]
-    bounded: Floats = np.multiply(correlations, scales, dtype=np.float32, order="C")
-    return bounded
+    return np.minimum(importance, np.float32(ceiling))
+
+
+def trusted_correlations(importance: Floats, correlations: NDArray[Any]) -> Floats:
+    """Return the correlations that feedback acts on: bounded, weakened, and of a useful rank."""
+    factors, bounded = np.ascontiguousarray(correlations, np.float32), _bounded(importance)
+    explained = _row_energies(factors, np.ones(factors.shape[1], np.float32))
+    trust = np.float32(1 / (1 + _DISTRUST * max(1 - _median(explained), 0)))
+    # The searches see to the few heavy columns, so it is the typical one's error that matters.
+    own = len(factors) * _median(bounded * (np.float32(1 + DAMPING) - trust * explained))
+    shares = trust * _row_energies(factors.T, bounded) / np.float32(own)
+    kept = factors.take(_useful_directions(shares, len(factors)), axis=1)
+    kept *= np.sqrt(trust * bounded / importance)[:, None]
+    return kept
+
+
+def _useful_directions(shares: Floats, columns: int) -> NDArray[np.intp]:
+    weakest_first = np.argsort(shares, kind="stable")
+    rising = shares[weakest_first].astype(np.float64)
+    # Feedback removes nearly all the error along a direction that far outweighs one column.
+    gains = rising * rising / (rising + 2 / columns)
+    dropped = np.count_nonzero((rising < _WEAK_SHARE) & (np.cumsum(gains) < _MOST_FORGONE_GAIN))
+    steps = max(math.ceil((len(shares) - dropped) / _RANK_STEP), 1)
+    return np.sort(weakest_first[-steps * _RANK_STEP :])
 
 
 class Feedback:
@@ -70,7 +102,7 @@ class Feedback:
         importance, grouped = self.importance[expert], qtype in CODEBOOKS
 
         def prepare() -> _kernels.FeedbackPlan:
-            factors = bounded_correlations(importance, self.correlations)
+            factors = trusted_correlations(importance, self.correlations)
             floor = damping_floor(importance)
             return _kernels.FeedbackPlan(
                 backend(), importance, factors, DAMPING, floor, LEAST_GAIN_WITHIN_TILE, grouped
@@ -101,7 +133,7 @@ class Feedback:
 
     def _relative_error(self, rows: Floats, errors: Floats, importance: Floats) -> float:
         """Sum the error with the kernels, so that a plan made from it is the same everywhere."""
-        factors = np.sqrt(importance)[:, None] * bounded_correlations(importance, self.correlations)
+        factors = np.multiply(self.correlations, np.sqrt(_bounded(importance))[:, None], dtype="f4")
         ones = np.ones(factors.shape[1], np.float32)
         diagonal = importance * np.float32(1 + DAMPING) + np.float32(damping_floor(importance))
         projected = np.zeros((len(rows), factors.shape[1]), np.float32)

@@ -12,9 +12,9 @@ from ..kernels.array_checks import Bytes, Floats
 from ..kernels.feedback import (
     DAMPING,
     LEAST_GAIN_WITHIN_TILE,
-    bounded_correlations,
     damping_floor,
     effort_with_feedback,
+    trusted_correlations,
 )
 from ..qtype import CODEBOOKS, QType
 from . import _decoding, _layouts, _searches
@@ -56,8 +56,9 @@ def encode(x: Floats, qtype: QType, importance: Floats, correlations: Array, eff
     """Encode a matrix of weights that the format can hold, with error feedback."""
     effort = effort_with_feedback(qtype, effort)
     blocks = np.empty((len(x), x.shape[1] // qtype.block_size, qtype.block_bytes), np.uint8)
-    states = np.zeros((len(x), correlations.shape[1]))  # Uᵀ times the errors so far
-    for tile in _plan(importance, correlations, GROUP if qtype in CODEBOOKS else 1):
+    tiles = _plan(importance, correlations, GROUP if qtype in CODEBOOKS else 1)
+    states = np.zeros((len(x), tiles[0].factors.shape[1]))  # Uᵀ times the errors so far
+    for tile in tiles:
         originals = x[:, tile.columns]
         shifted = (originals + states @ tile.gains.T).astype(np.float32)
         held = _searches.holds(shifted.reshape(-1, qtype.block_size), qtype).reshape(len(x), -1)
@@ -84,7 +85,7 @@ def _plan(importance: Floats, correlations: Array, unit: int) -> list[_Tile]:
     `remaining` is the cost of a state: what the later tiles cannot make up for.
     """
     weights = importance.astype(np.float64)
-    factors = np.sqrt(weights)[:, None] * bounded_correlations(importance, correlations)
+    factors = np.sqrt(weights)[:, None] * trusted_correlations(importance, correlations)
     own = np.maximum(weights - (factors**2).sum(axis=1), 0)
     own += DAMPING * weights + damping_floor(importance)
     starts = np.arange(0, len(weights), TILE)

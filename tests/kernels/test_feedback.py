@@ -14,7 +14,14 @@ from ggmlq import QType, dequantize_array, quantize_array, reference
 from ggmlq.kernels import pieces
 from ggmlq.kernels.array_checks import as_importance
 from ggmlq.kernels.codec import Conversion
-from ggmlq.kernels.feedback import DAMPING, THOROUGH_TYPES, Feedback, SharedFeedback, damping_floor
+from ggmlq.kernels.feedback import (
+    DAMPING,
+    THOROUGH_TYPES,
+    Feedback,
+    SharedFeedback,
+    damping_floor,
+    trusted_correlations,
+)
 from ggmlq.qtype import CODEBOOKS
 from testkit import weights
 from testkit.peers import ggml
@@ -71,7 +78,7 @@ def test_k_quants_search_harder_with_feedback(qtype):
 @EACH_TYPE
 def test_reference_has_the_same_error(qtype):
     """Of these tiles, the last has feedback within it and the first has not."""
-    case = bell(32, 768), qtype, synthetic_importance(768), synthetic_correlations(768, 8)
+    case = bell(128, 768), qtype, synthetic_importance(768), synthetic_correlations(768, 8)
     assert error(*case) == pytest.approx(error(*case, reference), rel=0.01)
 
 
@@ -88,6 +95,44 @@ def test_any_rank(rank):
     case = bell(64, 256), "q4_k", synthetic_importance(256), synthetic_correlations(256, rank)
     assert share_left(*case) < 0.9
     assert error(*case) == pytest.approx(error(*case, reference), rel=0.02)
+
+
+def spectrum(energies, columns=2048):
+    """Correlations whose directions hold these shares of an input."""
+    signs = np.sign(bell(columns, len(energies)))
+    return (signs * np.sqrt(energies)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("energies", "rank"),
+    [
+        ([0.0003] * 100 + [0.01] * 20, 32),  # the strong ones, wherever they stand
+        ([0.003] * 256, 256),
+        ([0.0] * 64, 16),
+        ([0.1] * 3, 3),
+    ],
+)
+def test_only_weak_directions_are_left_out(energies, rank):
+    correlations = spectrum(energies)
+    kept = trusted_correlations(np.ones(2048, np.float32), correlations)
+    assert kept.shape == (2048, rank)
+    assert np.sort(kept[0] ** 2) * (2.5 - 1.5 * sum(energies)) == pytest.approx(
+        np.sort(energies)[-rank:], 1e-5
+    )
+
+
+def test_many_weak_directions_that_gain_much_together_are_kept():
+    assert share_left(bell(32, 2048), "q4_k", np.ones(2048), spectrum([0.001] * 512)) < 0.9
+
+
+def test_weak_correlations_cost_unusual_inputs_little():
+    """Inputs unlike the calibration's meet the weights' plain error, which feedback raises."""
+    x, correlations = bell(32, 2048), spectrum(0.06 / np.arange(2, 258))
+    plain, fed_back = (
+        weights.relative_rmse(x, ggmlq.fake_quantize_array(x, "q4_k", correlations=given))
+        for given in (None, correlations)
+    )
+    assert fed_back < 1.005 * plain
 
 
 @EACH_KIND
