@@ -50,7 +50,10 @@ def second_rounding(
     path: str, tensor: TensorInfo, packing: Packing, exact: QType | None
 ) -> BadValueError:
     """Return the refusal for quantizing a packed weight again."""
-    remedy = "No quantized type has its grid here. F32 keeps the weights exactly, and F16 nearly"
+    lack = "No quantized type has its grid here"
+    if packing.scheme == QType.NVFP4.name:
+        lack += ", or not every llama.cpp applies its second scale to this model"
+    remedy = f"{lack}. F32 keeps the weights exactly, and F16 nearly"
     if exact:
         remedy = f"The target {exact.name} keeps its own codes, unless a rule gives another type"
     return BadValueError(

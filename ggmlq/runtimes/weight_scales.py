@@ -15,9 +15,15 @@ from ..model.tensor import LazyTensor, TensorInfo, Tensors
 from ..qtype import QType, is_quantized
 
 _ATTENTION, _DENSE, _ROUTED = "attn_(q|k|v|output)", "ffn_(gate|up|down)", "ffn_(gate|up|down)_exps"
+_SHARED, _RECURRENT = "ffn_(gate|up|down)_shexp", "(attn_(qkv|gate)|ssm_(alpha|beta|out))"
 # Older builds, such as 9222, load a scale for any architecture, but apply only these.
 _APPLIED = {
+    "gemma4": (_ATTENTION, _DENSE),
     "llama": (_ATTENTION, _DENSE, _ROUTED),
+    "qwen3": (_ATTENTION, _DENSE),
+    "qwen35": (_ATTENTION, _DENSE, _RECURRENT),
+    "qwen35moe": (_ATTENTION, _ROUTED, _SHARED, _RECURRENT),
+    "qwen3moe": (_ATTENTION, _ROUTED),
 }
 
 
@@ -25,9 +31,12 @@ def scale_name(weight: TensorInfo) -> str:
     return f"{weight.name.removesuffix('.weight')}.scale"
 
 
-def takes_scale(model: LazyModel, weight: TensorInfo) -> bool:
-    parts = _APPLIED.get(model.architecture, ())
-    return any(re.fullmatch(rf"blk\.[0-9]+\.{part}\.weight", weight.name) for part in parts)
+def scalable_weights(model: LazyModel) -> set[str]:
+    """Return the names of the weights that may have a scale. A bias could be scaled with one."""
+    parts, names = _APPLIED.get(model.architecture, ()), {t.name for t in model.tensors}
+    pattern = re.compile(rf"blk\.[0-9]+\.({'|'.join(parts)})\.weight")
+    found = filter(pattern.fullmatch, names)
+    return {name for name in found if f"{name.removesuffix('weight')}bias" not in names}
 
 
 def with_scales_applied(model: LazyModel, weights: Iterable[TensorInfo]) -> LazyModel:

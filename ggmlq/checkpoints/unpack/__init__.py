@@ -22,7 +22,7 @@ from .fp4 import unpack_fp4, unpack_gpt_oss
 from .gptq import unpack_gptq
 from .integers import stated_sizes
 from .method import PACKED_NAME, quantization_of, unknown_method
-from .mlx import as_in_transformers, unpack_mlx
+from .mlx import as_in_transformers, unpack_mlx, with_single_experts
 from .packed import Entries, Taken, ending_in
 from .plain import ALREADY_QUANTIZED, plain_tensor
 from .scaled_fp8 import unpack_scaled_fp8
@@ -41,21 +41,22 @@ def unpacked(
 ) -> list[LazyTensor]:
     """Return the entries as tensors of GGML's types, in the same order."""
     _refuse_placeholders(entries)
-    by_name = {entry.name: entry for entry in entries}
-    settings = quantization_of(by_name, config, folder)
-    taken = _unpack(by_name, settings)
+    settings = quantization_of((entry.name for entry in entries), config, folder)
+    is_mlx = settings.get("quant_method") == "mlx" and any(e.dtype == "U32" for e in entries)
+    entries = with_single_experts(entries) if is_mlx else entries
+    taken = _unpack({entry.name: entry for entry in entries}, settings)
     rest = [entry for entry in entries if entry.name not in taken]
     _refuse_unread(rest, settings)
-    is_mixed = any(tensor and tensor.packing for tensor in taken.values())
+    is_packed = any(tensor and tensor.packing for tensor in taken.values())
     for name, tensor in unpack_scaled_fp8(rest, settings).items():
         # FP8 alone counts as floats. Among packed weights, it is one more that has no grid.
-        taken[name] = (
-            replace(tensor, packing=Packing("FP8", (name,))) if tensor and is_mixed else tensor
-        )
+        packing = Packing("FP8", (name,)) if is_packed else None
+        taken[name] = replace(tensor, packing=packing) if tensor and packing else tensor
     if taken or settings.values:
-        if scales := list(filter(_OF_ACTIVATIONS.fullmatch, by_name)):
+        of_activations = [entry.name for entry in rest if _OF_ACTIVATIONS.fullmatch(entry.name)]
+        taken |= dict.fromkeys(of_activations)
+        if of_activations:
             note("The scales of activations and caches are left out; llama.cpp finds its own.")
-            taken |= dict.fromkeys(scales)
         if not taken and not any(entry.dtype.startswith("F8") for entry in entries):
             warn(
                 f"{printable(settings.origin)}: quantization_config is ignored, since the weights "
@@ -63,9 +64,7 @@ def unpacked(
             )
     found = (taken[e.name] if e.name in taken else plain_tensor(e) for e in entries)
     tensors = [tensor for tensor in found if tensor is not None]
-    if taken and settings.get("quant_method") == "mlx":
-        return [as_in_transformers(tensor, config) for tensor in tensors]
-    return tensors
+    return [as_in_transformers(tensor, config) for tensor in tensors] if is_mlx else tensors
 
 
 def _unpack(entries: Entries, settings: Settings) -> Taken:

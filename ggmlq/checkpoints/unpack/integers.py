@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...files.safetensors import Entry
 from ...kernels.array_checks import Bytes, Floats
+from ...kernels.cpu import backend
 from ...kernels.pieces import PIECE_WEIGHTS
 from ...model.tensor import LazyTensor
 from ...qtype import QType
@@ -70,13 +71,17 @@ class IntegerWeights:
     def _floats(self, first: int, stop: int) -> Floats:
         columns = self.shape[-1]
         values = self.codes(first, stop)[:, :columns].astype(np.float32)
+        spread: Callable[[Floats], Floats]
         if self._is_in_order and columns % self.group_size == 0:
             values = values.reshape(stop - first, -1, self.group_size)
             spread = partial(np.expand_dims, axis=2)
         else:
-            spread = partial(np.take, indices=self._groups(), axis=1, mode="wrap")
-        if not self.biases:
-            values -= spread(self.zeros(first, stop)) if self.zeros else self._middle
+            spread = partial(_by_column, self._groups())
+        zeros = self.zeros(first, stop) if self.zeros else None
+        if zeros is not None and (zeros != self._middle).any():
+            values -= spread(zeros)
+        elif not self.biases:
+            values -= self._middle
         values *= spread(self.scales(first, stop))
         if self.biases:
             values += spread(self.biases(first, stop))
@@ -143,6 +148,14 @@ class IntegerWeights:
     def _is_all_tiny(self) -> bool:
         # Below this, a scale would keep fewer digits than bfloat16 has.
         return all(np.abs(x).max() < _LEAST_NORMAL_HALF / 8 for x in self._all_of(self.scales))
+
+
+def _by_column(groups: NDArray[np.intp], numbers: Floats) -> Floats:
+    """Return `numbers[:, groups]`. Picking rows and transposing them takes a third of the time."""
+    out = np.empty((len(numbers), len(groups)), np.float32)
+    picked = np.ascontiguousarray(numbers.T).take(groups, axis=0)
+    backend().transpose(picked.view(np.uint8), out.view(np.uint8), out.itemsize)
+    return out
 
 
 def group_size(columns: int, scales: Entry, groups: int, stated: list[object]) -> int:

@@ -1,6 +1,7 @@
 """MLX: rows of 32-bit words with scales and biases, under names and in forms partly its own."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,6 +32,7 @@ from .scaled_fp8 import with_scales
 
 _BITS = (2, 3, 4, 5, 6, 8)
 _FP4 = {32: QType.MXFP4, 16: QType.NVFP4}  # by the size of a group
+_EXPERTS_NUMBER = re.compile(r"(?<=\.switch_mlp\.)[0-9]+\.")
 _MIXTRALS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _CONVOLUTION = ("conv1d.weight", "conv.conv.weight")
 # These models add 1 to these norms as they run, and MLX stores the sums.
@@ -38,12 +40,30 @@ _ADDS_ONE = ("qwen3_5", "qwen3_next")
 _NORM = re.compile(r"(.*\.)?((input|post_attention)_layernorm|model\.norm|[qk]_norm)\.weight")
 
 
+def with_single_experts(entries: Sequence[Entry]) -> list[Entry]:
+    """Take apart the stacks that mlx-lm makes of experts, and number them as checkpoints do."""
+    singles = []
+    for entry in entries:
+        if ".switch_mlp." not in entry.name or len(entry.shape) < 2 or entry.strides:
+            singles.append(entry)
+            continue
+        count = checked(entry).shape[0]
+        size, shape = entry.nbytes // count, entry.shape[1:]
+        for n in range(count):
+            name = entry.name.replace(".switch_mlp.", f".switch_mlp.{n}.")
+            singles.append(
+                Entry(entry.file, name, entry.dtype, shape, entry.offset + n * size, size)
+            )
+    return singles
+
+
 def unpack_mlx(entries: Entries, settings: Settings) -> Taken:
     taken: Taken = {}
     for stem, words in ending_in(entries, "weight"):
         if words.dtype == "U32" and len(words.shape) > 1:
-            has_own = isinstance(settings.get(stem[:-1]), dict)
-            taken |= _weight(stem, entries, settings.section(stem[:-1]) if has_own else settings)
+            module = _EXPERTS_NUMBER.sub("", stem[:-1])
+            has_own = isinstance(settings.get(module), dict)
+            taken |= _weight(stem, entries, settings.section(module) if has_own else settings)
     return taken
 
 
@@ -84,13 +104,12 @@ def _small_floats(codes: Entry, scales: Entry, bits: int, size: int) -> LazyTens
 
 def as_in_transformers(tensor: LazyTensor, config: Settings) -> LazyTensor:
     """Undo what mlx-lm changes as it loads a model, and so saves."""
-    name = tensor.name.replace(".switch_mlp.", ".experts.")
-    if name != tensor.name:
-        # A stack is known by its first expert, as a checkpoint would be written again.
-        first = name.replace(".experts.", ".experts.0.")
+    name = tensor.name
+    if ".switch_mlp." in name:
+        name = name.replace(".switch_mlp.", ".experts.")
         for usual, short in _MIXTRALS.items() if ".block_sparse_moe." in name else ():
-            first = first.replace(usual, short)
-        return replace(tensor, name=name, checkpoint_names=(first,))
+            name = name.replace(usual, short)
+        return replace(tensor, name=name, checkpoint_names=(name,))
     if name.endswith(_CONVOLUTION) and tensor.shape[2:] == (1,):
         return replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
     if str(config.get("model_type")).startswith(_ADDS_ONE) and _NORM.fullmatch(name):

@@ -13,7 +13,7 @@ from ...model.model import LazyModel
 from ...model.tensor import LazyTensor, Tensors
 from ...qtype import is_quantized
 from ...remarks import collecting
-from ...runtimes.weight_scales import scale_name, takes_scale
+from ...runtimes.weight_scales import scalable_weights, scale_name
 from .packed import PackedWeight
 
 
@@ -27,7 +27,7 @@ def in_own_codes(
     with collecting():  # the first conversion made these remarks
         converted = convert([_as_blocks(tensor, second_scales) for tensor in stored])
     in_blocks = {t.name: t for t in converted.tensors if t.packing and is_quantized(t.qtype)}
-    tensors, beside = [], []
+    tensors, beside, scalable = [], [], scalable_weights(model)
     for tensor in model.tensors:
         twin = in_blocks.get(tensor.name)
         if twin is None or twin.packing is None or tensor.tags.kept:
@@ -35,7 +35,7 @@ def in_own_codes(
             continue
         parts = twin.packing.parts
         if scales := [second_scales[name] for name in parts if name in second_scales]:
-            if not (takes_scale(model, twin) and len(scales) == len(parts) == twin.experts):
+            if not (twin.name in scalable and len(scales) == len(parts) == twin.experts):
                 tensors.append(tensor)
                 continue
             beside.append(replace(views.stacked(scales), name=scale_name(twin)))
