@@ -48,7 +48,7 @@ def merge_with_experts(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -
         stacks = [changed.get(each.name, each) for each in map(stack_named, names) if each]
         if single and (stack := stack_named(f"{single[1]}.{single[3]}.weight")):
             singles.setdefault(stack, {})[int(single[2])] = module
-        elif len(stacks) == 3 and parts.keys() == set(LINEAR_FACTORS):
+        elif _differ_in_shape(stacks) and parts.keys() == set(LINEAR_FACTORS):
             changed |= _merge_fused(stacks, adapter, module, layout)
         else:
             others[module] = parts
@@ -58,6 +58,11 @@ def merge_with_experts(tensors: Tensors, adapter: Adapter, layout: BaseLayout) -
         if tensors[name].qtype is QType.MXFP4:  # on that grid again, little of the change is left
             changed[name] = replace(stack, least_type=QType.Q8_0)
     return changed | merge(tensors, replace(adapter, modules=others), layout)
+
+
+def _differ_in_shape(stacks: list[LazyTensor]) -> bool:
+    """Say whether the factors' shapes can tell these stacks' fused parameters apart."""
+    return len(stacks) == 3 or (len(stacks) == 2 and stacks[0].shape != stacks[1].shape)
 
 
 def _merge_singles(stack: LazyTensor, adapter: Adapter, modules: dict[int, str]) -> LazyTensor:
@@ -75,10 +80,11 @@ def _merge_fused(
     stacks: list[LazyTensor], adapter: Adapter, module: str, layout: BaseLayout
 ) -> Tensors:
     """Merge the factors of gate_up_proj or of down_proj; only their shapes say which."""
-    gate, up, down = stacks
+    *gates, up, down = stacks  # Nemotron's experts have no gate
     a, b = (adapter.modules[module][role] for role in LINEAR_FACTORS)
-    experts, inner, width = gate.shape
-    shapes = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
+    experts, inner, width = up.shape
+    shapes = {"gate_up_proj": (2 * inner, width)} if gates else {"up_proj": (inner, width)}
+    shapes["down_proj"] = (width, inner)
     is_old = bool(_BEFORE_PEFT_0_19.match(str(adapter.config.get("peft_version"))))
     # Before 0.19, PEFT took every stack for gpt-oss's, and so exchanged inputs and outputs.
     alternate, likely = layout.experts_alternate, is_old != layout.experts_transposed
@@ -92,17 +98,18 @@ def _merge_fused(
                 break
             factors = _factors(a, b, experts, exchanged)
             add = partial(_plus_products, factors=factors, scale=adapter.scale(module, parameter))
-            if parameter == "down_proj":
-                return {down.name: add(down, slice(None))}
+            if parameter != "gate_up_proj":
+                stack = down if parameter == "down_proj" else up
+                return {stack.name: add(stack, slice(None))}
             if alternate:
                 halves = slice(0, None, 2), slice(1, None, 2)
             else:
                 halves = slice(inner), slice(inner, None)
-            return {gate.name: add(gate, halves[0]), up.name: add(up, halves[1])}
+            return {gates[0].name: add(gates[0], halves[0]), up.name: add(up, halves[1])}
     raise adapter.error(
         a,
         f"has shape {a.shape} and its other factor {b.shape}, which with adapter_config.json's "
-        f"rank fit neither projection of the {experts} experts in {quoted(gate.name)}. Merge it "
+        f"rank fit neither projection of the {experts} experts in {quoted(up.name)}. Merge it "
         "into the checkpoint that it was trained on.",
     )
 

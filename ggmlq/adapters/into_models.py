@@ -31,6 +31,7 @@ from ..qtype import QType
 from ..remarks import collecting
 from ..runtimes.architectures import architecture_of
 from ..runtimes.weight_scales import with_scales_applied
+from ..runtimes.joined import parts_of
 from ..settings import Settings
 from .experts import merge_with_experts
 from .merging import NEVER_TRANSPOSED, BaseLayout, merge
@@ -102,7 +103,7 @@ class AdapterMerger:
                 f"means: its architecture is {quoted(model.architecture or model.format)}. Start "
                 "from the checkpoint that the adapter was trained on."
             )
-        stored = {tensor.name: tensor for tensor in model.tensors}
+        stored = {part.name: part for whole in model.tensors for part in parts_of(whole, model)}
         output = placement_of(_OUTPUT, mapping)  # an encoder has none
         tied = output is not None and _OUTPUT not in stored and _EMBEDDING in stored
         if tied:

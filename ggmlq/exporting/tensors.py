@@ -21,6 +21,7 @@ from ..model.model import Container, LazyModel
 from ..model.tensor import LazyTensor, Role, Tensors
 from ..remarks import note
 from ..runtimes.architectures import LLAMA_CPP_ARCHITECTURES
+from ..runtimes.joined import parts_of
 
 _ONE_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
 _FROM_THE_CONFIG = "rope_"  # tables of frequencies, which no checkpoint stores
@@ -39,9 +40,14 @@ def exported_tensors(model: LazyModel) -> list[Unmapped]:
     elif part := family_of(model).one_way_part:
         raise _refusal(model, f"ggmlq does not pack its {part} again as its checkpoints do")
     else:
+        split = [(n, p) for n, whole in enumerate(model.tensors) for p in parts_of(whole, model)]
+        model = replace(model, tensors=[part for _, part in split])
         _check_reversible(model, mapping, origin)
         mapper = backward_mapper(model, mapping)
-        parts = unmapped(model.tensors, mapper)
+        parts = {
+            name: Unmapped(tensor, tuple(split[index][0] for index in sources))
+            for name, (tensor, sources) in unmapped(model.tensors, mapper).items()
+        }
         exported = list(_as_stored(parts, mapper, origin) if origin else _as_usual(parts, model))
     names = set()
     for tensor, _ in exported:

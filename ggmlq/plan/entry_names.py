@@ -1,4 +1,4 @@
-"""Matching an imatrix that was measured in torch, under a checkpoint's names, to a model."""
+"""Matching an imatrix that was measured under other names, such as a checkpoint's, to a model."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -9,10 +9,12 @@ from ..files.imatrix import Imatrix
 from ..kernels.array_checks import Floats
 from ..model import views
 from ..model.tensor import LazyTensor, position_of
+from ..runtimes.joined import with_same_input
 
 
 def under_models_names(imatrix: Imatrix, tensors: Sequence[LazyTensor]) -> Imatrix:
     """Return the imatrix with its entries renamed, if that makes it cover more of the tensors."""
+    imatrix = _in_either_form(imatrix, tensors)
     matches = _matches(imatrix.entries, tensors)
     if len(matches) <= sum(tensor.name in imatrix.entries for tensor in tensors):
         return imatrix
@@ -32,6 +34,22 @@ def under_models_names(imatrix: Imatrix, tensors: Sequence[LazyTensor]) -> Imatr
         if factor is not None:
             correlations[tensor.name] = factor
     return replace(imatrix, entries=entries, correlations=correlations)
+
+
+def _in_either_form(imatrix: Imatrix, tensors: Sequence[LazyTensor]) -> Imatrix:
+    """Let a joined matrix's entry serve its parts, and a part's entry the joined matrix."""
+    twins = {
+        tensor.name: twin
+        for tensor in tensors
+        for twin in with_same_input(tensor.name)
+        if twin in imatrix.entries and tensor.name not in imatrix.entries
+    }
+    if not twins:
+        return imatrix
+    entries = {**imatrix.entries, **{name: imatrix.entries[twin] for name, twin in twins.items()}}
+    known = imatrix.correlations
+    shared = {name: known[twin] for name, twin in twins.items() if twin in known}
+    return replace(imatrix, entries=entries, correlations={**known, **shared})
 
 
 def _matches(entries: Collection[str], tensors: Sequence[LazyTensor]) -> dict[LazyTensor, str]:
