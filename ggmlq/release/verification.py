@@ -30,14 +30,14 @@ def verified(job: Job, work: str) -> str:
         note(f"The conversion was not verified in full. {detail}")
     if not (same := subjects(findings, "same")):
         return NOT_VERIFIED
-    text = f"Before quantizing, the conversion agreed with transformers in {_listed(same)}."
+    text = f"The unquantized conversion agreed with transformers in {_listed(same)}."
     if unchecked:
         text += f" Not verified: {_listed(unchecked)}."
     if "tokens" in subjects(findings, "unavoidable"):
         text += " llama.cpp tokenizes a few unusual texts in its own way, as with any GGUF file."
     if job.source.conversion.lora:
         text += " The layers were run without the adapters."
-    if job.options.metadata.items:
+    if any(not key.startswith("general.") for key, _ in job.options.metadata.items):
         text += " The metadata that was set afterwards was not verified."
     return text
 

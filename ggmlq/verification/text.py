@@ -116,7 +116,7 @@ def compare_tokens(
         if _is_llama_cpps_own(name, file, ids[easier] == encode(easier), added):
             excused.append(name)
         else:
-            wrong[name] = _first_difference(ids[text], encode(text), file)
+            wrong[name] = ids[text], encode(text)
     findings = [_token_finding(wrong, len(samples) - len(excused), original, file)]
     if excused:
         detail = f"llama.cpp's kind of tokenizer has its own way with {', '.join(excused)}."
@@ -160,7 +160,7 @@ def _first_difference(actual: list[int], expected: list[int], file: LazyModel) -
 
 
 def _token_finding(
-    wrong: dict[str, str], count: int, original: Original, file: LazyModel
+    wrong: dict[str, tuple[list[int], list[int]]], count: int, original: Original, file: LazyModel
 ) -> Finding:
     if not wrong:
         return Finding(
@@ -171,7 +171,8 @@ def _token_finding(
         theirs, ours = (tokenizer_key(model, "pre") for model in (file, original.model))
         cause = f"The likely cause is its pre-tokenizer, {quoted(theirs or 'default')}"
         cause += f"; ggmlq writes {quoted(ours)}" if ours and ours != theirs else ""
-    detail = f"The ids differ for {some_of(list(wrong))}: {next(iter(wrong.values()))}. {cause}."
+    example = _first_difference(*next(iter(wrong.values())), file)
+    detail = f"The ids differ for {some_of(list(wrong))}: {example}. {cause}."
     return Finding("tokens", "different", detail)
 
 

@@ -10,6 +10,7 @@ from testkit.checkpoints import edit_json
 from testkit.decoders import CONFIGS, FULL, TOKENS, build, save, with_layers, with_prediction_head
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer, llama_cpp_tokens, logit_error
 from testkit.support import float_tensors, metadata_of
+from testkit.verifying import assert_verified
 
 pytestmark = pytest.mark.peer
 
@@ -37,7 +38,7 @@ CLASSES = {
 IDLE_KEYS = ("granite.expert_", "granite.ssm.", "smollm3.attention.rope_pattern")
 # The converter joins these; older builds read only the parts.
 JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
-IDS = np.random.default_rng(0).integers(2, TOKENS, 70).tolist()  # past every window and context
+LENGTH = 70  # tokens, which is past every window and original context
 
 
 def ceiling(name):
@@ -57,13 +58,6 @@ def load(folder):
     return model
 
 
-def logits_of(model, tokens):
-    import torch
-
-    with torch.no_grad():
-        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-
-
 def converted(folder, config, tensors):
     save(folder, config, tensors)
     bpe_tokenizer().save(str(folder / "tokenizer.json"))
@@ -78,12 +72,6 @@ def files(tmp_path_factory):
     built["qwen3_5"] = with_prediction_head(*built["qwen3_5"])
     built["gemma4-pruned"] = with_layers(*built["gemma4-e"], [1, 2, 3, 5])
     return {name: converted(root / name, *checkpoint) for name, checkpoint in built.items()}
-
-
-@pytest.fixture(scope="module")
-def newer_logits(files):
-    replies = libllama.run_all([libllama.Request(path, IDS) for path in files.values()])
-    return {name: reply.values for name, reply in zip(files, replies, strict=True)}
 
 
 @pytest.fixture(scope="module")
@@ -105,11 +93,9 @@ def theirs(files):
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, "gemma4-pruned"])
-def test_logits_agree_with_transformers(name, files, newer_logits, tmp_path):
+def test_logits_agree_with_transformers(name, files, tmp_path):
+    assert_verified(files[name].parent, files[name], ceiling(name), tokens=LENGTH)
     model = load(files[name].parent)
-    error = libllama.relative_error(newer_logits[name], logits_of(model, IDS))
-    print(f"at every position, in the newer build: {error:.2e}")
-    assert error < ceiling(name)
     assert logit_error(files[name], model) < ceiling(name)
 
     model.save_pretrained(tmp_path)  # with the newest names and settings
@@ -139,14 +125,22 @@ def test_files_agree_with_those_of_llama_cpps_converter(name, files, theirs):
     assert not ours
 
 
+@pytest.mark.parametrize("name", ["gemma3", "granite4", "qwen3_5"])
+def test_the_converters_files_verify(name, files, theirs):
+    """They have fewer rows, other keys and joined tensors. They were given no vocabulary."""
+    report = ggmlq.verify_model(files[name].parent, theirs[name], tokens=LENGTH, threads=1)
+    assert {"weights", "settings"} <= {*report.subjects("same")} - {*report.subjects("different")}
+
+
 @pytest.mark.parametrize(("target", "most"), [("bf16", 0.1), ("q8_0", 0.2)])
-def test_smaller_types_run(target, most, files, newer_logits):
-    paths = {case: files[case].with_name(f"{target}.gguf") for case in CONFIGS}
-    for path in paths.values():
+def test_smaller_types_run(target, most, files):
+    paths = [files[case].with_name(f"{target}.gguf") for case in CONFIGS]
+    for path in paths:
         ggmlq.quantize_file(path.parent, path, target, threads=1)
-    replies = libllama.run_all([libllama.Request(path, IDS) for path in paths.values()])
-    for case, reply in zip(paths, replies, strict=True):
-        assert libllama.relative_error(reply.values, newer_logits[case]) < most, case
+    tokens = np.random.default_rng(0).integers(2, TOKENS, LENGTH).tolist()
+    logits = libllama.outputs([*paths, *(files[case] for case in CONFIGS)], tokens)
+    for case, actual, exact in zip(CONFIGS, logits, logits[len(paths) :], strict=False):
+        assert libllama.relative_error(actual, exact) < most, case
 
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -181,6 +175,7 @@ def test_a_multimodal_model_with_an_adapter_from_peft(wrapper, folder, out):
     report = ggmlq.quantize_file(folder, out, "f32", lora=folder.with_name("lora"), mmproj="none")
     assert [notice for notice in report.notices if "Only the text model" in notice]
     assert logit_error(out, model) < ceiling(case)
+    assert_verified(folder, out, ceiling(case), tokens=LENGTH, lora=folder.with_name("lora"))
 
 
 def test_pythia(out):

@@ -7,10 +7,11 @@ import ggmlq
 from testkit import converter
 from testkit.cache import download
 from testkit.encoders import add_dense_modules, add_modules
-from testkit.libllama import Request, relative_error, run_all, token_ids
+from testkit.libllama import outputs, token_ids
 from testkit.oracles import MIXED_TEXT, bpe_tokenizer
 from testkit.peers import complete
-from testkit.support import entry
+from testkit.support import entry, metadata_of
+from testkit.verifying import assert_verified
 from testkit.vocabularies import copy_files, vocabulary_file
 
 pytestmark = pytest.mark.peer
@@ -19,8 +20,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER, FLAN_T5 = "cross-encoder/ms-marco-MiniLM-L6-v2", "google/flan-t5-small"
 NAMES = "dslim/bert-base-NER"
-TOKENS = np.random.default_rng(0).integers(4, 700, 150).tolist()  # past T5's last bucket
-DECODER_TOKENS = [0, *TOKENS[:40]]
+LENGTH = 150  # tokens, which is past T5's last bucket
 
 BERT = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 BERT |= {"num_hidden_layers": 2, "max_position_embeddings": 160}
@@ -85,84 +85,55 @@ def random_model(folder, class_name, settings, pooling):
     return model
 
 
-def expected_of(case, model):
-    import torch
-
-    class_name, _, pooling = CASES[case]
-    tokens = torch.tensor([TOKENS])
-    with torch.no_grad():
-        if class_name == "T5ForConditionalGeneration":
-            return model(tokens, decoder_input_ids=torch.tensor([DECODER_TOKENS])).logits[0]
-        if case == "qwen3-classifier":
-            return torch.cat([model(tokens).logits[0], torch.zeros(1)]).softmax(0)
-        if case == "qwen3-reranker":
-            tokenizer = bpe_tokenizer()
-            tokenizer.add_tokens(["yes", "no"])
-            answers = [tokenizer.token_to_id(answer) for answer in ("yes", "no")]
-            return model(tokens).logits[0, -1, answers].softmax(0)
-        if "Classification" in class_name:
-            scores = model(tokens).logits[0]
-            scores = scores.flip(0) if len(scores) == 2 else scores  # the positive label first
-            return scores.softmax(0) if case.startswith("qwen3") else scores
-        states = model.base_model(tokens).last_hidden_state[0]
-    return {"mean": states.mean(0), "cls": states[0], "lasttoken": states[-1], None: states}[
-        pooling
-    ]
-
-
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    """By case: its folder, its F32 file, and what transformers gives."""
+    """By case, its folder and its F32 file."""
     root, made = tmp_path_factory.mktemp("encoders"), {}
     for case, arguments in CASES.items():
-        model = random_model(root / case, *arguments)
-        expected = expected_of(case, model).numpy()
+        random_model(root / case, *arguments)
         if case in DENSE:
             widths, bias = DENSE[case]
-            for dense in add_dense_modules(root / case, *widths, pooling=arguments[2], bias=bias):
-                expected = dense["linear.weight"] @ expected + dense.get("linear.bias", 0)
+            add_dense_modules(root / case, *widths, pooling=arguments[2], bias=bias)
         ggmlq.quantize_file(root / case, root / f"{case}.gguf", "f32", threads=1)
-        made[case] = root / case, root / f"{case}.gguf", expected
+        made[case] = root / case, root / f"{case}.gguf"
     return made
 
 
-def request_for(case, path):
-    if CASES[case][0] == "T5ForConditionalGeneration":
-        return Request(path, TOKENS, decoder_tokens=DECODER_TOKENS)
-    return Request(path, TOKENS, output="embeddings")
+@pytest.mark.parametrize("case", CASES)
+def test_outputs_agree_with_transformers(case, converted):
+    assert_verified(*converted[case], 3e-3, tokens=LENGTH)
 
 
-def test_outputs_agree_with_transformers(converted):
-    replies = run_all([request_for(case, path) for case, (_, path, _) in converted.items()])
-    errors = {}
-    for reply, (case, (_, _, expected)) in zip(replies, converted.items(), strict=True):
-        assert reply.values.shape == expected.shape
-        errors[case] = relative_error(reply.values, expected)
-        print(f"{case}: {errors[case]:.1e}")
-    assert {case: error for case, error in errors.items() if not error < 3e-3} == {}
+@pytest.mark.parametrize("case", ["xlm-roberta-reranker", "qwen3-two-labels"])
+def test_the_positive_one_of_two_labels_comes_first(case, converted):
+    """Verifying follows the file's own order of labels."""
+    keys = metadata_of(converted[case][1])
+    labels = keys[f"{keys['general.architecture']}.classifier.output_labels"]
+    assert labels == ["LABEL_1", "LABEL_0"]
 
 
-def test_files_with_a_size_and_fewer_layers_run(converted, tmp_path):
-    """Against transformers' model without that layer, which for T5 held the position bias."""
+@pytest.mark.parametrize(
+    "case", ["bert", "xlm-roberta-reranker", "qwen3-reranker", "flan-t5", "t5-encoder"]
+)
+def test_a_file_with_a_size_and_fewer_layers(case, converted, folder, out):
+    """It is transformers' model without that layer, which for T5 held the position bias."""
     import torch
 
-    requests, expected = [], []
-    for case in ("bert", "xlm-roberta-reranker", "qwen3-reranker", "flan-t5", "t5-encoder"):
-        model = random_model(tmp_path / case, *CASES[case])
-        for layers in [m for m in model.modules() if isinstance(m, torch.nn.ModuleList)]:
-            if type(layers[0]).__name__ == "T5Block":
-                first, second = (block.layer[0].SelfAttention for block in layers[:2])
-                second.relative_attention_bias = first.relative_attention_bias
-                second.has_relative_attention_bias = True
-            if not type(layers[0]).__name__.startswith("T5Layer"):
-                del layers[0]
-        model.config.use_cache = False
-        path = tmp_path / f"{case}.gguf"
-        ggmlq.quantize_file(converted[case][0], path, "17bpw", prune_layers=[0], threads=1)
-        requests.append(request_for(case, path))
-        expected.append(expected_of(case, model).numpy())
-    for reply, values in zip(run_all(requests), expected, strict=True):
-        assert np.linalg.norm(reply.values - values) < 0.05 * np.linalg.norm(values)
+    model = random_model(folder, *CASES[case])
+    for layers in [m for m in model.modules() if isinstance(m, torch.nn.ModuleList)]:
+        if type(layers[0]).__name__ == "T5Block":
+            first, second = (block.layer[0].SelfAttention for block in layers[:2])
+            second.relative_attention_bias = first.relative_attention_bias
+        if not type(layers[0]).__name__.startswith("T5Layer"):
+            del layers[0]
+    model.config.num_hidden_layers -= 1
+    if "t5" in case:
+        model.config.num_decoder_layers -= 1
+    if "qwen3" in case:
+        del model.config.layer_types[0]
+    model.save_pretrained(folder)
+    ggmlq.quantize_file(converted[case][0], out, "17bpw", prune_layers=[0], threads=1)
+    assert assert_verified(folder, out, 3e-3, tokens=LENGTH).stored_error < 0.05
 
 
 # The converter's files lack these, and so run wrongly or need a flag.
@@ -208,12 +179,6 @@ SENTENCES = [
 WORD = "ok"
 
 
-def embeddings(path, texts):
-    """Not by llama-embedding, which on a busy machine may exit before it has printed them."""
-    replies = run_all([Request(path, text=text, output="embeddings") for text in texts])
-    return np.array([reply.values for reply in replies])
-
-
 @pytest.mark.parametrize("repository", [MINILM, MULTILINGUAL])
 def test_real_embedders_at_q8_0(repository, out):
     import torch
@@ -225,8 +190,9 @@ def test_real_embedders_at_q8_0(repository, out):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     model = transformers.AutoModel.from_pretrained(folder)
-    texts, cosines = [*SENTENCES, WORD], []
-    for text, vector in zip(texts, embeddings(out, texts), strict=True):
+    cosines = []
+    for text in (*SENTENCES, WORD):
+        [[vector]] = outputs([out], token_ids(out, text), "embedding")
         with torch.no_grad():
             states = model(torch.tensor([tokenizer.encode(text).ids])).last_hidden_state
         expected = states[0].mean(0).numpy()

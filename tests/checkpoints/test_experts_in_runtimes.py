@@ -16,6 +16,7 @@ from testkit.checkpoints import assert_close, edit_json
 from testkit.experts import as_mxfp4, save
 from testkit.oracles import PROMPT, bpe_tokenizer, logit_error, random_model
 from testkit.support import float_tensors, metadata_of, raw_tensors, types_in
+from testkit.verifying import assert_verified
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -72,7 +73,8 @@ VARIANTS = {
 }  # fmt: skip
 # llama.cpp rounds the ends of gpt-oss's YaRN ramp.
 CEILINGS = {"untruncated-yarn": 0.02}
-TOKENS = np.random.default_rng(0).integers(2, 700, 48).tolist()
+TARGETS = ("q8_0", "mxfp4_moe", "7bpw")
+LENGTH = 48  # tokens
 
 
 class Built(NamedTuple):
@@ -104,36 +106,17 @@ def built(tmp_path_factory):
     return {name: built_in(tmp_path_factory.mktemp(name), name) for name in MODELS | VARIANTS}
 
 
-def logits_of(model):
-    import torch
-
-    with torch.no_grad():
-        return model(torch.tensor([TOKENS])).logits[0].numpy()
-
-
 def typical_error(actual, expected):
     """Not swayed by the few tokens that rounding sends to other experts."""
     return np.median(list(map(libllama.relative_error, actual, expected)))
 
 
-def errors_in_libllama(paths, expected, measure=libllama.relative_error):
-    replies = libllama.run_all([libllama.Request(path, TOKENS) for path in paths])
-    pairs = zip(replies, expected, strict=True)
-    errors = [measure(reply.values, logits) for reply, logits in pairs]
-    for path, error in zip(paths, errors, strict=True):
-        print(f"{path.parent.name}/{path.name}: {error:.1e}")
-    return errors
-
-
 @pytest.mark.parametrize("name", MODELS | VARIANTS)
 def test_logits(built, name):
-    assert logit_error(built[name].path, built[name].model) < CEILINGS.get(name, 1e-4)
-
-
-def test_every_position_in_a_newer_llama_cpp(built):
-    paths, models = zip(*((item.path, item.model) for item in built.values()), strict=True)
-    errors = dict(zip(built, errors_in_libllama(paths, map(logits_of, models)), strict=True))
-    assert {name: x for name, x in errors.items() if not x < CEILINGS.get(name, 1e-4)} == {}
+    (folder, model, path), ceiling = built[name], CEILINGS.get(name, 1e-4)
+    assert logit_error(path, model) < ceiling
+    report = assert_verified(folder, path, ceiling, tokens=LENGTH)
+    assert report.subjects("unavoidable") == ["computation"] * (name in CEILINGS)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +164,7 @@ def test_mxfp4_runs_as_published(folder, out):
     model = published_gpt_oss(folder)
     assert "MXFP4" in types_in(ggmlq.quantize_file(folder, out, "f32")).values()
     assert logit_error(out, model) < 0.05  # llama.cpp rounds their inputs to 8 bits
+    assert_verified(folder, out, tokens=LENGTH)
 
 
 def with_last_layer_as_predictor(name, folder):
@@ -220,7 +204,7 @@ def test_a_predictor_layer_changes_no_result(name, folder, out):
     model = WITH_PREDICTOR[name](folder)
     ggmlq.quantize_file(folder, out, "f32")
     assert logit_error(out, model) < 1e-4
-    assert errors_in_libllama([out], [logits_of(model)])[0] < 1e-4
+    assert_verified(folder, out, tokens=LENGTH)
 
 
 # The converter leaves these to llama.cpp's defaults, which for V3's gating is wrong.
@@ -251,23 +235,25 @@ def test_against_the_converter(built, tmp_path):
 
 
 def test_quantized_and_edited_models_run(built, tmp_path):
-    paths, expected = [], []
+    import torch
+
+    tokens, errors = np.random.default_rng(0).integers(2, 700, LENGTH).tolist(), []
     for name in MODELS:
         folder, model, _ = built[name]
-        whole = logits_of(model)
-        for target in ("q8_0", "mxfp4_moe", "7bpw"):
-            paths.append(tmp_path / f"{name}-{target}.gguf")
-            ggmlq.quantize_file(folder, paths[-1], target, threads=1)
-            expected.append(whole)
+        paths = [tmp_path / f"{name}-{kind}.gguf" for kind in (*TARGETS, "shorter")]
+        for target, path in zip(TARGETS, paths, strict=False):
+            ggmlq.quantize_file(folder, path, target, threads=1)
         shorter = copy.deepcopy(model)
         dropped = [0, 1] if name in ("gpt_oss", "qwen3_5_moe") else [0]
         del shorter.model.layers[: len(dropped)]
-        paths.append(tmp_path / f"{name}-shorter.gguf")
         ggmlq.quantize_file(folder, paths[-1], "f32", prune_layers=dropped)
-        expected.append(logits_of(shorter))
-    errors = np.reshape(errors_in_libllama(paths, expected, typical_error), (len(MODELS), -1))
+        with torch.no_grad():
+            expected = [
+                m(torch.tensor([tokens])).logits[0].numpy() for m in (*[model] * 3, shorter)
+            ]
+        errors.append(list(map(typical_error, libllama.outputs(paths, tokens), expected)))
     # Random models magnify rounding, Qwen3.5 most. An unrelated model's error would be 1.4.
-    assert (errors < [0.2, 0.5, 0.5, 1e-4]).all()
+    assert (np.array(errors) < [0.2, 0.5, 0.5, 1e-4]).all()
 
 
 FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

@@ -304,8 +304,7 @@ def test_llama_cpp_runs_a_smaller_model_as_it_runs_the_zeroed_one(tmp_path):
     encoders.t5_checkpoint(tmp_path / "t5")
     for case in MIXTURES:
         experts.mixture(tmp_path / case, case)
-    requests, cases = [], sorted(path.name for path in tmp_path.iterdir())
-    for case in cases:
+    for case in sorted(path.name for path in tmp_path.iterdir()):
         units = [] if case in MIXTURES else ["neurons"]
         if case in (*LOSE_HEADS, *MIXTURES, "llama", "qwen3", "smollm3"):
             units.append("heads")
@@ -313,11 +312,9 @@ def test_llama_cpp_runs_a_smaller_model_as_it_runs_the_zeroed_one(tmp_path):
         prunings = [{"unit": unit, "keep": 0.5, "score": "l1"} for unit in units]
         ggmlq.quantize_file(tmp_path / case, small, Recipe("f32", prune=prunings))
         zero_as_in(small, tmp_path / case, zeroed)
-        how = {"bert": {"output": "embeddings"}, "t5": {"decoder_tokens": [0, 2]}}.get(case, {})
-        requests += [libllama.Request(path, [1, 2, 3, 0, 2], **how) for path in (small, zeroed)]
-    replies = libllama.run_all(requests)
-    for case, small, zeroed in zip(cases, replies[::2], replies[1::2], strict=True):
-        assert libllama.relative_error(small.values, zeroed.values) < 2e-3, case
+        how = {"bert": {"output": "states"}, "t5": {"decoder_tokens": [0, 2]}}.get(case, {})
+        results = libllama.outputs([small, zeroed], [1, 2, 3, 0, 2], **how)
+        assert libllama.relative_error(*results) < 2e-3, case
 
 
 def zero_as_in(small, source, path):

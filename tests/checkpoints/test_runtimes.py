@@ -24,6 +24,7 @@ from testkit.oracles import (
 from testkit.peers import UnavailableError, complete, program, run
 from testkit.real import real_file
 from testkit.support import metadata_of
+from testkit.verifying import assert_verified
 
 pytestmark = pytest.mark.peer
 
@@ -51,6 +52,7 @@ def test_logits_agree_with_transformers(case, folder, out):
     model = random_model(folder, model_type, **settings)
     ggmlq.quantize_file(folder, out, "f32")
     assert logit_error(out, model) < 1e-3
+    assert_verified(folder, out, 1e-3)
 
 
 @pytest.mark.parametrize("target", ["f16", "q8_0", "q6_k", "q4_k_m", "q4_1"])

@@ -231,7 +231,7 @@ def test_transformers_runs_the_result_as_llama_cpp_runs_the_gguf(tmp_path):
     neurons = Recipe("q8_0", prune=[{"unit": "neurons", "keep": 0.5, "score": "l1"}])
     cases = {"llama": SMALLER, "gpt2": neurons, "gpt_neox": neurons, "phi3": neurons}
     cases |= {"gemma3": Recipe("f32", keep_layers=[0, 5], prune=SMALLER.prune), "mixtral": "q8_0"}
-    tokens, requests, expected = [1, 2, 3, 0, 2], [], []
+    tokens, files, expected = [1, 2, 3, 0, 2], [], []
     for case, target in cases.items():
         source, result, gguf = (tmp_path / f"{case}{end}" for end in ("", "-result", ".gguf"))
         build(source, case)
@@ -246,6 +246,6 @@ def test_transformers_runs_the_result_as_llama_cpp_runs_the_gguf(tmp_path):
         assert not any(info.values()), (case, info)
         with torch.no_grad():
             expected.append(model(torch.tensor([tokens])).logits[0].numpy())
-        requests.append(libllama.Request(gguf, tokens))
-    for case, reply, logits in zip(cases, libllama.run_all(requests), expected, strict=True):
-        assert libllama.relative_error(reply.values, logits) < 0.03, case
+        files.append(gguf)
+    for case, actual, logits in zip(cases, libllama.outputs(files, tokens), expected, strict=True):
+        assert libllama.relative_error(actual, logits) < 0.03, case
