@@ -13,7 +13,7 @@ import numpy as np
 from ggmlq.kernels.cpu import backend
 from testkit.peers import UnavailableError
 
-from . import fake_quantization, files, kernels, large_model, scale
+from . import fake_quantization, files, kernels, large_model, packed, scale
 
 PARTS = {
     "formulas": kernels.formulas,
@@ -26,6 +26,7 @@ PARTS = {
     "files": files.beside_peers,
     "large": files.large_files,
     "checkpoints": files.checkpoints,
+    "packed": packed.beside_the_converter,
     "planning": files.planning,
     "1.7B": large_model.beside_llama_quantize,
     "cold": large_model.cold_cache,

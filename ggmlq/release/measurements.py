@@ -49,7 +49,9 @@ class Measurements:
         self._job, self._record, self._identity, self._tokens = job, record, identity, tokens
         self.texts, self.source_digest = texts, _source_digest(job)
         self._chunk_size = chunk_size
-        self._calibrates = job.options.imatrix is None
+        # Without permission, a packed source's codes are only copied, which needs no importance.
+        rounds = job.options.allow_requantize or not job.model.in_own_codes
+        self.calibrates = job.options.imatrix is None and (rounds or chunk_size is not None)
 
         # A text's name would go into the imatrix, and from there into every file.
         self._unnamed = [
@@ -57,7 +59,7 @@ class Measurements:
             for number, text in enumerate(texts, 1)
         ]
         # Evaluating on the text that was calibrated on would flatter the files.
-        halves = [text.hold_out() for text in self._unnamed if self._calibrates]
+        halves = [text.hold_out() for text in self._unnamed if self.calibrates]
         self._calibration_texts = [start for start, _ in halves]
         self._evaluation_texts = [end for _, end in halves if end] if halves else self._unnamed
         lengths = (tokens, chunk_size) if chunk_size else (tokens,)
@@ -71,7 +73,7 @@ class Measurements:
         return copy + (largest_size(job.model) if will_calibrate else 0)
 
     def finished_calibration(self) -> Artifact | None:
-        if not self._calibrates:
+        if not self.calibrates:
             return None
         return self._record.finished(CALIBRATION, self.source_digest, self._calibration_inputs)
 
@@ -82,7 +84,7 @@ class Measurements:
             if earlier.name != self._identity.calibration_name:  # the model was given another name
                 shutil.copyfile(earlier.paths[0], path)
                 self._add_calibration(path, str(earlier.facts.get("on", "")))
-        elif self._calibrates and self.can_run:
+        elif self.calibrates and self.can_run:
             with self._running():
                 report = run_calibration(
                     self._job,
@@ -102,7 +104,7 @@ class Measurements:
     def evaluate(self, files: Sequence[Artifact]) -> None:
         """Give the files their measures, all from one text, or those could not be compared."""
         texts, tokens = self._evaluation_texts, self._tokens
-        if tokens and self._calibrates:
+        if tokens and self.calibrates:
             tokens = min(tokens, DEFAULT_TOKENS)
         inputs = digest(__version__, texts, tokens)
         waiting = [file for file in files if file.facts.get("evaluation") != inputs]
@@ -123,7 +125,7 @@ class Measurements:
                 self._job, self._record.work, paths, text, tokens, are_trusted=True
             )
             on = f"{report.scored:,} {report.scored_unit}s of {origin}"
-            on += ", which calibration did not see" if self._calibrates else ""
+            on += ", which calibration did not see" if self.calibrates else ""
             for file, result in zip(waiting, report.models, strict=True):
                 measured = {name: getattr(result, name) for name in MEASURES}
                 measured["original_perplexity"] = report.original_perplexity
@@ -145,17 +147,17 @@ class Measurements:
             self._give_up(str(error))
             return False
         except BadValueError:
-            steps = "calibrated or evaluated" if self._calibrates else "evaluated"
+            steps = "calibrated or evaluated" if self.calibrates else "evaluated"
             note(f"Only a text model that llama.cpp runs can be {steps}, and this is none.")
             return False
-        if is_streamed(self._job) and not self._calibrates:
+        if is_streamed(self._job) and not self.calibrates:
             note(f"The files were not evaluated, since {option('stream', True)} keeps no original.")
             return False
         return True
 
     def _give_up(self, reason: str) -> None:
         self.can_run = False
-        uncalibrated = self._calibrates and self.finished_calibration() is None
+        uncalibrated = self.calibrates and self.finished_calibration() is None
         steps = "calibrated or evaluated" if uncalibrated else "evaluated"
         warn(f"The model was not {steps}. {self._in_users_terms(reason)}")
 

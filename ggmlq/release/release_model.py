@@ -125,6 +125,8 @@ def _as_targets(targets: Target | Iterable[Target] | None, folder: str) -> list[
 
 def _check_quantized_source(job: Job) -> bool:
     """Return whether the source was quantized after training, and refuse that unless allowed."""
+    if job.model.in_own_codes:  # a packed source, of which each target is judged by itself
+        return True
     for tensor in job.model.tensors:
         stored = tensor.qtype if tensor.decoded_from is None else tensor.decoded_from
         if is_quantized(stored) and not tensor.tags.native:

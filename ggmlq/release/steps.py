@@ -65,7 +65,7 @@ class Release:
     def check(self) -> None:
         """Refuse all that can be known before the long work."""
         measurements, record, identity = self._measurements, self._record, self._identity
-        will_calibrate = measurements.can_run and self.imatrix is None
+        will_calibrate = measurements.can_run and measurements.calibrates and not self.imatrix
         calibration = measurements.finished_calibration()
         renames = calibration is not None and calibration.name != identity.calibration_name
         waiting = self._targets(will_calibrate=will_calibrate)
@@ -136,6 +136,9 @@ class Release:
         files = list(map(self._released_file, self._files))
         pruned = [str(file.facts["target"]) for file in artifacts if file.facts.get("pruned")]
         recommendation = recommended_among(files, pruned)
+        for artifact, file in zip(artifacts, files, strict=True):
+            if artifact.facts.get("keeps_codes"):
+                recommendation = file, "made of the source's own codes, with no second rounding"
         chart = self._publish_chart(files, recommendation[0])
         record.waiting.clear()
         record.save()
@@ -236,6 +239,8 @@ class Release:
             file.facts["verified"] = self._verified
             if self._is_pruned(plan, target):
                 file.facts["pruned"] = 1
+            elif target.keeps_codes:
+                file.facts["keeps_codes"] = 1
             if target.is_preset:
                 record.publish_if_new(target.key)
             else:  # its name depends on the other files' tags
@@ -289,10 +294,11 @@ class Release:
 
 
 def _passes(targets: Sequence[ReleaseTarget]) -> list[list[ReleaseTarget]]:
-    """Group the targets. A recipe that prunes reads another model, so it needs its own pass."""
+    """Group the targets. One that prunes, or keeps codes, reads another model in its own pass."""
     groups: dict[str, list[ReleaseTarget]] = {}
     for target in targets:
-        groups.setdefault(repr((target.recipe.kept_layers, target.recipe.prune)), []).append(target)
+        model = target.recipe.kept_layers, target.recipe.prune, target.keeps_codes
+        groups.setdefault(repr(model), []).append(target)
     return [
         group[start : start + _MOST_PER_PASS]
         for group in groups.values()

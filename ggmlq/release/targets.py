@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from ..errors import BadValueError, GgmlqError, quoted
+from ..errors import BadValueError, GgmlqError, option, quoted
 from ..job import Job
 from ..model.tensor import LazyTensor
+from ..plan.exact import exact_type, keeps_codes
 from ..plan.presets import parse_size
 from ..plan.recipes import Recipe
 from ..qtype import QType
@@ -35,6 +36,7 @@ class ReleaseTarget:
     is_preset: bool
     recipe: Recipe
     nbytes: int  # for a size, this is an upper bound
+    keeps_codes: bool  # of a packed source
 
     @property
     def key(self) -> str:
@@ -68,7 +70,13 @@ def default_ladder(
     matrices = [tensor for tensor in model.tensors if not tensor.tags.kept]
     least_step = _LEAST_STEP * sum(tensor.size for tensor in matrices) / 8
 
+    exact = exact_type(job.model, runtime_of(job.model))
+    if exact and not job.options.allow_requantize:
+        note(f"Smaller files would be rounded twice, and need {option('allow_requantize', True)}.")
+        return [_drafted(job, exact.name, changes)], {}
     first, *others = _FOR_ADAPTERS if is_adapter else _usual_targets(job, matrices)
+    if exact:
+        first, others = exact.name, [name for name in (first, *others) if name != exact.name]
     targets, left_out = [_drafted(job, first, changes)], {}
     for name in others:
         if name in _CALIBRATED_PRESETS and not is_calibrated:
@@ -81,6 +89,8 @@ def default_ladder(
             continue
         if targets[-1].nbytes - target.nbytes > least_step:
             targets.append(target)
+        elif exact and target.nbytes >= targets[0].nbytes:
+            continue  # a larger file than the exact one could only be worse
         else:
             left_out[name] = f"It would be hardly smaller than {targets[-1].label}."
     return targets, left_out
@@ -102,13 +112,14 @@ def _usual_targets(job: Job, matrices: Sequence[LazyTensor]) -> tuple[str, ...]:
 def _drafted(job: Job, target: Target, changes: dict[str, Any]) -> ReleaseTarget:
     recipe, label, path = as_recipe(target, job.model), target_text(target), recipe_path(target)
     draft = job.draft(recipe, **changes)
+    is_exact = keeps_codes(job.model, recipe, runtime_of(job.model))
     if path is not None:
         label = os.path.splitext(os.path.basename(path))[0]
     elif parse_size(label):
         label = _size_label(label)
     elif label != "recipe":
-        return ReleaseTarget(draft.target, True, recipe, draft.nbytes)
-    return ReleaseTarget(as_file_name(label) or "recipe", False, recipe, draft.nbytes)
+        return ReleaseTarget(draft.target, True, recipe, draft.nbytes, is_exact)
+    return ReleaseTarget(as_file_name(label) or "recipe", False, recipe, draft.nbytes, is_exact)
 
 
 def _size_label(text: str) -> str:

@@ -145,9 +145,9 @@ def _measure(pair: _Pair, piece: Piece) -> _Sums:
             source[alike] = values[alike] = 0
         errors = values - source
         signal, noise = (np.einsum("ij,ij->i", x, x) for x in (source, errors))
-        if is_quantized(actual.qtype):
+        if is_quantized(qtype := _stored_type(actual)):
             # Error feedback and importance may give up a row that is much smaller than the others.
-            allowed = row_error_limit(actual.qtype) ** 2
+            allowed = row_error_limit(qtype) ** 2
             good = noise <= allowed * np.maximum(signal, signal.mean()) + _lost(columns)
         else:
             good = _is_rounded(source, values, actual.qtype)
@@ -155,6 +155,11 @@ def _measure(pair: _Pair, piece: Piece) -> _Sums:
         along = np.einsum("ij,ij->i", errors, source)
         totals = (float(x.sum(dtype=np.float64)) for x in (signal, noise, along, errors.sum(1)))
         return _Sums(next(totals), next(totals), next(totals), next(totals), bad_row)
+
+
+def _stored_type(tensor: LazyTensor) -> QType:
+    """Return the type in the file, from before any scale beside the tensor was applied."""
+    return tensor.qtype if tensor.decoded_from is None else tensor.decoded_from
 
 
 def _lost(weights: int) -> float:
@@ -189,7 +194,7 @@ def _error(sums: _Sums) -> float:
 def _fault(pair: _Pair, sums: _Sums, file: LazyModel) -> tuple[str, str] | None:
     """Return the likely cause and what was measured, unless the type explains the tensor."""
     (expected, actual), error = pair, _error(sums)
-    qtype, size = actual.qtype, actual.size
+    qtype, size = _stored_type(actual), actual.size
     if not math.isfinite(sums.noise):
         return "The file is damaged", f"holds NaN or huge values in row {sums.bad_row}"
     limit, stretch = error_limit(qtype), sums.along / sums.signal if sums.signal else 0.0

@@ -1,5 +1,7 @@
 """Whole models that are packed: their exact target, and all else that is done with a source."""
 
+import sys
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -13,12 +15,15 @@ from testkit.checkpoints import (
     adapter,
     assert_close,
     checkpoint,
+    edit_json,
     random_tensors,
     shard,
 )
 from testkit.experts import mixture
+from testkit.oracles import logit_error, random_model
 from testkit.packed import pack_checkpoint
 from testkit.support import float_tensors, plan, types_in
+from testkit.verifying import assert_verified
 
 Q, O = "blk.0.attn_q.weight", "blk.0.attn_output.weight"  # noqa: E741
 EXACT = {
@@ -216,3 +221,43 @@ def test_a_gguf_file_of_fp8_is_scaled(tmp_path, convert):
     writer.close()
     assert_close(convert(tmp_path / "fp8.gguf"), expected)
     assert set(types_in(plan(tmp_path / "fp8.gguf", "q8_0")).values()) == {"Q8_0"}
+
+
+def test_a_release_leads_with_the_exact_file(folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    pack_checkpoint(folder, mixture(folder, "qwen3_moe", layers=1), packed.gptq)
+    report = ggmlq.release_model(folder, tmp_path / "exact", threads=1)
+    assert [file.target for file in report.files] == ["Q4_0"]
+    assert "the source's own codes" in (tmp_path / "exact" / "README.md").read_text()
+    more = ggmlq.release_model(folder, tmp_path / "more", threads=1, allow_requantize=True)
+    first, *others = more.files
+    assert first.target == more.recommended == "Q4_0" and first.nbytes == report.files[0].nbytes
+    assert others and all(file.nbytes < first.nbytes for file in others)
+
+
+def test_a_release_without_an_exact_file_needs_permission(folder, tmp_path):
+    pack_checkpoint(folder, checkpoint(folder), packed.nf4)
+    with pytest.raises(ggmlq.GgmlqError, match=r"packed as bitsandbytes' NF4.*allow_requantize"):
+        ggmlq.release_model(folder, tmp_path / "release")
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("model_type", "scheme"),
+    [("llama", packed.gptq), ("qwen3", packed.nvfp4), ("mixtral", packed.nvfp4)],
+)
+def test_the_exact_file_runs_in_both_builds(model_type, scheme, folder, out):
+    import transformers
+
+    random_model(folder, model_type, head_dim=16)
+    tensors = load_file(folder / "model.safetensors")
+    stored, floats = packed.packed(tensors, scheme, pattern=r"_proj|\.w[123]\.")
+    packed.save(folder, stored)
+    edit_json(folder / "config.json", **packed.config_of(scheme))
+    ggmlq.quantize_file(folder, out, EXACT[scheme])
+    assert_verified(folder, out)
+    edit_json(folder / "config.json", quantization_config=None)
+    packed.save(folder, floats)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    # llama.cpp rounds the activations to 8 bits. A scale that it ignored would give 1 or more.
+    assert logit_error(out, model) < 0.2
