@@ -1,6 +1,6 @@
 """Tiny random models whose config.json and tokenizer have the form that their makers publish."""
 
-import io
+import numpy as np
 
 from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS
 
@@ -28,7 +28,7 @@ _LLAMA4 = _DECODER | {
 _MODERNBERT = _SIZES | {
     "model_type": "modernbert", "local_attention": 16, "global_attn_every_n_layers": 3,
     "global_rope_theta": 900.0, "local_rope_theta": 50.0, "position_embedding_type": "absolute",
-    "cls_token_id": 0, "sep_token_id": 1,
+    "cls_token_id": 0, "sep_token_id": 1, "layer_norm_eps": 1e-5, "norm_eps": 1e-5,
 }  # fmt: skip
 _RERANKER = _MODERNBERT | {"architectures": ["ModernBertForSequenceClassification"]}
 _UMT5 = {
@@ -80,7 +80,7 @@ CONFIGS = {
         "num_local_experts": 128, "interleave_moe_layer_step": 2, "intermediate_size": 32,
         "num_hidden_layers": 4,
     },
-    "modernbert": _MODERNBERT | {"architectures": ["ModernBertModel"], "norm_eps": 1e-5},
+    "modernbert": _MODERNBERT | {"architectures": ["ModernBertModel"]},
     "modernbert-masked": _MODERNBERT | {
         "architectures": ["ModernBertForMaskedLM"], "hidden_activation": "silu",
         "global_attn_every_n_layers": 2,
@@ -123,10 +123,28 @@ def _wordpiece():
     return _framed(tokenizer._tokenizer, "[CLS]", "[SEP]")
 
 
+def _unigram_with_bytes():
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+    special = ["<pad>", "</s>", "<s>", "<unk>"]
+    texts = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+    words = (text.replace("Ġ", "▁") for text in bpe_tokenizer().get_vocab())
+    texts += sorted(word for word in words if word.lstrip("▁").isalpha() or word == "▁")[:400]
+    scores = np.random.default_rng(0).uniform(-9, -5, len(texts)).tolist()
+    tokenizer = Tokenizer(models.Unigram(list(zip(texts, scores, strict=True)), unk_id=3))
+    tokenizer.add_special_tokens(special)
+    tokenizer.normalizer = normalizers.Replace(Regex(" {2,}"), " ")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
+    return tokenizer
+
+
 def _tokenizer(model_type):
     from tokenizers import Regex
     from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
+    if model_type == "umt5":
+        return _unigram_with_bytes()
     if model_type == "nomic_bert":
         return _wordpiece()
     if model_type == "modernbert":
@@ -142,25 +160,8 @@ def _tokenizer(model_type):
     return tokenizer
 
 
-def _unigram_with_bytes():
-    import sentencepiece
-
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(corpus()), model_writer=model, vocab_size=600, byte_fallback=True,
-        pad_id=0, eos_id=1, bos_id=2, unk_id=3, num_threads=1, minloglevel=2,
-        hard_vocab_limit=False,
-    )  # fmt: skip
-    return model.getvalue()
-
-
 def save_tokenizer(folder, model_type):
-    if model_type == "umt5":
-        (folder / "spiece.model").write_bytes(_unigram_with_bytes())
-        options = {"tokenizer_class": "T5Tokenizer", "extra_ids": 0}
-        write_json(folder / "tokenizer_config.json", options)
-    else:
-        _tokenizer(model_type).save(str(folder / "tokenizer.json"))
+    _tokenizer(model_type).save(str(folder / "tokenizer.json"))
 
 
 def published_model(folder, case, **changes):
@@ -175,6 +176,8 @@ def published_model(folder, case, **changes):
     write_json(folder / "config.json", values)
     config = transformers.AutoConfig.from_pretrained(folder)
     model = getattr(transformers, values["architectures"][0])(config).eval()
+    if values.get("tie_word_embeddings") is False and hasattr(model, "lm_head"):  # UMT5 ignores it.
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for name, tensor in model.state_dict().items():
         spread = 0.2 if tensor.ndim == 1 else 1 if "relative" in name else 0.125
         spread /= 3 if name.endswith("Attention.q.weight") else 1  # T5 does not scale its scores.

@@ -47,9 +47,9 @@ def _unknown_family(config: Settings) -> GgmlqError:
             f"{option('arch', 'NAME')} to keep the tensors' names for another runtime"
         )
     return config.error(
-        f"ggmlq does not convert the model_type {shown(config.get('model_type'))}.\n"
-        "Run llama.cpp's `convert_hf_to_gguf.py FOLDER --outtype bf16`, and give ggmlq the GGUF "
-        "file that it writes"
+        f"ggmlq does not convert the model_type {shown(config.get('model_type'))}. Run "
+        "llama.cpp's `convert_hf_to_gguf.py FOLDER --outtype bf16`, and give ggmlq the GGUF file "
+        "that it writes"
     )
 
 

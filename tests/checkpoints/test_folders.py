@@ -133,7 +133,7 @@ def test_no_file_that_is_read_is_overwritten(name, llama):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"model_type": "mamba"}, '"mamba".\\nRun .*convert_hf_to_gguf.py.*$'),
+        ({"model_type": "mamba"}, '"mamba". Run .*convert_hf_to_gguf.py.*$'),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size must be a number"),
         ({"num_attention_heads": 0}, "whole number from 1"),

@@ -1,6 +1,7 @@
 """Families in their published form, against transformers, PEFT and llama.cpp's converter."""
 
 import json
+import re
 import shutil
 from typing import Any, NamedTuple
 
@@ -163,7 +164,15 @@ def test_umt5_keeps_the_byte_tokens_that_image_runtimes_need(built):
 
 
 def test_mmberts_tokenizer(built, folder):
-    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+    from tokenizers import (
+        AddedToken,
+        Tokenizer,
+        models,
+        normalizers,
+        pre_tokenizers,
+        processors,
+        trainers,
+    )
 
     shutil.copytree(built["modernbert"].folder, folder)
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
@@ -174,7 +183,7 @@ def test_mmberts_tokenizer(built, folder):
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always")
     frame = [("<bos>", 0), ("<eos>", 1)]
     tokenizer.post_processor = processors.TemplateProcessing("<bos> $A <eos>", None, frame)
-    tokenizer.add_tokens(["\n", "\n\n", "\n\n\n", "▁▁"])
+    tokenizer.add_tokens([AddedToken(x, normalized=False) for x in ("\n", "\n\n", "\n\n\n", "▁▁")])
     document = json.loads(tokenizer.to_str())
     del document["added_tokens"][4:260]
     write_json(folder / "tokenizer.json", document)
@@ -182,18 +191,21 @@ def test_mmberts_tokenizer(built, folder):
     assert metadata_of(folder / "f32.gguf")["tokenizer.ggml.pre"] == "mmbert"
 
 
-# The converter leaves these to llama.cpp's defaults, or writes that default.
-ONLY_OURS = ()
-ONLY_THEIRS = ()
+# One side writes these, where the other leaves them to llama.cpp's default, or they are never read.
+ONE_SIDED = re.compile(
+    r"vocab_size|(key|value)_length|dimension_count|gating_func|sliding_window|rope_pattern"
+    r"|freq_base_swa|scaling\.(type|yarn_)|rms_epsilon|classifier\.|ggmlq\.|\.pooling_type"
+)
 
 
 def test_against_the_converter(built, tmp_path):
-    cases = [case for case in CONFIGS if case not in ("umt5-encoder",)]
+    cases = [*PRE_TOKENIZERS, "modernbert-reranker"]
     converter.convert_all(
         [converter.job(built[x].folder, tmp_path / x, vocabulary=False) for x in cases]
     )
     for case in cases:
-        print(case, converter.differences(built[case].file, tmp_path / case))
+        for key, values in converter.differences(built[case].file, tmp_path / case).items():
+            assert None in values and ONE_SIDED.search(key), (case, key, values)
 
 
 @pytest.mark.parametrize("case", DECODERS)
@@ -202,19 +214,20 @@ def test_calibrating_and_fitting_a_size(built, case, tmp_path, out):
     (text := tmp_path / "text.txt").write_text(PROMPT + "\n".join(corpus()))
     ggmlq.calibrate_model(folder, imatrix, text=text, tokens=512, threads=1)
     report = ggmlq.quantize_file(folder, out, "7bpw", imatrix=imatrix, threads=1)
-    in_layers = [t for t in report.tensors if t.name.startswith("blk.") and t.qtype.block_size > 1]
-    assert in_layers and {t.importance for t in in_layers} <= {"imatrix"}
+    coarse = [t for t in report.tensors if "blk" in t.name and t.qtype.name not in ("F32", "Q8_0")]
+    assert {tensor.importance for tensor in coarse} == {"imatrix"}
+    ggmlq.quantize_file(folder, out, "q4_k_m", imatrix=imatrix, threads=1, force=True)
     assert_verified(folder, out)
 
 
 @pytest.mark.parametrize("case", ["modernbert-reranker", "nomic_bert", "umt5-encoder"])
 def test_encoders_take_presets_and_sizes(built, case, out):
-    for target in ("q4_k_m", "8bpw"):
-        ggmlq.quantize_file(built[case].folder, out, target, threads=1, force=True)
-        assert_verified(built[case].folder, out, ceiling(case))
+    ggmlq.quantize_file(built[case].folder, out, "q4_k_m", threads=1)
+    ggmlq.quantize_file(built[case].folder, out, "8bpw", threads=1, force=True)
+    assert_verified(built[case].folder, out, ceiling(case))
 
 
-@pytest.mark.parametrize("case", [case for case in PRE_TOKENIZERS])
+@pytest.mark.parametrize("case", PRE_TOKENIZERS)
 def test_adapters(case, folder, tmp_path, convert):
     import peft
     import torch

@@ -42,7 +42,8 @@ class NomicBert(Bert):
     is_fused: bool = True  # One matrix makes the queries, the keys and the values.
 
     architecture = "nomic-bert"
-    never_used = re.compile(r"(cls|pooler)\.")
+    head = ()  # llama.cpp loads none.
+    never_used = re.compile(r"(cls|pooler|classifier)\.")
     fused_modules: ClassVar = {"attn.Wqkv": _PROJECTIONS}
 
     @property
