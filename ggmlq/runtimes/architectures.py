@@ -224,7 +224,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         norm_before=_PRE_NORM | _fed_by("pre_ffw_norm_2", "ffn_gate_up_exps"),
         before_layer_edit=layer_rules.follow_gemma4_layers,
     ),
-    "glm4": replace(DECODER, can_lose_heads=_always),
+    "glm4": DECODER,
     "glm4moe": Architecture(norm_before=_POST_ATTENTION_NORM, matrices_before=_EXPERTS),
     "glm5-next": _keeping(
         rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"

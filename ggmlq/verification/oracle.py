@@ -34,6 +34,8 @@ from .probe import Cut
 _IGNORED_KEYS = re.compile(r"quantization(_config)?|auto_map|custom_pipelines|.*_implementation.*")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _BY_EXPERT = re.compile(r"\.experts\.[^0-9]|router|\.gate\.|expert_bias|e_score")
+# The length of these lists may equal the number of layers. The last holds layers' numbers.
+_NOT_BY_LAYER = re.compile(r"^architectures$|token|^moe_layers$")
 _MOST_IN_MEMORY = 1 << 29  # weights; more are mapped from the scratch folder
 
 
@@ -89,7 +91,7 @@ class Oracle:
     def _per_layer_lists(self) -> dict[str, Sequence[object]]:
         count, settings = self.config.num_hidden_layers, vars(self.config).items()
         lists = {k: v for k, v in settings if isinstance(v, (list, tuple)) and len(v) == count}
-        return {k: v for k, v in lists.items() if k != "architectures" and "token" not in k}
+        return {k: v for k, v in lists.items() if not _NOT_BY_LAYER.search(k)}
 
     def load(self, cut: Cut) -> None:
         config, tensors = self._cut_config(cut), self._cut_tensors(cut)
@@ -143,6 +145,8 @@ class Oracle:
                     setattr(config, key, cut.tokens)
             if (getattr(config, "pad_token_id", None) or 0) >= cut.tokens:
                 config.pad_token_id = 0
+        if cut.experts and config.model_type == "llama4_text":  # llama.cpp goes by their number
+            config.use_qk_norm ^= config.num_local_experts == 128
         for key in _EXPERT_COUNTS if cut.experts else ():
             if getattr(config, key, None):
                 setattr(config, key, cut.experts)

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ggmlq
+from ggmlq.verification import probe
 from testkit import converter
 from testkit.checkpoints import assert_close, edit_json, write_json
 from testkit.oracles import PROMPT, corpus
@@ -51,6 +52,14 @@ def ceiling(case):
 @pytest.mark.parametrize("case", CONFIGS)
 def test_the_file_is_the_model(built, case):
     assert_verified(built[case].folder, built[case].file, ceiling(case))
+
+
+@pytest.mark.parametrize("case", ["scout", "maverick"])
+def test_a_large_llama_4_is_verified_by_a_few_layers_and_experts(case, folder, monkeypatch):
+    monkeypatch.setattr(probe, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(probe, "_MANY_WEIGHTS", 0)
+    published_model(folder, case, num_hidden_layers=8)
+    assert any("first 4 of 8" in finding.detail for finding in assert_converts(folder).findings)
 
 
 def test_pre_tokenizers_have_the_converters_names(built):
@@ -214,7 +223,7 @@ def test_calibrating_and_fitting_a_size(built, case, tmp_path, out):
     (text := tmp_path / "text.txt").write_text(PROMPT + "\n".join(corpus()))
     ggmlq.calibrate_model(folder, imatrix, text=text, tokens=512, threads=1)
     report = ggmlq.quantize_file(folder, out, "7bpw", imatrix=imatrix, threads=1)
-    coarse = [t for t in report.tensors if "blk" in t.name and t.qtype.name not in ("F32", "Q8_0")]
+    coarse = [t for t in report.tensors if "blk" in t.name and t.qtype.name[:2] in ("Q4", "Q5")]
     assert {tensor.importance for tensor in coarse} == {"imatrix"}
     ggmlq.quantize_file(folder, out, "q4_k_m", imatrix=imatrix, threads=1, force=True)
     assert_verified(folder, out)

@@ -13,7 +13,7 @@ from ..parts.experts import (
     with_feed_forward,
 )
 from ..parts.tables import module, with_own_output
-from .llama import llama_table
+from .llama import llama_table, require_usual_head_size
 from .qwen import Qwen2, qwen3_table
 from .qwen3_5 import Qwen35
 
@@ -48,8 +48,7 @@ class Qwen2Moe(Qwen3Moe):
         return _with_experts(table, shared=True, normalised=False)
 
     def extras(self, config: Settings) -> Extras:
-        if config.count("head_dim * num_attention_heads") != config.count("hidden_size"):
-            raise config.wrong("head_dim", "hidden_size / num_attention_heads for llama.cpp")
+        require_usual_head_size(config)
         return super().extras(config)
 
     def finish(self, model: LazyModel, checkpoint: Checkpoint) -> LazyModel:
