@@ -1,12 +1,13 @@
 """The public functions on arrays: quantizing, decoding, and fake quantization."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .errors import BadTypeError, BadValueError
 from .kernels import array_checks as checks
@@ -16,7 +17,6 @@ from .kernels.array_checks import (
     Effort,
     Floats,
     as_array,
-    check_class,
     evaluated,
     is_tensor,
     lazy_module,
@@ -70,30 +70,39 @@ def quantize_array(
     if out is None and lazy_module(x):
         quantize = partial(quantize_array, effort=effort, threads=threads)
         return lazy_results.quantized(quantize, x, target, importance, correlations)
-    array, source = checks.as_weights(x, target)
+    array, source, fp8_values = checks.as_weights_or_fp8(x, target)
     weighting, feedback = _calibration(importance, correlations, array.shape)
     streaming = _is_worth_streaming(out, array.nbytes)
     conversion = Conversion(array.shape, source, target, weighting, level, streaming, feedback)
-    return _convert(array, conversion, threads, out)
+    result, its_array = _output(out, *checks.stored_form(target, array.shape), array)
+    _convert(array, conversion, threads, its_array, fp8_values)
+    return cast(NDArray[Any], result)
 
 
 def dequantize_array(
     blocks: ArrayLike,
     qtype: QType | str | int,
     *,
-    dtype: DTypeLike = np.float32,
+    dtype: Any = None,
     threads: int | None = None,
-    out: NDArray[Any] | None = None,
-) -> NDArray[Any]:
-    """Decode blocks to float32 or float16: the inverse of `quantize_array`."""
-    source, target = as_encodable(qtype), checks.decoded_type(dtype)
+    out: Any = None,
+) -> Any:
+    """Decode blocks to float32, float16 or bfloat16: the inverse of `quantize_array`.
+
+    `dtype` is by default that of `out`, or else float32. One of torch's gives a torch tensor, and
+    `out` may be such a tensor on the CPU.
+    """
+    source = as_encodable(qtype)
+    target, dtype = checks.decoded_type(getattr(out, "dtype", None) if dtype is None else dtype)
     check_threads(threads)
-    if out is None and lazy_module(blocks):
+    if out is None and lazy_module(blocks) and not checks.is_torch_dtype(dtype):
         dequantize = partial(dequantize_array, threads=threads)
-        return lazy_results.dequantized(dequantize, blocks, source, target)
+        return lazy_results.dequantized(dequantize, blocks, source, dtype)
     array, shape = checks.as_blocks(blocks, source)
     streaming = _is_worth_streaming(out, 4 * math.prod(shape))
-    return _convert(array, Conversion(shape, source, target, streaming=streaming), threads, out)
+    out, its_array = _output(out, shape, dtype, array)
+    _convert(array, Conversion(shape, source, target, streaming=streaming), threads, its_array)
+    return out
 
 
 def fake_quantize_array(
@@ -121,7 +130,10 @@ def fake_quantize_array(
     array, source = checks.as_weights(x, QType.F32 if isinstance(chosen, Uniform) else chosen)
     seed = checked_seed(seed, chosen, importance, correlations)
     weighting, feedback = _calibration(importance, correlations, array.shape)
-    result, its_array = _output(x, array, source, out)
+    dtype = array.dtype.newbyteorder("=")
+    if is_tensor(x) or source is QType.BF16:  # whose array holds only its bits
+        dtype = (x if is_tensor(x) else np.asarray(x)).dtype
+    result, its_array = _output(out, array.shape, dtype, array)
     if array.size == 0:
         return result
     read, written = _piece_reader(array, source), _flat_bytes(its_array)
@@ -171,28 +183,29 @@ def _is_worth_streaming(out: object, float_bytes: int) -> bool:
 
 
 def _convert(
-    array: NDArray[Any], conversion: Conversion, threads: int | None, out: NDArray[Any] | None
-) -> NDArray[Any]:
+    array: NDArray[Any],
+    conversion: Conversion,
+    threads: int | None,
+    out: NDArray[Any],
+    fp8_values: Floats | None = None,
+) -> None:
     target, total = conversion.target, math.prod(conversion.shape)
-    shape, dtype = checks.stored_form(target, conversion.shape)
-    if out is None:
-        out = np.empty(shape, dtype)
-    else:
-        _check_out(out, shape, dtype, array)
     if total == 0:
-        return out
-    read, written = _piece_reader(array, conversion.source), _flat_bytes(out)
+        return
+    written, is_fp8 = _flat_bytes(out), fp8_values is not None
+    read = _piece_reader(array, QType.I8 if is_fp8 else conversion.source)
 
     def work(piece: Piece) -> None:
         part = written[nbytes(target, piece.start) : nbytes(target, piece.start + piece.size)]
-        conversion.convert(read(piece), piece, part)
+        data = read(piece) if fp8_values is None else fp8_values[read(piece)].view(np.uint8)
+        conversion.convert(data, piece, part)
 
     if total <= pieces.PIECE_WEIGHTS and not conversion.by_matrix:
         work(Piece(0, total))
     else:
         threads = threads or usable_cpus()
-        run_jobs(work, conversion.pieces(_piece_scale(array, conversion, threads)), threads)
-    return out
+        scale = 1 if is_fp8 else _piece_scale(array, conversion, threads)
+        run_jobs(work, conversion.pieces(scale), threads)
 
 
 def _piece_scale(array: NDArray[Any], conversion: Conversion, threads: int) -> int:
@@ -216,19 +229,33 @@ def _is_read_in_place(array: NDArray[Any]) -> bool:
     return array.flags.c_contiguous and array.dtype.isnative
 
 
-def _check_out(
-    out: object, shape: tuple[int, ...], dtype: np.dtype[Any], array: NDArray[Any]
-) -> None:
-    if not isinstance(out, np.ndarray) or out.dtype != dtype:
-        found = out.dtype if isinstance(out, np.ndarray) else f"a {type(out).__name__}"
-        raise BadTypeError(f"out must be a NumPy array of {dtype}, not {found}.")
-    check_class(out, "out")
-    if out.shape != shape:
-        raise BadValueError(f"out must have shape {shape}, not {out.shape}.")
-    if not (out.flags.c_contiguous and out.flags.writeable):
+def _output(
+    out: Any, shape: tuple[int, ...], dtype: Any, source: NDArray[Any]
+) -> tuple[Any, NDArray[Any]]:
+    """Return `out`, or else a new array or tensor of this dtype, and its memory as an array."""
+    if out is None and not checks.is_torch_dtype(dtype):
+        out = np.empty(shape, dtype)
+        return out, out
+    if out is None:
+        out = sys.modules["torch"].empty(shape, dtype=dtype, device="cpu")
+    is_known = is_tensor(out) or isinstance(out, np.ndarray)
+    if not is_known or checks.dtype_name(out.dtype) != checks.dtype_name(dtype):
+        found = out.dtype if is_known else f"a {type(out).__name__}"
+        raise BadTypeError(
+            f"out must be an array or a tensor of {checks.dtype_name(dtype)}, not {found}."
+        )
+    if is_tensor(out) and out.device.type != "cpu":
+        raise BadTypeError(f"out must be on the CPU, not on {out.device}.")
+    if is_tensor(out) and out.is_neg():  # its array would be a copy
+        raise BadTypeError("out is a negated view; pass a plain tensor.")
+    array = as_array(out, "out")[0]
+    if array.shape != shape:
+        raise BadValueError(f"out must have shape {shape}, not {array.shape}.")
+    if not (array.flags.c_contiguous and array.flags.writeable):
         raise BadValueError("out must be C-contiguous and writable.")
-    if np.may_share_memory(out, array):
+    if np.may_share_memory(array, source):
         raise BadValueError("out must not overlap the input.")
+    return out, array
 
 
 def _flat_bytes(array: NDArray[Any]) -> Bytes:
@@ -263,20 +290,3 @@ def _copy_flat(array: NDArray[Any], start: int, out: NDArray[Any]) -> None:
     out[: whole * inner].reshape(whole, *array.shape[1:])[...] = array[first : first + whole]
     if rest:
         _copy_flat(array[first + whole], 0, out[whole * inner :])
-
-
-def _output(x: Any, array: NDArray[Any], source: QType, out: Any) -> tuple[Any, NDArray[Any]]:
-    """Return the result in the caller's kind of tensor, and its memory as a NumPy array."""
-    if is_tensor(x) and (out is None or is_tensor(out)):
-        out = x.new_empty(x.shape) if out is None else out
-        if out.dtype != x.dtype:
-            raise BadTypeError(f"out must be a tensor of {x.dtype}, not {out.dtype}.")
-        if out.is_neg():  # its array would be a copy
-            raise BadTypeError("out is a negated view; pass a plain tensor.")
-        its_array, dtype = as_array(out, "out")[0], array.dtype
-    else:
-        is_ml_dtypes = source is QType.BF16 and not is_tensor(x)
-        dtype = np.asarray(x).dtype if is_ml_dtypes else array.dtype.newbyteorder("=")
-        its_array = out = np.empty(array.shape, dtype) if out is None else out
-    _check_out(its_array, array.shape, dtype, array)
-    return out, its_array

@@ -61,6 +61,16 @@ class QType(IntEnum):
     def bits_per_weight(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
+    def for_rows_of(self, length: int) -> "QType":
+        """Return this type, or the one that it falls back to if its blocks do not divide a row."""
+        if not isinstance(length, Integral) or isinstance(length, bool):
+            raise BadTypeError(f"A row's length is an integer, not {type(length).__name__}.")
+        if length < 0:
+            raise BadValueError(f"A row's length cannot be {length}.")
+        if length % self.block_size == 0:
+            return self
+        return QType.F16 if length % 32 else _FALLBACKS.get(self, QType.Q4_0)
+
     @classmethod
     def _missing_(cls, value: object) -> "QType":
         return as_qtype(value)
@@ -79,6 +89,8 @@ ALWAYS_SEARCHED = CODEBOOKS | _types("Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS")
 SEARCHED_ON_REQUEST = _types("Q4_0 Q4_1 Q5_0 Q5_1")
 SEARCHED = ALWAYS_SEARCHED | SEARCHED_ON_REQUEST
 BY_NUMBER = {qtype.value: qtype for qtype in QType}
+_FALLBACKS = {QType.Q4_K: QType.Q5_0, QType.Q5_K: QType.Q5_1, QType.Q6_K: QType.Q8_0}
+_FALLBACKS |= {qtype: QType.IQ4_NL for qtype in QType if qtype.name.startswith("IQ")}
 _FLOAT_NAMES = {
     "FP32": "F32",
     "FLOAT32": "F32",

@@ -5,6 +5,7 @@ Neither torch nor gguf is imported here: a caller who has their tensors has load
 
 import math
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, get_args
 
@@ -30,6 +31,7 @@ _STORED_AS_NUMBERS = {
     QType.I64: "i8",
 }
 _FLOAT_TYPES = {"f": QType.F32, "e": QType.F16, "d": QType.F64}
+_DECODED_TYPES = {"float32": QType.F32, "float16": QType.F16, "bfloat16": QType.BF16}
 _LEAST_IMPORTANCE = 2.0**-30
 _LARGEST_CORRELATION_NORM = 1.01  # rounding to 16 bits may take a norm of 1 a little higher
 # These go by name, since numpy.ma is slow to import, and many programs carry a copy of gguf.
@@ -66,6 +68,10 @@ def check_class(value: object, role: str) -> None:
 def as_array(value: Any, role: str) -> tuple[NDArray[Any], bool]:
     """Return the values without a copy, and whether they are bfloat16's bits as 16-bit integers."""
     value = evaluated(value)
+    if _is_fp8(value):
+        raise BadTypeError(
+            f"{role} is FP8, which only quantize_array takes; make it float32 first."
+        )
     if is_tensor(value):
         array, is_bfloat16 = _from_torch(value, role), str(value.dtype) == "torch.bfloat16"
     else:
@@ -79,6 +85,19 @@ def as_array(value: Any, role: str) -> tuple[NDArray[Any], bool]:
     if is_bfloat16:
         return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder)), True
     return array, False
+
+
+def _is_fp8(value: object) -> bool:
+    """Say whether this is a torch tensor of FP8, or an array of ml_dtypes'."""
+    if is_tensor(value):
+        return dtype_name(getattr(value, "dtype", None)).startswith("float8_")
+    return isinstance(value, np.ndarray) and value.dtype.type.__name__.startswith("float8_")
+
+
+@cache
+def dtype_name(dtype: object) -> str:
+    """Return a name that is the same for torch's dtype and NumPy's."""
+    return str(dtype).removeprefix("torch.")
 
 
 def _from_numpy(value: Any, role: str) -> NDArray[Any]:
@@ -109,7 +128,7 @@ def _from_torch(tensor: Any, role: str) -> NDArray[Any]:
     try:
         tensor = tensor.detach().resolve_neg()
         bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-        return np.asarray(bits.numpy())
+        return np.asarray((tensor.view(torch.uint8) if _is_fp8(tensor) else bits).numpy())
     except (TypeError, ValueError, RuntimeError) as error:
         raise BadTypeError(f"{role} cannot be read as an array: {error}") from None
 
@@ -140,13 +159,35 @@ def as_weights(x: Any, qtype: QType) -> tuple[NDArray[Any], QType]:
             f"x has dtype {array.dtype}, which is not weights: pass float32, float16, bfloat16 or "
             "float64. For blocks that are already quantized, use dequantize_array first."
         )
-    columns = array.shape[-1] if array.ndim else 1
+    _check_rows(array.shape, qtype)
+    return array, source
+
+
+def as_weights_or_fp8(x: Any, qtype: QType) -> tuple[NDArray[Any], QType, Floats | None]:
+    """Return what `as_weights` does, and None. For FP8, return its codes, F32 and their values."""
+    x = evaluated(x)
+    if not _is_fp8(x):
+        return *as_weights(x, qtype), None
+    every_code = np.arange(256, dtype=np.uint8)
+    if is_tensor(x):
+        torch = sys.modules["torch"]
+        codes = _from_torch(x, "x")
+        values = torch.from_numpy(every_code).view(x.dtype).float().numpy()
+    else:
+        codes = _from_numpy(x, "x").view(np.uint8)
+        with np.errstate(all="ignore"):
+            values = every_code.view(x.dtype).astype(np.float32)
+    _check_rows(codes.shape, qtype)
+    return codes, QType.F32, values
+
+
+def _check_rows(shape: tuple[int, ...], qtype: QType) -> None:
+    columns = shape[-1] if shape else 1
     if columns % qtype.block_size:
         raise _unfit_rows(
-            f"Shape {array.shape} has rows of {columns}, and {qtype.name} needs a multiple of "
+            f"Shape {shape} has rows of {columns}, and {qtype.name} needs a multiple of "
             f"{qtype.block_size}. Types that fit: {types_that_fit(columns)}."
         )
-    return array, source
 
 
 def _unfit_rows(message: str) -> Exception:
@@ -182,14 +223,19 @@ def as_blocks(blocks: Any, qtype: QType) -> tuple[NDArray[Any], tuple[int, ...]]
     return array, (*array.shape[:-1], count * qtype.block_size)
 
 
-def decoded_type(dtype: Any) -> QType:
-    for qtype, choice in ((QType.F32, np.float32), (QType.F16, np.float16)):
-        try:
-            if dtype is choice or (dtype is not None and np.dtype(dtype) == choice):
-                return qtype
-        except TypeError:
-            break
-    raise BadTypeError(f"dtype must be float32 or float16, not {dtype!r}.")
+def is_torch_dtype(dtype: object) -> bool:
+    return isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
+
+
+def decoded_type(dtype: Any) -> tuple[QType, Any]:
+    """Return the type that `dtype` asks for, and that as a dtype of NumPy's or of torch's."""
+    with suppress(TypeError, ValueError):
+        known = dtype if is_torch_dtype(dtype) else np.dtype(np.float32 if dtype is None else dtype)
+        if (qtype := _DECODED_TYPES.get(dtype_name(known))) is not None:
+            return qtype, known
+    raise BadTypeError(
+        f"dtype must be float32 or float16, or the bfloat16 of torch or ml_dtypes, not {dtype!r}."
+    )
 
 
 def as_importance(importance: Any, shape: tuple[int, ...]) -> Floats:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..qtype import QType, as_encodable
@@ -19,15 +20,15 @@ from .uniform import Uniform, checked_seed, group_length
 def quantized(
     quantize: Callable[..., Any], x: Any, target: QType, importance: Any, correlations: Any
 ) -> NDArray[Any]:
-    shape = checks.as_weights(_placeholder(x), target)[0].shape
+    shape = checks.as_weights_or_fp8(_placeholder(x), target)[0].shape
     work = partial(quantize, qtype=target, **_own_calibration(importance, correlations, shape))
     return _later(work, x, *checks.stored_form(target, shape))
 
 
 def dequantized(
-    dequantize: Callable[..., Any], blocks: Any, source: QType, target: QType
+    dequantize: Callable[..., Any], blocks: Any, source: QType, dtype: np.dtype[Any]
 ) -> NDArray[Any]:
-    shape, dtype = checks.stored_form(target, checks.as_blocks(_placeholder(blocks), source)[1])
+    shape = checks.as_blocks(_placeholder(blocks), source)[1]
     return _later(partial(dequantize, qtype=source, dtype=dtype), blocks, shape, dtype)
 
 

@@ -152,9 +152,6 @@ _AT_LEAST_Q8_0 = {
 }
 
 
-# For rows that a type's blocks do not divide. The types that are not listed fall back to Q4_0.
-_FALLBACKS = {QType.Q4_K: QType.Q5_0, QType.Q5_K: QType.Q5_1, QType.Q6_K: QType.Q8_0}
-_FALLBACKS |= {qtype: QType.IQ4_NL for qtype in QType if qtype.name.startswith("IQ")}
 _SHARE_THAT_DEFEATS = 0.1  # of a model's weights
 
 
@@ -227,11 +224,10 @@ class Mixture:
 
 def fitting_type(tensor: TensorInfo, wanted: QType) -> QType:
     """Return the wanted type, or its fallback if the rows are no whole number of its blocks."""
-    if tensor.columns % wanted.block_size == 0:
-        return wanted
-    if tensor.columns % 32 == 0:
-        return _FALLBACKS.get(wanted, QType.Q4_0)
-    return QType.BF16 if tensor.qtype is QType.BF16 else QType.F16  # F16 cannot hold all of BF16
+    qtype = wanted.for_rows_of(tensor.columns)
+    if qtype is QType.F16 and wanted is not QType.F16 and tensor.qtype is QType.BF16:
+        return QType.BF16  # F16 cannot hold all of BF16
+    return qtype
 
 
 def warn_of_fallbacks(decisions: list[Decision], total_size: Callable[[], int] | None) -> None:

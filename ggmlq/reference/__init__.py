@@ -36,7 +36,8 @@ def quantize_array(
     if lazy_module(x):
         quantize = partial(quantize_array, effort=effort)
         return lazy_results.quantized(quantize, x, target, importance, correlations)
-    array, source = checks.as_weights(x, target)
+    array, source, fp8_values = checks.as_weights_or_fp8(x, target)
+    array = array if fp8_values is None else np.asarray(fp8_values[array])
     weighting, factors = checks.as_calibration(importance, correlations, array.shape)
     with np.errstate(all="ignore"):
         blocks = _formulas.widen(array, source).reshape(-1, target.block_size)
@@ -61,12 +62,14 @@ def quantize_array(
 
 
 def dequantize_array(
-    blocks: ArrayLike, qtype: QType | str | int, *, dtype: DTypeLike = np.float32
+    blocks: ArrayLike, qtype: QType | str | int, *, dtype: DTypeLike | None = None
 ) -> NDArray[Any]:
     """Decode blocks as `ggmlq.dequantize_array` does, in plain NumPy."""
-    source, target = as_encodable(qtype), checks.decoded_type(dtype)
+    source, (target, decoded) = as_encodable(qtype), checks.decoded_type(dtype)
+    if checks.is_torch_dtype(decoded):
+        raise BadTypeError(f"The reference gives NumPy's arrays, so dtype cannot be {dtype}.")
     if lazy_module(blocks):
-        return lazy_results.dequantized(dequantize_array, blocks, source, target)
+        return lazy_results.dequantized(dequantize_array, blocks, source, decoded)
     array, shape = checks.as_blocks(blocks, source)
     native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
     data = native.reshape(-1).view(np.uint8).reshape(-1, source.block_bytes)
@@ -75,7 +78,7 @@ def dequantize_array(
             weights = _formulas.from_bytes(data, source)
         else:
             weights = _decoding.decode(_layouts.unpack(data, source), source)
-    return quantize_array(weights.reshape(shape), target)
+    return quantize_array(weights.reshape(-1), target).view(decoded).reshape(shape)
 
 
 def fake_quantize_array(

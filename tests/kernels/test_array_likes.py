@@ -147,7 +147,7 @@ def test_torch_tensors_without_plain_values_are_refused():
     x = torch.from_numpy(X)
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(4, 256)
-    hiding = [x.to("meta"), fake, torch.nn.UninitializedParameter(), x.to(torch.float8_e4m3fn)]
+    hiding = [x.to("meta"), fake, torch.nn.UninitializedParameter(), x.to_sparse()]
     for tensor in hiding:
         for function in (ggmlq.quantize_array, reference.fake_quantize_array):
             with pytest.raises(GgmlqError):
