@@ -148,7 +148,7 @@ _MAMBA_HYBRID = Architecture(
     tag=_tags_like({"ssm_in": Role.QKV, "ssm_out": Role.O}),
     norm_before=MIXTURE_OF_EXPERTS.norm_before | _fed_by("attn_norm", "ssm_in"),
     matrices_before=_EXPERTS,
-    before_layer_edit=layer_rules.keep_some_attention,
+    before_layer_edit=layer_rules.keep_both_kinds,
 )
 # Each of its layers has one block, and so one norm.
 _NEMOTRON_H = replace(
@@ -162,7 +162,7 @@ _LFM2 = Architecture(
     | _fed_by("attn_norm", "shortconv.in_proj")
     | _fed_by("token_embd_norm", "output"),
     matrices_before=_EXPERTS,
-    before_layer_edit=layer_rules.keep_some_attention,
+    before_layer_edit=layer_rules.keep_both_kinds,
 )
 _T5 = Architecture(
     tag=_tags_like({"attn_o": Role.O, "cross_attn_o": Role.O}),

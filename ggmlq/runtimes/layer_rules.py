@@ -24,6 +24,7 @@ LINEAR_ATTENTION = LayerPattern("full attention", 4, "full_attention_interval", 
 QUERY_SCALE_KEY = "ggmlq.query_scale"
 DEEPSTACK_KEY = "n_deepstack_layers"  # So many of the first layers get more of a picture.
 SHARED_KEYS_KEY = "attention.shared_kv_layers"
+_HYBRIDS_KINDS = {"attention": ("attn_output.",), "a recurrent state": ("ssm_", "shortconv.")}
 _LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 _SCALED_GEMMA_PART = {"gemma2": "attn_q.weight", "gemma3": "attn_q_norm.weight"}
 
@@ -156,12 +157,12 @@ def follow_gemma4_layers(model: LazyModel, layers: Sequence[int]) -> LazyModel:
     return replace(model, tensors=tensors).with_counts({SHARED_KEYS_KEY: len(shared)})
 
 
-def keep_some_attention(model: LazyModel, layers: Sequence[int]) -> LazyModel:
-    """Refuses to leave a hybrid without attention, which it marks by giving a layer key heads."""
-    heads = model.setting(f"{model.architecture}.attention.head_count_kv")
-    attending = [n for n, count in enumerate(heads) if count] if isinstance(heads, list) else []
-    if attending and set(attending).isdisjoint(layers):
-        raise layer_refusal(model, f"llama.cpp needs one with attention, such as {attending[0]}")
+def keep_both_kinds(model: LazyModel, layers: Sequence[int]) -> LazyModel:
+    """Refuses to leave a hybrid without attention or without a state, on which llama.cpp aborts."""
+    for kind, parts in _HYBRIDS_KINDS.items():
+        having = {t.tags.block or 0 for t in model.tensors if t.tags.part.startswith(parts)}
+        if having and having.isdisjoint(layers):
+            raise layer_refusal(model, f"llama.cpp needs one with {kind}, such as {min(having)}")
     return model
 
 

@@ -23,7 +23,7 @@ NGRAMS = "model.layers.1.ple.ple_embedding"
     ("case", "changes", "words"),
     [
         ("lfm2", {"conv_bias": True}, "conv_bias"),
-        ("lfm2", {"full_attn_idxs": []}, "no full_attention"),
+        ("lfm2", {"full_attn_idxs": None}, "needs both"),
         ("lfm2", {"layer_types": ["conv", "sliding_attention"] * 2}, "layer_types"),
         ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}, "encoder"),
         ("lfm2_moe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
@@ -148,6 +148,7 @@ def test_a_pruned_checkpoint_describes_itself(tmp_path, folder, convert, out, ca
     [
         ("lfm2", "1,3", "one with attention, such as 1"),
         ("nemotron_h", "2", "one with attention, such as 2"),
+        ("granite-h", "0,2,3", "one with a recurrent state, such as 0"),
         ("qwen3_next", "0", "by its number"),
         ("qwen4_exp", "1", "n-grams"),
     ],

@@ -86,8 +86,8 @@ class Lfm2(Family):
         return config.changed(intermediate_size=size)
 
     def extras(self, config: Settings) -> Extras:
-        if not any(full_attention(config, _CONVOLUTION, 1)):
-            raise config.error(f"layer_types has no {FULL}, which llama.cpp needs")
+        if len(set(full_attention(config, _CONVOLUTION, 1))) == 1:
+            raise config.error(f"the layers are alike, but llama.cpp needs both conv and {FULL}")
         if config.count("head_dim * num_attention_heads") != config.count(_WIDTH):
             raise config.wrong("head_dim", "hidden_size / num_attention_heads for llama.cpp")
         config.count("conv_L_cache", least=2)
