@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from ..errors import BadValueError, option, printable
 from ..kernels.threads import run_jobs
@@ -11,6 +12,7 @@ from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType, is_quantized
 from ..remarks import advance, note
+from .importance import Importances
 from .plan import Decision
 from .presets import PRESETS, Preset, SizeTarget, as_preset
 from .sampled_errors import Candidate, candidate_types, lacks_types, measure_candidates
@@ -20,6 +22,9 @@ from .weighting import Weighting
 _MOST_RESTARTS = 16
 
 _HALVES = (QType.F16, QType.BF16)
+
+# A job's size targets share their trials, for as long as its inputs are open.
+_measured = WeakKeyDictionary[Importances, dict[object, list[list[Candidate]]]]()
 
 
 def _spend(ladders: list[list[Candidate]], spare: int, tolerance: int) -> list[int]:
@@ -134,6 +139,10 @@ class SizeFit:
         tensors = [self.model.tensors[decision.index] for decision in self.decisions]
         advance("planning", 0, len(tensors))
         matters = sensitivities(self.model, tensors, self.weighting.importances)
+        known = _measured.setdefault(self.weighting.importances, {})
+        key = tuple(tensors), repr(self.weighting.options), self.weighting.loadable_types
+        if key in known:
+            return known[key]
         ladders: list[list[Candidate]] = []
 
         def measure(tensor: LazyTensor) -> list[Candidate]:
@@ -144,6 +153,7 @@ class SizeFit:
             advance("planning", len(ladders), len(tensors))
 
         run_jobs(measure, tensors, self.weighting.options.threads, collect)
+        known[key] = ladders
         return ladders
 
     def _size_with(self, types: Iterable[QType]) -> int:

@@ -7,6 +7,7 @@ import shlex
 import shutil
 from collections import Counter, namedtuple
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from safetensors.numpy import save_file
@@ -15,6 +16,7 @@ import ggmlq
 from ggmlq import quantize_file, release_model
 from ggmlq.files.input_file import InputFile
 from ggmlq.kernels.codec import Conversion
+from ggmlq.plan import size_fit
 from testkit.builders import importances, legacy_bytes, transformer, write_gguf, write_imatrix
 from testkit.checkpoints import adapter, checkpoint, write_json
 from testkit.image_models import flux_tensors
@@ -60,6 +62,16 @@ def test_a_tensor_is_encoded_once_for_all_files_that_give_it_one_type(named, ten
     assert targets.count(ggmlq.QType.Q6_K) == sum(x.ndim > 1 for x in tensors.values())
     quantize_file(named, "alone.gguf", "q4_k_m")
     assert Path("alone.gguf").read_bytes() == Path("out/Tiny-1M-Q4_K_M.gguf").read_bytes()
+
+
+def test_size_targets_share_their_trials(named, monkeypatch):
+    trials = Mock(wraps=size_fit.measure_candidates)
+    monkeypatch.setattr(size_fit, "measure_candidates", trials)
+    quantize_file(named, "alone.gguf", "6bpw", effort="fast", threads=1)
+    alone = trials.call_count
+    report = release_model(named, "out", ["7bpw", "6bpw"], effort="fast", threads=1)
+    assert trials.call_count == 2 * alone > 0
+    assert Path("alone.gguf").read_bytes() == Path(report.files[1].paths[0]).read_bytes()
 
 
 def test_many_targets_take_several_passes(named, monkeypatch):
