@@ -62,6 +62,7 @@ struct ggmlq_backend {
     bool (*survey_part)(weight_run source, int grid, float threshold, ggmlq_survey *result);
     size_t (*linear_scratch)(size_t tokens);
     void (*apply_linear)(weight_run weights, float *steps, const ggmlq_batch *batch, void *scratch);
+    void (*attend)(const ggmlq_attention *attention, float *scratch);
 };
 
 extern const ggmlq_backend ggmlq_portable, ggmlq_avx2, ggmlq_avx512, ggmlq_neon;

@@ -263,3 +263,17 @@ ggmlq_status ggmlq_apply_linear(const ggmlq_backend *backend, ggmlq_blocks weigh
     restore_mode(mode);
     return GGMLQ_OK;
 }
+
+size_t ggmlq_attention_scratch(const ggmlq_attention *a) {
+    return a->heads * a->cells + GGMLQ_ATTENTION_STEP * (a->keys.width + a->values.width);
+}
+
+ggmlq_status ggmlq_attend(const ggmlq_backend *backend, const ggmlq_attention *a, float *scratch) {
+    if (!a->keys.width || !a->cached_heads || a->heads % a->cached_heads ||
+        (a->cells | a->keys.width | a->values.width) % GGMLQ_ATTENTION_STEP)
+        return GGMLQ_BAD_ARGUMENT;
+    const float_mode mode = enter_ieee_mode();
+    backend->attend(a, scratch);
+    restore_mode(mode);
+    return GGMLQ_OK;
+}

@@ -214,3 +214,29 @@ size_t ggmlq_linear_scratch(const ggmlq_backend *backend, size_t tokens);
  * save work in later calls with the same weights. */
 ggmlq_status ggmlq_apply_linear(const ggmlq_backend *backend, ggmlq_blocks weights, float *steps,
                                 const ggmlq_batch *batch, void *scratch);
+
+/* One token's attention: for each head, softmax(scale * keys . query + mask) . values. Neighbouring
+ * heads share a cached one. If the mask hides every cell, the outputs are zeros. */
+
+enum { GGMLQ_ATTENTION_STEP = 8 }; /* divides the cells and both widths */
+
+typedef struct {
+    const uint16_t *halves; /* finite F16: cells x cached heads x width */
+    size_t width, cell_step;
+} ggmlq_cache;
+
+typedef struct {
+    const float *queries;
+    size_t query_step; /* from one head's to the next's */
+    ggmlq_cache keys, values;
+    const uint16_t *mask; /* F16, for each cell */
+    size_t cells, heads, cached_heads;
+    float scale;
+    float *outputs; /* heads x the values' width */
+} ggmlq_attention;
+
+/* The floats of scratch memory. */
+size_t ggmlq_attention_scratch(const ggmlq_attention *attention);
+
+ggmlq_status ggmlq_attend(const ggmlq_backend *backend, const ggmlq_attention *attention,
+                          float *scratch);

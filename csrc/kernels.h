@@ -3,6 +3,7 @@
 #pragma once
 
 #include "loops/algebra.h"
+#include "loops/attention.h"
 #include "loops/convert.h"
 #include "loops/feedback.h"
 #include "loops/feedback_prepare.h"
@@ -16,7 +17,7 @@
         #name,          convert,          convert_and_measure,   compare,                          \
         histogram,      add_product,      row_energies,          transpose,                        \
         feedback_bytes, prepare_feedback, convert_with_feedback, move_to_levels,                   \
-        survey_part,    linear_scratch,   apply_linear}
+        survey_part,    linear_scratch,   apply_linear,          attend}
 #define DEFINE_BACKEND(name) DEFINE_BACKEND_NAMED(name)
 DEFINE_BACKEND(BACKEND);
 #endif

@@ -49,7 +49,7 @@ def measure(request: Request, work: Workspace, file: ModelFile) -> Calibration:
     placement = file.placement
     if work.progress.get("gpu_layers") != placement.gpu_layers:  # the GPU has failed, if any
         work.progress = {"memory": placement.memory, "gpu_layers": placement.gpu_layers}
-    loaded = LoadedModel(file, chunk_size=request.chunk_size or CHUNK, own_products=True)
+    loaded = LoadedModel(file, chunk_size=request.chunk_size or CHUNK, own_kernels=True)
     with closing(SourceSpec(file.path).open()) as model:
         matrices, texts = matrices_of(model), request.texts
         shape, writes = request.shape(loaded.chunk_size), loaded.can_write and not texts

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 FEEDBACK_ROWS: int
 LINEAR_COLUMNS: int
 LINEAR_PANEL: int
+ATTENTION_STEP: int
 
 class RefusedValue(Exception): ...
 
@@ -147,5 +148,14 @@ def apply_linear(
     type: int,
     steps: NDArray[np.float32],
     inputs: NDArray[np.float32],
+    outputs: NDArray[np.float32],
+) -> None: ...
+def attend(
+    backend: Backend,
+    queries: NDArray[np.float32],
+    keys: NDArray[np.uint16],
+    values: NDArray[np.uint16],
+    mask: NDArray[np.uint16],
+    scale: float,
     outputs: NDArray[np.float32],
 ) -> None: ...

@@ -1,11 +1,9 @@
-"""The nodes of a ggml graph, as llama.cpp's callback shows them: watching, and computing some."""
+"""The nodes of a ggml graph, as llama.cpp's callback shows them, and their watchers."""
 
 import ctypes
 import ctypes.util
-import math
 import os
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -15,8 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import MissingExtraError
-from ..kernels import _kernels
-from ..kernels.cpu import backend
 from ..qtype import QType
 
 _OUTPUT_FLAG, _COMPUTE_FLAG = 2, 16
@@ -24,10 +20,6 @@ _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 _WEIGHTS_USAGE = 1
 _LIBRARY_SUFFIXES = ([".so"], [".dylib"], [".dll"])
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
-_FLOAT_TYPES = {QType.F32.value, QType.F16.value, QType.BF16.value}
-_FEWEST_TOKENS = 16  # with fewer, converting the weights costs more than it saves
-_FEWEST_MULTIPLICATIONS = 1 << 22  # and with fewer of these, Python does
-_MULTIPLICATIONS_TO_START_A_THREAD = 1 << 20  # as many as take the same time
 
 
 class _GgmlTensor(ctypes.Structure):
@@ -133,6 +125,10 @@ class Node:
         """The four extents, in NumPy's order."""
         return tuple(self._tensor.ne)[::-1]
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(self._tensor.nb)[::-1]
+
     def source(self, index: int) -> "Node":
         return Node(self._tensor.src[index])
 
@@ -170,16 +166,26 @@ class Node:
         return bool(on_host and _ggml().ggml_is_contiguous(self.address))
 
     def memory(self) -> NDArray[np.uint8]:
-        """Return the bytes themselves, which must be plain memory."""
+        """Return the bytes from the first value to the last, which must be on the CPU."""
         size = _ggml().ggml_nbytes(self.address)
         return np.frombuffer((ctypes.c_uint8 * size).from_address(self._tensor.data), np.uint8)
+
+    def view(self) -> NDArray[Any]:
+        """Return the values themselves, which must be on the CPU."""
+        return np.ndarray(
+            self.shape, _DTYPES[self._tensor.type], self.memory(), strides=self.strides
+        )
+
+    @property
+    def parameters(self) -> NDArray[np.float32]:
+        """The operation's own numbers."""
+        return np.frombuffer(self._tensor.op_params, np.float32)
 
     def read(self) -> NDArray[Any]:
         """Return a copy of the values, from whichever device holds them."""
         data = np.empty(_ggml().ggml_nbytes(self.address), np.uint8)
         _ggml().ggml_backend_tensor_get(self.address, data.ctypes.data, 0, data.size)
-        strides = tuple(self._tensor.nb)[::-1]
-        return np.ndarray(self.shape, _DTYPES[self._tensor.type], data, strides=strides)
+        return np.ndarray(self.shape, _DTYPES[self._tensor.type], data, strides=self.strides)
 
     def overwrite(self, values: NDArray[Any]) -> None:
         """Replace the result of a product or a look-up, which is contiguous."""
@@ -215,72 +221,3 @@ class NodeWatcher(ABC):
     @abstractmethod
     def sees(self, node: Node) -> None:
         """Take a wanted node once it is computed, before any later node is."""
-
-
-def quicker_types(features: bytes) -> set[int]:
-    """Return the weight types that are better multiplied here, given llama.cpp's system info."""
-    if backend().name not in ("avx2", "avx512"):
-        return set()
-    if b"AVX512_BF16 = 1" in features:
-        return _FLOAT_TYPES - {QType.BF16.value}
-    return _FLOAT_TYPES
-
-
-def unknown_steps(rows: int, columns: int) -> NDArray[np.float32]:
-    """Return an empty table in which the kernel notes a matrix's scales for the next time."""
-    return np.zeros((rows, -(-columns // _kernels.LINEAR_PANEL)), np.float32)
-
-
-class MatrixProducts:
-    """A running model's large matrix products, done by ggmlq's own kernel.
-
-    They are most of a calibration's time. pip builds llama.cpp with no BLAS, and with AVX2 its
-    products of float weights run at half the speed of those in 16-bit integers.
-    """
-
-    def __init__(self, types: set[int], threads: int) -> None:
-        self._types, self._threads = types, threads
-        self._pool = ThreadPoolExecutor(threads)
-        self._steps: dict[int, NDArray[np.float32]] = {}  # by the weight's address
-
-    def can_compute(self, node: Node) -> bool:
-        if node.operation != "MUL_MAT":
-            return False
-        weight, inputs = node.source(0), node.source(1)
-        *stack, rows, columns = weight.shape
-        tokens = inputs.shape[-2]
-        return (
-            weight.is_weight
-            and weight.type in self._types
-            and inputs.type == QType.F32.value
-            and stack == [1, 1]
-            and columns % _kernels.LINEAR_COLUMNS == 0
-            and tokens >= _FEWEST_TOKENS
-            and tokens * rows * columns >= _FEWEST_MULTIPLICATIONS
-            and all(part.is_plain_memory for part in (node, weight, inputs))
-        )
-
-    def compute(self, node: Node) -> None:
-        weight = node.source(0)
-        *_, rows, columns = weight.shape
-        if weight.address not in self._steps:
-            self._steps[weight.address] = unknown_steps(rows, columns)
-        steps = self._steps[weight.address]
-        stored = weight.memory().reshape(rows, -1)
-        inputs = node.source(1).memory().view(np.float32).reshape(-1, columns)
-        outputs = node.memory().view(np.float32).reshape(-1, rows)
-        # Threads start one after another, so beyond this number more would finish later.
-        useful = math.isqrt(inputs.size * rows // _MULTIPLICATIONS_TO_START_A_THREAD)
-        threads = max(min(self._threads, useful), 1)
-
-        def compute_share(thread: int) -> None:
-            share = slice(thread * rows // threads, (thread + 1) * rows // threads)
-            _kernels.apply_linear(
-                backend(), stored[share], weight.type, steps[share], inputs, outputs[:, share]
-            )
-
-        others = self._pool.map(compute_share, range(1, threads))
-        try:
-            compute_share(0)
-        finally:
-            list(others)  # the node's memory must outlive them

@@ -16,10 +16,11 @@ from ..errors import (
 )
 from ..kernels.array_checks import Floats
 from .chats import Chat, render
-from .graph import MatrixProducts, Node, NodeWatcher, quicker_types
+from .graph import Node, NodeWatcher
 from .library import Library
 from .memory import CHUNK as CHUNK
 from .memory import Placement
+from .own_kernels import OwnKernels, quicker_types
 
 Tokens = NDArray[np.int32]
 
@@ -48,13 +49,13 @@ class LoadedModel:
         *,
         chunk_size: int = CHUNK,
         repack: bool = True,
-        own_products: bool = False,
+        own_kernels: bool = False,
     ) -> None:
         """Load the file. Call `prepare` before running it.
 
         `chunk_size` is the most tokens in one text, unless the model's context is shorter.
         `repack` makes quantized weights faster to run, and slower to load.
-        `own_products` makes float weights faster to run on a CPU, and rounds unlike llama.cpp.
+        `own_kernels` make a model faster to run on a CPU, and round unlike llama.cpp.
         """
         self.file = file
         self.watcher: NodeWatcher | None = None
@@ -67,11 +68,11 @@ class LoadedModel:
         # ctypes frees a callback that nothing refers to.
         self._node_callback = llama.ggml_backend_sched_eval_callback(self._visit)
         features = llama.llama_print_system_info()
-        self._products: MatrixProducts | None = None
+        self._kernels: OwnKernels | None = None
         self._on_gpu = file.placement.gpu_layers > 0
         self._has_stages = bool(file.placement.cuts())
-        if own_products and not self._on_gpu:
-            self._products = MatrixProducts(quicker_types(features), file.threads)
+        if own_kernels and not self._on_gpu and (types := quicker_types(features)):
+            self._kernels = OwnKernels(types, file.threads)
         parameters = llama.llama_model_default_params()
         # Repacked weights are copies, which cannot leave memory as mapped ones do.
         may_repack = file.placement.has_room_for_a_copy and _repacks_safely(features)
@@ -196,10 +197,10 @@ class LoadedModel:
             parameters.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
         elif self.embeds and self._setting("pooling_type") not in ("2", "3"):  # first or last token
             parameters.pooling_type = llama.LLAMA_POOLING_TYPE_MEAN
-        if sequences > 1 and not self._on_gpu:
-            # On a CPU, it takes nearly twice as long for one token of each of many sequences.
+        if sequences > 1 and not (self._on_gpu or self._kernels):
+            # llama.cpp's takes nearly twice as long for one token of each of many sequences.
             parameters.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if watched or self._products or self._has_stages:
+        if watched or self._kernels or self._has_stages:
             parameters.cb_eval = self._node_callback
         self._pooled = pooled
         self._context = llama.llama_init_from_model(self._model, parameters)
@@ -227,14 +228,14 @@ class LoadedModel:
             self._skipped.append(node)
             return False
         self._is_watched = self.watcher is not None and self.watcher.wants(node)
-        if self._products and self._products.can_compute(node):
+        if self._kernels and self._kernels.can_compute(node):
             node.is_computed = False  # so llama.cpp computes only what comes before it
         return self._is_watched or not node.is_computed
 
     def _finish(self, node: Node) -> None:
-        if self._products and not node.is_computed:
+        if self._kernels and not node.is_computed:
             node.is_computed = True  # the graph may run again
-            self._products.compute(node)
+            self._kernels.compute(node)
         if self.watcher and self._is_watched:
             self.watcher.sees(node)
 

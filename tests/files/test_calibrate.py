@@ -20,7 +20,7 @@ from ggmlq.files.imatrix import read_imatrix
 from ggmlq.files.input_file import InputFile
 from ggmlq.kernels.array_checks import normalised_importance
 from ggmlq.kernels.feedback import Feedback
-from ggmlq.measuring import graph
+from ggmlq.measuring import own_kernels
 from ggmlq.measuring.child import run_in_child
 from ggmlq.measuring.graph import NodeWatcher
 from ggmlq.measuring.loaded_model import LoadedModel, ModelFile, _repacks_safely
@@ -386,23 +386,25 @@ def test_branches_that_are_not_taken_stay_unseen():
     assert run_in_child(looked_up, "in.gguf") == [[7, 8, 9]]
 
 
-def logits_of(own_products, threads):
-    graph._FEWEST_MULTIPLICATIONS = graph._MULTIPLICATIONS_TO_START_A_THREAD = 1
-    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", threads), own_products=own_products)
-    if own_products:  # whatever this CPU is best at
-        loaded._products = graph.MatrixProducts({QType.F32, QType.F16}, threads)
+def logits_of(own, threads):
+    own_kernels._FEWEST_MULTIPLICATIONS = own_kernels._MULTIPLICATIONS_TO_START_A_THREAD = 1
+    loaded = LoadedModel(ModelFile("in.gguf", "in.gguf", threads), own_kernels=own)
+    if own:  # whatever this CPU is best at
+        loaded._kernels = own_kernels.OwnKernels({QType.F32, QType.F16}, threads)
     tokens = np.arange(3, 63, dtype=np.int32)
     loaded.prepare()
     logits = [loaded.run(text).copy() for text in (tokens, tokens[::-1], tokens[:5])]
     loaded.prepare(sequences=20)
     logits += [loaded.step(tokens[position::3], position).copy() for position in range(3)]
-    return np.concatenate(logits), len(loaded._products._steps) if own_products else 0
+    return np.concatenate(logits), len(loaded._kernels._steps) if own else 0
 
 
 @peer
 @pytest.mark.parametrize(("experts", "dtype", "matrices"), [(0, "f2", 15), (4, "f4", 11)])
-def test_own_products_agree_with_llama_cpps(experts, dtype, matrices):
-    tensors, metadata = runnable.decoder(experts=experts)
+def test_own_kernels_agree_with_llama_cpps(experts, dtype, matrices):
+    heads = {"attention.head_count": 4, "attention.head_count_kv": 1}
+    tensors, metadata = runnable.decoder(experts=experts, **heads)
+    tensors |= {name: x[:16] for name, x in tensors.items() if "_k." in name or "_v." in name}
     tensors = {name: x.astype(dtype) if x.ndim > 1 else x for name, x in tensors.items()}
     write_gguf("in.gguf", tensors, metadata)
     (theirs, _), (ours, computed), (shared, _) = (

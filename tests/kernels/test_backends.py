@@ -14,7 +14,7 @@ import pytest
 from ggmlq import QType, dequantize_array, quantize_array
 from ggmlq.kernels import _kernels
 from ggmlq.kernels.feedback import THOROUGH, THOROUGH_TYPES
-from ggmlq.measuring.graph import unknown_steps
+from ggmlq.measuring.own_kernels import unknown_steps
 from ggmlq.qtype import CODEBOOKS, SEARCHED, nbytes
 from testkit.peers import UnavailableError
 from testkit.weights import GRIDS, on_grid, synthetic_correlations

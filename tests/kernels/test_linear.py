@@ -5,7 +5,7 @@ import pytest
 
 from ggmlq import QType, dequantize_array, quantize_array
 from ggmlq.kernels import _kernels
-from ggmlq.measuring.graph import unknown_steps
+from ggmlq.measuring.own_kernels import unknown_steps
 
 from .samples import bell
 
