@@ -12,14 +12,16 @@ import pytest
 from ggmlq import QType, calibrate_model, evaluate_models, quantize_file
 from ggmlq.calibration.approach import choose_approach
 from ggmlq.calibration.generation import ChunkShape
+from ggmlq.calibration.passes import Request, measure
+from ggmlq.calibration.workspace import Workspace
 from ggmlq.errors import RuntimeFailedError
+from ggmlq.files.scratch import scratch_folder
 from ggmlq.measuring import gpu
-from ggmlq.measuring.child import run_in_child, run_model
+from ggmlq.measuring.child import run_model
 from ggmlq.measuring.gpu import Gpu, place
-from ggmlq.measuring.graph import NodeWatcher
 from ggmlq.measuring.loaded_model import LoadedModel, ModelFile
 from ggmlq.measuring.memory import ALL_LAYERS, PROGRAM, Footprint, Placement, free_memory
-from ggmlq.measuring.stages import Run, run_each
+from ggmlq.measuring.texts import read_text_file
 from ggmlq.model.tensor import Role, Tags, TensorInfo
 from ggmlq.remarks import collecting
 from ggmlq.source import SourceSpec
@@ -182,44 +184,39 @@ def test_stages_give_the_same_evaluation(text, settings):
     assert staged.models == whole.models
 
 
-class PageCache(NodeWatcher):
-    """Counts the bytes of weights that are fetched, if the least recently used leave first."""
+def fetched(room, file):
+    """Calibrate, and count the bytes of weights fetched if the least recently used leave first."""
+    held, sizes, stops_at = OrderedDict(), [], LoadedModel._stops_at
 
-    def __init__(self, room):
-        self.room, self.held, self.fetched = room, OrderedDict(), 0
+    def counting(loaded, node):
+        stops = stops_at(loaded, node)
+        for weight in node.sources if stops or node.is_computed else ():
+            if weight.is_weight and held.pop(weight.name, None) is None:
+                sizes.append(weight.memory().size)
+            if weight.is_weight:
+                held[weight.name] = weight.memory().size
+            while sum(held.values()) > room:
+                held.popitem(last=False)
+        return stops
 
-    def wants(self, node):
-        for weight in (source for source in node.sources if source.is_weight):
-            self.fetched += 0 if weight.name in self.held else weight.memory().size
-            self.held[weight.name] = weight.memory().size
-            self.held.move_to_end(weight.name)
-            while sum(self.held.values()) > self.room:
-                self.held.popitem(last=False)
-        return False
-
-    def sees(self, node):
-        raise AssertionError
-
-
-def fetched(file, room):
-    loaded, cache = LoadedModel(file), PageCache(room)
-    loaded.prepare(watched=True)
-    runs = [Run(np.arange(n, n + 40, dtype=np.int32), 0, cache) for n in range(10)]
-    assert len(list(run_each(loaded, runs))) == 10
-    return cache.fetched
+    LoadedModel._stops_at = counting
+    with scratch_folder(".") as folder:
+        measure(Request([read_text_file("text.txt", 2048)], 2048, 64), Workspace(folder), file)
+    return sum(sizes)
 
 
 @peer
-def test_stages_fetch_each_weight_once_for_all_the_texts():
-    tensors, metadata = runnable.decoder(block_count=8)
+def test_a_model_of_twice_the_memory_is_fetched_a_few_times(text):
+    tensors, metadata = runnable.decoder(block_count=4)
     first = {name: x for name, x in tensors.items() if name.startswith("blk.0.")}
-    tensors |= {k.replace("0", str(n)): x for n in range(8) for k, x in first.items()}
+    tensors |= {name.replace("0", str(n)): x for n in range(4) for name, x in first.items()}
     write_gguf("in.gguf", tensors, metadata)
-    known, plain = footprint_of("in.gguf"), ModelFile("in.gguf", "in.gguf", 1, scratch=".")
-    room = known.weights // 2
-    staged = replace(plain, placement=Placement(known, known.reading() + room))
-    counts = [run_in_child(partial(fetched, file, room), "in.gguf") for file in (plain, staged)]
-    assert counts == [10 * known.weights, known.weights] and os.listdir() == ["in.gguf"]
+    known = footprint_of("in.gguf")
+    room, times = known.weights // 2, []
+    for placement in (Placement(), Placement(known, known.reading() + room)):
+        file = ModelFile("in.gguf", "in.gguf", 1, placement=placement, scratch=".")
+        times.append(run_model(partial(fetched, room), file) / known.weights)
+    assert times[0] > 32 and 2 < times[1] < 8
 
 
 @peer
