@@ -195,7 +195,8 @@ class _FactorPlacer:
         if not placement.targets:
             return []
         first = next(iter(found.values()))
-        if first.is_embedding != (placement.targets == (_EMBEDDING,)):
+        is_head = placement.targets[0].startswith("cls.")  # to which llama.cpp applies no adapter
+        if is_head or first.is_embedding != (placement.targets == (_EMBEDDING,)):
             raise self._only_merged(first.a, f"changes {quoted(placement.targets[0])}")
         for factors in found.values():
             if factors.a.columns != first.a.columns:

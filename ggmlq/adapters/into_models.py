@@ -30,8 +30,8 @@ from ..model.tensor import LazyTensor, Tensors
 from ..qtype import QType
 from ..remarks import collecting
 from ..runtimes.architectures import architecture_of
-from ..runtimes.weight_scales import with_scales_applied
 from ..runtimes.joined import parts_of
+from ..runtimes.weight_scales import with_scales_applied
 from ..settings import Settings
 from .experts import merge_with_experts
 from .merging import NEVER_TRANSPOSED, BaseLayout, merge
@@ -189,7 +189,7 @@ def refuse_unmerged_parts(given: Sequence[tuple[str, float]], model: LazyModel) 
 
 def _merge(tensors: Tensors, adapter: Adapter, layout: BaseLayout, family: Family) -> Tensors:
     """Return the tensors that the adapter changes, whether it names a fused one or its parts."""
-    parts_of: dict[str, Tensors] = {}
+    cut: dict[str, Tensors] = {}
     for fused, parts in family.fused_modules.items():
         for name, tensor in tensors.items():
             module = name.removesuffix(".weight")
@@ -199,9 +199,9 @@ def _merge(tensors: Tensors, adapter: Adapter, layout: BaseLayout, family: Famil
                     replace(views.sliced(tensor, n * rows, (n + 1) * rows), name=own)
                     for n, own in enumerate(name.replace(fused, part) for part in parts)
                 )
-                parts_of[name] = {piece.name: piece for piece in pieces}
-    changed = merge_with_experts(dict(ChainMap(tensors, *parts_of.values())), adapter, layout)
-    for name, unchanged in parts_of.items():
+                cut[name] = {piece.name: piece for piece in pieces}
+    changed = merge_with_experts(dict(ChainMap(tensors, *cut.values())), adapter, layout)
+    for name, unchanged in cut.items():
         if not changed.keys().isdisjoint(unchanged):
             joined = views.stacked([changed.pop(own, piece) for own, piece in unchanged.items()])
             changed[name] = replace(joined, name=name)

@@ -268,7 +268,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     "nomic-bert": _BERT,
     "olmo": Architecture(is_70b=_has_layers(80)),
     # No norm comes before its blocks, so nothing is estimated.
-    "olmo2": Architecture(layer_patterns=(sliding_window(4, switch="attention.sliding_window"),)),
+    "olmo2": Architecture(
+        matrices_before=_FEED_FORWARD,
+        layer_patterns=(sliding_window(4, switch="attention.sliding_window"),),
+    ),
     "phi3": DECODER,
     "plamo3": _windowed(8),
     "qwen2": replace(DECODER, is_70b=_has_layers(80)),

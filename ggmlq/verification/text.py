@@ -144,6 +144,8 @@ def _is_llama_cpps_own(
         return is_sentencepiece and is_right_if_eased
     if sample == _AROUND_ADDED:
         return is_sentencepiece or added[max(added)].lstrip or added[max(added)].rstrip
+    if sample == "numbers":
+        return bool(tokenizer_key(file, "pre") == "tiny_aya")
     return model == "bert" and sample in _WORDPIECE_DIFFERS
 
 

@@ -1,8 +1,8 @@
-"""Settings of config.json that llama.cpp would ignore are refused by name."""
+"""Settings that llama.cpp would ignore are refused by name."""
 
 import pytest
 
-from testkit.checkpoints import write_json
+from testkit.checkpoints import adapter, write_json
 from testkit.published import CONFIGS, FULL, SLIDING
 
 YARN = {"rope_type": "yarn", "factor": 8.0}
@@ -51,3 +51,9 @@ YARN = {"rope_type": "yarn", "factor": 8.0}
 def test_refused(case, changes, words, llama, refused):
     write_json(llama / "config.json", CONFIGS[case] | changes)
     refused(words, llama)
+
+
+def test_an_adapter_file_for_a_classifiers_head(folder, refused):
+    adapter(folder, {"head.dense.lora_A.weight": (4, 64), "head.dense.lora_B.weight": (64, 4)})
+    write_json(folder / "config.json", CONFIGS["modernbert-reranker"])
+    refused("changes 'cls.weight', so llama.cpp cannot apply", folder, "f16")
