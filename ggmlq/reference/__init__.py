@@ -78,7 +78,7 @@ def dequantize_array(
             weights = _formulas.from_bytes(data, source)
         else:
             weights = _decoding.decode(_layouts.unpack(data, source), source)
-    return quantize_array(weights.reshape(-1), target).view(decoded).reshape(shape)
+    return np.asarray(quantize_array(weights.reshape(-1), target).view(decoded)).reshape(shape)
 
 
 def fake_quantize_array(
