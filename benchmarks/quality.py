@@ -5,6 +5,7 @@
     calibrated   both tools given the file of `ggmlq calibrate` (the default)
     imatrix      both tools given llama-imatrix's file
     plain        neither tool given any
+    auto-round   the same against auto-round's files, if that is on PATH; for Granite
     tokens       ggmlq's KLD, by the number of tokens that it calibrates on
     cost         the CPU time of calibrating, beside llama-imatrix's
 
@@ -15,7 +16,9 @@ Calibrations and the peer's results are kept, and a file is judged again only if
 import argparse
 import json
 import math
+import shutil
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -23,15 +26,15 @@ from typing import NamedTuple
 import ggmlq
 from ggmlq.calibration.calibrate_model import DEFAULT_TOKENS
 from testkit.cache import cached
-from testkit.peers import program, run
+from testkit.peers import UnavailableError, program, run
 from testkit.real import real_file
 
 from .divergence import METHOD, Judge, Result, digest_of, judging
 from .files import usages
-from .subjects import SUBJECTS
+from .subjects import SUBJECTS, calibration_passages
 from .tables import print_table
 
-PARTS = ("calibrated", "imatrix", "plain", "tokens", "cost")
+PARTS = ("calibrated", "imatrix", "plain", "auto-round", "tokens", "cost")
 PRESETS = ("Q2_K", "Q3_K_M", "Q4_K_M")
 TOKENS = (2048, 8192, 16384, None)
 
@@ -53,6 +56,26 @@ def theirs(judge: Judge, preset: str, imatrix: Path | None) -> Result:
     return Result(*json.loads(cached(f"{name}.{METHOD}.json", measure).read_text()))
 
 
+def auto_rounds(judge: Judge, preset: str) -> Result:
+    """Run auto-round as it advises for GGUF: with its importance and search, but no gradients."""
+
+    def measure(path: Path) -> None:
+        if not (command := shutil.which("auto-round")):
+            raise UnavailableError("auto-round is not on PATH")
+        text, folder = judge.scratch / "text.json", judge.scratch / "auto-round"
+        text.write_text(json.dumps(calibration_passages()))
+        flags = ["--model", judge.subject.checkpoint(), "--format", f"gguf:{preset.lower()}"]
+        flags += ["--iters", 0, "--dataset", text, "--seqlen", 512, "--nsamples", 32]
+        flags += ["--device", "cpu", "--model_dtype", "fp32", "--output_dir", folder]
+        subprocess.run([command, *map(str, flags)], check=True, cwd=judge.scratch)
+        (quantized,) = folder.rglob("*.gguf")
+        path.write_text(json.dumps(judge.result_of(quantized)))
+        shutil.rmtree(folder)
+
+    name = f"{judge.subject.stem}.auto-round.{preset}.{METHOD}.json"
+    return Result(*json.loads(cached(name, measure).read_text()))
+
+
 def ours(judge: Judge, target: str, imatrix: Path | None) -> Result:
     path = judge.scratch / "ours.gguf"
     path.unlink(missing_ok=True)
@@ -62,11 +85,11 @@ def ours(judge: Judge, target: str, imatrix: Path | None) -> Result:
 
 def compare(judge: Judge, part: str, preset: str) -> Row:
     imatrix = None
-    if part == "calibrated":
+    if part in ("calibrated", "auto-round"):
         imatrix = judge.subject.calibration(judge.threads)
     elif part == "imatrix":
         imatrix = judge.subject.imatrix()
-    peer = theirs(judge, preset, imatrix)
+    peer = auto_rounds(judge, preset) if part == "auto-round" else theirs(judge, preset, imatrix)
     return Row(peer, ours(judge, preset, imatrix), ours(judge, f"{peer.size}B", imatrix))
 
 
@@ -94,7 +117,7 @@ def print_rows(title: str, rows: dict[str, Row]) -> None:
     )
     heads = ["preset", "MB", "their KLD", "same preset", "same size"]
     heads += ["medians, same preset", "medians, same size"]
-    print_table(f"{title}: ggmlq's KLD over llama-quantize's, ± a standard error", heads, lines)
+    print_table(f"{title}: ggmlq's KLD over the peer's, ± a standard error", heads, lines)
 
 
 def print_curve(title: str, judge: Judge, presets: list[str]) -> None:

@@ -12,6 +12,7 @@ from testkit.real import real_file, real_imatrix
 
 _FORTUNES = Path("/usr/share/games/fortunes")
 _TOPICS = ("education", "food", "law", "literature", "science", "sports")
+_OTHER_TOPICS = ("computers", "cookie", "definitions", "people", "politics", "songs-poems", "work")
 _PASSAGE = 2000  # characters, or about a chunk
 
 
@@ -23,10 +24,12 @@ class Subject(NamedTuple):
     def stem(self) -> str:
         return self.file.removesuffix(".gguf")
 
+    def checkpoint(self) -> Path:
+        return download(self.repository, ("*.json", "model.safetensors", "merges.txt"))
+
     def path(self) -> Path:
         def convert(path: Path) -> None:
-            folder = download(self.repository, ("*.json", "model.safetensors", "merges.txt"))
-            ggmlq.quantize_file(folder, path, self.stem.rpartition("-")[2])
+            ggmlq.quantize_file(self.checkpoint(), path, self.stem.rpartition("-")[2])
 
         return cached(self.file, convert) if self.repository else real_file(self.file)
 
@@ -54,24 +57,34 @@ SUBJECTS = {
 }
 
 
-def _quotations() -> str:
+def _quotations(topics: tuple[str, ...]) -> str:
     if not _FORTUNES.is_dir():
         raise UnavailableError("the text needs Debian's package `fortunes`")
-    entries = (e for topic in _TOPICS for e in (_FORTUNES / topic).read_text().split("\n%\n"))
+    entries = (e for topic in topics for e in (_FORTUNES / topic).read_text().split("\n%\n"))
     lines = {" ".join(entry.split()) for entry in entries}
     long = (line for line in lines if len(line) >= 500 and line.isprintable())
     return "\n\n".join(sorted(long, key=lambda line: hashlib.sha256(line.encode()).digest()))
 
 
+def _in_turn(texts: list[str], length: int) -> list[str]:
+    """Passages of each text in turn, until one runs out."""
+    cut = [
+        [text[at : at + length] for at in range(0, len(text) - length, length)] for text in texts
+    ]
+    return list(itertools.chain.from_iterable(zip(*cut, strict=False)))
+
+
 def mixed_text() -> Path:
     """Passages of literary quotations, of Python's language reference and of code, in turn."""
 
-    def passages(text: str) -> list[str]:
-        return [text[at : at + _PASSAGE] for at in range(0, len(text) - _PASSAGE, _PASSAGE)]
-
     def build(path: Path) -> None:
-        texts = [_quotations(), *(real_file(n).read_text() for n in ("evaluation.txt", "code.txt"))]
-        turns = zip(*map(passages, texts), strict=False)
-        path.write_text("\n\n".join(itertools.chain.from_iterable(turns)))
+        others = (real_file(name).read_text() for name in ("evaluation.txt", "code.txt"))
+        path.write_text("\n\n".join(_in_turn([_quotations(_TOPICS), *others], _PASSAGE)))
 
     return cached("mixed.txt", build)
+
+
+def calibration_passages() -> list[str]:
+    """Other quotations, and docstrings, for a peer that needs a text. Each fills a chunk."""
+    texts = [_quotations(_OTHER_TOPICS), real_file("calibration.txt").read_text()]
+    return _in_turn(texts, 3 * _PASSAGE // 2)
