@@ -15,6 +15,7 @@ from ..plan.importance import ImportanceKind, Importances
 from ..plan.recipes import Prune, Score, Unit
 from ..qtype import INTEGERS
 from ..runtimes.architectures import architecture_of
+from ..runtimes.layer_rules import RECURRENT_PARTS
 from .edits import Block, attention_blocks, feed_forward_blocks
 from .scores import Mask, Scores, best_mask, column_sums, last_to_stay, row_energies, row_l1
 
@@ -193,7 +194,9 @@ def _is_convolution(tensor: LazyTensor) -> bool:
 
 
 def _is_attention_output(tensor: LazyTensor) -> bool:
-    return Role.O in (tensor.tags.role, tensor.tags.like) and len(tensor.shape) == 2
+    tags = tensor.tags
+    is_output = Role.O in (tags.role, tags.like) and len(tensor.shape) == 2
+    return is_output and not tags.part.startswith(RECURRENT_PARTS)
 
 
 def _importance(candidates: Candidates, importances: Importances, kind: ImportanceKind) -> Scores:

@@ -24,7 +24,8 @@ LINEAR_ATTENTION = LayerPattern("full attention", 4, "full_attention_interval", 
 QUERY_SCALE_KEY = "ggmlq.query_scale"
 DEEPSTACK_KEY = "n_deepstack_layers"  # So many of the first layers get more of a picture.
 SHARED_KEYS_KEY = "attention.shared_kv_layers"
-_HYBRIDS_KINDS = {"attention": ("attn_output.",), "a recurrent state": ("ssm_", "shortconv.")}
+RECURRENT_PARTS = ("ssm_", "shortconv.")
+_HYBRIDS_KINDS = {"attention": ("attn_output.",), "a recurrent state": RECURRENT_PARTS}
 _LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 _SCALED_GEMMA_PART = {"gemma2": "attn_q.weight", "gemma3": "attn_q_norm.weight"}
 
