@@ -20,6 +20,7 @@ from .model.tensor import LazyTensor
 from .qtype import QType, nbytes
 from .remarks import advance
 from .run.report import ByName, full_name
+from .runtimes.weight_scales import with_scales_applied
 from .source import SourceSpec
 
 
@@ -137,9 +138,8 @@ def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def compare_models(original: LazyModel, quantized: LazyModel, threads: int | None) -> Comparison:
-    first, second = (
-        {full_name(t.name, t.section): t for t in m.tensors} for m in (original, quantized)
-    )
+    scaled = (with_scales_applied(model, model.tensors) for model in (original, quantized))
+    first, second = ({full_name(t.name, t.section): t for t in m.tensors} for m in scaled)
     pairs: dict[LazyTensor, LazyTensor] = {}
     mismatches = []
     for name, a in first.items():
@@ -167,10 +167,11 @@ def compare_models(original: LazyModel, quantized: LazyModel, threads: int | Non
     run_jobs(work, jobs, threads, collect)
     rows = []
     for a, total in sums.items():
-        if total.noise or a.qtype is not pairs[a].qtype:
+        types = a.decoded_from or a.qtype, pairs[a].decoded_from or pairs[a].qtype
+        if total.noise or types[0] is not types[1]:
             overall.add(total)
         errors = total.relative_rmse, total.max_error, total.not_finite
-        rows.append(TensorDifference(a.name, a.section, a.shape, a.qtype, pairs[a].qtype, *errors))
+        rows.append(TensorDifference(a.name, a.section, a.shape, *types, *errors))
     return Comparison(
         original.path,
         quantized.path,

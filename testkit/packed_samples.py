@@ -120,6 +120,16 @@ def _modelopt(x):
     return {"quantization_config": settings}, stored, x @ decoded.T
 
 
+def _modelopt_mxfp4(x):
+    import torch
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+    packed, scales = MXFP4QTensor.quantize(_linear().weight, 32)
+    decoded = packed.dequantize(torch.float32, scale=scales, block_sizes={-1: 32})
+    stored = {"weight": packed._quantized_data, "weight_scale": scales.reshape(OUTPUTS, -1)}
+    return {"quantization_config": {"quant_algo": "MXFP4"}}, stored, x @ decoded.T
+
+
 def _bitsandbytes(x, kind, **options):
     import bitsandbytes as bnb
 
@@ -187,6 +197,7 @@ def _cases():
         "compressed mxfp4": partial(floats, form="mxfp4-pack-quantized", num_bits=4, group_size=32),
         "compressed mxfp8": partial(floats, form="mxfp8-quantized", num_bits=8, group_size=32),
         "modelopt nvfp4": _modelopt,
+        "modelopt mxfp4": _modelopt_mxfp4,
         "bitsandbytes nf4": partial(_bitsandbytes, kind="nf4", compress_statistics=True),
         "bitsandbytes fp4": partial(
             _bitsandbytes, kind="fp4", compress_statistics=False, quant_storage=torch.bfloat16

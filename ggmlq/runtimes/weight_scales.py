@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import BadValueError, printable
 from ..kernels.array_checks import Bytes
 from ..kernels.pieces import Piece
 from ..model import views
 from ..model.model import LazyModel
 from ..model.tensor import LazyTensor, TensorInfo, Tensors
 from ..qtype import QType, is_quantized
+from .architectures import architecture_of
 
 _ATTENTION, _DENSE, _ROUTED = "attn_(q|k|v|output)", "ffn_(gate|up|down)", "ffn_(gate|up|down)_exps"
 _SHARED, _RECURRENT = "ffn_(gate|up|down)_shexp", "(attn_(qkv|gate)|ssm_(alpha|beta|out))"
@@ -41,22 +41,17 @@ def scalable_weights(model: LazyModel) -> set[str]:
 
 def with_scales_applied(model: LazyModel, weights: Iterable[TensorInfo]) -> LazyModel:
     """Return a GGUF file's model with these weights multiplied by their scales, which are gone."""
+    if model.format != "gguf" or not architecture_of(model).for_llama_cpp:
+        return model  # elsewhere, a tensor of such a name may be anything
     tensors: Tensors = {tensor.name: tensor for tensor in model.tensors}
     for weight in weights:
         is_weight = weight.name.endswith(".weight") and len(weight.shape) in (2, 3)
         if not is_weight or _is_routers_own(model, weight):
             continue
-        if scale := tensors.pop(scale_name(weight), None):
-            if scale.size != weight.experts:
-                raise BadValueError(
-                    f"{printable(model.path)}: {scale.label} has shape {scale.shape}, and not one "
-                    "number for each matrix. Convert the model again."
-                )
-            tensors[weight.name] = _multiplied(tensors[weight.name], scale)
+        if (scale := tensors.get(scale_name(weight))) and scale.size == weight.experts:
+            tensors[weight.name] = _multiplied(tensors[weight.name], tensors.pop(scale.name))
             tensors.pop(f"{weight.name.removesuffix('.weight')}.input_scale", None)
-    return (
-        model if len(tensors) == len(model.tensors) else replace(model, tensors=[*tensors.values()])
-    )
+    return replace(model, tensors=list(tensors.values()))
 
 
 def _is_routers_own(model: LazyModel, weight: TensorInfo) -> bool:

@@ -26,7 +26,7 @@ EXACT_TYPES = {
     "Q5_0": ["compressed 5"],
     "Q5_1": ["mlx 5"],
     "Q8_0": ["gptq 8", "compressed 6", "compressed 8", "compressed int8", "bitsandbytes int8"],
-    "MXFP4": ["compressed mxfp4", "mlx mxfp4"],
+    "MXFP4": ["compressed mxfp4", "modelopt mxfp4", "mlx mxfp4"],
     "NVFP4": ["mlx nvfp4"],  # The others' second scale needs a runtime that is known to apply it.
 }
 EXACT_TYPE = {case: qtype for qtype, cases in EXACT_TYPES.items() for case in cases}
@@ -103,7 +103,7 @@ def test_the_exact_target_keeps_the_codes(case, sample, weights, refusal, out):
 @pytest.mark.parametrize("case", [c for c in CONFIGS if c not in EXACT_TYPE and "fp8" not in c])
 def test_what_has_no_grid_is_quantized_only_on_request(case, sample, refusal, convert):
     layer = sample(case)
-    for target in ("q4_0", "q4_1", "q8_0", "nvfp4"):
+    for target in ("q4_0", "q4_1", "q8_0"):
         refusal("F32 keeps the weights exactly.*allow_requantize", layer, target)
     assert layer.error_of(convert(layer.folder, "q8_0", arch="test", allow_requantize=True)) < 0.03
 
@@ -126,6 +126,7 @@ def test_any_piece_can_be_read(case, sample):
         ({"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}, "gptq 2"),
         ({"quant_method": "auto-round", "packing_format": "auto_round"}, "gptq 4 v2"),
         ({"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}, "awq"),
+        ({"quant_method": "intel/auto-round", "backend": "auto_round:exllamav2"}, "gptq 4 v2"),
         ({"quant_method": "gptq", "format": "gptq_v2"}, "gptq 4 v2"),
         ({"quant_method": "gptq", "desc_act": True}, "gptq 4"),
         ({"quant_method": "gptq", "sym": True, "checkpoint_format": "gptq"}, "gptq 3 symmetric"),
@@ -263,6 +264,7 @@ def rotating(location):
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("compressed 4", {"format": "marlin-24"}, "marlin-24"),
         ("compressed 4", {"config_groups": {}}, "num_bits"),
+        ("compressed mxfp4", {"quant_method": "auto-round", "data_type": "mx_int"}, "mx_int"),
         ("mlx 4", {"bits": 8}, "not 8 bits in groups of 64"),
     ],
 )

@@ -1,6 +1,7 @@
 """Whole models that are packed: their exact target, and all else that is done with a source."""
 
 import sys
+from contextlib import closing
 
 import gguf
 import ml_dtypes
@@ -9,6 +10,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import ggmlq
+from ggmlq.inspecting import compare_models
+from ggmlq.source import SourceSpec
 from testkit import packed
 from testkit.checkpoints import (
     WIDTH,
@@ -77,6 +80,8 @@ def test_the_exact_target_changes_no_weight(scheme, folder, twin, convert, out, 
         assert types_in(report)["token_embd.weight"] == "F32"
         assert any("The file is exact" in notice for notice in report.notices)
         assert_near(with_scales(float_tensors(out)), expected)
+    with closing(SourceSpec(str(folder)).open()) as a, closing(SourceSpec(str(out)).open()) as b:
+        assert compare_models(a, b, 1).relative_rmse < 1e-3
     for target in ("q8_0", "q4_k_m", "9bpw"):
         refused(f"The target {EXACT[scheme]} keeps its own codes", folder, target)
     assert_near(convert(folder, "q8_0", allow_requantize=True), expected, 4e-3)
@@ -148,6 +153,14 @@ def test_mlxs_own_names_and_forms(folder, convert):
             stored[name] = values + 1
     packed.save(folder, stored)
     assert_near(convert(folder, "q4_1"), expected, 1e-6)
+
+
+def test_gpt2s_layers_are_packed_as_linear_ones(folder, convert):
+    tensors = checkpoint(folder, "gpt2")
+    turned = {name: x.T if ".c_" in name else x for name, x in tensors.items()}
+    _, floats = pack_checkpoint(folder, turned, packed.gptq, pattern=r"\.c_")
+    found = convert(folder)
+    assert np.array_equal(found[O], floats["h.0.attn.c_proj.weight"])
 
 
 def test_autogptqs_biases_of_zeros_are_left_out(folder, convert, refused):

@@ -8,12 +8,32 @@ from ...files.safetensors import Entry
 from ...kernels.array_checks import Bytes
 from ...model.tensor import LazyTensor
 from ...model.views import float_rows, stored_rows
+from ...settings import Settings
 from .gptq import outputs_first
 from .integers import IntegerWeights, group_size
-from .packed import FLOAT_DTYPES, Entries, Taken, checked, companion, matrix, reshaped, used_up
+from .method import stated
+from .packed import (
+    FLOAT_DTYPES,
+    Entries,
+    Taken,
+    checked,
+    companion,
+    ending_in,
+    matrix,
+    reshaped,
+    used_up,
+)
 
 
-def unpack_awq(stem: str, entries: Entries, sizes: list[object]) -> Taken:
+def unpack_awq(entries: Entries, settings: Settings) -> Taken:
+    sizes = [*stated(settings, "group_size"), settings.get("q_group_size")]
+    taken: Taken = {}
+    for stem, _ in ending_in(entries, "qweight"):
+        taken |= _weight(stem, entries, sizes)
+    return taken
+
+
+def _weight(stem: str, entries: Entries, sizes: list[object]) -> Taken:
     words = entries[f"{stem}qweight"]
     zeros = companion(entries, f"{stem}qzeros", words, "I32")
     scales = companion(entries, f"{stem}scales", words)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,16 +14,53 @@ from ...model.views import float_rows, stored_rows, transposed
 from ...settings import Settings
 from .codes import split_fields
 from .integers import IntegerWeights, group_size
-from .packed import FLOAT_DTYPES, Entries, Taken, byte_rows, checked, companion, matrix, used_up
+from .method import stated
+from .packed import (
+    FLOAT_DTYPES,
+    Entries,
+    Taken,
+    byte_rows,
+    checked,
+    companion,
+    ending_in,
+    matrix,
+    used_up,
+)
 from .plain import plain_tensor
 
 _BITS = (2, 3, 4, 8)  # The libraries do not agree on a layout for the others.
-# auto-round's names for the form whose zeros are stored as they are.
-_WITH_TRUE_ZEROS = ("auto_round", "auto_round:gptqmodel")
 _LAST_TO_BORROW = (7, 7)  # This is a version of GPTQModel.
 
 
-def unpack_gptq(stem: str, entries: Entries, settings: Settings, sizes: list[object]) -> Taken:
+class _Conventions(NamedTuple):
+    """What the settings say of all the modules."""
+
+    group_sizes: list[object]
+    needs_order: bool
+    is_symmetric: bool
+    is_one_less: bool  # Each zero is stored so in the first version.
+    borrows: bool  # The 1s were subtracted from whole words, so that a 0 took from the next field.
+
+
+def unpack_gptq(entries: Entries, settings: Settings) -> Taken:
+    version = settings.get("checkpoint_format", settings.get("format"))
+    layout = str(settings.get("packing_format"))  # auto-round's
+    has_true_zeros = layout.startswith("auto_round") and not re.search("gptq(?!model)", layout)
+    writer = re.search(r"gptqmodel:([0-9]{1,9})\.([0-9]{1,9})", str(settings.get("meta")))
+    conventions = _Conventions(
+        group_sizes=stated(settings, "group_size"),
+        needs_order=stated(settings, "desc_act") == [True] and not settings.get("static_groups"),
+        is_symmetric=stated(settings, "sym") == [True],
+        is_one_less=version != "gptq_v2" and not has_true_zeros,
+        borrows=writer is not None and (int(writer[1]), int(writer[2])) <= _LAST_TO_BORROW,
+    )
+    taken: Taken = {}
+    for stem, _ in ending_in(entries, "qweight"):
+        taken |= _weight(stem, entries, conventions)
+    return taken
+
+
+def _weight(stem: str, entries: Entries, conventions: _Conventions) -> Taken:
     words = entries[f"{stem}qweight"]
     zeros = companion(entries, f"{stem}qzeros", words)
     scales = companion(entries, f"{stem}scales", words)
@@ -39,17 +77,17 @@ def unpack_gptq(stem: str, entries: Entries, settings: Settings, sizes: list[obj
     checked(zeros, shape=(groups, outputs * bits // 32))
     if order := entries.get(f"{stem}g_idx"):
         checked(order, "I32", shape=(columns,))
-    elif settings.get("desc_act") is True and not settings.get("static_groups") and groups > 1:
+    elif conventions.needs_order and groups > 1:
         companion(entries, f"{stem}g_idx", words)
     by_output = outputs_first(words, "codes")
     weights = IntegerWeights(
         (outputs, columns),
         bits,
-        group_size(columns, scales, groups, sizes),
+        group_size(columns, scales, groups, conventions.group_sizes),
         scales,
         lambda first, stop: split_fields(stored_rows(by_output, first, stop), bits),
         partial(float_rows, outputs_first(scales, "scales")),
-        zeros=_zeros(zeros, bits, settings),
+        zeros=_zeros(zeros, bits, conventions),
         group_entry=order,
     )
     return used_up(zeros, scales, order) | {words.name: weights.tensor("GPTQ", f"{stem}weight")}
@@ -67,14 +105,14 @@ def unpacked_down(words: Callable[[int, int], Bytes], bits: int, first: int, sto
     return split_fields(columns.view(np.uint8), bits)[:, first - 32 * top : stop - 32 * top].T
 
 
-def _zeros(entry: Entry, bits: int, settings: Settings) -> Callable[[int, int], Floats]:
+def _zeros(entry: Entry, bits: int, conventions: _Conventions) -> Callable[[int, int], Floats]:
     stored, middle = outputs_first(entry, "zeros"), 1 << bits - 1
-    is_one_less, borrows = _is_first_version(settings), _borrows(settings) and 32 % bits == 0
+    is_one_less, borrows = conventions.is_one_less, conventions.borrows and 32 % bits == 0
 
     @cache
     def is_symmetric() -> bool:
-        # Symmetric models are published under the wrong version, whose kernels ignore the zeros.
-        if settings.get("sym") is not True:
+        # Kernels ignore a symmetric model's zeros, so some are published with the wrong version's.
+        if not conventions.is_symmetric:
             return False
         found = np.unique(split_fields(byte_rows(entry, 0, 1), bits))
         return len(found) == 1 and found[0] in (0, middle - 1, middle)
@@ -95,15 +133,3 @@ def _zeros(entry: Entry, bits: int, settings: Settings) -> Callable[[int, int], 
         return codes.astype(np.float32, order="C")
 
     return rows
-
-
-def _is_first_version(settings: Settings) -> bool:
-    """Say whether each zero is stored as one less."""
-    version = settings.get("checkpoint_format", settings.get("format"))
-    return version != "gptq_v2" and settings.get("packing_format") not in _WITH_TRUE_ZEROS
-
-
-def _borrows(settings: Settings) -> bool:
-    """Say whether the writer subtracted from whole words, so that a 0 took one from the next."""
-    found = re.search(r"gptqmodel:([0-9]{1,9})\.([0-9]{1,9})", str(settings.get("meta")))
-    return found is not None and (int(found[1]), int(found[2])) <= _LAST_TO_BORROW

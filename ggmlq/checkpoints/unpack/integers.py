@@ -14,7 +14,6 @@ from ...kernels.cpu import backend
 from ...kernels.pieces import PIECE_WEIGHTS
 from ...model.tensor import LazyTensor
 from ...qtype import QType
-from ...settings import Settings
 from .codes import each_byte, joined_blocks, paired_halves
 from .packed import Blocks, packed_tensor, whole
 
@@ -177,14 +176,3 @@ def group_size(columns: int, scales: Entry, groups: int, stated: list[object]) -
             "config.json; use the checkpoint's own config.json"
         )
     return sizes.pop()
-
-
-def stated_sizes(settings: Settings) -> list[object]:
-    """Return GPTQ's or AWQ's size of a group, and those that single modules have instead."""
-    owners = [settings.values]
-    for key in ("dynamic", "extra_config"):
-        if isinstance(settings.get(key), dict):
-            owners += [own for own in settings.get(key).values() if isinstance(own, dict)]
-    return list(
-        {n for own in owners if type(n := own.get("group_size", own.get("q_group_size"))) is int}
-    )

@@ -39,6 +39,7 @@ _LAYOUTS: dict[str, dict[str, tuple[object, ...]]] = {
     "modelopt": {},
     "mlx": {},
 }
+_AUTO_ROUNDS_TYPES = re.compile(r"int(_a?sym)?|(mx_|nv_)?fp[48]?(_\w+)?|b?float[0-9]*")
 _ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
 _FOLDED = ("weight_input", "weight_output")  # These transforms are in the weights already.
 
@@ -89,8 +90,13 @@ def _with_method(settings: Settings, usual: str | None = None) -> Settings:
     method = settings.get("quant_method", usual)
     if method is None and (settings.get("quant_algo") or settings.get("quantization")):
         method = "modelopt"
+    if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+        method = "bitsandbytes"
     if isinstance(method, str):
         method = method.lower().removeprefix("intel/").replace("_", "-")
+    if method == "auto-round":  # whose older versions have another key for it
+        layout = settings.get("packing_format", settings.get("backend"))
+        settings = settings.changed(packing_format=layout)
     return settings.changed(quant_method=method)
 
 
@@ -120,6 +126,9 @@ def _refuse_layout(settings: Settings) -> None:
                 f"{settings.name(key)} is {shown(value)}, a layout of {method} that ggmlq does not "
                 f"read; start from one with {shown(known[0])}, or from float weights"
             )
+    for kind in stated(settings, "data_type") if method == "auto-round" else ():
+        if not _AUTO_ROUNDS_TYPES.fullmatch(str(kind)):  # MXINT4 looks just like MXFP4
+            raise settings.error(f"ggmlq does not read auto-round's {shown(kind)}; {USE_FLOATS}")
     if settings.get("backend") == "llm-awq":
         raise settings.error(f"ggmlq reads AWQ's gemm layout, and not llm-awq's; {USE_FLOATS}")
     if settings.get("adapter"):
@@ -127,6 +136,15 @@ def _refuse_layout(settings: Settings) -> None:
             f"{settings.name('adapter')} corrects the quantized weights as the model runs, and "
             f"would be lost; {USE_FLOATS}"
         )
+
+
+def stated(settings: Settings, key: str) -> list[object]:
+    """Return a setting's value, and the others that GPTQModel or auto-round gives some modules."""
+    owners = [settings.values]
+    for overrides in map(settings.get, ("dynamic", "extra_config")):
+        if isinstance(overrides, dict):
+            owners += [own for own in overrides.values() if isinstance(own, dict)]
+    return list({repr(own[key]): own[key] for own in owners if own.get(key) is not None}.values())
 
 
 def unknown_method(settings: Settings) -> BadValueError:

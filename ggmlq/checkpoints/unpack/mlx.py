@@ -102,19 +102,29 @@ def _small_floats(codes: Entry, scales: Entry, bits: int, size: int) -> LazyTens
     return with_scales(replace(codes, dtype="F8_E4M3"), replace(scales, dtype="F8_E8M0"), (1, 32))
 
 
-def as_in_transformers(tensor: LazyTensor, config: Settings) -> LazyTensor:
+def as_in_transformers(tensors: Sequence[LazyTensor], config: Settings) -> list[LazyTensor]:
     """Undo what mlx-lm changes as it loads a model, and so saves."""
-    name = tensor.name
-    if ".switch_mlp." in name:
-        name = name.replace(".switch_mlp.", ".experts.")
-        for usual, short in _MIXTRALS.items() if ".block_sparse_moe." in name else ():
-            name = name.replace(usual, short)
-        return replace(tensor, name=name, checkpoint_names=(name,))
-    if name.endswith(_CONVOLUTION) and tensor.shape[2:] == (1,):
-        return replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
-    if str(config.get("model_type")).startswith(_ADDS_ONE) and _NORM.fullmatch(name):
-        return replace(tensor, qtype=QType.F32, read=partial(_less_one, tensor))
-    return tensor
+    # It tells by the convolutions whether it has added the 1s already.
+    adds_one = str(config.get("model_type")).startswith(_ADDS_ONE)
+    has_sums = adds_one and any(map(_has_channels_last, tensors))
+
+    def restored(tensor: LazyTensor) -> LazyTensor:
+        if ".switch_mlp." in tensor.name:
+            name = tensor.name.replace(".switch_mlp.", ".experts.")
+            for usual, short in _MIXTRALS.items() if ".block_sparse_moe." in name else ():
+                name = name.replace(usual, short)
+            return replace(tensor, name=name, checkpoint_names=(name,))
+        if _has_channels_last(tensor):
+            return replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
+        if has_sums and _NORM.fullmatch(tensor.name):
+            return replace(tensor, qtype=QType.F32, read=partial(_less_one, tensor))
+        return tensor
+
+    return list(map(restored, tensors))
+
+
+def _has_channels_last(tensor: LazyTensor) -> bool:
+    return tensor.name.endswith(_CONVOLUTION) and tensor.shape[2:] == (1,)
 
 
 def _less_one(tensor: LazyTensor, piece: Piece) -> Bytes:
