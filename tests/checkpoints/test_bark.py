@@ -177,6 +177,17 @@ def test_one_command_gives_what_two_do(bark, bundle):
     assert direct.read_bytes() == bundle(bundle(bark, name="f16.bin"), "q4_0", "2.bin").read_bytes()
 
 
+def test_verifying_tells_the_three_models_apart(bark, bundle):
+    def weights_outcomes(path):
+        findings = ggmlq.verify_model(bark, path, threads=1).findings
+        return [finding.outcome for finding in findings if finding.subject == "weights"]
+
+    path, tensors, name = bundle(bark, "q8_0"), bark_tensors(), "coarse_acoustics.lm_head.weight"
+    assert weights_outcomes(path) == ["same"]
+    as_published(bark, tensors | {name: -tensors[name]})
+    assert weights_outcomes(path) == ["different"]
+
+
 @pytest.mark.parametrize("target", ["f32", "bf16", "q8_0"])
 def test_the_codec_is_always_f16(bark, bundle, target):
     with ggmlq.open_model(bundle(bark, target)) as model:
