@@ -27,12 +27,13 @@ from ..model import views
 from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.naming import REPOSITORY, counted_size_label, is_repository, last_name
-from ..model.tensor import LazyTensor
+from ..model.tensor import LazyTensor, position_of
 from ..qtype import QType
 from ..settings import shown
 from .reading import EMBEDDING_FACTORS, LINEAR_FACTORS, Adapter, read_adapter
 
 _EMBEDDING = "token_embd.weight"
+_NEVER_ADAPTED = ("cls.", "ffn_latent_")  # llama.cpp applies no adapter to these.
 _BASE = "base_model_name_or_path"
 _REMEDY = (
     "Copy the base model's config.json into the adapter's folder; nothing else of it is needed"
@@ -195,8 +196,8 @@ class _FactorPlacer:
         if not placement.targets:
             return []
         first = next(iter(found.values()))
-        is_head = placement.targets[0].startswith("cls.")  # to which llama.cpp applies no adapter
-        if is_head or first.is_embedding != (placement.targets == (_EMBEDDING,)):
+        is_ignored = position_of(placement.targets[0]).part.startswith(_NEVER_ADAPTED)
+        if is_ignored or first.is_embedding != (placement.targets == (_EMBEDDING,)):
             raise self._only_merged(first.a, f"changes {quoted(placement.targets[0])}")
         for factors in found.values():
             if factors.a.columns != first.a.columns:

@@ -34,7 +34,7 @@ _LAYER_COUNTS = {
     "first_k_dense_replace": "leading_dense_block_count",
     "num_dense_layers": "leading_dense_block_count",
 }
-_PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
+_PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types", "layers_block_type")
 _OF_QUANTIZING = ("quantization_config", "compression_config", "quantization")
 _LOADED_BY_TRANSFORMERS = "model.safetensors"
 _DTYPES = {QType.F32: "float32", QType.F16: "float16", QType.BF16: "bfloat16"}

@@ -120,8 +120,6 @@ class Architecture:
     # This says whether llama.cpp runs it with fewer heads. For many it assumes the model's width.
     can_lose_heads: Callable[[LazyModel], bool] = lambda model: False
 
-    never_adapted: tuple[str, ...] = ()  # llama.cpp loads an adapter of these, but ignores it.
-
     # llama-quantize's mixtures ask these. `is_70b` gets the layers, and whether heads share keys.
     is_falcon: bool = False
     is_70b: Callable[[int, bool], bool] = lambda layers, shared_keys: False

@@ -155,7 +155,6 @@ _NEMOTRON_H = replace(
     _MAMBA_HYBRID,
     norm_before=_MAMBA_HYBRID.norm_before
     | _fed_by("attn_norm", "ffn_latent_down", *_FEED_FORWARD_INPUTS),
-    never_adapted=("ffn_latent_down.weight", "ffn_latent_up.weight"),
 )
 _LFM2 = Architecture(
     tag=_tags_like({"shortconv.in_proj": Role.QKV, "shortconv.out_proj": Role.O}),

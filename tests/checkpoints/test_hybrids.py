@@ -11,7 +11,7 @@ import ggmlq
 from ggmlq import Recipe
 from testkit import decoders, hybrids
 from testkit.builders import write_gguf, write_imatrix
-from testkit.checkpoints import adapter, assert_close
+from testkit.checkpoints import adapter, assert_close, write_json
 from testkit.hybrids import CONFIGS, build, checkpoint, save
 from testkit.support import float_tensors, metadata_of, plan, types_in
 
@@ -26,6 +26,7 @@ NGRAMS = "model.layers.1.ple.ple_embedding"
         ("lfm2", {"full_attn_idxs": None}, "needs both"),
         ("lfm2", {"layer_types": ["conv", "sliding_attention"] * 2}, "layer_types"),
         ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}, "encoder"),
+        ("lfm2", {"rope_scaling": {"rope_type": "llama3"}}, "only linear, yarn"),
         ("lfm2_moe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
         ("lfm2_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("granite-h", {"mamba_expand": 4}, "mamba_expand"),
@@ -129,6 +130,13 @@ def test_adapters_merge_into_a_checkpoint_and_into_its_file(tmp_path, folder, co
     assert_close(convert(out.rename(tmp_path / "base.gguf"), lora=lora), expected, 1e-5)
 
 
+def test_an_adapter_file_that_llama_cpp_would_partly_ignore_is_refused(folder, refused):
+    module = "backbone.layers.1.mixer.fc1_latent_proj"
+    adapter(folder, {f"{module}.lora_A.weight": (4, 64), f"{module}.lora_B.weight": (32, 4)})
+    write_json(folder / "config.json", build("nemotron_h-latent")[0])
+    refused("ffn_latent_down.*Merge it instead", folder, "f16")
+
+
 @pytest.mark.parametrize("case", ["lfm2", "lfm2_moe", "granite-h", "nemotron_h"])
 def test_a_pruned_checkpoint_describes_itself(tmp_path, folder, convert, out, case):
     neurons = [{"unit": "neurons", "keep": 2 / 3, "score": "l1"}]
@@ -155,6 +163,13 @@ def test_a_pruned_checkpoint_describes_itself(tmp_path, folder, convert, out, ca
 )
 def test_layers_that_llama_cpp_needs_are_not_dropped(folder, refused, case, layers, words):
     refused(words, checkpoint(folder, case), prune_layers=layers)
+
+
+def test_zeroing_heads_leaves_the_recurrent_layers(folder, convert):
+    whole = convert(checkpoint(folder, "lfm2"))
+    pruned = convert(folder, Recipe("f32", prune=[{"unit": "heads", "keep": 0.5, "score": "l1"}]))
+    changed = {name for name in whole if not np.array_equal(whole[name], pruned[name])}
+    assert changed == {"blk.1.attn_output.weight", "blk.3.attn_output.weight"}
 
 
 def test_the_layer_of_ngrams_is_renumbered(folder, convert, out):

@@ -18,6 +18,7 @@ from ..parts.experts import (
 )
 from ..parts.layer_kinds import FULL, full_attention, layer_count
 from ..parts.recurrent import KERNEL, KEY_HEADS, size_by_layer, where
+from ..parts.rope import rope_settings
 from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
 from .llama import llama_table
@@ -63,9 +64,9 @@ class Lfm2(Family):
                    float32=True),
             module(f"{source}.out_proj", f"{target}.out_proj", _WIDTH, _WIDTH),
         ]  # fmt: skip
-        requires = {"conv_bias": [False]}
+        table = llama_table(reorder=False, head_norms=True, **_DEFAULTS)
         return varied(
-            llama_table(reorder=False, head_norms=True, requires=requires, **_DEFAULTS),
+            table | {"rope": False, "requires": {"conv_bias": [False]}},
             changes=changes,
             rules=where(lambda config, layer: not _attends(config, layer), convolution),
             metadata={
@@ -91,7 +92,9 @@ class Lfm2(Family):
         if config.count("head_dim * num_attention_heads") != config.count(_WIDTH):
             raise config.wrong("head_dim", "hidden_size / num_attention_heads for llama.cpp")
         config.count("conv_L_cache", least=2)
-        return Extras({KEY_HEADS: size_by_layer(config, "num_key_value_heads", _attends)}, [])
+        values = rope_settings(config, "linear", "yarn").values
+        values[KEY_HEADS] = size_by_layer(config, "num_key_value_heads", _attends)
+        return Extras(values, [])
 
     def check_runnable(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
@@ -111,6 +114,8 @@ class Lfm2(Family):
                 changes["full_attn_idxs"] = [
                     n for n, old in enumerate(layers) if kinds[old] == FULL
                 ]
+        if "tie_word_embeddings" in changes:
+            changes = changes | {"tie_embedding": False}
         if _INNER in changes:
             changes = changes | {"block_ff_dim": changes[_INNER], "block_auto_adjust_ff_dim": False}
         return changes

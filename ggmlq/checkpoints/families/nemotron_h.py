@@ -51,7 +51,7 @@ _DEFAULTS: Table = {
 }  # fmt: skip
 _REQUIRES: Table = {
     "mlp_hidden_act": ["relu2"], "mamba_hidden_act": ["silu", "swish"], "use_conv_bias": [True],
-    "use_bias": [False], "attention_bias": [False],
+    "use_bias": [False], "attention_bias": [False], "sliding_window": [None],
 }  # fmt: skip
 
 
@@ -109,10 +109,7 @@ class NemotronH(Family):
         if not layers:
             return changes
         pattern = config.typed(_PATTERN, str)
-        changes = changes | {_PATTERN: "".join(pattern[layer] for layer in layers)}
-        if config.get(_KINDS) is not None:
-            changes[_KINDS] = [config.strings(_KINDS)[layer] for layer in layers]
-        return changes
+        return changes | {_PATTERN: "".join(pattern[layer] for layer in layers)}
 
 
 @dataclass(frozen=True)
