@@ -158,6 +158,10 @@ class Writer:
     def is_done(self) -> bool:
         return self._steps // self._written.shape[1] * self._sequences >= len(self._written)
 
+    @property
+    def can_save(self) -> bool:
+        return self._loaded.can_save_cache(self._steps % self._written.shape[1])
+
     def step(self, after_run: Callable[[], None]) -> int:
         """Run one more token of each sequence, and return how many that was."""
         loaded = self._loaded

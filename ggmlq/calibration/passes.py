@@ -107,7 +107,7 @@ class _Passes:
         writer = Writer(loaded, shape, sequences, work, work.progress.get("writer"))
         while not writer.is_done:
             self.counter.add(writer.step(self._activations.digest))
-            if work.is_due():
+            if work.is_due() and writer.can_save:
                 self._commit(writer=writer.save())
         work.progress["writer"] = writer.save()  # which the next commit stores
         return writer.chunks

@@ -17,7 +17,7 @@ from ..qtype import QType
 
 _OUTPUT_FLAG, _COMPUTE_FLAG = 2, 16
 _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
-_WEIGHTS_USAGE = 1
+_CACHE_USAGE, _WEIGHTS_USAGE = 0, 1
 _LIBRARY_SUFFIXES = ([".so"], [".dylib"], [".dll"])
 _DTYPES = {QType.F32.value: np.float32, QType.F16.value: np.float16, QType.I32.value: np.int32}
 
@@ -153,10 +153,19 @@ class Node:
     @property
     def is_weight(self) -> bool:
         """Whether it is one of the model's own tensors, which neither change nor move."""
+        return self._usage == _WEIGHTS_USAGE
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether it outlasts a run, as a layer's keys or its recurrent state do."""
+        return self._usage == _CACHE_USAGE
+
+    @property
+    def _usage(self) -> int | None:
         buffer = self._tensor.buffer
         if not buffer or self.operation != "NONE":
-            return False
-        return bool(_ggml().ggml_backend_buffer_get_usage(buffer) == _WEIGHTS_USAGE)
+            return None
+        return int(_ggml().ggml_backend_buffer_get_usage(buffer))
 
     @property
     def is_plain_memory(self) -> bool:

@@ -244,6 +244,10 @@ class LoadedModel:
         if memory := self._llama.llama_get_memory(self._context):
             self._llama.llama_memory_clear(memory, False)
 
+    def can_save_cache(self, position: int) -> bool:
+        """Say whether a loaded cache would go on alike. Past a sliding window, it reuses cells."""
+        return not 0 < self._llama.llama_model_n_swa(self._model) <= position
+
     def save_cache(self, path: str) -> None:
         if not self._llama.llama_state_save_file(self._context, os.fsencode(path), None, 0):
             raise self._library.error("save the cache of")

@@ -7,17 +7,21 @@ So the outputs are those of a plain run, and no architecture needs code of its o
 """
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import RuntimeFailedError, quoted
 from ..kernels.array_checks import Bytes, Floats
 from ..model.tensor import position_of
 from .graph import Node, NodeWatcher
 from .loaded_model import LoadedModel, Tokens
+from .memory import CHUNK
 
+_CACHE_LAYER = re.compile(r"_l([0-9]+)$")
 _NEXT_NODE = "next"  # in a file, beside the values, which are under their nodes' numbers
 
 
@@ -78,6 +82,14 @@ def run_each(
                 yield outputs
 
 
+def _layer(tensor: Node) -> int:
+    """Return the layer whose weight or cache this is, and 0 for any other tensor."""
+    if tensor.is_weight:
+        return position_of(tensor.name).block or 0
+    found = _CACHE_LAYER.search(tensor.name) if tensor.is_cache else None
+    return int(found[1]) if found else 0
+
+
 class _Stage(NodeWatcher):
     """Runs from where the stage before stopped to the first node that uses the layer `end`."""
 
@@ -94,7 +106,8 @@ class _Stage(NodeWatcher):
         self._stop: int | None = None
         self._writers: dict[int, int] = {}  # the last node before the stop, by what it wrote
         self._read_later: set[int] = set()
-        self.has_seen_enough = False
+        self._caches: set[int] = set()  # that are used before the stop
+        self._continues, self.has_seen_enough = not first_tokens, False
         if self._before:
             with np.load(f"{self._before}.{self._graphs}.npz") as stored:
                 self._carried = dict(stored)
@@ -113,14 +126,23 @@ class _Stage(NodeWatcher):
 
     def _follow(self, node: Node, end: int) -> None:
         """Note what the node writes if it comes before the stop, and else what it reads."""
-        if self._stop is None and self._number >= self._start:
-            weights = (source.storage for source in node.sources if source.storage.is_weight)
-            if any((position_of(weight.name).block or 0) >= end for weight in weights):
-                self._stop = self._number
+        read, written = [source.storage for source in node.sources], node.storage
+        if (
+            self._stop is None
+            and self._number >= self._start
+            and any(_layer(x) >= end for x in read)
+        ):
+            self._stop = self._number
         if self._stop is not None:
-            self._read_later.update(source.storage.address for source in node.sources)
+            self._read_later.update(tensor.address for tensor in read)
+            if self._continues and not node.is_view and written.address in self._caches:
+                raise RuntimeFailedError(
+                    f"This model cannot go on with a text in stages, since two of them would share "
+                    f"{quoted(written.name)}. Give it more memory, or chunks of at most {CHUNK}."
+                )
         elif not node.is_view:
-            self._writers[node.storage.address] = self._number
+            self._writers[written.address] = self._number
+            self._caches.update(tensor.address for tensor in (*read, written) if tensor.is_cache)
         if node.is_output:
             self._read_later.add(node.storage.address)
 
