@@ -13,7 +13,7 @@ import numpy as np
 from ggmlq.kernels.cpu import backend
 from testkit.peers import UnavailableError
 
-from . import fake_quantization, files, kernels, large_model, packed, scale
+from . import fake_quantization, files, kernels, large_model, packed, running_memory, scale
 
 PARTS = {
     "formulas": kernels.formulas,
@@ -30,6 +30,7 @@ PARTS = {
     "planning": files.planning,
     "1.7B": large_model.beside_llama_quantize,
     "cold": large_model.cold_cache,
+    "memory": running_memory.beside_the_weights,
     "scale": scale.on_a_cluster,
 }
 
