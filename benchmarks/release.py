@@ -74,13 +74,13 @@ def release(work: Work, folder: Path, result: Path) -> None:
     with watching(lambda stage, *_: starts.setdefault(stage, cpu_seconds())):
         report = ggmlq.release_model(work.source, folder, targets, tokens=tokens, threads=1)
     times = [*(starts[stage] for stage in STAGES), cpu_seconds()]
+    seconds = {stage: times[n + 1] - times[n] for n, stage in enumerate(STAGES)}
+    print("ggmlq:", ", ".join(f"{stage} {s:.1f} s" for stage, s in seconds.items()), flush=True)
     card = Path(report.card).read_text("utf-8")
     same_tokens = all(f"on {count:,} tokens" in card for count in (work.calibrated, work.scored))
     if not same_tokens or {file.target for file in report.files} != set(work.presets):
         raise RuntimeError(f"The release did other work than {work}:\n{card}")
     shutil.rmtree(folder)
-    seconds = {stage: times[n + 1] - times[n] for n, stage in enumerate(STAGES)}
-    print("ggmlq:", ", ".join(f"{stage} {s:.1f} s" for stage, s in seconds.items()), flush=True)
     result.write_text(json.dumps(seconds))
 
 

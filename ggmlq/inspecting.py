@@ -150,6 +150,8 @@ def compare_models(original: LazyModel, quantized: LazyModel, threads: int | Non
         else:
             mismatches.append(ShapeMismatch(name, a.shape, b.shape))
 
+    done, weights = 0, sum(a.size for a in pairs)
+
     def work(job: tuple[LazyTensor, Piece]) -> tuple[LazyTensor, Piece, Difference]:
         a, piece = job
         return a, piece, difference(a.read(piece), a.qtype, pairs[a].read(piece), pairs[a].qtype)
@@ -162,7 +164,6 @@ def compare_models(original: LazyModel, quantized: LazyModel, threads: int | Non
         advance("comparing", done, weights)
 
     sums, overall = {a: Difference() for a in pairs}, Difference()
-    done, weights = 0, sum(a.size for a in pairs)
     jobs = ((a, piece) for a in pairs for piece in pieces(a.shape))
     run_jobs(work, jobs, threads, collect)
     rows = []
