@@ -54,20 +54,20 @@ def measure(request: Request, work: Workspace, file: ModelFile) -> Calibration:
         matrices, texts = matrices_of(model), request.texts
         shape, writes = request.shape(loaded.chunk_size), loaded.can_write and not texts
         approach = choose_approach(placement, matrices, shape, file.threads, writes=writes)
-        if not (texts or approach.sequences):
+        # A resumed run keeps its approach, though it may have other threads.
+        sequences, cuts = work.progress.setdefault("approach", (approach.sequences, approach.cuts))
+        if not (texts or sequences):
             texts = [_stand_in_text(loaded)]
         chunks = cut_into_chunks(loaded, texts, request.tokens, loaded.chunk_size) if texts else []
         tokens = sum(map(len, chunks)) or shape.tokens
         probes = plan_probes([t for t in matrices if can_disturb(t) and not t.tags.kept], tokens)
-        times = (approach.sequences > 0) + (approach.cuts is not None)
-        passes = _Passes(
-            loaded, work, Activations(matrices, file, work), times * tokens + probes.tokens
-        )
+        total = probes.tokens + (tokens if sequences else 0) + (0 if cuts is None else tokens)
+        passes = _Passes(loaded, work, Activations(matrices, file, work), total)
 
-        if approach.sequences:
-            chunks = passes.write(shape, approach.sequences, watched=approach.cuts is None)
-        if approach.cuts is not None:
-            passes.read(chunks, Stages(approach.cuts, work.folder))
+        if sequences:
+            chunks = passes.write(shape, sequences, watched=cuts is None)
+        if cuts is not None:
+            passes.read(chunks, Stages(cuts, work.folder))
         inputs = passes.finish()
         sensitivities = measure_sensitivities(loaded, probes, inputs, chunks, work, passes.counter)
     datasets = [text.name for text in texts] or [OWN_TEXT]
@@ -130,9 +130,8 @@ class _Passes:
                 activations.put_away()
                 self._commit(read=step + 1, carried=stages.files(stage))
             elif is_due:
-                self._commit(
-                    read=step + 1, carried=stages.files(stage - 1) + stages.files(stage, number + 1)
-                )
+                carried = stages.files(stage - 1) + stages.files(stage, number + 1)
+                self._commit(read=step + 1, carried=carried)
         work.progress["read"] = len(stages) * len(chunks)
 
     def finish(self) -> StoredInputs:

@@ -64,11 +64,15 @@ def test_it_goes_on_and_gives_the_same_file(options, stops):
     assert sorted(os.listdir()) == ["in.gguf", "out.gguf", "plain.gguf", "text.txt"]
 
 
-def test_it_keeps_its_approach_when_the_free_memory_changes(monkeypatch):
-    calibrate("plain.gguf")
+def test_it_keeps_its_approach_when_the_free_memory_or_the_threads_change(monkeypatch):
+    def with_free(spare):
+        monkeypatch.setattr("ggmlq.measuring.runnable.free_memory", lambda: PROGRAM + spare)
+
+    with_free(6 << 20)
+    calibrate("plain.gguf", memory=None)
     stop_at(700, memory=None)
-    monkeypatch.setattr("ggmlq.measuring.runnable.free_memory", lambda: PROGRAM + (3 << 20))
-    calibrate(resume=True, memory=None)
+    with_free(0)
+    calibrate(resume=True, memory=None, threads=4)
     assert Path("out.gguf").read_bytes() == Path("plain.gguf").read_bytes()
 
 
