@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..files.output_file import FileLayout
-from ..model.tensor import TensorInfo
+from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import QType, is_quantized, spelling_key
 from ..remarks import collecting, current_remarks, note
 from ..runtimes.runtime import Contents, Runtime, output_order
+from .borrowed import BorrowedTypes
 from .exact import OwnCodes, exact_type, note_exactness, second_rounding
 from .metadata import OutputMetadata
 from .mixtures import Mixture, fitting_type, warn_of_fallbacks
@@ -46,6 +47,9 @@ class Draft:
         runtime.check_model()
         self._metadata = OutputMetadata(inputs, options)
         self._weighting = Weighting(inputs, options, runtime.types)
+        self._borrowed: dict[LazyTensor, tuple[QType, str]] = {}
+        if isinstance(recipe, BorrowedTypes):
+            self._borrowed = recipe.types_for(self._model, inputs.source, options)
         self._size = None if runtime.weight_types else recipe.size
         self._preset = self._one_type() if runtime.weight_types else self._named_preset()
         self._decisions, unruled = self._choose_types(self._preset)
@@ -118,6 +122,9 @@ class Draft:
                     decision.qtype = tensor.qtype  # as asked, though the runtime may refuse it
             elif rule:
                 self._give_type(decision, rule.qtype, rule.origin)
+            elif tensor in self._borrowed and not tensor.least_type:
+                self._give_type(decision, *self._borrowed[tensor])
+                self._spare_prediction_head(decision, preset)
             elif keeps_codes and (tensor.packing or not options.pure):
                 self._keep_as_packed(decision)
             elif tensor.least_type and quantizes:

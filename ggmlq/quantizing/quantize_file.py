@@ -48,7 +48,8 @@ def quantize_file(
     source       a GGUF, legacy GGML or safetensors file; a checkpoint's folder; "hf://owner/name"
     destination  the file to write; with None, ggml-model-TARGET.gguf beside the source. One
                  that ends in .safetensors gets the result as floats, in a checkpoint's form
-    target       a preset or type ("q4_k_m"), a size ("4.5bpw", "3.8GB"), or a recipe
+    target       a preset or type ("q4_k_m"), a size ("4.5bpw", "3.8GB"), a recipe, or a GGUF
+                 file whose types to take
 
     The keywords are the flags of `ggmlq quantize`, whose --help explains each. Most needed:
 
@@ -130,6 +131,8 @@ def _checked_destination(job: Job, given: str | None, target: Target) -> str:
             f"{printable(path)} is named as a GGUF file, but this model's runtime reads only "
             "legacy GGML files; give a name that ends in .bin."
         )
+    outputs = [] if options.dry_run else _files_in_the_way(path, options)
+    targets.protect_lender(target, job.model, [*outputs, options.save_recipe or ""])
     if not options.dry_run:
         remove_leftovers(path)  # before the free space is judged
         _check_names(path, job.input_paths, options)
@@ -172,8 +175,8 @@ def _planned_projector(job: Job, destination: str) -> ProjectorFile | None:
 def _default_destination(job: Job, target: Target) -> str:
     """Return llama-quantize's name: beside the source, and named for the target."""
     source, runtime, label = job.source.path, runtime_of(job.model), targets.target_text(target)
-    if path := targets.recipe_path(target):
-        label = os.path.splitext(os.path.basename(path))[0]
+    if name := targets.file_label(target):
+        label = name
     else:
         label = label.upper() if runtime.weight_types else usual_name(label) or label
     folder = source if os.path.isdir(source) else os.path.dirname(source)

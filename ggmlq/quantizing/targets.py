@@ -1,17 +1,25 @@
 """A TARGET in any of its forms, as a recipe."""
 
 import os
+import re
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from enum import Enum
 from numbers import Integral
 from typing import Any, cast
 
-from ..errors import BadTypeError, BadValueError, GgmlqError, printable, quoted
+from ..errors import BadTypeError, BadValueError, GgmlqError, MissingPathError, printable, quoted
+from ..files.destinations import check_destinations
+from ..files.hub import HUB, as_location, parse_address
+from ..files.output_file import FileLayout
 from ..inputs import read_document
 from ..model.model import LazyModel
+from ..model.naming import NAME, last_name, text_in
+from ..plan.borrowed import BorrowedTypes
 from ..plan.presets import as_preset, find_preset, parse_size, refuse_mistyped_size
 from ..plan.recipes import Recipe, recipe_from_mapping
 from ..qtype import QType
+from ..source import SourceSpec
 
 Target = QType | str | int | os.PathLike[str] | Recipe | Mapping[str, Any]
 MODEL_ENDINGS, RECIPE_ENDINGS = (".gguf", ".bin", ".safetensors"), (".toml", ".json")
@@ -37,10 +45,60 @@ def is_named_target(text: str) -> bool:
 
 def recipe_path(target: Target) -> str | None:
     text = target_text(target)
-    if isinstance(target, (Recipe, Mapping)) or is_named_target(text):
+    if isinstance(target, (Recipe, Mapping)) or is_named_target(text) or lender_path(target):
         return None
     is_other_file = os.path.isfile(text) and not text.lower().endswith(MODEL_ENDINGS)
     return text if text.lower().endswith(RECIPE_ENDINGS) or is_other_file else None
+
+
+def lender_path(target: Target) -> str | None:
+    """Return the place of the GGUF file whose types the target asks for, if it does."""
+    place = as_location(target_text(target))
+    return place if place.startswith(HUB) or place.lower().endswith(".gguf") else None
+
+
+def file_label(target: Target) -> str | None:
+    """Return the name of a target that is a file, without its ending or a shard's number."""
+    if (path := recipe_path(target) or lender_path(target)) is None:
+        return None
+    name = last_name(parse_address(path).inside if path.startswith(HUB) else path)
+    return re.sub(r"-00001-of-[0-9]{5}$", "", os.path.splitext(name)[0])
+
+
+def _lender(place: str) -> closing[LazyModel]:
+    if place.startswith(HUB) and not parse_address(place).inside.lower().endswith(".gguf"):
+        example = parse_address(place)._replace(inside="model-Q4_K_M.gguf")
+        raise BadValueError(f"To take a file's types from the Hub, name the file: {example}.")
+    if not (place.startswith(HUB) or os.path.isfile(place)):
+        raise MissingPathError(f"{printable(place)}, whose types are to be taken, does not exist.")
+    return closing(SourceSpec(place).open(headers_only=True, file_alone=True))
+
+
+def _borrowed(place: str) -> Recipe:
+    with _lender(place) as file:
+        return BorrowedTypes.of(file)
+
+
+def protect_lender(target: Target, model: LazyModel, outputs: list[str]) -> None:
+    """Refuse outputs that would replace the file that lends its types, or was meant to.
+
+    A swap shows in that the target has the source's name, and the file in the way has another.
+    """
+    outputs = list(filter(os.path.isfile, outputs))
+    if not outputs or (place := lender_path(target)) is None:
+        return
+    with _lender(place) as file:
+        check_destinations(list(map(FileLayout, outputs)), file.files.paths, force=True)
+        name = text_in(file.metadata, NAME)
+    for path in outputs if name == text_in(model.metadata, NAME) else ():
+        other = name
+        with suppress(GgmlqError), _lender(path) as file:  # any other file shows no swap
+            other = text_in(file.metadata, NAME)
+        if other != name:
+            raise BadValueError(
+                f"The order looks swapped: {printable(path)} is another model, and would be "
+                f"replaced. Write {printable(place)} first; or, if this is meant, delete it."
+            )
 
 
 def check_spelling(target: Target) -> None:
@@ -48,6 +106,8 @@ def check_spelling(target: Target) -> None:
     text, path = target_text(target), recipe_path(target)
     if path is not None:
         read_document(path)
+    elif place := lender_path(target):
+        _borrowed(place)
     elif not (isinstance(target, (Recipe, Mapping)) or is_named_target(text) or text.isdigit()):
         refuse_mistyped_size(text)
         as_preset(text)
@@ -60,12 +120,15 @@ def check_order(destination: str, target: Target) -> None:
     text = target_text(target)
     names_model = text.lower().endswith(MODEL_ENDINGS)
     names_recipe = destination.lower().endswith(RECIPE_ENDINGS)
-    if not (is_named_target(destination) or (names_recipe and names_model)):
+    is_new = names_model and not (as_location(text).startswith(HUB) or os.path.exists(text))
+    lends = os.path.isfile(destination) or as_location(destination).startswith(HUB)
+    if not (is_named_target(destination) or (names_recipe and names_model) or (lends and is_new)):
         return
     is_target = is_named_target(text) or text.isdigit() or recipe_path(target) is not None
     if names_model or not is_target:
         raise BadValueError(
-            "The order is swapped: the destination comes before the target. Write "
+            (f"{printable(text)} does not exist, or the" if lends and is_new else "The")
+            + " order is swapped: the destination comes before the target. Write "
             f"{printable(text)} and then {printable(destination)}."
         )
     raise BadValueError(
@@ -75,11 +138,13 @@ def check_order(destination: str, target: Target) -> None:
 
 
 def as_recipe(target: Target, model: LazyModel) -> Recipe:
-    """Read a recipe's file, or translate a training config for this model."""
+    """Read a recipe or a GGUF file's types, or translate a training config for this model."""
     if isinstance(target, Recipe):
         return target
     if isinstance(target, Mapping):
         return _from_document(target, None, model)
+    if place := lender_path(target):
+        return _borrowed(place)
     path = recipe_path(target)
     if path is None:
         refuse_mistyped_size(target_text(target))

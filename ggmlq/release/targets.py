@@ -1,6 +1,5 @@
 """The targets of a release, named, checked and sized from the headers alone."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from ..plan.exact import exact_type, keeps_codes
 from ..plan.presets import parse_size
 from ..plan.recipes import Recipe
 from ..qtype import QType
-from ..quantizing.targets import Target, as_recipe, recipe_path, target_text
+from ..quantizing.targets import Target, as_recipe, file_label, target_text
 from ..remarks import note
 from ..runtimes.layers import layers_to_keep
 from ..runtimes.runtime import runtime_of
@@ -110,11 +109,11 @@ def _usual_targets(job: Job, matrices: Sequence[LazyTensor]) -> tuple[str, ...]:
 
 
 def _drafted(job: Job, target: Target, changes: dict[str, Any]) -> ReleaseTarget:
-    recipe, label, path = as_recipe(target, job.model), target_text(target), recipe_path(target)
+    recipe, label = as_recipe(target, job.model), target_text(target)
     draft = job.draft(recipe, **changes)
     is_exact = keeps_codes(job.model, recipe, runtime_of(job.model))
-    if path is not None:
-        label = os.path.splitext(os.path.basename(path))[0]
+    if (name := file_label(target)) is not None:
+        label = name
     elif parse_size(label):
         label = _size_label(label)
     elif label != "recipe":

@@ -20,11 +20,11 @@ from ggmlq.measuring import child
 from ggmlq.plan.options import Options
 from ggmlq.quantizing import new_job, source_at
 from ggmlq.remarks import watching
-from testkit.builders import transformer, write_shards
+from testkit.builders import transformer, write_gguf, write_shards
 from testkit.checkpoints import checkpoint, shard
 from testkit.hub_server import COMMIT, serving
 from testkit.runnable import write_decoder
-from testkit.support import metadata_of, raw_tensors, warned
+from testkit.support import metadata_of, raw_tensors, types_in, warned
 
 pytestmark = pytest.mark.peer
 FAULTS = ["drop", "cut", "", "limit", "short", "fail", "", ""]
@@ -73,6 +73,16 @@ def test_an_unreliable_hub_gives_a_plain_runs_bytes(hub, folder, out, tmp_path, 
     streamed = out.read_bytes()
     ggmlq.quantize_file(f"hf://o/n{inside}", out, target, force=True)
     assert streamed == out.read_bytes() and "output.weight" in raw_tensors(out)
+
+
+@pytest.mark.parametrize("place", ["hf://o/n/{}", "https://huggingface.co/o/n/resolve/main/{}?a=b"])
+def test_a_files_types_are_taken_from_its_headers_alone(hub, folder, out, tmp_path, place):
+    source = write_gguf(tmp_path / "in.gguf", *transformer(rows=2048))
+    theirs = ggmlq.quantize_file(source, folder / "m.gguf", "q5_1", split_max_size="3M")
+    first, *others = (Path(path).name for path in theirs.destinations)
+    ours = ggmlq.quantize_file(source, out, place.format(first), dry_run=True)
+    assert others and types_in(ours) == types_in(theirs) and not cached_weights(tmp_path)
+    assert 0 < sum(hub.sent.values()) < theirs.nbytes / 2
 
 
 def test_the_storage_gets_no_login_and_its_address_is_renewed(hub, folder, out):

@@ -86,4 +86,4 @@ def test_hints_that_would_not_help_are_left_out(cli, model):
 
 def test_a_model_in_the_targets_place(cli, model):
     assert cli("quantize in.gguf out.safetensors").status == 2
-    assert "is not a preset" in cli("quantize in.gguf out.gguf in.gguf").err
+    assert "does not exist" in cli("quantize in.gguf out.gguf no.gguf").err
