@@ -3,12 +3,14 @@
 import json
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import ggmlq
 from ggmlq.kernels.pieces import Piece
 from ggmlq.source import SourceSpec
+from testkit import packed
 from testkit.checkpoints import raw_safetensors, write_json
 from testkit.packed_samples import COLUMNS, OUTPUTS, SAMPLES, inputs
 from testkit.support import float_tensors, types_in
@@ -296,6 +298,19 @@ def test_a_rotation_that_is_in_the_weights_is_no_obstacle(sample, weights):
     for name in ("input_scale", "input_zero_point", "k_scale"):
         layer.put(name, "F32", np.ones(1, np.float32))
     assert layer.error_of(weights(layer)) < 1e-5
+
+
+def test_fp8_with_scales_in_rarer_forms(folder, convert):
+    codes = np.arange(64, dtype=np.uint8).reshape(4, 16)
+    values = codes.view(ml_dtypes.float8_e4m3fn)
+    scales = np.arange(1, 5, dtype=np.float32)
+    stored = {f"{name}.weight": values for name in ("a", "b.shard_0", "b.shard_1")}
+    stored |= {"a.weight_scale": scales.reshape(2, 1, 2, 1), "b.weight_scale": scales[1:2]}
+    folder.mkdir()
+    found = convert(packed.save(folder, stored), arch="test")
+    blocks = np.kron(scales.reshape(2, 2), np.ones((2, 8)))
+    assert np.array_equal(found.pop("a.weight"), np.float32(values) * blocks)
+    assert np.array_equal(list(found.values()), [2 * np.float32(values)] * 2)
 
 
 def test_an_mlx_module_may_have_its_own_settings(sample, weights):

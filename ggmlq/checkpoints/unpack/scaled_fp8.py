@@ -1,6 +1,7 @@
 """FP8 weights that are multiplied by a scale for each tensor, row or block."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from .plain import ALREADY_QUANTIZED, FP8, USE_FLOATS, plain_tensor, tensor_like
 _Block = Sequence[int]
 
 _USUAL_BLOCK = 128
+_SHARD = re.compile(r"(.*)\.shard_[0-9]+\.weight")  # of a large table, which has one scale
 # ComfyUI announces scales with these: for all that shares the first's prefix, or for one layer.
 _SCALED_MODEL, _SCALED_LAYER = "scaled_fp8", "comfy_quant"
 
@@ -35,6 +37,9 @@ def unpack_scaled_fp8(entries: Sequence[Entry], quantization: Settings) -> Taken
     scale_of, unscaled = {}, []
     for entry in entries:
         found = [name for name in _scale_names(entry.name) if name in by_name]
+        if entry.dtype in FP8 and (shard := _SHARD.fullmatch(entry.name)) and not found:
+            shared = by_name.get(f"{shard[1]}.weight_scale")
+            found = [shared.name] if shared and math.prod(shared.shape) == 1 else []
         if entry.dtype in FP8 and len(found) > 1:
             raise entry.error(f"has two scales, {quoted(found[0])} and {quoted(found[1])}")
         # Under a marker, ComfyUI scales a float weight too.
