@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 
 from ggmlq import Uniform, fake_quantize_array
+from ggmlq.benchmarking.timing import rates
 
-from .kernels import inputs, rates
+from .kernels import inputs
 from .tables import print_table
 
 GRIDS = {

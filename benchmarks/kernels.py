@@ -1,33 +1,30 @@
 """The array functions, in million weights a second, on one thread unless stated.
 
-ggmlq and ggml reuse an output buffer, and the other peers allocate theirs. "reference" is
-`ggmlq.reference`, the baseline where no peer is installed.
+This is `ggmlq bench` at length, on real weights. "reference" is `ggmlq.reference`, the baseline
+where no peer is installed.
 """
 
 import statistics
-import time
 import timeit
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ggmlq import QType, dequantize_array, quantize_array, reference
+from ggmlq import QType, dequantize_array, quantize_array
+from ggmlq.benchmarking.peers import PEERS, installed_ggml
+from ggmlq.benchmarking.timing import OURS, decoding, encoding, peers_encoding, rates, times
 from ggmlq.calibration.statistics import RANK
 from ggmlq.qtype import ALWAYS_SEARCHED, CODEBOOKS, SEARCHED, SEARCHED_ON_REQUEST
 from testkit import weights
 from testkit.peers import UnavailableError
 from testkit.weights import Floats, relative_rmse
 
-from .encoders import ggml_if_installed, peer_encoders
 from .tables import print_table
 
 CLASSIC = (QType.Q4_0, QType.Q4_1, QType.Q5_0, QType.Q5_1, QType.Q8_0)
 BLOCK_TYPES = [qtype for qtype in QType if qtype.block_size > 1]
-PEERS = ("ggml", "libgguf", "gguf", "reference")
-Timed = tuple[Callable[[], object], int]  # a call, and the weights it handles
 
 
 @cache
@@ -50,27 +47,10 @@ def sample(rows: int) -> Floats:
     return np.ascontiguousarray(inputs()[0][: half : half // rows][:rows])
 
 
-def rates(calls: dict[str, Timed], rounds: int = 5) -> dict[str, float]:
-    """The calls take turns, so that a slow spell of the machine hits them all. The best counts."""
-    best = dict.fromkeys(calls, 0.0)
-    for _ in range(rounds):
-        for name, (call, count) in calls.items():
-            started = time.perf_counter()
-            call()
-            best[name] = max(best[name], count / (time.perf_counter() - started) / 1e6)
-    return best
-
-
-def times(measured: dict[str, float], name: str, ours: str = "ours") -> str:
-    if name not in measured:
-        return ""
-    ratio = measured[ours] / measured[name]
-    return f"{ratio:.{2 if ratio < 3 else 1 if ratio < 100 else 0}f}x"
-
-
-def encoding(x: np.ndarray, qtype: QType, **options: object) -> Timed:
-    out = np.zeros((len(x), x.shape[1] // qtype.block_size * qtype.block_bytes), np.uint8)
-    return partial(quantize_array, x, qtype, out=out, **{"threads": 1, **options}), x.size
+def _weights_for_formula(qtype: QType, peer: str) -> Floats:
+    if peer == "ggml" and qtype in CLASSIC:
+        return inputs()[0]
+    return sample(1024 if peer == "reference" else 4096)
 
 
 def formulas() -> None:
@@ -85,24 +65,18 @@ def formulas() -> None:
 
         narrow["bfloat16"] = x.astype(ml_dtypes.bfloat16)
     for qtype in (t for t in BLOCK_TYPES if t not in ALWAYS_SEARCHED):
-        calls = {"read": (x.view(np.int32).max, x.size), "ours": encoding(x, qtype)}
+        calls = {"read": (x.view(np.int32).max, x.size), OURS: encoding(x, qtype)}
         calls |= {
             name: encoding(array, qtype) for name, array in narrow.items() if qtype in CLASSIC
         }
-        for name, encode in peer_encoders(qtype, False).items():
-            part = (
-                x
-                if name == "ggml" and qtype in CLASSIC
-                else sample(1024 if name == "reference" else 4096)
-            )
-            calls[name] = partial(encode, part, None, quantize_array(part, qtype)), part.size
+        calls |= peers_encoding(qtype, None, partial(_weights_for_formula, qtype))
         rate = rates(calls)
-        shares[qtype] = rate["ours"] / rate["read"]
+        shares[qtype] = rate[OURS] / rate["read"]
         narrower = (
-            times(rate, "ours", name) if name in rate else "" for name in ("float16", "bfloat16")
+            times(rate, OURS, name) if name in rate else "" for name in ("float16", "bfloat16")
         )
         peers = (times(rate, name) for name in PEERS)
-        rows.append([qtype.name, f"{rate['ours']:.0f}", f"{shares[qtype]:.0%}", *narrower, *peers])
+        rows.append([qtype.name, f"{rate[OURS]:.0f}", f"{shares[qtype]:.0%}", *narrower, *peers])
     heads = ["type", "M/s", "of read", "float16", "bfloat16", *(f"vs {name}" for name in PEERS)]
     print_table("Formula encoders", heads, rows)
     share = statistics.geometric_mean(shares[qtype] for qtype in CLASSIC)
@@ -120,26 +94,14 @@ def decoders() -> None:
 
     It can pass that rate, because a reused output of 32 MiB or more is written past the cache.
     """
-    out, rows, library = np.zeros_like(inputs()[0]), [], ggml_if_installed()
+    out, rows = np.zeros_like(inputs()[0]), []
     for qtype in BLOCK_TYPES:
         few = quantize_array(sample(2048), qtype, effort="fast")
-        blocks = np.tile(few, (len(out) // len(few), 1))
-        calls: dict[str, Timed] = {
-            "fill": (partial(out.fill, 1), out.size),
-            "ours": (partial(dequantize_array, blocks, qtype, out=out, threads=1), out.size),
-            "reference": (partial(reference.dequantize_array, few, qtype), len(few) * out.shape[1]),
-        }
-        if library and library.decodes(qtype):
-            calls["ggml"] = partial(library.dequantize, blocks, qtype, out), out.size
-        with suppress(ImportError, NotImplementedError, ValueError):
-            import gguf
-
-            decode = partial(gguf.quants.dequantize, few, gguf.GGMLQuantizationType(qtype))
-            calls["gguf"] = decode, decode().size
+        calls = {"fill": (partial(out.fill, 1), out.size), **decoding(few, qtype, out)}
         rate = rates(calls, rounds=4)
-        share = f"{rate['ours'] / rate['fill']:.0%}"
+        share = f"{rate[OURS] / rate['fill']:.0%}"
         rows.append(
-            [qtype.name, f"{rate['ours']:.0f}", share, *(times(rate, name) for name in PEERS)]
+            [qtype.name, f"{rate[OURS]:.0f}", share, *(times(rate, name) for name in PEERS)]
         )
     print_table("Decoders", ["type", "M/s", "of fill", *(f"vs {name}" for name in PEERS)], rows)
 
@@ -162,9 +124,7 @@ def measure_search(qtype: QType, weighted: bool) -> Search:
     calls = {
         e: encoding(x, qtype, importance=importance, effort=e) for e in ("fast", "normal", "best")
     }
-    for name, encode in peer_encoders(qtype, weighted).items():
-        part = x[:32] if name == "reference" else x
-        calls[name] = partial(encode, part, importance, quantize_array(part, qtype)), part.size
+    calls |= peers_encoding(qtype, importance, lambda name: x[:32] if name == "reference" else x)
     errors = {
         name: relative_rmse(x, dequantize_array(call(), qtype), importance)
         for name, (call, _) in calls.items()
@@ -201,7 +161,7 @@ def searches() -> None:
 
 
 def efforts() -> None:
-    rows, baseline = [], "ggml" if ggml_if_installed() else "normal"
+    rows, baseline = [], "ggml" if installed_ggml() else "normal"
     for qtype, weighted in search_cases():
         rate, error = measure_search(qtype, weighted)
         fast, best = (f"{error[effort] / error[baseline]:.3f}" for effort in ("fast", "best"))
@@ -226,20 +186,18 @@ def efforts() -> None:
 
 def feedback() -> None:
     """On a matrix of a 1.7B model's width, with the preparation that each tensor needs."""
-    rows, library = [], ggml_if_installed()
+    rows, library = [], installed_ggml()
     x, importance = weights.synthetic("normal", 2048, 2048), weights.synthetic_importance(2048)
     correlations = weights.synthetic_correlations(2048, RANK)
     for qtype in (qtype for qtype, weighted in search_cases() if weighted):
         calls = {
-            "ours": encoding(x, qtype, importance=importance, correlations=correlations),
+            OURS: encoding(x, qtype, importance=importance, correlations=correlations),
             "without": encoding(x[:256], qtype, importance=importance),
         }
         if library:
             calls["ggml"] = partial(library.quantize, x[:32], qtype, importance), x[:32].size
         rate = rates(calls, rounds=3)
-        rows.append(
-            [qtype.name, f"{rate['ours']:.0f}", times(rate, "without"), times(rate, "ggml")]
-        )
+        rows.append([qtype.name, f"{rate[OURS]:.0f}", times(rate, "without"), times(rate, "ggml")])
     heads = ["type", "M/s", "vs importance alone", "vs ggml with importance"]
     print_table(f"Error feedback at rank {RANK}", heads, rows)
 
@@ -256,7 +214,7 @@ def threads() -> None:
         QType.IQ2_XS,
     ):
         x = inputs()[0] if qtype in CLASSIC else sample(6144 if qtype in CODEBOOKS else 36864)
-        rate = rates({"one": encoding(x, qtype), "ours": encoding(x, qtype, threads=2)})
+        rate = rates({"one": encoding(x, qtype), OURS: encoding(x, qtype, threads=2)})
         rows.append([qtype.name, times(rate, "one")])
     print_table("Two threads", ["type", "vs one"], rows)
 
@@ -264,7 +222,7 @@ def threads() -> None:
 def draw_chart(path: str) -> None:
     from matplotlib.figure import Figure
 
-    if not ggml_if_installed():
+    if not installed_ggml():
         raise UnavailableError("the chart compares with ggml")
     cases = [
         (t, t in CODEBOOKS) for t, weighted in search_cases() if t in ALWAYS_SEARCHED and weighted

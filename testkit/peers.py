@@ -9,12 +9,12 @@ import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggmlq import QType
+from ggmlq.benchmarking.peers import Ggml, libraries_beside
 
 _TRIES = 20
 
@@ -52,70 +52,16 @@ def complete(model: object, prompt: str, *flags: object) -> subprocess.Completed
     return run("llama-completion", "-m", model, "-p", prompt, *flags, last_words="sampling time")
 
 
-class Ggml:
-    """ggml's own kernels, from llama.cpp's installation."""
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
-        pointer, count = ctypes.c_void_p, ctypes.c_int64
-        signature = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
-        library.ggml_quantize_chunk.argtypes = signature
-
-    def _row_function(self, template: str, qtype: QType) -> Any:
-        name = qtype.name.lower().replace("_k", "_K")
-        function = getattr(self._library, template.format(name), None)
-        if function is not None:
-            function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-        return function
-
-    def encodes(self, qtype: QType) -> bool:
-        return qtype.block_size == 1 or self.decodes(qtype) or qtype is QType.Q8_1
-
-    def decodes(self, qtype: QType) -> bool:
-        return self._row_function("dequantize_row_{}", qtype) is not None
-
-    def quantize(
-        self,
-        x: NDArray[np.float32],
-        qtype: QType,
-        importance: NDArray[np.float32] | None = None,
-        out: NDArray[np.uint8] | None = None,
-    ) -> NDArray[np.uint8]:
-        x = np.ascontiguousarray(x, np.float32)
-        rows, columns = x.shape
-        if out is None:
-            out = np.zeros((rows, columns // qtype.block_size * qtype.block_bytes), np.uint8)
-        if qtype in (QType.Q8_1, QType.Q8_K):
-            self._row_function("quantize_row_{}_ref", qtype)(x.ctypes.data, out.ctypes.data, x.size)
-            return out
-        weights = None if importance is None else np.ascontiguousarray(importance, np.float32)
-        address = None if weights is None else weights.ctypes.data
-        self._library.ggml_quantize_chunk(
-            qtype, x.ctypes.data, out.ctypes.data, 0, rows, columns, address
-        )
-        return out
-
-    def dequantize(
-        self, blocks: NDArray[np.uint8], qtype: QType, out: NDArray[np.float32] | None = None
-    ) -> NDArray[np.float32]:
-        if out is None:
-            columns = blocks.shape[-1] // qtype.block_bytes * qtype.block_size
-            out = np.empty((len(blocks), columns), np.float32)
-        decode = self._row_function("dequantize_row_{}", qtype)
-        decode(blocks.ctypes.data, out.ctypes.data, out.size)
-        return out
-
+class ValidatingGgml(Ggml):
     def accepts(self, blocks: NDArray[np.uint8], qtype: QType) -> bool:
-        validate = self._library.ggml_validate_row_data
+        validate = self.library.ggml_validate_row_data
         validate.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t]
         validate.restype = ctypes.c_bool
         return bool(validate(qtype, blocks.ctypes.data, blocks.nbytes))
 
 
 @cache
-def ggml() -> Ggml:
-    programs = program("llama-quantize").resolve().parent
-    for folder in (programs.parent / "lib", programs):
-        for library in sorted(folder.glob("libggml-base.*")):
-            return Ggml(ctypes.CDLL(str(library)))
+def ggml() -> ValidatingGgml:
+    for library in libraries_beside(program("llama-quantize")):
+        return ValidatingGgml(library)
     raise UnavailableError("libggml-base is not beside llama-quantize")

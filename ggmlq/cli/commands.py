@@ -173,6 +173,10 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
     _add_options(parser, ("threads", "force", "no_clobber"))
 
 
+def _define_bench(parser: argparse.ArgumentParser) -> None:
+    _add_printing(parser, quiet="print no progress")
+
+
 _COMMANDS = {
     "quantize": ("quantize a model", _define_quantize),
     "calibrate": ("run a model, and write an imatrix for quantize", _define_calibrate),
@@ -181,6 +185,7 @@ _COMMANDS = {
     "release": ("make a folder of quantized files, with a model card", _define_release),
     "inspect": ("show a model's metadata and tensors", _define_inspect),
     "compare": ("show the error of each tensor between two models, worst first", _define_compare),
+    "bench": ("time the kernels on this machine, for about a minute", _define_bench),
     "types": ("list the tensor types and presets", lambda parser: None),
 }
 
