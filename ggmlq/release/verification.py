@@ -37,7 +37,9 @@ def verified(job: Job, work: str) -> str:
         text += " llama.cpp tokenizes a few unusual texts in its own way, as with any GGUF file."
     if job.source.conversion.lora:
         text += " The layers were run without the adapters."
-    if any(not key.startswith("general.") for key, _ in job.options.metadata.items):
+    before, after = job.model.metadata, job.output_metadata()
+    prefixes = f"{job.model.architecture}.", "tokenizer."
+    if any(before.get(key) != after.get(key) for key in before | after if key.startswith(prefixes)):
         text += " The metadata that was set afterwards was not verified."
     return text
 

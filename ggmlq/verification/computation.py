@@ -174,7 +174,7 @@ def _restored(tensor: LazyTensor, exact: LazyTensor | None) -> LazyTensor:
     """Return a file's tensor as float32, in which llama.cpp does not round its inputs either."""
     if tensor.qtype in INTEGERS:
         return tensor
-    if exact is not None and exact.size < tensor.size:  # the file's vocabulary is padded
+    if exact is not None and exact.size < tensor.size:  # an adapter has added tokens
         exact = views.stacked([exact, views.sliced(tensor, exact.shape[0], tensor.shape[0])])
     return replace(tensor, qtype=QType.F32, read=views.as_float32(exact or tensor).read)
 

@@ -120,15 +120,14 @@ def _with_stacked_experts(stored: Tensors) -> Tensors:
     return tensors
 
 
-def comparable(expected: LazyTensor, actual: LazyTensor) -> tuple[LazyTensor, LazyTensor] | None:
-    """Return the two in one shape, or None if they have none."""
-    if actual.name in _BY_TOKEN and expected.shape[1:] == actual.shape[1:]:
-        # Converters pad a vocabulary, or cut its unused rows off. The tokens are checked apart.
-        rows = min(expected.shape[0], actual.shape[0])
-        return views.sliced(expected, 0, rows), views.sliced(actual, 0, rows)
+def shaped_like(expected: LazyTensor, actual: LazyTensor) -> LazyTensor | None:
+    """Return the expected tensor in the shape of the file's, or None if it has another."""
+    if actual.name in _BY_TOKEN and () < actual.shape[:1] < expected.shape[:1]:
+        # A converter may cut off the rows that no token has. The tokens are checked apart.
+        expected = views.sliced(expected, 0, actual.shape[0])
     if _squeezed(expected) != _squeezed(actual):
         return None
-    return replace(expected, shape=actual.shape), actual
+    return replace(expected, shape=actual.shape)
 
 
 def _squeezed(tensor: LazyTensor) -> list[int]:
@@ -183,7 +182,11 @@ def _recognised(
         forms = [stored]
         if tensor.tags.part.startswith(("attn_q", "attn_k")):
             forms += rotary_orders(stored, file)
+        if "norm" in tensor.name and len(stored.shape) == 1:  # some families store gains less 1
+            forms.append(views.constant(name, stored.read_floats() + 1))
         for form in forms:
-            if (pair := comparable(form, tensor)) and (error := sampled_error(*pair)) < best:
+            if (shaped := shaped_like(form, tensor)) and (
+                error := sampled_error(shaped, tensor)
+            ) < best:
                 best, found = error, (name, form)
     return found

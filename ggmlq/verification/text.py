@@ -67,6 +67,7 @@ def load_tokenizer(transformers: Any, original: Original, scratch: str) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             place, config=config, trust_remote_code=False
         )
+    tokenizer.encode("".join(SAMPLES.values()))  # Some load, and fail only on an unknown word.
     if not tokenizer.chat_template:  # a multimodal model's processor may hold it
         tokenizer.chat_template = folder.settings("chat_template.json").get("chat_template")
     return tokenizer

@@ -24,6 +24,7 @@ from ..job import Job
 from ..kernels.cpu import usable_cpus
 from ..measuring.child import run_in_child
 from ..measuring.runnable import check_tokens
+from ..model.metadata import Kind
 from ..model.model import Container, LazyModel
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
 from ..quantizing import source_at
@@ -184,7 +185,7 @@ def _why_it_cannot_run(file: LazyModel) -> list[Finding]:
 
 def _compare_tokenizers(original: Original, file: LazyModel, scratch: str) -> list[Finding]:
     """Compare the text, and for what cannot be run, the keys with those that ggmlq would write."""
-    if _TOKENS not in file.metadata:
+    if _TOKENS not in file.metadata or file.metadata[_TOKENS].kind is not Kind.ARRAY:
         return [Finding("vocabulary", "different", "The file has none.")]
     findings, converted = _compare_text(original, file, scratch), original.model
     if _TOKENS not in converted.metadata:

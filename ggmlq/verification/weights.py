@@ -17,7 +17,7 @@ from ..model.model import LazyModel
 from ..model.tensor import LazyTensor
 from ..qtype import QType, is_quantized
 from ..remarks import advance
-from .pairing import Pairing, comparable, rotary_orders, sampled_error
+from .pairing import Pairing, rotary_orders, sampled_error, shaped_like
 from .report import Finding, some_of
 from .tolerances import error_limit, row_error_limit, usual_error
 
@@ -60,8 +60,8 @@ def compare_weights(
     for name, tensor in pairing.actual.items():
         if (expected := pairing.expected.get(name)) is None:
             continue
-        if pair := comparable(expected, tensor):
-            pairs[name] = _Pair(*pair)
+        if shaped := shaped_like(expected, tensor):
+            pairs[name] = _Pair(shaped, tensor)
         else:
             cause = "The sizes differ, as in another or a pruned model"
             faults[cause][name] = f"has shape {tensor.shape}, not {expected.shape}"
