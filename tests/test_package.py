@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 NAMES = set(
     "Calibrator GgmlqError Model QType Recipe Report Rule Tensor TensorReport Uniform "
     "calibrate_model dequantize_array evaluate_models fake_quantize_array histogram open_model "
-    "quantize_array quantize_file reference release_model".split()
+    "quantize_array quantize_file reference release_model verify_model".split()
 )
 
 

@@ -6,6 +6,7 @@ own names, layout and settings. What still differs is wiring, and not quantizati
 
 import math
 import os
+import shutil
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 
 from ..errors import GgmlqError, RuntimeFailedError, UnknownArchitectureError
 from ..files.scratch import scratch_folder
+from ..inputs import size_text
 from ..kernels.array_checks import Floats
 from ..measuring.child import run_in_child
 from ..model import views
@@ -33,6 +35,7 @@ from .tolerances import usual_error
 SUBJECT = "computation"
 _STAGE = "running the first layers"
 _SHORT, _LONG, _PAST_WINDOW = 48, 1024, 128  # tokens
+_MOST_BYTES = 64 << 30
 _CEILING = 2e-3  # Right wiring gives about 1e-6, and up to 1e-3 with GELU.
 _GROWTH = 1.3  # of the error with the length, which points to the positions
 _AMPLIFICATION = 5  # of the error of quantized weights that had to be run as they are
@@ -88,6 +91,11 @@ def _compare(
     if cut.tokens:
         cut = cut._replace(tokens=min(cut.tokens, oracle.config.vocab_size))
     inputs, what = _inputs(oracle, file, cut, run.tokens), _description(oracle.output, file, cut)
+
+    needed = 4 * probe_of(file, cut).size
+    if needed > min(_MOST_BYTES, shutil.disk_usage(run.scratch).free // 2):
+        detail = f"Its first layers take {size_text(needed)} as float32, too much to write and run."
+        return [Finding(SUBJECT, "unchecked", detail)], Errors()
 
     advance(_STAGE, 0, 2)
     restored = replace(file, tensors=[_restored(t, exact.get(t.name)) for t in file.tensors])

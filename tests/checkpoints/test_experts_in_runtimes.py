@@ -115,7 +115,7 @@ def typical_error(actual, expected):
 def test_logits(built, name):
     (folder, model, path), ceiling = built[name], CEILINGS.get(name, 1e-4)
     assert logit_error(path, model) < ceiling
-    report = assert_verified(folder, path, ceiling, tokens=LENGTH)
+    report = assert_verified(folder, path, ceiling, tokens=256 if name in CEILINGS else LENGTH)
     assert report.subjects("unavoidable") == ["computation"] * (name in CEILINGS)
 
 

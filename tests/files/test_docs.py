@@ -9,6 +9,7 @@ import pytest
 
 from ggmlq import open_model
 from testkit.builders import transformer, write_gguf
+from testkit.checkpoints import checkpoint
 from testkit.runnable import write_decoder
 from testkit.support import types_in
 
@@ -94,6 +95,15 @@ def test_every_flag_is_documented(cli):
     # The page on releasing says which of quantize's flags it lacks, and names only its own.
     release, quantize = flags_of(cli, "release"), flags_of(cli, "quantize")
     assert undocumented(release ^ quantize, RELEASING) == []
+
+
+def test_the_page_on_verifying_names_every_flag_and_field(cli, monkeypatch):
+    page = (DOCS / "verifying.md").read_text("utf-8")
+    monkeypatch.setattr("ggmlq.verification.original.find_spec", lambda name: None)
+    checkpoint(Path("my-model"))
+    cli("quantize my-model model.gguf q8_0")
+    result = json.loads(cli(blocks(page)[0][2].removeprefix("ggmlq "), "--json").out)
+    assert undocumented([*flags_of(cli, "verify"), *result, *result["findings"][0]], page) == []
 
 
 def test_every_json_field_is_documented(cli, model):

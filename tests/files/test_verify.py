@@ -15,7 +15,7 @@ from ggmlq.checkpoints.families import gemma, llama
 from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS
 from ggmlq.model import views
 from ggmlq.source import SourceSpec
-from ggmlq.verification import oracle, original, probe
+from ggmlq.verification import computation, oracle, original, probe
 from ggmlq.verification.text import SAMPLES
 from testkit import decoders
 from testkit.cache import download
@@ -369,6 +369,9 @@ def test_a_huge_mixture_runs_some_of_its_experts_from_the_disk(monkeypatch):
     chat_model("glm4_moe", head_dim=32, **sizes)
     detail = assert_converts(MODEL, tokens=64).findings[-1].detail
     assert "first 2 of 4 layers, with 8 experts in each" in detail
+    monkeypatch.setattr(computation, "_MOST_BYTES", 1000)
+    report = ggmlq.verify_model(MODEL, MODEL / "f32.gguf", threads=1)
+    assert report.same and report.subjects("unchecked") == ["computation"]
 
 
 @pytest.mark.peer
