@@ -43,6 +43,11 @@ CONFIGS = {
         "order_of_interleaved_layers": "local_attn_first", "position_embedding_type": "rope_gptj",
         "layer_norm_eps": 1e-5,
     },
+    "glm": _DECODER | {
+        "model_type": "glm", "architectures": ["GlmForCausalLM"], "head_dim": 16,
+        "attention_bias": True, "partial_rotary_factor": 0.5,
+        "rms_norm_eps": 1e-5,  # which llama.cpp's converter writes, whatever the config says
+    },
     "glm4": _DECODER | {
         "model_type": "glm4", "architectures": ["Glm4ForCausalLM"], "head_dim": 32,
         "attention_bias": True, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5,
@@ -100,8 +105,8 @@ CONFIGS = {
 }  # fmt: skip
 # The pattern that each splits with, and whether it keeps the matches or isolates them.
 _SPLITS = {
-    "glm4": ("llama-bpe", False), "glm4_moe_lite": ("llama-bpe", False),
-    "llama4_text": ("gpt-4o", False), "minimax_m2": ("gpt-4o", True),
+    "glm": ("llama-bpe", False), "glm4": ("llama-bpe", False), "llama4_text": ("gpt-4o", False),
+    "glm4_moe_lite": ("llama-bpe", False), "minimax_m2": ("gpt-4o", True),
     "olmo2": ("llama-bpe", True), "olmo3": ("llama-bpe", True),
 }  # fmt: skip
 

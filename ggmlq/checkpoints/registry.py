@@ -50,6 +50,7 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma.Gemma3(),
     "gemma4_text": gemma4.Gemma4(),
     "gemma4_unified_text": gemma4.Gemma4(),
+    "glm": glm4.Glm(),
     "glm4": glm4.Glm4(),
     "glm4_moe": glm.Glm4Moe(),
     "glm4_moe_lite": glm4.Glm4MoeLite(),

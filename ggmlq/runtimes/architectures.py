@@ -184,6 +184,7 @@ _T5 = Architecture(
 ARCHITECTURES: dict[str, Architecture] = {
     "afmoe": _windowed(4),
     "bert": _BERT,
+    "chatglm": DECODER,
     "cohere2": replace(
         DECODER,
         norm_before=_PRE_NORM | _fed_by("attn_norm", "ffn_up", "ffn_gate"),

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.peer
 PRE_TOKENIZERS = {
     "cohere2": "command-r", "glm4": "glm4", "glm4_moe_lite": "glm4", "minimax_m2": "minimax-m2",
     "olmo2": "dbrx", "olmo3": "dbrx", "scout": "llama4", "maverick": "llama4",
-    "modernbert": "modern-bert", "nomic_bert": "default", "umt5": "default",
+    "modernbert": "modern-bert", "nomic_bert": "default", "umt5": "default", "glm": "glm4",
 }  # fmt: skip
 DECODERS = ["cohere2", "glm4", "glm4_moe_lite", "minimax_m2", "olmo2", "olmo3", "scout", "maverick"]
 

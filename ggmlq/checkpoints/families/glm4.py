@@ -12,8 +12,9 @@ from ..parts.rope import partial_rope
 from ..parts.tables import module, varied, with_defaults
 from .deepseek import DeepSeekV3
 from .glm import Glm4Moe
-from .llama import llama_table
+from .llama import llama_table, require_usual_head_size
 
+_WIDTH = "hidden_size"
 _LITE_DEFAULTS: Table = {
     "scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True,
     "routed_scaling_factor": 1.8, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
@@ -21,8 +22,10 @@ _LITE_DEFAULTS: Table = {
 }  # fmt: skip
 
 
-class Glm4(Family):
-    architecture = "glm4"
+class Glm(Family):
+    """The first GLM-4, of 2024, which llama.cpp takes for a ChatGLM."""
+
+    architecture = "chatglm"
     tokenizer = Glm4Moe.tokenizer
 
     @property
@@ -37,14 +40,29 @@ class Glm4(Family):
             rms_norm_eps=1.5625e-7,
             partial_rotary_factor=0.5,
         )
-        width = "hidden_size"
-        rules = [
-            module(f"{LAYER}.mlp.gate_up_proj", "blk.{n}.ffn_up", "2 * intermediate_size", width),
-            module(f"{LAYER}.post_self_attn_layernorm", "blk.{n}.post_attention_norm", width),
-            module(f"{LAYER}.post_mlp_layernorm", "blk.{n}.post_ffw_norm", width),
-        ]
+        fused = module(
+            f"{LAYER}.mlp.gate_up_proj", "blk.{n}.ffn_up", "2 * intermediate_size", _WIDTH
+        )
         changes = dict.fromkeys(["ffn_gate", "ffn_up"])
-        return varied(table | {"rope": False}, changes=changes, rules=rules)
+        return varied(table | {"rope": False}, changes=changes, rules=[fused])
+
+    def extras(self, config: Settings) -> Extras:
+        require_usual_head_size(config)
+        return partial_rope(config)
+
+
+class Glm4(Glm):
+    """GLM-4-0414 and GLM-Z1 also normalise what each block puts out."""
+
+    architecture = "glm4"
+
+    @property
+    def table(self) -> Table:
+        rules = [
+            module(f"{LAYER}.post_self_attn_layernorm", "blk.{n}.post_attention_norm", _WIDTH),
+            module(f"{LAYER}.post_mlp_layernorm", "blk.{n}.post_ffw_norm", _WIDTH),
+        ]
+        return varied(super().table, rules=rules)
 
     def extras(self, config: Settings) -> Extras:
         return partial_rope(config)

@@ -93,7 +93,7 @@ class ModernBert(Bert):
         return Extras(values | ({WINDOW_KEY: Value.of(Kind.U32, 0)} if period == 1 else {}), [])
 
     def check_classifier(self, checkpoint: Checkpoint) -> None:
-        allowed = {
+        allowed: Table = {
             "classifier_bias": [False],
             "classifier_activation": ["gelu"],
             "classifier_pooling": ["cls", "mean"],
