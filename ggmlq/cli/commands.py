@@ -9,7 +9,14 @@ from typing import Any
 import ggmlq
 
 from ..errors import GgmlqError, option_spelling
-from ..plan.options import FLAGS, QUANTIZING_OPTIONS, RELEASE_OPTIONS, RUNNING_OPTIONS, Options
+from ..plan.options import (
+    FLAGS,
+    QUANTIZING_OPTIONS,
+    RELEASE_OPTIONS,
+    RUNNING_OPTIONS,
+    VERIFYING_OPTIONS,
+    Options,
+)
 from .terminal import give_up_on, prepare_streams, say
 
 _QUANTIZE_USAGE = "ggmlq quantize SOURCE [DESTINATION] TARGET [THREADS] [options]"
@@ -143,7 +150,7 @@ def _define_verify(parser: argparse.ArgumentParser) -> None:
     text = "the length of the longer text that is run (default: about 1024)"
     parser.add_argument("--tokens", type=int, metavar="N", help=text)
     _add_printing(parser, quiet="print no progress")
-    _add_options(parser, RUNNING_OPTIONS)
+    _add_options(parser, VERIFYING_OPTIONS)
 
 
 def _define_release(parser: argparse.ArgumentParser) -> None:

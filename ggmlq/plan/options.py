@@ -265,8 +265,9 @@ _EXCLUSIVE = (("include_weights", "exclude_weights"), ("keep_split", "split_max_
 FLAGS: dict[str, Flag] = {known.name: known.metadata["flag"] for known in fields(Options)}
 RELEASE_OPTIONS = [name for name in FLAGS if name not in ("dry_run", "save_recipe")]
 QUANTIZING_OPTIONS = [name for name, flag in FLAGS.items() if flag.group != "running the model"]
+VERIFYING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping"]
 # `calibrate` and `evaluate` take these.
-RUNNING_OPTIONS = ["threads", "lora", "pre_tokenizer", "mapping", "memory", "gpu_layers"]
+RUNNING_OPTIONS = [*VERIFYING_OPTIONS, "memory", "gpu_layers"]
 # Resuming and releases notice a change of these, which a new option joins by its group.
 SHAPING = ["effort"] + [
     name

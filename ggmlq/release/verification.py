@@ -45,5 +45,5 @@ def verified(job: Job, work: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    *others, last = (_ON_THE_CARD[name] for name in names)
+    *others, last = (_ON_THE_CARD.get(name, name) for name in names)
     return f"{', '.join(others)} and {last}" if others else last

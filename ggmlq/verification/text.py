@@ -95,6 +95,8 @@ def compare_tokens(
         count, len(tokenizer_key(original.model, "tokens", ()))
     )  # the embedding may end earlier
     added = {n: token for n, token in tokenizer.added_tokens_decoder.items() if n < rows}
+    # Gemma lists its runs of spaces among these, spelled with a letter that no text uses for them.
+    added = {n: token for n, token in added.items() if token.content.strip("\u2581")}
     samples = dict(SAMPLES)
     if added:
         samples[_AROUND_ADDED] = "one{0}two {0} three{0}\nfour".format(added[max(added)].content)

@@ -26,7 +26,7 @@ from ..measuring.child import run_in_child
 from ..measuring.runnable import check_tokens
 from ..model.metadata import Kind
 from ..model.model import Container, LazyModel
-from ..plan.options import RUNNING_OPTIONS, Options, takes_options
+from ..plan.options import VERIFYING_OPTIONS, Options, takes_options
 from ..quantizing import source_at
 from ..remarks import collecting
 from ..runtimes.weight_scales import with_scales_applied
@@ -43,7 +43,7 @@ from .weights import compare_weights
 _TOKENS = "tokenizer.ggml.tokens"
 
 
-@takes_options(RUNNING_OPTIONS)
+@takes_options(VERIFYING_OPTIONS)
 def verify_model(
     source: StrPath, file: StrPath, *, tokens: int | None = None, **keywords: Any
 ) -> VerificationReport:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ import ggmlq
 from ggmlq.checkpoints import registry
 from ggmlq.checkpoints.families import gemma, llama
 from ggmlq.checkpoints.tokenizers.bpe import SPLIT_PATTERNS
+from ggmlq.measuring.child import run_in_child
 from ggmlq.model import views
 from ggmlq.source import SourceSpec
 from ggmlq.verification import computation, oracle, original, probe
+from ggmlq.verification.llama_cpp import tokenize
 from ggmlq.verification.text import SAMPLES
 from testkit import decoders
 from testkit.cache import download
@@ -25,6 +28,7 @@ from testkit.peers import run
 from testkit.real import real_file
 from testkit.support import refused
 from testkit.verifying import assert_converts, assert_verified
+from testkit.vocabularies import vocabulary_file
 
 MODEL, FILE = Path("model"), Path("file.gguf")
 LAST = "blk.2.ffn_down.weight"
@@ -419,6 +423,26 @@ def test_the_hard_texts_tell_the_pre_tokenizers_apart():
 
     patterns = set(SPLIT_PATTERNS.values())
     assert len(set(map(split, patterns))) == len(patterns)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", SPLIT_PATTERNS)
+def test_a_right_pre_tokenizer_gives_no_false_alarm(name):
+    """The merges join all that the pre-tokenizer lets them, so any other split would show."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["</s>"], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator(SAMPLES.values(), trainer)
+    tokenizer.pre_tokenizer = bpe_tokenizer(SPLIT_PATTERNS[name]).pre_tokenizer
+    MODEL.mkdir()
+    tokenizer.save(str(MODEL / "tokenizer.json"))
+    path = vocabulary_file(MODEL, tokenizer.get_vocab_size(), eos_token_id=0)[0]
+    texts = list(SAMPLES.values())
+    actual = run_in_child(partial(tokenize, str(path), name, texts), name).plain
+    assert [x for x, ids in zip(texts, actual, strict=True) if ids != tokenizer.encode(x).ids] == []
 
 
 @pytest.mark.peer
