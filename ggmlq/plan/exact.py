@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import BadValueError, option, printable
+from ..model.metadata import Kind, Value
 from ..model.model import LazyModel
 from ..model.tensor import Packing, TensorInfo, listed
 from ..qtype import QType, is_quantized
 from ..remarks import note
 from ..runtimes.runtime import Runtime
 from .plan import Decision
-from .presets import find_preset
+from .presets import as_preset, find_preset
 from .recipes import Recipe
 
 _GRIDS = (QType.Q4_0, QType.Q4_1, QType.Q5_0, QType.Q5_1, QType.Q8_0, QType.MXFP4, QType.NVFP4)
@@ -22,16 +23,23 @@ class OwnCodes:
     """The edit that gives a packed source's weights as blocks. It comes before any other."""
 
     def apply(self, model: LazyModel) -> LazyModel:
-        return model.in_own_codes() if model.in_own_codes else model
+        model = model.in_own_codes() if model.in_own_codes else model
+        number = as_preset(max(_GRIDS, key=_packed_sizes(model).__getitem__).name).number
+        return model.with_metadata({"general.file_type": Value.of(Kind.U32, number)})
+
+
+def _packed_sizes(model: LazyModel) -> Counter[QType]:
+    sizes = Counter[QType]()
+    for tensor in model.tensors:
+        sizes[tensor.qtype] += tensor.size if tensor.packing else 0
+    return sizes
 
 
 def exact_type(source: LazyModel, runtime: Runtime) -> QType | None:
     """Return the commonest type of a packed source's own codes, if at least half can be kept."""
     if source.in_own_codes is None or runtime.weight_types or runtime.decodes:
         return None
-    sizes = Counter[QType]()
-    for tensor in source.in_own_codes().tensors:
-        sizes[tensor.qtype] += tensor.size if tensor.packing else 0
+    sizes = _packed_sizes(source.in_own_codes())
     decoded = sum(size for qtype, size in sizes.items() if not is_quantized(qtype))
     commonest = max(_GRIDS, key=sizes.__getitem__)
     return commonest if 2 * decoded <= sizes.total() and commonest in runtime.types else None

@@ -1,5 +1,6 @@
 """Whole models that are packed: their exact target, and all else that is done with a source."""
 
+import pickle
 import sys
 from contextlib import closing
 
@@ -11,6 +12,10 @@ from safetensors.numpy import load_file
 
 import ggmlq
 from ggmlq.inspecting import compare_models
+from ggmlq.plan.options import Options
+from ggmlq.plan.presets import PRESETS
+from ggmlq.plan.recipes import Recipe
+from ggmlq.quantizing import new_job
 from ggmlq.source import SourceSpec
 from testkit import packed
 from testkit.checkpoints import (
@@ -25,7 +30,7 @@ from testkit.checkpoints import (
 from testkit.experts import mixture
 from testkit.oracles import logit_error, random_model
 from testkit.packed import pack_checkpoint
-from testkit.support import float_tensors, plan, types_in
+from testkit.support import float_tensors, metadata_of, plan, types_in
 from testkit.verifying import assert_verified
 
 Q, O = "blk.0.attn_q.weight", "blk.0.attn_output.weight"  # noqa: E741
@@ -78,6 +83,7 @@ def test_the_exact_target_changes_no_weight(scheme, folder, twin, convert, out, 
         report = ggmlq.quantize_file(folder, out, target, force=True)
         assert types_in(report)[Q] == EXACT[scheme] and not report.warnings
         assert types_in(report)["token_embd.weight"] == "F32"
+        assert metadata_of(out)["general.file_type"] == PRESETS[EXACT[scheme]].number
         assert any("The file is exact" in notice for notice in report.notices)
         assert_near(with_scales(float_tensors(out)), expected)
     with closing(SourceSpec(str(folder)).open()) as a, closing(SourceSpec(str(out)).open()) as b:
@@ -122,10 +128,12 @@ def test_nvfp4_needs_a_runtime_that_applies_its_second_scale(folder, refused):
     refused("No quantized type has its grid", folder, "nvfp4")
 
 
-def test_a_packed_embedding_may_be_tied(folder, twin, convert):
+def test_a_packed_embedding_may_be_tied(folder, twin, convert, refused):
     expected = twin(checkpoint(folder, vocab_size=8, change=few_tokens), packed.mlx, pattern=".")
     assert types_in(plan(folder, "q4_1"))["token_embd.weight"] == "Q4_1"
     assert_close(convert(folder, "q4_1"), expected)
+    edit_json(folder / "config.json", rope_traditional=True)
+    refused("rope_traditional", folder, "q4_1")
 
 
 def few_tokens(tensors):
@@ -193,6 +201,15 @@ def test_layers_are_dropped_with_their_scales(folder, twin, convert):
     twin.options = {"prune_layers": [0]}
     expected = twin(checkpoint(folder), packed.nvfp4)
     assert_near(with_scales(convert(folder, "nvfp4", prune_layers=[0])), expected)
+
+
+def test_another_process_can_follow_the_plan(folder):
+    pack_checkpoint(folder, checkpoint(folder), packed.nvfp4)
+    with new_job(SourceSpec(str(folder)), Options()) as job:
+        sent = pickle.loads(pickle.dumps(job.plan(Recipe("nvfp4"), "")))
+    with sent.inputs.open() as inputs:
+        sent.check_inputs(inputs)
+        assert "blk.0.attn_q.scale" in {tensor.name for tensor in inputs.model.tensors}
 
 
 def test_a_saved_recipe_gives_the_same_file(folder, out, tmp_path):

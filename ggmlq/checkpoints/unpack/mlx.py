@@ -35,6 +35,7 @@ _FP4 = {32: QType.MXFP4, 16: QType.NVFP4}  # by the size of a group
 _EXPERTS_NUMBER = re.compile(r"(?<=\.switch_mlp\.)[0-9]+\.")
 _MIXTRALS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _CONVOLUTION = ("conv1d.weight", "conv.conv.weight")
+_ROTATES_HALVES = ("llama", "mistral", "mixtral", "phi3", "qwen2")  # unless MLX is told otherwise
 # These models add 1 to these norms as they run, and MLX stores the sums.
 _ADDS_ONE = ("qwen3_5", "qwen3_next")
 _NORM = re.compile(r"(.*\.)?((input|post_attention)_layernorm|model\.norm|[qk]_norm)\.weight")
@@ -104,6 +105,8 @@ def _small_floats(codes: Entry, scales: Entry, bits: int, size: int) -> LazyTens
 
 def as_in_transformers(tensors: Sequence[LazyTensor], config: Settings) -> list[LazyTensor]:
     """Undo what mlx-lm changes as it loads a model, and so saves."""
+    if config.get("rope_traditional") and config.get("model_type") in _ROTATES_HALVES:
+        raise config.wrong("rope_traditional", "false, as in transformers' checkpoints")
     # It tells by the convolutions whether it has added the 1s already.
     adds_one = str(config.get("model_type")).startswith(_ADDS_ONE)
     has_sums = adds_one and any(map(_has_channels_last, tensors))
