@@ -1,12 +1,11 @@
 """Tiny multimodal checkpoints: one written with NumPy alone, and each family from transformers."""
 
-import json
-
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from . import decoders
 from .checkpoints import WIDTH, checkpoint, random_tensors, write_json
+from .models import read_json
 
 TOWER, TILE, PATCH = 32, 32, 8
 PROCESSING = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
@@ -34,7 +33,7 @@ def smolvlm(folder, change=None, **vision):
         "hidden_size": TOWER, "intermediate_size": 48, "num_hidden_layers": 1,
         "num_attention_heads": 2, "image_size": TILE, "patch_size": PATCH,
     }  # fmt: skip
-    sections = {"text_config": json.loads((folder / "config.json").read_text())}
+    sections = {"text_config": read_json(folder / "config.json")}
     sections["vision_config"] = sizes | vision
     write_json(folder / "config.json", {"model_type": "idefics3", **sections})
     write_json(folder / "preprocessor_config.json", PROCESSING)
@@ -44,7 +43,7 @@ def smolvlm(folder, change=None, **vision):
 
 _SIZES = {"hidden_size": TOWER, "intermediate_size": 96}
 _SIGLIP = _SIZES | {
-    "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 64, "patch_size": PATCH
+    "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 64, "patch_size": PATCH
 }  # fmt: skip
 _QWEN = _SIZES | {"depth": 4, "num_heads": 2, "out_hidden_size": WIDTH}
 _QWEN3 = _QWEN | {"patch_size": PATCH, "num_position_embeddings": 25}
@@ -76,7 +75,8 @@ def _rotating(sections, **changes):
 
 def cases():
     """By name: the model type, the text model's settings, the tower's, and any others."""
-    qwen2, qwen3 = _rotating([2, 3, 3]), _rotating([6, 5, 5], head_dim=32)
+    qwen2 = _rotating([2, 3, 3], rms_norm_eps=1e-12)  # llama.cpp takes 0 for it.
+    qwen3 = _rotating([6, 5, 5], head_dim=32)
     clipped = _GEMMA4 | {"use_clipped_linears": True}
     return {
         "idefics3": ("idefics3", _text(model_type="llama"), _SIGLIP, {"scale_factor": 2}),
@@ -90,7 +90,7 @@ def cases():
         "mistral3": ("mistral3", _text("ministral3"), _SIGLIP | {
             "model_type": "pixtral", "hidden_act": "silu", "image_size": 256}, {}),
         "qwen2_vl": ("qwen2_vl", qwen2, {
-            "depth": 2, "num_heads": 2, "embed_dim": TOWER, "hidden_size": WIDTH}, {}),
+            "depth": 3, "num_heads": 2, "embed_dim": TOWER, "hidden_size": WIDTH}, {}),
         "qwen2_5_vl": ("qwen2_5_vl", qwen2, _QWEN | {"fullatt_block_indexes": [1, 3]}, {}),
         "qwen3_vl": ("qwen3_vl", qwen3, _DEEPSTACK, {}),
         "qwen3_vl_moe": ("qwen3_vl_moe", qwen3 | _EXPERTS, _DEEPSTACK, {}),
@@ -99,7 +99,7 @@ def cases():
 
 
 def from_transformers(folder, case):
-    """Saves and returns the model. Every value is random and large, so that a mix-up shows."""
+    """Every value is random and large, so that a mix-up shows."""
     import torch
     import transformers
 
@@ -125,6 +125,24 @@ def from_transformers(folder, case):
     tokenizer = bpe_tokenizer()
     tokenizer.add_special_tokens(["[IMG_BREAK]"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    own = {"do_normalize": True, "patch_size": vision.get("patch_size", 14)}
+    write_json(folder / "tokenizer_config.json", {})
+    own = {"do_normalize": True, "image_seq_length": 16, "size": {"longest_edge": 128}}
     write_json(folder / "preprocessor_config.json", PROCESSING | own)
-    return model
+
+
+def as_published(folder):
+    """Gives a checkpoint of transformers 5 the older names and settings that are on the Hub."""
+    config, tensors = read_json(folder / "config.json"), load_file(folder / "model.safetensors")
+    if config["model_type"] == "gemma3":
+        tensors = {n.replace("tower.", "tower.vision_model."): t for n, t in tensors.items()}
+    if config["model_type"].startswith("qwen2"):
+        config = config.pop("text_config") | config
+        rope = config.pop("rope_parameters")
+        config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+        config["rope_theta"] = rope["rope_theta"]
+    if config["model_type"] == "qwen3_vl_moe":
+        for name in (name for name in tensors if ".experts." in name):
+            if tensors[name].shape[1 if name.endswith("gate_up_proj") else 2] != WIDTH:
+                tensors[name] = tensors[name].transpose(0, 2, 1).copy()
+    write_json(folder / "config.json", config)
+    save_file(tensors, folder / "model.safetensors")

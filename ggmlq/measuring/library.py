@@ -29,8 +29,8 @@ class Library:
         self._model_name = model_name
         self.complaints: list[str] = []
         # ctypes frees a callback that nothing refers to.
-        self._log_callback = self.llama.llama_log_callback(self._log)
-        self.llama.llama_log_set(self._log_callback, None)
+        self.log_callback = self.llama.llama_log_callback(self._log)
+        self.llama.llama_log_set(self.log_callback, None)
         self.llama.llama_backend_init()
 
     def _log(self, level: int, text: bytes, _: object) -> None:

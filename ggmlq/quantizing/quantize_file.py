@@ -23,6 +23,7 @@ from ..plan.rules import plan_as_recipe
 from ..remarks import Progress, collecting, note, reporting_progress, warn
 from ..run.report import Report, make_report
 from ..runtimes.runtime import Safetensors, runtime_of
+from ..source import SourceSpec
 from . import new_job, source_at, targets
 from .projector import (
     USUAL_TYPE,
@@ -73,6 +74,8 @@ def quantize_file(
         spec = source_at(source, options)
         path = None if destination is None else as_path(destination, "destination")
         _check_arguments(spec.path, path, target, options)
+        if path is not None and spec.path.startswith(HUB):
+            _check_projector_before_download(spec, path, options)
         with (
             new_job(spec, options, headers_only=options.dry_run and is_preset) as job,
             reporting_progress(progress, QUANTIZING, job.model.size),
@@ -156,6 +159,13 @@ def _check_free(job: Job, names: list[str]) -> None:
         if not job.options.dry_run:
             raise
         note(f"A real run would be refused: {error}")
+
+
+def _check_projector_before_download(spec: SourceSpec, destination: str, options: Options) -> None:
+    """Only the source can tell whether a file of the projector's name is in the way."""
+    if os.path.lexists(projector_path(destination)) and not (options.force or options.dry_run):
+        with collecting(), new_job(spec, replace(options, ray=None), headers_only=True) as job:
+            _planned_projector(job, destination)
 
 
 def _planned_projector(job: Job, destination: str) -> ProjectorFile | None:

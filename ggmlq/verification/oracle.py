@@ -39,6 +39,43 @@ _NOT_BY_LAYER = re.compile(r"^architectures$|token|^moe_layers$")
 _MOST_IN_MEMORY = 1 << 29  # weights; more are mapped from the scratch folder
 
 
+def read_config(transformers: Any, values: Any, scratch: str) -> Any:
+    def cleaned(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {k: cleaned(v) for k, v in value.items() if not _IGNORED_KEYS.fullmatch(k)}
+
+    if values.get("model_type") not in transformers.CONFIG_MAPPING:
+        values = values.get("text_config") or values
+    if (model_type := values.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"it has no model of the type {model_type}")
+    path = os.path.join(scratch, "config.json")
+    with open(path, "w") as file:
+        json.dump(cleaned(dict(values)), file)
+    return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+
+
+def as_torch(tensors: Tensors, scratch: str) -> dict[str, Any]:
+    in_memory = sum(tensor.size for tensor in tensors.values()) <= _MOST_IN_MEMORY
+    return {name: _floats(tensor, scratch, in_memory) for name, tensor in tensors.items()}
+
+
+def _floats(tensor: LazyTensor, scratch: str, in_memory: bool) -> Any:
+    if tensor.qtype is QType.I64:  # such as a hash's constants, which float32 would round
+        numbers = tensor.read(Piece(0, tensor.size)).view(np.int64)
+        return import_module("torch").tensor(numbers.reshape(tensor.shape))
+    values: Floats = np.empty(tensor.size if in_memory else 0, np.float32)
+    if tensor.size and not in_memory:
+        path = os.path.join(scratch, f"weights-{len(os.listdir(scratch))}")
+        with open(path, "wb") as file:  # a full disk fails a write, but crashes a mapping
+            file.writelines(tensor.read_floats(piece).data for piece in pieces(tensor.shape))
+        values = np.memmap(path, np.float32, "c")
+    else:
+        for piece in pieces(tensor.shape):
+            values[piece.start :][: piece.size] = tensor.read_floats(piece)
+    return import_module("torch").from_numpy(values.reshape(tensor.shape))
+
+
 class Oracle:
     def __init__(
         self, transformers: Any, original: Original, file: LazyModel, scratch: str, threads: int
@@ -47,7 +84,7 @@ class Oracle:
         self._transformers, self._torch = transformers, import_module("torch")
         self._folder, self._file, self._scratch = original.folder, file, scratch
         self._stored, self._threads = original.stored(), threads
-        whole = self._read_config(original.config.values)
+        whole = read_config(transformers, original.config.values, scratch)
         self._class_name = next(iter(whole.architectures or ()), "")
         self.config = getattr(whole, "text_config", None) or whole
         self.has_decoder = self.config.is_encoder_decoder and any(
@@ -56,21 +93,6 @@ class Oracle:
         self.output = self._choose_output()
         self._model: Any = None
         self._head: Any = None  # the output matrix, if the model's class has none
-
-    def _read_config(self, values: Any) -> Any:
-        def cleaned(value: Any) -> Any:
-            if not isinstance(value, dict):
-                return value
-            return {k: cleaned(v) for k, v in value.items() if not _IGNORED_KEYS.fullmatch(k)}
-
-        if values.get("model_type") not in self._transformers.CONFIG_MAPPING:
-            values = values.get("text_config") or values
-        if (model_type := values.get("model_type")) not in self._transformers.CONFIG_MAPPING:
-            raise ValueError(f"it has no model of the type {model_type}")
-        path = os.path.join(self._scratch, "config.json")
-        with open(path, "w") as file:
-            json.dump(cleaned(dict(values)), file)
-        return self._transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
 
     def _choose_output(self) -> Output:
         if modules_of(self._folder, "Pooling"):
@@ -95,8 +117,7 @@ class Oracle:
 
     def load(self, cut: Cut) -> None:
         config, tensors = self._cut_config(cut), self._cut_tensors(cut)
-        in_memory = sum(tensor.size for tensor in tensors.values()) <= _MOST_IN_MEMORY
-        state = {name: self._floats(tensor, in_memory) for name, tensor in tensors.items()}
+        state = as_torch(tensors, self._scratch)
         for name in [name for name in state if name.endswith("_proj_blocks")]:  # gpt-oss's MXFP4
             state[name.removesuffix("_blocks")] = state.pop(name).transpose(1, 2)
         if not any(name.startswith(("lm_head.", "embed_out.")) for name in state):
@@ -172,21 +193,6 @@ class Oracle:
             kept[name] = tensor
         return kept
 
-    def _floats(self, tensor: LazyTensor, in_memory: bool = True) -> Any:
-        if tensor.qtype is QType.I64:  # such as a hash's constants, which float32 would round
-            numbers = tensor.read(Piece(0, tensor.size)).view(np.int64)
-            return self._torch.tensor(numbers.reshape(tensor.shape))
-        values: Floats = np.empty(tensor.size if in_memory else 0, np.float32)
-        if tensor.size and not in_memory:
-            path = os.path.join(self._scratch, f"weights-{len(os.listdir(self._scratch))}")
-            with open(path, "wb") as file:  # a full disk fails a write, but crashes a mapping
-                file.writelines(tensor.read_floats(piece).data for piece in pieces(tensor.shape))
-            values = np.memmap(path, np.float32, "c")
-        else:
-            for piece in pieces(tensor.shape):
-                values[piece.start :][: piece.size] = tensor.read_floats(piece)
-        return self._torch.from_numpy(values.reshape(tensor.shape))
-
     def run(self, given: Input) -> Floats:
         """Return what llama.cpp should give: a row for each token, or one if they are pooled."""
         torch, before = self._torch, self._torch.get_num_threads()
@@ -238,7 +244,9 @@ class Oracle:
         for module in modules_of(self._folder, "Dense"):
             settings = module.settings(self._folder)
             weights = read_weights(self._folder, weights_name_in(self._folder, module.path))
-            dense = {t.name: self._floats(t) for t in unpacked(weights.entries, settings)}
+            dense = as_torch(
+                {t.name: t for t in unpacked(weights.entries, settings)}, self._scratch
+            )
             activation = settings.typed("activation_function", str, "Tanh").rpartition(".")[2]
             vector = dense["linear.weight"] @ vector + dense.get("linear.bias", 0)
             vector = vector.tanh() if activation == "Tanh" else vector
@@ -259,6 +267,9 @@ class Oracle:
             elif kind == "ReLU" and self.config.model_type == "opt":
                 module.forward = lambda x: coarse_gelu(64 * x) / 64
                 habits["has only a sharpened GELU for OPT's ReLU"] = True
+            elif hasattr(module, "variance_epsilon") and self._file.architecture == "qwen2vl":
+                module.variance_epsilon = 0.0
+                habits["ignores the epsilon of this model's norms"] = True
             elif hasattr(module, "inv_freq") and getattr(module, "rope_type", "") == "yarn":
                 config = copy.deepcopy(module.config)
                 if config.rope_parameters.pop("truncate", True) is False:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..checkpoints.backwards import CheckpointOrigin
 from ..checkpoints.multimodal import text_names
+from ..checkpoints.projectors.registry import encoder_name, encoders_of
 from ..files.folder import Folder
 from ..files.hub import folder_at, is_folder, split_location
 from ..files.input_file import InputFiles
@@ -18,7 +19,7 @@ from ..model.model import LazyModel
 from ..model.tensor import Tensors
 from ..settings import Settings
 
-_PACKAGES = {"llama_cpp": "llama-cpp-python"}
+_PACKAGES = {"llama_cpp": "llama-cpp-python", "PIL": "pillow"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class Original:
         """Return the text model's tensors, decoded if they were packed, but not converted."""
         origin = self.base.origin
         tensors = origin.stored if isinstance(origin, CheckpointOrigin) else self.base.tensors
-        names = text_names((tensor.name for tensor in tensors), self.base.path)
+        encoders = encoders_of(self.config)
+        text = (tensor.name for tensor in tensors if not encoder_name(encoders, tensor.name))
+        names = text_names(text, self.base.path)
         return {names[tensor.name]: tensor for tensor in tensors if tensor.name in names}
 
 

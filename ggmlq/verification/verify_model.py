@@ -29,6 +29,7 @@ from ..model.model import Container, LazyModel
 from ..plan.options import VERIFYING_OPTIONS, Options, takes_options
 from ..quantizing import source_at
 from ..remarks import collecting
+from ..runtimes.architectures import PROJECTOR
 from ..runtimes.weight_scales import with_scales_applied
 from ..source import SourceSpec
 from . import chats, llama_cpp, text, vocabulary
@@ -36,6 +37,7 @@ from .computation import SUBJECT, Run, compare_computation
 from .original import Original, lack_of, quiet_transformers
 from .pairing import Pairing, pair_by_content, pair_by_name
 from .probe import write_scratch_file
+from .projector import compare_projector, compare_projector_beside
 from .report import Errors, Finding, VerificationReport, reason_of, subjects
 from .settings import compare_settings
 from .weights import compare_weights
@@ -50,7 +52,7 @@ def verify_model(
     """Check that a GGUF file, made by any tool and quantized or not, is a checkpoint's model.
 
     source  a checkpoint's folder, or "hf://owner/name"
-    file    a GGUF file, or its first shard
+    file    a GGUF file, or its first shard. A projector beside it is checked too
     tokens  the length of the longer text that is run; by default about 1,024
 
     The other keywords are as for `quantize_file`. The report's `same` is the verdict. Its
@@ -75,7 +77,11 @@ def verify_model(
             )
         original = stack.enter_context(_original_of(spec, model))
         run = Run(stack.enter_context(scratch_folder()), options.threads or usable_cpus(), tokens)
-        findings, errors = _verify(original, opened, run)
+        if opened.architecture == PROJECTOR:
+            findings, errors = compare_projector(original, opened, run), Errors()
+        else:
+            findings, errors = _verify(original, opened, run)
+            findings += compare_projector_beside(original, file_spec, opened, run)
         model.files.check_unchanged()
         opened.files.check_unchanged()
     return VerificationReport(

@@ -10,7 +10,8 @@ import ggmlq
 from testkit.builders import transformer, write_shards
 from testkit.checkpoints import checkpoint, edit_json
 from testkit.hub_server import serving
-from testkit.support import COMMAND
+from testkit.seeing import smolvlm
+from testkit.support import COMMAND, raw_tensors
 
 pytestmark = pytest.mark.peer
 FIRST_SHARD = "gguf/m-00001-of-00002.gguf"
@@ -83,3 +84,22 @@ def test_a_model_that_cannot_be_converted_is_still_shown(command, folder):
 def test_a_server_without_ranges_is_not_downloaded_from(hub, command):
     hub.takes_ranges = False
     assert "does not send parts" in command("inspect", f"hf://o/n/{FIRST_SHARD}").stderr
+
+
+def test_a_projector_from_the_hub(hub, command, folder, out, tmp_path):
+    smolvlm(folder)
+    projector = out.with_name("mmproj-out.gguf")
+    projector.write_text("mine")
+    done = command("quantize", "hf://o/n", out, "q8_0")
+    assert done.returncode == 1 and "mmproj-out.gguf exists" in done.stderr
+    assert not list((tmp_path / "home").rglob("*.safetensors"))
+    done = command("quantize", "hf://o/n", out, "q8_0", "--stream", "--force")
+    assert done.returncode == 0, done.stderr
+    ggmlq.quantize_file(folder, tmp_path / "local.gguf", "q8_0")
+    assert raw_tensors(projector) == raw_tensors(tmp_path / "mmproj-local.gguf")
+
+    for name, made in (("m.gguf", out), ("mmproj-F16.gguf", projector)):
+        made.rename(folder / "gguf" / name)
+    spec = "hf://o/n/gguf/m.gguf"
+    done = command("verify", "hf://o/n", spec, "--json", "--threads", "1")
+    assert [f for f in json.loads(done.stdout)["findings"] if "mmproj-F16.gguf" in f["detail"]]

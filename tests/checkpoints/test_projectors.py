@@ -53,7 +53,7 @@ def test_the_command_and_its_dry_run(folder, tensors, out, mmproj, capsys):
     planned = json.loads(capsys.readouterr().out)["projector"]
     assert planned["dry_run"] and not mmproj.exists()
     assert not main(["quantize", str(folder), str(out), "q8_0"])
-    assert f"{mmproj} (F16" in capsys.readouterr().out
+    assert f"{mmproj}(F16" in "".join(capsys.readouterr().out.split())
     assert planned["nbytes"] == mmproj.stat().st_size
 
 

@@ -12,7 +12,7 @@ import ggmlq
 from ggmlq import quantize_file, release_model
 from ggmlq.measuring import child
 from ggmlq.run import ray_cluster
-from testkit import builders, checkpoints
+from testkit import builders, checkpoints, seeing
 from testkit.calibrations import calibration
 from testkit.hub_server import serving
 from testkit.ray_cluster import cluster_of
@@ -49,6 +49,11 @@ def assert_as_locally(cluster, source, target, progress=None, placement=None, **
     here = quantize_file(source, "out.gguf", target, force=True, **options)
     assert written == Path("out.gguf").read_bytes()
     assert replace(there, seconds=0).to_dict() == replace(here, seconds=0).to_dict()
+
+
+def test_a_model_with_a_projector(cluster):
+    seeing.smolvlm(Path("seer"))
+    assert_as_locally(cluster, "seer", "q8_0")
 
 
 def test_the_command(cluster, model):

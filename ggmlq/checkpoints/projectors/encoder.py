@@ -45,6 +45,9 @@ class Encoder:
     usual_processing: ClassVar[Table] = CENTRED
     # An old converter exchanged its ffn_up and ffn_down, and llama.cpp mends that by their shapes.
     was_misnamed: ClassVar[bool] = False
+    # `verify` gives this class of transformers' a picture, of `image_size` if it `is_square`.
+    processor: ClassVar[str] = ""
+    is_square: ClassVar[bool] = False
 
     @property
     def table(self) -> Table:

@@ -13,6 +13,7 @@ _USUAL_POOLING = 4  # which llama.cpp assumes
 class Gemma3(Encoder):
     modules = ("vision_tower", "multi_modal_projector")
     was_misnamed = True
+    processor, is_square = "Gemma3ImageProcessorPil", True
 
     @property
     def table(self) -> Table:

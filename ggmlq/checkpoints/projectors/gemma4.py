@@ -34,6 +34,7 @@ _LARGEST = np.finfo(np.float32).max
 class Gemma4Vision(Encoder):
     modules = ("vision_tower", "embed_vision")
     usual_processing = {"do_normalize": False}  # noqa: RUF012
+    processor = "Gemma4ImageProcessorPil"
 
     @property
     def table(self) -> Table:
@@ -96,6 +97,7 @@ class Gemma4Vision(Encoder):
 class Gemma4Audio(Encoder):
     sense = "audio"
     modules = ("audio_tower", "embed_audio")
+    processor = "Gemma4AudioFeatureExtractor"
 
     @property
     def table(self) -> Table:

@@ -21,6 +21,7 @@ _NO_LAYERS = ("feed_forward_length", "block_count", "attention.head_count")
 class UnifiedVision(Encoder):
     modules = ("embed_vision", "vision_embedder")
     usual_processing = {"do_normalize": False}  # noqa: RUF012
+    processor = "Gemma4ImageProcessorPil"
 
     @property
     def table(self) -> Table:
@@ -71,6 +72,7 @@ class UnifiedVision(Encoder):
 class UnifiedAudio(Encoder):
     sense = "audio"
     modules = ("embed_audio",)
+    processor = "Gemma4UnifiedAudioFeatureExtractor"
 
     @property
     def table(self) -> Table:

@@ -25,13 +25,14 @@ from .encoder import (
     vision_metadata,
 )
 
-_BREAK_TOKEN, _BREAK = "[IMG_BREAK]", "v.token_embd.img_break"
+_BREAK_TOKEN, BREAK = "[IMG_BREAK]", "v.token_embd.img_break"
 _BIAS, _MERGED_SIDE = "multimodal_projector_bias", "spatial_merge_size"
 
 
 class Mistral3(Encoder):
     modules = ("vision_tower", "multi_modal_projector")
     usual_processing = AS_IN_CLIP
+    processor = "PixtralImageProcessorPil"
 
     @property
     def table(self) -> Table:
@@ -59,7 +60,7 @@ class Mistral3(Encoder):
                        f"{WIDTH} * {_MERGED_SIDE} * {_MERGED_SIDE}", float32=True),
                 module(f"{projector}.linear_1", "mm.1", TEXT_WIDTH, WIDTH, bias=_BIAS),
                 module(f"{projector}.linear_2", "mm.2", TEXT_WIDTH, TEXT_WIDTH, bias=_BIAS),
-                {"from": _BREAK, "to": _BREAK},
+                {"from": BREAK, "to": BREAK},
             ],
         }  # fmt: skip
 
@@ -84,4 +85,4 @@ class Mistral3(Encoder):
             )
         embedding = next(tensor for tensor in text_model.tensors if tensor.name == EMBEDDINGS[0])
         row = views.matrix_of(embedding, tokens.index(_BREAK_TOKEN))
-        return tensors | {_BREAK: replace(row, name=_BREAK)}
+        return tensors | {BREAK: replace(row, name=BREAK)}

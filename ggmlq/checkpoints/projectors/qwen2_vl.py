@@ -34,6 +34,7 @@ class QwenEncoder(Encoder):
     """What the towers of all generations share."""
 
     modules = ("visual",)
+    processor = "Qwen2VLImageProcessorPil"
 
     def prepare(self, tensors: Tensors, config: Settings, text_model: LazyModel) -> Tensors:
         """Splits the convolution over both frames into one for each."""

@@ -13,6 +13,7 @@ _USUAL_TILES = 4  # along a picture's longer side
 class SmolVlm(Encoder):
     modules = ("vision_model", "connector")
     was_misnamed = True
+    processor, is_square = "Idefics3ImageProcessorPil", True
 
     @property
     def table(self) -> Table:
