@@ -16,8 +16,11 @@ pytestmark = pytest.mark.peer
 CASES = list(seeing.cases())
 CONVERTED = [case for case in CASES if "square" not in case]  # The converter's would be misread.
 NEW_TEXT_MODELS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
-# The converter writes the text model's width here, and llama.cpp ignores it.
-IDLE = {"qwen2_vl": "clip.vision.feed_forward_length"}
+CONVERTERS_OWN = {
+    "gemma3": "mm.input_projection.weight",  # It rounds this to F16 in any file.
+    "mistral3": "v.token_embd.img_break",  # It loses this, without which the file does not load.
+    "qwen2_vl": "clip.vision.feed_forward_length",  # It writes the text model's width here.
+}
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +76,19 @@ def test_files_agree_with_those_of_llama_cpps_converter(case, folders, theirs):
     found = converter.differences(
         folders[case] / "mmproj-f32.gguf", theirs / f"mmproj-{case}.gguf", tolerance=1e-6
     )
-    found.pop(IDLE.get(case), None)
+    found.pop(CONVERTERS_OWN.get(case), None)
     if case in NEW_TEXT_MODELS:
         text = converter.differences(folders[case] / "f32.gguf", theirs / f"{case}.gguf")
         found |= {key: pair for key, pair in text.items() if pair[1] is not None}
     assert found == {}
+
+
+def test_mistrals_rows_of_patches_end_in_its_own_token(folders):
+    text, projector = (folders["mistral3"] / name for name in ("f32.gguf", "mmproj-f32.gguf"))
+    [added] = read_json(folders["mistral3"] / "tokenizer.json")["added_tokens"][-1:]
+    expected = float_tensors(text)["token_embd.weight"][added["id"]]
+    assert added["content"] == "[IMG_BREAK]"
+    assert (float_tensors(projector)["v.token_embd.img_break"] == expected).all()
 
 
 def test_the_layers_that_a_projector_feeds_cannot_be_dropped(folders, refused, out):
