@@ -81,7 +81,8 @@ def cases():
     return {
         "idefics3": ("idefics3", _text(model_type="llama"), _SIGLIP, {"scale_factor": 2}),
         "smolvlm-square": (
-            "smolvlm", _text(model_type="llama"), _SIGLIP | {"intermediate_size": TOWER}, {}),
+            "smolvlm", _text(model_type="llama"), _SIGLIP | {"intermediate_size": TOWER, "image_size": 76},
+            {"scale_factor": 3}),
         "gemma3": ("gemma3", _text("gemma3"), _SIGLIP, {"mm_tokens_per_image": 16}),
         "gemma4": ("gemma4", _text("gemma4-e"), clipped, {"audio_config": _CONFORMER}),
         "gemma4-deaf": ("gemma4", _text("gemma4"), _GEMMA4 | {"standardize": True}, {}),

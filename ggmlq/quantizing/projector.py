@@ -46,7 +46,7 @@ def checkpoint_projector(model: LazyModel, options: Options) -> LazyModel | None
             f"The result is blind, and takes only text: ggmlq writes no projector for the family "
             f"of {where}. llama.cpp's convert_hf_to_gguf.py may, with --mmproj."
         )
-    with _naming_the_way_around():
+    with naming_the_way_around():
         return projector_of(model)
 
 
@@ -62,7 +62,7 @@ def refuse_type_for_no_projector(model: LazyModel, options: Options) -> None:
 
 
 @contextmanager
-def _naming_the_way_around() -> Iterator[None]:
+def naming_the_way_around() -> Iterator[None]:
     try:
         yield
     except BadValueError as error:
@@ -91,7 +91,7 @@ class ProjectorFile:
             metadata=given.metadata._replace(items=_descriptive(given.metadata.items)),
         )
         self._job = job.with_options(options, projector)
-        with collecting(), _naming_the_way_around():  # the plan has its own remarks
+        with collecting(), naming_the_way_around():  # the plan has its own remarks
             self.plan: Plan = self._job.plan(Recipe(target), path)
         for warning in self.plan.remarks.warnings:
             warn(f"The projector: {warning}")
@@ -100,7 +100,7 @@ class ProjectorFile:
     def fill(self, files: Sequence[OutputFile]) -> None:
         """Write the tensors into its file, which is among these."""
         inputs, threads = self._job.inputs_of(self.plan), self._job.options.threads
-        with _naming_the_way_around():
+        with naming_the_way_around():
             [self._outcomes] = run_plans(
                 [self.plan], inputs, files, threads, partial(advance, _STAGE)
             )

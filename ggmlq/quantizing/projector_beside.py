@@ -33,17 +33,15 @@ def projector_beside(source: SourceSpec, model: LazyModel) -> SourceSpec | None:
     expected = projector_path(re.sub(r"-00001-of-[0-9]{5}(?=\.gguf$)", "", own_name))
     if expected in specs:
         return specs[expected]
-    ranks, strangers = {}, []
+    ranks = {}
     for spec in specs.values():
         with collecting(), closing(spec.open(headers_only=True)) as other:
-            if _fits(other, model) and len({_name(other), _name(model)} - {()}) > 1:
-                strangers.append(spec.path)
-            elif _fits(other, model):
+            if _fits(other, model):
                 ranks[spec] = stored_type(other) == USUAL_TYPE, other.files.nbytes
-    if strangers and not ranks:
+    if specs and not ranks:
         warn(
-            f"{printable(strangers[0])} names another model, so it is not taken as the projector. "
-            f"If it is this model's, call it {printable(expected)}."
+            f"{printable(next(iter(specs)))} has another model's name or width, so it is not taken "
+            f"as the projector. If it is this model's, call it {printable(expected)}."
         )
     return max(ranks, key=ranks.__getitem__, default=None)
 
@@ -63,7 +61,8 @@ def _sibling(location: str, name: str) -> str:
 def _fits(projector: LazyModel, model: LazyModel) -> bool:
     widths = {projector.count_setting(f"{sense}.projection_dim") for sense in SENSES} - {0}
     fits = widths <= {model.count_setting("embedding_length")}
-    return fits and projector.architecture == PROJECTOR
+    names = {_name(projector), _name(model)} - {()}
+    return fits and len(names) < 2 and projector.architecture == PROJECTOR
 
 
 def _name(model: LazyModel) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from ..quantizing.projector import (
     USUAL_TYPE,
     ProjectorFile,
     checkpoint_projector,
+    naming_the_way_around,
     projector_path,
     refuse_type_for_no_projector,
 )
@@ -32,7 +33,9 @@ _KEY = "projector"  # in the record
 def opened_projector(job: Job) -> Iterator[LazyModel | None]:
     assert isinstance(job.source, SourceSpec)
     may_have_one = job.model.format == "gguf" and job.options.mmproj != NO_PROJECTOR
-    if may_have_one and (spec := projector_beside(job.source, job.model)):
+    with naming_the_way_around():
+        spec = projector_beside(job.source, job.model) if may_have_one else None
+    if spec:
         refuse_unmerged_parts(job.source.conversion.lora or (), job.model)
         note(f"The release's projector is made from {printable(spec.path)}.")
         with closing(spec.open()) as projector:

@@ -5,7 +5,7 @@ from ...settings import Settings
 from ..family import Table
 from ..parts.tables import PLUS_ONE, module
 from .encoder import TEXT_WIDTH, WIDTH, Encoder, activation_flag, square_root
-from .siglip import siglip_table
+from .siglip import siglip_table, with_patches_per_side
 
 _USUAL_POOLING = 4  # which llama.cpp assumes
 
@@ -33,11 +33,12 @@ class Gemma3(Encoder):
 
     def configure(self, config: Settings, whole: Settings) -> Settings:
         tokens = whole.changed(mm_tokens_per_image=whole.get("mm_tokens_per_image", 256))
-        return config.changed(tokens_per_side=square_root(tokens, "mm_tokens_per_image"))
+        side = square_root(tokens, "mm_tokens_per_image")
+        return with_patches_per_side(config).changed(tokens_per_side=side)
 
     def values(self, config: Settings, processing: Settings) -> dict[str, Value]:
         values = activation_flag(config)
-        pooling = config.count("image_size / patch_size / tokens_per_side")
+        pooling = config.count("patches_per_side / tokens_per_side")
         if pooling != _USUAL_POOLING:
             values["vision.projector.scale_factor"] = Value.of(Kind.U32, pooling)
         return values

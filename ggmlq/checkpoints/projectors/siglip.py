@@ -1,14 +1,20 @@
 """SigLIP, the tower of SmolVLM and of Gemma 3."""
 
+from ...settings import Settings
 from ..family import Table
 from ..parts.tables import module
 from .encoder import BLOCK, INNER, WIDTH, patch_rule, vision_metadata
 
 
+def with_patches_per_side(config: Settings) -> Settings:
+    """Pixels that fill no whole patch are ignored, as in SmolVLM's 384 by 14."""
+    return config.changed(patches_per_side=config.count("image_size") // config.count("patch_size"))
+
+
 def siglip_table(kind: str, tower: str, rules: list[Table], **defaults: int) -> Table:
     """Returns the table of the module `tower`, with the `rules` of what follows it."""
     layer = f"{tower}.encoder.layers.{{n}}"
-    positions = "image_size * image_size / patch_size / patch_size"
+    positions = "patches_per_side * patches_per_side"
     return {
         "layers": "num_hidden_layers",
         "defaults": {

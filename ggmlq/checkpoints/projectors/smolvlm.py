@@ -5,7 +5,7 @@ from ...settings import Settings
 from ..family import Table
 from ..parts.tables import module
 from .encoder import TEXT_WIDTH, WIDTH, Encoder, activation_flag
-from .siglip import siglip_table
+from .siglip import siglip_table, with_patches_per_side
 
 _USUAL_TILES = 4  # along a picture's longer side
 
@@ -25,7 +25,7 @@ class SmolVlm(Encoder):
         return table
 
     def configure(self, config: Settings, whole: Settings) -> Settings:
-        return config.changed(scale_factor=whole.get("scale_factor", 2))
+        return with_patches_per_side(config).changed(scale_factor=whole.get("scale_factor", 2))
 
     def values(self, config: Settings, processing: Settings) -> dict[str, Value]:
         tile, size = config.count("image_size"), processing.section("size")
