@@ -146,21 +146,23 @@ _BERT = Architecture(
 )
 _MAMBA_HYBRID = Architecture(
     tag=_tags_like({"ssm_in": Role.QKV, "ssm_out": Role.O}),
-    norm_before=MIXTURE_OF_EXPERTS.norm_before | _fed_by("attn_norm", "ssm_in"),
+    norm_before={**MIXTURE_OF_EXPERTS.norm_before, **_fed_by("attn_norm", "ssm_in")},
     matrices_before=_EXPERTS,
     before_layer_edit=layer_rules.keep_both_kinds,
 )
 # Each of its layers has one block, and so one norm.
 _NEMOTRON_H = replace(
     _MAMBA_HYBRID,
-    norm_before=_MAMBA_HYBRID.norm_before
-    | _fed_by("attn_norm", "ffn_latent_down", *_FEED_FORWARD_INPUTS),
+    norm_before=_PRE_NORM
+    | _fed_by("attn_norm", "ssm_in", "ffn_latent_down", *_FEED_FORWARD_INPUTS),
 )
 _LFM2 = Architecture(
     tag=_tags_like({"shortconv.in_proj": Role.QKV, "shortconv.out_proj": Role.O}),
-    norm_before=MIXTURE_OF_EXPERTS.norm_before
-    | _fed_by("attn_norm", "shortconv.in_proj")
-    | _fed_by("token_embd_norm", "output"),
+    norm_before={
+        **MIXTURE_OF_EXPERTS.norm_before,
+        **_fed_by("attn_norm", "shortconv.in_proj"),
+        **_fed_by("token_embd_norm", "output"),
+    },
     matrices_before=_EXPERTS,
     before_layer_edit=layer_rules.keep_both_kinds,
 )

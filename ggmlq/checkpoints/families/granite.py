@@ -66,7 +66,8 @@ class GraniteMoe(Granite):
 
     @property
     def table(self) -> Table:
-        rules, metadata = [], {}
+        rules: list[Table] = []
+        metadata: Table = {}
         if self.routed:
             rules += routed_rules(_COUNT, "intermediate_size")
             metadata |= {"expert_count": _COUNT, "expert_used_count": "num_experts_per_tok"}
