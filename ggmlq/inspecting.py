@@ -168,11 +168,11 @@ def compare_models(original: LazyModel, quantized: LazyModel, threads: int | Non
     run_jobs(work, jobs, threads, collect)
     rows = []
     for a, total in sums.items():
-        types = a.decoded_from or a.qtype, pairs[a].decoded_from or pairs[a].qtype
-        if total.noise or types[0] is not types[1]:
+        before, after = (t.decoded_from or t.qtype for t in (a, pairs[a]))
+        if total.noise or before is not after:
             overall.add(total)
         errors = total.relative_rmse, total.max_error, total.not_finite
-        rows.append(TensorDifference(a.name, a.section, a.shape, *types, *errors))
+        rows.append(TensorDifference(a.name, a.section, a.shape, before, after, *errors))
     return Comparison(
         original.path,
         quantized.path,
