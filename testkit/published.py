@@ -45,8 +45,7 @@ CONFIGS = {
     },
     "glm": _DECODER | {
         "model_type": "glm", "architectures": ["GlmForCausalLM"], "head_dim": 16,
-        "attention_bias": True, "partial_rotary_factor": 0.5,
-        "rms_norm_eps": 1e-5,  # which llama.cpp's converter writes, whatever the config says
+        "attention_bias": True, "partial_rotary_factor": 0.5, "rms_norm_eps": 1.5625e-7,
     },
     "glm4": _DECODER | {
         "model_type": "glm4", "architectures": ["Glm4ForCausalLM"], "head_dim": 32,

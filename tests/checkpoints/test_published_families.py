@@ -205,6 +205,10 @@ ONE_SIDED = re.compile(
     r"vocab_size|(key|value)_length|dimension_count|gating_func|sliding_window|rope_pattern"
     r"|freq_base_swa|scaling\.(type|yarn_)|rms_epsilon|classifier\.|ggmlq\.|\.pooling_type"
 )
+# The converter seeks these under ChatGLM's names, and so misses the first GLM-4's.
+MISREAD = [
+    f"chatglm.{x}" for x in ("context_length", "attention.layer_norm_rms_epsilon", "rope.freq_base")
+]
 
 
 def test_against_the_converter(built, tmp_path):
@@ -214,7 +218,8 @@ def test_against_the_converter(built, tmp_path):
     )
     for case in cases:
         for key, values in converter.differences(built[case].file, tmp_path / case).items():
-            assert None in values and ONE_SIDED.search(key), (case, key, values)
+            is_idle = None in values and ONE_SIDED.search(key)
+            assert is_idle or key in MISREAD, (case, key, values)
 
 
 @pytest.mark.parametrize("case", DECODERS)
