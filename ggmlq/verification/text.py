@@ -29,7 +29,8 @@ SAMPLES = {
     "plain words": "The quick brown fox jumps over the lazy dog.",
     "contractions": "It's what we've said: DON'T, I'M sure they'd SHE'LL o'clock 'quoted' l'été",
     "capitals": "McDonald iPhone XMLHttpRequest camelCase snake_case ALLCAPS NaN",
-    "numbers": "1 12 123 1234 1234567890 3.14159 1,000,000 2024-02-29 v1.2.3 x86_64 a  1 in 2000s",
+    "numbers": "1 12 123 1234 1234567890 3.14159 1,000,000 2024-02-29 v1.2.3",
+    "digits among letters": "x86_64 a  1 in 2000s",
     "spaces": "a  b   c    d\te\t\tf \t g" + " " * 17 + "h\u00a0i",
     "line ends": "one\ntwo\n\nthree \n four.\n\n\nfive:\r\nsix;\r\n\r\n\n    seven)\n/eight",
     "code": 'def f(a, *b):\n    return {"k": a[0]+=1e-5}  # a/b//c\n\tif (x->y!=z) {i++;}\n</p>',
@@ -112,11 +113,14 @@ def compare_tokens(
 
     got = run_in_child(partial(llama_cpp.tokenize, path, file.path, texts), file.path)
     ids = dict(zip(texts, got.plain, strict=True))
-    wrong, excused = {}, []
+    wrong, excused, is_unigram = {}, [], tokenizer_key(file, "model") == "t5"
     for (name, text), easier in zip(samples.items(), eased, strict=True):
         if ids[text] == encode(text):
             continue
-        if _is_llama_cpps_own(name, file, ids[easier] == encode(easier), added):
+        # llama.cpp's Unigram has no byte tokens for unknown letters.
+        pieces = tokenizer.convert_ids_to_tokens(encode(text)) if is_unigram else ()
+        needs_bytes = any(piece.startswith("<0x") for piece in pieces)
+        if needs_bytes or _is_llama_cpps_own(name, file, ids[easier] == encode(easier), added):
             excused.append(name)
         else:
             wrong[name] = ids[text], encode(text)
@@ -145,6 +149,8 @@ def _is_llama_cpps_own(
         return is_right_if_eased
     if sample == "spaces at the ends":
         return is_sentencepiece and is_right_if_eased
+    if sample == "digits among letters":
+        return bool(tokenizer_key(file, "pre") == "tiny_aya")
     if sample == _AROUND_ADDED:
         return is_sentencepiece or added[max(added)].lstrip or added[max(added)].rstrip
     if sample == "numbers":

@@ -446,6 +446,27 @@ def test_a_right_pre_tokenizer_gives_no_false_alarm(name):
 
 
 @pytest.mark.peer
+def test_a_difference_that_no_file_could_avoid_is_no_failure():
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+    chat_model()
+    tokenizer = Tokenizer(models.BPE())
+    patterns = r"\d{1,3}(?=(?:\d{3})*\b)", SPLIT_PATTERNS["gpt-4o"]  # Tiny Aya's
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=720, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet
+    )
+    tokenizer.train_from_iterator([SAMPLES["digits among letters"], *corpus()[:20]], trainer)
+    tokenizer.save(str(MODEL / "tokenizer.json"))
+    [own] = (f for f in assert_converts(MODEL, tokens=64).findings if f.outcome == "unavoidable")
+    assert "digits among letters, decomposed accents" in own.detail
+
+
+@pytest.mark.peer
 def test_a_sentencepiece_model_alone():
     import sentencepiece
 
