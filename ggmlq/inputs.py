@@ -93,6 +93,12 @@ def size_text(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
+def memory_text(count: int) -> str:
+    """Return a size such as `3.54 GiB`, counted as memory is sold and as llama.cpp logs it."""
+    mebibytes = -(-count >> 20)
+    return f"{mebibytes} MiB" if mebibytes < 1000 else f"{-(-100 * count >> 30) / 100:.2f} GiB"
+
+
 def layer_spans(value: object, what: str) -> list[range]:
     """Return the ranges in a list of layers, which may be written as "0-3,7"."""
     items = [value] if isinstance(value, Mapping) else as_list(value)

@@ -57,6 +57,7 @@ class Job:
     ) -> None:
         self.source, self.options = source, options
         self._pruner, self._headers_only = pruner, headers_only
+        self.projector_memory = 0  # which shares a memory target with each file
         self._stack = ExitStack()
         self._kept: dict[str, tuple[Inputs, Remarks]] = {}
         self._cluster: Cluster | None = None
@@ -176,7 +177,8 @@ class Job:
         _refuse_options(runtime, recipe, options)
         with collecting():  # the draft takes these remarks with it
             inputs = self._edited_inputs(recipe, options, runtime, scored=scored)
-            return decide(inputs, recipe, options, runtime_of(inputs.model, destination))
+            runtime = runtime_of(inputs.model, destination)
+            return decide(inputs, recipe, options, runtime, self.projector_memory)
 
     def _edited_inputs(
         self, recipe: Recipe, options: Options, runtime: Runtime, *, scored: bool

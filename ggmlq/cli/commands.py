@@ -28,7 +28,7 @@ Quantize a model. The destination ends up complete or untouched.
                a legacy GGML file of Whisper, Bark, GPT-2 or GPT-J
   DESTINATION  by default ggml-model-TARGET.gguf, beside the source
   TARGET       a preset or type: q4_k_m, q8_0, or its number (see `ggmlq types`)
-               a size: 4.5bpw, 3.8GB, 3.5GiB
+               a size: 4.5bpw, 3.8GB, 3.5GiB; with --context, of llama.cpp's memory
                a file: a TOML recipe, or a DeepSpeed or Paddle JSON config
                a GGUF file, here or on the Hub, whose types each tensor gets
   THREADS      the same as --threads"""
@@ -61,6 +61,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "placement": {"choices": ("pack", "spread"), "type": str.lower},
     "threads": {"type": int},
     "gpu_layers": {"type": int},
+    "context": {"type": int},
     "no_clobber": {"dest": "force", "const": False},
 }
 _SHORT = {"threads": ["-t"], "force": ["-f"]}
@@ -167,6 +168,8 @@ def _define_release(parser: argparse.ArgumentParser) -> None:
 
 def _define_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
+    text = "show llama.cpp's memory at N tokens (default: 8192, or the model's own if fewer)"
+    parser.add_argument("--context", type=int, metavar="N", help=text)
     _add_printing(parser, "show each layer's tensors apart")
 
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from ..checkpoints.weights import stored_view
 from ..errors import GgmlqError
-from ..inputs import size_text
+from ..inputs import memory_text, size_text
 from ..model.metadata import Kind, Value
+from ..model.naming import TEXT_ONLY
+from ..plan.options import Options
+from ..runtimes.memory import memory_of_file, usual_context, why_unknown
 from ..source import SourceSpec
 from .terminal import (
     grouped,
@@ -41,6 +44,8 @@ class _Contents:
     metadata: dict[str, Value]
     tensors: list[_Row]
     warning: str | None  # why it cannot be converted
+    context: int | None = None
+    memory: int | None = None  # that llama.cpp takes for that context
 
     @property
     def weights(self) -> int:
@@ -52,7 +57,7 @@ class _Contents:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    contents = _read(SourceSpec(arguments.model))
+    contents = _read(SourceSpec(arguments.model), Options.of(arguments.options).context)
     if arguments.json:
         print_json(
             {
@@ -60,6 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
                 "format": contents.format,
                 "nbytes": contents.nbytes,
                 "bits_per_weight": contents.bits_per_weight,
+                "context": contents.context,
+                "memory": contents.memory,
                 "metadata": {key: value.decode() for key, value in contents.metadata.items()},
                 "tensors": contents.tensors,
             }
@@ -70,10 +77,12 @@ def run(arguments: argparse.Namespace) -> None:
         print_remarks([contents.warning], [])
 
 
-def _read(spec: SourceSpec) -> _Contents:
+def _read(spec: SourceSpec, context: int | None) -> _Contents:
     try:
         model = spec.open(headers_only=True, file_alone=True)
     except GgmlqError as refusal:
+        if context:
+            raise
         return _as_stored(spec.path, refusal)
     model.close()
     rows = [_Row(t.name, t.section, t.shape, t.qtype.name, t.nbytes) for t in model.tensors]
@@ -83,7 +92,9 @@ def _read(spec: SourceSpec) -> _Contents:
     elif model.gguf_refusal:
         warning = f"It cannot be converted to GGUF: {model.gguf_refusal}"
     size = model.files.nbytes
-    return _Contents(model.path, model.format, size, model.metadata, rows, warning)
+    context = context or (None if why_unknown(model) else usual_context(model))
+    memory = context and memory_of_file(model, context)
+    return _Contents(model.path, model.format, size, model.metadata, rows, warning, context, memory)
 
 
 def _as_stored(path: str, refusal: GgmlqError) -> _Contents:
@@ -105,6 +116,11 @@ def _print_contents(contents: _Contents, verbose: bool) -> None:
         "weights": f"{contents.weights:,}, at {contents.bits_per_weight:.2f} bits per weight",
         "tensors": ", ".join(f"{count} {name}" for name, count in types) or "none",
     }
+    if contents.memory:
+        fields["memory"] = (
+            f"{memory_text(contents.memory)} in llama.cpp, at {contents.context:,} tokens"
+        )
+        fields["memory"] += ", without a projector" * (TEXT_ONLY in contents.metadata)
     print_fields(contents.path, fields)
     print()
     print_table(["key", "value"], [[k, _preview(value)] for k, value in contents.metadata.items()])

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ..inputs import size_text
+from ..inputs import memory_text, size_text
 from ..quantizing.quantize_file import quantize_file
 from ..quantizing.targets import MODEL_ENDINGS, RECIPE_ENDINGS, is_named_target
 from ..run.report import Report, TensorReport, full_name
@@ -48,6 +48,8 @@ def _print_summary(report: Report) -> None:
         "size": f"{size_text(report.nbytes)}, from {size_text(report.source_nbytes)}",
         "weights": f"{weights:,}, at {report.bits_per_weight:.2f} bits per weight",
     }
+    if report.memory is not None:
+        fields["memory"] = f"{memory_text(report.memory)} in llama.cpp, at that context"
     if report.relative_rmse is not None:
         fields["error"] = f"{report.relative_rmse:.2%} of the converted weights (relative RMSE)"
     if origins := Counter(tensor.importance for tensor in report.tensors if tensor.importance):

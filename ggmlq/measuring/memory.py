@@ -5,20 +5,20 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..inputs import size_text
 from ..kernels.cpu import cgroup_folders, read_system_file
 from ..model.model import LazyModel
 from ..model.tensor import Role, TensorInfo
 from ..qtype import QType, nbytes
+from ..runtimes.cache import Cache
 
 CHUNK = 512  # tokens, as in llama-imatrix and llama-perplexity
 PROGRAM = 230 << 20  # bytes of two Python processes, with llama.cpp and its tokenizer
 ALL_LAYERS = 1 << 20  # on a GPU
 GPU_TOKENS = 32 * CHUNK  # whose cache a layer on a GPU has room for
 
-_CACHE_STEP = 256  # llama.cpp rounds a sequence's tokens up to this
 _USABLE_GPU = 0.9
 # The system frees pages only roughly in the order of their last use, so a stage leaves it slack.
 _SHARE_OF_A_STAGE = 0.6
@@ -58,8 +58,7 @@ class Footprint:
     layers: tuple[int, ...] = ()  # of each one's weights
     head: int = 0  # of the output matrix
     weights: int = 0  # of all
-    cached_token: int = 0  # in one layer
-    recurrent_state: int = 0  # of one sequence, in one layer
+    kept: Cache = field(default_factory=Cache)  # of one sequence
     width: int = 0  # of the floats that one layer hands the next, for a token
     inner_width: int = 0  # and of those within a layer
     logits: int = 0  # of one token
@@ -85,17 +84,13 @@ class Footprint:
         head = [tensor for tensor in model.tensors if tensor.tags.role is role][:1]
         experts, used = largest("expert_count"), largest("expert_used_count")
         multiplied = [*head, *(t for t in model.tensors if t.tags.layer is not None)]
-        width, heads = largest("embedding_length"), largest("attention.head_count")
-        key = largest("attention.key_length") or width // (heads or 1)
-        value = largest("attention.value_length") or key
+        width = largest("embedding_length")
         hidden = max(largest("feed_forward_length"), used * largest("expert_feed_forward_length"))
-        state = largest("ssm.inner_size") * largest("ssm.state_size")
         return cls(
             layers=tuple(layers),
             head=sum(map(size, head)),
             weights=sum(map(size, model.tensors)),
-            cached_token=2 * (largest("attention.head_count_kv") or heads) * (key + value),
-            recurrent_state=4 * (state + width * largest("wkv.head_size")),
+            kept=Cache.of(model),
             width=4 * width,
             inner_width=4 * (3 * hidden + (4 + used) * width),
             logits=4 * sum(tensor.size // tensor.columns for tensor in head),
@@ -106,8 +101,7 @@ class Footprint:
 
     def cache(self, tokens: int) -> int:
         """Return what a sequence of so many tokens keeps in all the layers."""
-        padded = tokens + -tokens % _CACHE_STEP
-        return len(self.layers) * (padded * self.cached_token + self.recurrent_state)
+        return self.kept.size(tokens, trims_windows=False)
 
     def batch(self, tokens: int = CHUNK) -> int:
         """Return what running so many tokens at once takes. llama.cpp holds their logits twice."""

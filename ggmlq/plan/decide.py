@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from ..errors import BadValueError, option, printable, quoted, suggestion
 from ..files.output_file import FileLayout
 from ..model.tensor import LazyTensor, TensorInfo
 from ..qtype import QType, is_quantized, spelling_key
 from ..remarks import collecting, current_remarks, note
+from ..runtimes.memory import Memory
 from ..runtimes.runtime import Contents, Runtime, output_order
 from .borrowed import BorrowedTypes
 from .exact import OwnCodes, exact_type, note_exactness, second_rounding
@@ -25,9 +27,11 @@ from .weighting import Weighting
 _MOST_ACCURATE_FIRST = "F16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 Q3_K Q2_K"
 
 
-def decide(inputs: Inputs, recipe: Recipe, options: Options, runtime: Runtime) -> "Draft":
+def decide(
+    inputs: Inputs, recipe: Recipe, options: Options, runtime: Runtime, projector_memory: int
+) -> "Draft":
     """Choose, and refuse, all that the headers can tell. It reads no weights and writes nothing."""
-    return Draft(inputs, recipe, options, runtime)
+    return Draft(inputs, recipe, options, runtime, projector_memory)
 
 
 def refuse_if_strict(path: str, options: Options) -> None:
@@ -41,11 +45,22 @@ def refuse_if_strict(path: str, options: Options) -> None:
 class Draft:
     """A plan that has no destination yet, and whose types may still have to be fitted to a size."""
 
-    def __init__(self, inputs: Inputs, recipe: Recipe, options: Options, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        recipe: Recipe,
+        options: Options,
+        runtime: Runtime,
+        projector_memory: int,
+    ) -> None:
         self._inputs, self._recipe, self._options = inputs, recipe, options
         self._model, self._runtime, self._remarks = inputs.model, runtime, current_remarks()
         runtime.check_model()
         self._metadata = OutputMetadata(inputs, options)
+        self._memory: Memory | None = None
+        if options.context:
+            written = replace(self._model, metadata=self._metadata.for_file(PRESETS["COPY"], []))
+            self._memory = Memory(written, options.context, projector_memory)
         self._weighting = Weighting(inputs, options, runtime.types)
         self._borrowed: dict[LazyTensor, tuple[QType, str]] = {}
         if isinstance(recipe, BorrowedTypes):
@@ -59,8 +74,13 @@ class Draft:
         warn_of_fallbacks(self._decisions, self._total_size if mixes_types else None)
         if self._size:
             self._refuse_requantizing(decision.tensor for decision in unruled)
-            self._fit = SizeFit(self._size, self._model, unruled, self._weighting, self._total_size)
+            memory = self._memory if self._size.bytes else None
+            total = partial(self._memory_taken, memory) if memory else self._total_size
+            self._fit = SizeFit(self._size, self._model, unruled, self._weighting, total, memory)
             self.nbytes = self._fit.check_from_headers()
+            if memory:
+                headers = self._total_size() - sum(d.nbytes for d in self._decisions)
+                self.nbytes += headers - memory.beside_weights
             refuse_if_strict(self._model.path, options)
         else:
             self._settle()
@@ -88,6 +108,7 @@ class Draft:
             decisions=self._decisions,
             layouts=self._lay_out(path, self._preset, self._decisions),
             remarks=remarks,
+            memory=self._memory_taken(self._memory) if self._memory else None,
         )
 
     def _named_preset(self) -> Preset:
@@ -224,6 +245,9 @@ class Draft:
     def _total_size(self) -> int:
         preset = PRESETS["F16"] if self._size else self._preset
         return sum(layout.size for layout in self._lay_out("", preset, self._decisions))
+
+    def _memory_taken(self, memory: Memory) -> int:
+        return memory.total((decision.tensor, decision.qtype) for decision in self._decisions)
 
     def _one_type(self) -> Preset:
         """Find the target among the types of a loader that takes one for all weights."""

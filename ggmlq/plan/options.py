@@ -75,6 +75,11 @@ def _gpu_layers(value: int, keyword: str) -> int:
     return int(value)
 
 
+def _context(value: int, keyword: str) -> int:
+    check_whole_number(value, option(keyword), 1, 1 << 30)
+    return int(value)
+
+
 def _existing_path(value: object, keyword: str) -> str:
     os.stat(path := as_path(value, keyword))
     return path
@@ -169,6 +174,9 @@ class Options:
         False, "", "write types that need an imatrix without one"
     )
 
+    context: int | None = _types(
+        None, "N", "a size in bytes is llama.cpp's memory at N tokens, not the file's", _context
+    )
     include: Sequence[str] = _types((), "PATTERN...", "convert these tensors too", _patterns)
     exclude: Sequence[str] = _types((), "PATTERN...", "keep these as they are", _patterns)
     tensor_type: Pairs = _types(

@@ -116,6 +116,7 @@ class Plan:
     decisions: list[Decision]  # in the output's order
     layouts: list[FileLayout]
     remarks: Remarks  # that planning made
+    memory: int | None  # that llama.cpp takes, if the options give a context
 
     def check_inputs(self, inputs: Inputs) -> None:
         """Refuse inputs that were opened again, and are another model now."""

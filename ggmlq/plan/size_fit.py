@@ -4,14 +4,17 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from ..errors import BadValueError, option, printable
+from ..inputs import size_text
 from ..kernels.threads import run_jobs
 from ..model.model import LazyModel
-from ..model.tensor import LazyTensor
-from ..qtype import QType, is_quantized
+from ..model.tensor import LazyTensor, TensorInfo
+from ..qtype import QType, is_quantized, nbytes
 from ..remarks import advance, note
+from ..runtimes.memory import Memory
 from .importance import Importances
 from .plan import Decision
 from .presets import PRESETS, Preset, SizeTarget, as_preset
@@ -92,11 +95,15 @@ class SizeFit:
     decisions: list[Decision]  # whose types are to be chosen
     weighting: Weighting
     total_size: Callable[[], int]  # with the decisions as they stand
+    memory: Memory | None  # if that is what the sizes are of
 
     def check_from_headers(self) -> int:
-        """Refuse a size that cannot be reached, and return about the size of the files."""
+        """Refuse a size that cannot be reached, and return about the size that will be."""
         allowed = [candidate_types(decision.tensor, self.weighting) for decision in self.decisions]
-        smallest = self._size_with(min(types, key=lambda t: t.bits_per_weight) for types in allowed)
+        smallest = self._size_with(
+            min(types, key=partial(self._cost, decision.tensor))
+            for decision, types in zip(self.decisions, allowed, strict=True)
+        )
         largest = self._size_with(types[-1] for types in allowed)
         return min(self._checked_budget(smallest, largest), largest)
 
@@ -109,7 +116,7 @@ class SizeFit:
         as_stored = self._size_with(QType.F32 if qtype is QType.F64 else qtype for qtype in stored)
         if max(widest, as_stored) <= self.target.budget(self.model.size):  # so nothing is lost
             return
-        ladders = self._measure()
+        ladders = list(map(self._priced, self.decisions, self._measure()))
 
         def size_with(picks: Sequence[int]) -> int:
             return self._size_with(x[pick].qtype for x, pick in zip(ladders, picks, strict=True))
@@ -121,6 +128,19 @@ class SizeFit:
         while (excess := size_with(_spend(ladders, spare, budget // 100)) - budget) > 0:
             spare -= excess  # padding, or one more shard's header
         self._report_exact(ladders)
+
+    def _cost(self, tensor: TensorInfo, qtype: QType) -> int:
+        return self.memory.weights(tensor, qtype) if self.memory else nbytes(qtype, tensor.size)
+
+    def _priced(self, decision: Decision, ladder: list[Candidate]) -> list[Candidate]:
+        """Return a ladder by its cost in memory, where a smaller type may take more."""
+        if self.memory is None:
+            return ladder
+        priced: list[Candidate] = []
+        for step in sorted(x._replace(size=self._cost(decision.tensor, x.qtype)) for x in ladder):
+            if not priced or step.loss < priced[-1].loss:
+                priced.append(step)
+        return priced
 
     def _report_exact(self, ladders: list[list[Candidate]]) -> None:
         exact = [
@@ -173,6 +193,13 @@ class SizeFit:
         hint = " Is a decimal point missing?" if is_slip else ""
         if not is_slip and any(lacks_types(d.tensor, self.weighting) for d in self.decisions):
             hint = f" Smaller types need {option('imatrix')}."
+        if self.memory:
+            raise BadValueError(
+                f"{printable(self.model.path)} cannot run in {self.target.text} at "
+                f"{self.memory.context:,} tokens: it needs {size_text(smallest)} ({smallest}B), "
+                f"of which {size_text(self.memory.beside_weights)} is not its own weights. Give a "
+                f"larger size, or a smaller {option('context')}.{hint}"
+            )
         raise BadValueError(
             f"{printable(self.model.path)} cannot be made {self.target.text}: the reachable range "
             f"is {low} to {high}.{hint}"

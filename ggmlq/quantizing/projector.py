@@ -19,6 +19,7 @@ from ..remarks import advance, collecting, note, warn
 from ..run.passes import run_plans
 from ..run.report import Report, make_report
 from ..run.tasks import Outcome
+from ..runtimes.memory import projector_memory
 
 USUAL_TYPE = "F16"
 _STAGE = "writing the projector"
@@ -96,6 +97,11 @@ class ProjectorFile:
         for warning in self.plan.remarks.warnings:
             warn(f"The projector: {warning}")
         self._outcomes: list[Outcome] | None = None
+
+    def memory(self) -> int:
+        """Return what llama.cpp takes for it, beside the text model."""
+        with naming_the_way_around():
+            return projector_memory(self._job.model, sum(d.nbytes for d in self.plan.decisions))
 
     def fill(self, files: Sequence[OutputFile]) -> None:
         """Write the tensors into its file, which is among these."""

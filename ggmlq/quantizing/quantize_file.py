@@ -55,6 +55,7 @@ def quantize_file(
     The keywords are the flags of `ggmlq quantize`, whose --help explains each. Most needed:
 
     imatrix      a calibration file, for much lower error at few bits
+    context      a size in bytes is then the memory that llama.cpp takes for so many tokens
     effort       "fast", "normal" or "best"
     force        replace files that exist; without it they are refused
     dry_run      plan and report, but write no model
@@ -83,6 +84,8 @@ def quantize_file(
             recipe = targets.as_recipe(target, job.model)
             path = _checked_destination(job, path, target)
             projector = _planned_projector(job, path)
+            if projector and options.context:
+                job.projector_memory = projector.memory()
             if not options.dry_run:
                 job.find_unfinished_work(path, recipe)
             report = _write(job, job.plan(recipe, path), recipe, path, projector)

@@ -93,6 +93,7 @@ def card_text(facts: CardFacts) -> str:
         "## Which file to take",
         _advice(facts, best, why),
         _files_table(facts.files, best),
+        _memory_key(facts, best),
         _tags(facts),
         _table_key(facts),
         f"Left out of the usual set: {', '.join(facts.left_out)}." if facts.left_out else "",
@@ -195,6 +196,16 @@ def _advice(facts: CardFacts, best: ReleasedFile, why: str) -> str:
     if files[-1] is not best:
         text += " Take a smaller one only if this does not fit in your memory."
     return text
+
+
+def _memory_key(facts: CardFacts, file: ReleasedFile) -> str:
+    if file.context is None:
+        return ""
+    parts = "weights, cache and buffers" + (", with the projector's" if facts.projector else "")
+    return (
+        f"The memory is what llama.cpp takes on a CPU for one sequence of {file.context:,} tokens "
+        f"(`-c {file.context}`): {parts}."
+    )
 
 
 def _tags(facts: CardFacts) -> str:

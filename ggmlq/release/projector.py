@@ -59,6 +59,7 @@ class ReleasedProjector:
         path = os.path.join(record.work, self.name)
         self._file = ProjectorFile(job, model, "COPY" if is_copied else label, path)
         [self._layout] = self._file.plan.layouts
+        self.memory = self._file.memory
         strengths = [strength for _, strength in job.source.conversion.lora or ()]
         self._inputs = digest(__version__, source_stamps(model), strengths)
         self._own_inputs = digest(self.name, self._layout.fixed, job.options.effort)

@@ -16,7 +16,7 @@ from ..measuring.texts import read_text_file
 from ..plan.options import RELEASE_OPTIONS, Options, takes_options
 from ..qtype import is_quantized
 from ..quantizing import new_job, source_at
-from ..quantizing.targets import Target, check_spelling, is_named_target, recipe_path
+from ..quantizing.targets import Target, check_spelling, is_named_target, lender_path, recipe_path
 from ..remarks import Progress, collecting, reporting_progress
 from .folder import check_release_folder, claim_for_model, opened_folder, upload_command
 from .identity import identity_of, remark_on_gaps
@@ -78,12 +78,15 @@ def release_model(
         ):
             is_requantized, identity = _check_quantized_source(job), identity_of(job)
             inputs = [*job.input_paths, *text_paths, *filter(None, map(recipe_path, given))]
+            inputs += filter(None, map(lender_path, given))
             inputs += encoders.files.paths if encoders else []
             record = stack.enter_context(opened_folder(place, inputs, force=options.force))
             claim_for_model(record, job.model, identity)
             job.find_unfinished_work(record.path("release"))
             measurements = Measurements(job, record, identity, texts, tokens, chunk_size)
             projector = ReleasedProjector(job, encoders, record, identity) if encoders else None
+            if projector and options.context:
+                job.projector_memory = projector.memory()
             release = Release(job, record, identity, measurements, given, projector)
             release.check()
             release.make()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..evaluation.evaluate_models import ModelEvaluation
-from ..inputs import size_text
+from ..inputs import memory_text, size_text
 from ..run.report import JSON_VERSION, plain_data
 
 # Each measure of quality has a heading and a format in the tables.
@@ -34,6 +34,8 @@ class ReleasedFile:
     nbytes: int
     bits_per_weight: float
     kept: bool  # from an earlier run
+    context: int | None = None
+    memory: int | None = None  # that llama.cpp takes for that context, with the projector
     mean_kld: float | None = None
     mean_kld_error: float | None = None
     same_top: float | None = None
@@ -122,6 +124,10 @@ def figures_table(
     """Return the headings of the sizes and of the measures that were taken, and each file's row."""
     heads = ["size", "bits per weight"]
     rows = [[size_text(file.nbytes), f"{file.bits_per_weight:.2f}"] for file in files]
+    if any(file.memory for file in files):
+        heads.append("memory")
+        for row, file in zip(rows, files, strict=True):
+            row.append(memory_text(file.memory) if file.memory else "")
     for name, head, form in _COLUMNS:
         if any(getattr(file, name) is not None for file in files):
             heads.append(head if "KLD" in heads else head.replace("token", "label"))

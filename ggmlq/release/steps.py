@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from ..model.naming import last_name
 from ..plan.plan import Plan
 from ..quantizing.targets import Target
 from ..remarks import note, warn
+from ..runtimes.memory import memory_of_file, usual_context
 from ..settings import Settings, is_number
+from ..source import SourceSpec
 from .card import CardFacts, card_text
 from .folder import card_name, check_names, check_room, write_card
 from .identity import Identity, give_tags
@@ -204,7 +207,11 @@ class Release:
             self._measurements.source_digest,
             self._identity.stem,
             [(key, value.raw) for key, value in self._identity.keys.items()],
-            [item for item in options.shaping().items() if item[0] not in _OPTIONS_OF_ONE_FILE],
+            [
+                x
+                for x in options.shaping().items()
+                if x[0] not in (*_OPTIONS_OF_ONE_FILE, "context")
+            ],
             options.allow_requantize,
             list(self._changes()),
             imatrix and (last_name(imatrix), checksum(imatrix)),
@@ -212,6 +219,8 @@ class Release:
 
     def _own_inputs(self, target: ReleaseTarget) -> str:
         options = [getattr(self._job.options, name) for name in _OPTIONS_OF_ONE_FILE]
+        if (size := target.recipe.size) and size.bytes and self._job.options.context:
+            options += [self._job.options.context, self._job.projector_memory]
         return digest(target.definition, options)
 
     def _finished(self, target: ReleaseTarget, inputs: str) -> Artifact | None:
@@ -263,14 +272,25 @@ class Release:
     def _released_file(self, key: str) -> ReleasedFile:
         artifact = self._files[key]
         facts = Settings(artifact.facts, self._record.path(NAME))
+        context, memory = self._memory_of(artifact.paths[0])
         return ReleasedFile(
             target=facts.typed("target", str),
             paths=tuple(artifact.paths),
             nbytes=artifact.nbytes,
             bits_per_weight=facts.number("bits_per_weight"),
             kept=key not in self._written,
+            context=context,
+            memory=memory,
             **{name: facts.number(name) for name in MEASURES if is_number(facts.get(name))},
         )
+
+    def _memory_of(self, path: str) -> tuple[int | None, int | None]:
+        """Return a context and a file's memory at it, if that can be told."""
+        with suppress(BadValueError), closing(SourceSpec(path).open()) as file:
+            context = self._job.options.context or usual_context(file)
+            projector = self._projector.memory() if self._projector else 0
+            return context, memory_of_file(file, context, projector)
+        return None, None
 
     def _publish_chart(self, files: Sequence[ReleasedFile], best: ReleasedFile) -> str | None:
         """Draw the chart and return its name, or else remove the earlier one."""

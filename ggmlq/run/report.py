@@ -98,6 +98,7 @@ class Report:
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
     tensors: ByName[TensorReport]
+    memory: int | None = None  # that llama.cpp takes at the `context` given, with the projector
     projector: "Report | None" = None  # of a multimodal model's mmproj file
 
     def __repr__(self) -> str:
@@ -154,6 +155,7 @@ def make_report(source: LazyModel, plan: Plan, outcomes: list[Outcome] | None) -
         warnings=tuple(plan.remarks.warnings),
         notices=tuple(plan.remarks.notices),
         tensors=ByName(tensors),
+        memory=plan.memory,
     )
 
 

@@ -139,6 +139,6 @@ def test_a_swap_loses_nothing(model, cli):
 
 
 def test_a_release_takes_it(model):
-    [first, _] = write_shards("theirs", *transformer(layers=4), [10, 29])
+    first, _ = write_shards("theirs", *transformer(layers=4), [10])
     [file] = release_model(model, "out", first).files
     assert file.target == "theirs" and file.bits_per_weight > 15

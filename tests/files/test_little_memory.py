@@ -24,6 +24,7 @@ from ggmlq.measuring.memory import ALL_LAYERS, PROGRAM, Footprint, Placement, fr
 from ggmlq.measuring.texts import read_text_file
 from ggmlq.model.tensor import Role, Tags, TensorInfo
 from ggmlq.remarks import collecting
+from ggmlq.runtimes.cache import Cache, CachedLayer
 from ggmlq.source import SourceSpec
 from testkit import runnable
 from testkit.builders import write_gguf
@@ -82,7 +83,8 @@ def test_a_footprint_counts_the_cache_and_only_the_experts_that_run():
 def smollm2(layers=24):
     """The footprint and the matrices of SmolLM2-1.7B, with so many layers."""
     layer, head = 128 * MiB, 192 * MiB
-    known = Footprint((layer,) * layers, head, layers * layer + head, 8192, 0, 8192, 131072, 196608)
+    cache = Cache((CachedLayer(8192, 0),) * layers)
+    known = Footprint((layer,) * layers, head, layers * layer + head, cache, 8192, 131072, 196608)
     matrices = [
         TensorInfo("", (1, 8192 if role is Role.DOWN else 2048), QType.BF16, tags=tags)
         for n in range(layers)
