@@ -108,7 +108,7 @@ class Activations(NodeWatcher):
         inputs, order = self._inputs, list(self._saved | self._inputs)
         for name in order:
             self._forget()
-            self._inputs[name] = inputs.pop(name, None) or self._load(name)
+            self._inputs[name] = inputs.pop(name) if name in inputs else self._load(name)
             self.digest(least_rows=1)
             fields = vars(self._inputs[name].result())
             names.append(self._work.save({k: v for k, v in fields.items() if v is not None}))

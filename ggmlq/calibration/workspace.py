@@ -21,8 +21,6 @@ from ..files.scratch import STATE, KeptFolder, scratch_folder, unwinding_on_term
 from ..plan.options import Options
 from ..remarks import note, warn
 
-Arrays = dict[str, NDArray[Any]]
-
 _VERSION = 1
 _SECONDS_BETWEEN_SAVES = 60.0
 _WORK_PER_SAVE = 20  # times as long as the last save took
@@ -48,11 +46,11 @@ class Workspace:
         """Return a name that no file has, since a committed one must not change."""
         return os.urandom(8).hex() + _ENDING
 
-    def save(self, arrays: Arrays) -> str:
-        np.savez(self.path(name := self.new_name()), allow_pickle=False, **arrays)
+    def save(self, arrays: Mapping[str, Any]) -> str:
+        np.savez(self.path(name := self.new_name()), **arrays)
         return name
 
-    def load(self, name: str) -> Arrays:
+    def load(self, name: str) -> dict[str, NDArray[Any]]:
         with np.load(self.path(name)) as stored:
             return dict(stored)
 

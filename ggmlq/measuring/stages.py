@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -158,6 +158,7 @@ class _Stage(NodeWatcher):
         if self._end is not None:
             # These include the cache of any layer whose keys a later one shares.
             live = self._read_later & self._writers.keys()
-            values = {str(self._writers[address]): Node(address).memory() for address in live}
             stop = self._number + 1 if self._stop is None else self._stop
-            np.savez(f"{self._after}.{self._graphs}.npz", **values, **{_NEXT_NODE: stop})
+            stored: dict[str, Any] = {_NEXT_NODE: stop}
+            stored |= {str(self._writers[address]): Node(address).memory() for address in live}
+            np.savez(f"{self._after}.{self._graphs}.npz", **stored)
