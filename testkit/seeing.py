@@ -78,11 +78,10 @@ def cases():
     qwen2 = _rotating([2, 3, 3], rms_norm_eps=1e-12)  # llama.cpp takes 0 for it.
     qwen3 = _rotating([6, 5, 5], head_dim=32)
     clipped = _GEMMA4 | {"use_clipped_linears": True}
+    square = _SIGLIP | {"intermediate_size": TOWER, "image_size": 76}  # with pixels left over
     return {
         "idefics3": ("idefics3", _text(model_type="llama"), _SIGLIP, {"scale_factor": 2}),
-        "smolvlm-square": (
-            "smolvlm", _text(model_type="llama"), _SIGLIP | {"intermediate_size": TOWER, "image_size": 76},
-            {"scale_factor": 3}),
+        "smolvlm-square": ("smolvlm", _text(model_type="llama"), square, {"scale_factor": 3}),
         "gemma3": ("gemma3", _text("gemma3"), _SIGLIP, {"mm_tokens_per_image": 16}),
         "gemma4": ("gemma4", _text("gemma4-e"), clipped, {"audio_config": _CONFORMER}),
         "gemma4-deaf": ("gemma4", _text("gemma4"), _GEMMA4 | {"standardize": True}, {}),
