@@ -78,7 +78,7 @@ class Mapper:
 
     def place(self, tensors: Tensors) -> list[LazyTensor]:
         """Make all the converted tensors, and refuse a checkpoint that has too few or too many."""
-        names = [name for name, tensor in tensors.items() if not self._is_idle_bias(tensor)]
+        names = [name for name, tensor in tensors.items() if not self._is_idle_bias(name, tensor)]
         placements = list(dict.fromkeys(p for name in names for p in self.claims(name)))
         self._check_complete(placements, tensors)
         placed: Tensors = {}
@@ -95,10 +95,10 @@ class Mapper:
                 placed[target] = replace(tensor, name=target)
         return list(placed.values())
 
-    def _is_idle_bias(self, tensor: LazyTensor) -> bool:
+    def _is_idle_bias(self, name: str, tensor: LazyTensor) -> bool:
         """AutoGPTQ saves a bias of zeros for each layer that has none."""
-        is_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1
-        is_spare = is_bias and not _placements_of(tensor.name, self._rules)
+        is_bias = name.endswith(".bias") and len(tensor.shape) == 1
+        is_spare = is_bias and not _placements_of(name, self._rules)
         return is_spare and not tensor.read_floats().any()
 
     def is_shared(self, placement: Placement, tensors: Tensors) -> bool:

@@ -166,3 +166,9 @@ def test_a_type_that_cannot_be_obeyed(llama, refused):
     refused("gives no projector", llama, mmproj="q8_0")
     for wrong in ("iq2_xxs", "copy", "4bpw", "other.gguf"):
         refused("four bits or more", llama, mmproj=wrong)
+
+
+def test_a_bias_of_zeros_is_kept(folder, out):
+    smolvlm(folder, lambda tensors: tensors["model.vision_model.post_layernorm.bias"].fill(0))
+    report = ggmlq.quantize_file(folder, out, "f16", dry_run=True, force=True)
+    assert "v.post_ln.bias" in report.projector.tensors
