@@ -26,7 +26,7 @@ def random_tensors(shapes, seed=0):
 
 def raw_safetensors(path, tensors):
     """From (dtype, shape, bytes), for the types that NumPy lacks."""
-    header, data = {}, b""
+    header, data = {}, bytearray()
     for name, (dtype, shape, raw) in tensors.items():
         span = [len(data), len(data) + len(raw)]
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": span}
