@@ -110,7 +110,6 @@ class _Encoder(NamedTuple):
     width: float
     side: int = 0  # of the picture, in patches; by default the file's image size says
     masks: float = 0  # rows of one float for each patch
-    outputs: float = 0  # rows of the text model's width
 
 
 _ENCODERS = {
@@ -120,7 +119,7 @@ _ENCODERS = {
     "pixtral": _Encoder(3, 4.2, side=32),
     "qwen2vl_merger": _Encoder(1, 2.5, side=92),
     "qwen2.5vl_merger": _Encoder(2, 2, side=92, masks=1.5),
-    "qwen3vl_merger": _Encoder(1, 3, side=92, outputs=2),
+    "qwen3vl_merger": _Encoder(1, 3, side=92),
 }
 # These come in one size. The last two have no layers, and take less.
 _FIXED_BUFFERS = {"gemma4a": 154 << 20, "gemma4uv": 64 << 20, "gemma4ua": 64 << 20}
@@ -145,7 +144,6 @@ def _encoder_buffer(projector: LazyModel, kind: str) -> int:
     keys = "image_size patch_size feed_forward_length embedding_length projection_dim".split()
     image, patch, hidden, width, output = (projector.count_setting(f"vision.{x}") for x in keys)
     patches = (rows.side or image // (patch or 1)) ** 2
-    floats = (
-        rows.hidden * hidden + rows.width * width + rows.masks * patches + rows.outputs * output
-    )
+    early = sum(projector.setting("clip.vision.is_deepstack_layers", []))  # outputs that are held
+    floats = rows.hidden * hidden + rows.width * width + rows.masks * patches + early * output / 2
     return int(4 * patches * floats)
