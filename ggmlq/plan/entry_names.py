@@ -1,6 +1,6 @@
 """Matching an imatrix that was measured under other names, such as a checkpoint's, to a model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,9 @@ from ..kernels.array_checks import Floats
 from ..model import views
 from ..model.tensor import LazyTensor, position_of
 from ..runtimes.joined import with_same_input
+
+# When transformers loads a multimodal checkpoint, it adds these parts to names, or reorders them.
+_WRAPPERS = ("model", "language_model")
 
 
 def under_models_names(imatrix: Imatrix, tensors: Sequence[LazyTensor]) -> Imatrix:
@@ -65,14 +68,22 @@ def _matches(entries: Collection[str], tensors: Sequence[LazyTensor]) -> dict[La
 
 
 def _paired(stored: set[str], entries: set[str]) -> dict[str, str]:
-    """Pair equal names, and then those where one only has a wrapper's prefix, such as `model.`."""
+    """Pair equal names, and then those that differ only in wrappers, such as `model.`."""
     equal = stored & entries
     stored, entries = stored - equal, entries - equal
-    pairs = [(name, end) for name in stored for end in _endings(name) if end in entries]
-    pairs += [(end, name) for name in entries for end in _endings(name) if end in stored]
+    pairs = {(name, end) for name in stored for end in _endings(name) if end in entries}
+    pairs |= {(end, name) for name in entries for end in _endings(name) if end in stored}
+    alike = defaultdict[tuple[str, ...], list[str]](list)
+    for name in entries:
+        alike[_unwrapped(name)].append(name)
+    pairs |= {(name, entry) for name in stored for entry in alike[_unwrapped(name)]}
     uses = Counter(name for pair in pairs for name in pair)
     certain = {ours: theirs for ours, theirs in pairs if uses[ours] == uses[theirs] == 1}
     return certain | {name: name for name in equal}
+
+
+def _unwrapped(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _endings(name: str) -> Iterator[str]:

@@ -131,12 +131,18 @@ def saved_for(tensors, rename=lambda name: name):
 
 @pytest.mark.parametrize(
     "rename",
-    [lambda n: n, lambda n: f"_orig_mod.{n}", lambda n: n.removeprefix("model.")],
-    ids=["as stored", "wrapped", "the base model"],
+    [
+        lambda n: n,
+        lambda n: f"_orig_mod.{n}",
+        lambda n: n.removeprefix("model."),
+        lambda n: n.replace("model.", "model.language_model."),
+    ],
+    ids=["as stored", "wrapped", "the base model", "as transformers loads a multimodal model"],
 )
 def test_the_file_serves_a_checkpoint_under_its_own_names(rename):
     tensors = checkpoint(Path("model"))
-    calibrator = saved_for(tensors, rename)
+    tower = {f"tower.layers.{n}.mlp.down_proj.weight": inputs(1, 8) for n in range(LAYERS + 1)}
+    calibrator = saved_for(tensors | tower, lambda name: name if name in tower else rename(name))
     report = quantize_file("model", "out.gguf", "q4_0", imatrix=IMATRIX, pure=True)
     assert not [warning for warning in report.warnings if "imatrix" in warning]
     for layer in range(LAYERS):
