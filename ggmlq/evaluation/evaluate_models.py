@@ -27,7 +27,7 @@ from ..measuring.runnable import (
     threads_of,
     usual_type,
 )
-from ..measuring.texts import Text, evaluation_text, read_text_file
+from ..measuring.texts import EVALUATION_TEXT, Text, evaluation_text, read_text_file
 from ..model.metadata import Kind
 from ..model.model import LazyModel
 from ..plan.options import RUNNING_OPTIONS, Options, takes_options
@@ -35,6 +35,7 @@ from ..qtype import QType, is_quantized
 from ..quantizing import new_job, source_at
 from ..remarks import Progress, announce, collecting, note, reporting_progress, warn
 from ..run.report import JSON_VERSION, plain_data
+from ..runtimes.architectures import predicts_tokens
 from ..source import SourceSpec
 from .scoring import (
     EVALUATING,
@@ -145,7 +146,7 @@ def run_evaluation(
 
     Unless they `are_trusted` to load if the source does, each is tried before the long work.
     """
-    read = text or evaluation_text()
+    name = text.name if text else EVALUATION_TEXT
     with ExitStack() as stack:
         given = job.options
         plain = Options(threads=given.threads, memory=given.memory, gpu_layers=given.gpu_layers)
@@ -160,21 +161,19 @@ def run_evaluation(
             if not copy_size(other):  # so it is quick to try
                 with runnable_file(other, scratch) as file:
                     run_model(check_loads, file)
-        wanted, context_share = int(tokens or DEFAULT_TOKENS), HALF if text else OPENING
-        recording, figures = _compare(job, others, scratch, read, wanted, context_share)
+        recording, figures = _compare(job, others, scratch, text, int(tokens or DEFAULT_TOKENS))
         for model in models:
             model.files.check_unchanged()
         if tokens and recording.tokens + len(recording.chunks[0]) <= tokens:
             remark = note if text is None else warn
             remark(
-                f"{printable(read.name)} is too short for {tokens} tokens: {recording.tokens} "
-                "were run."
+                f"{printable(name)} is too short for {tokens} tokens: {recording.tokens} were run."
             )
     return EvaluationReport(
         original=job.source.path,
         original_nbytes=job.model.files.nbytes,
         original_perplexity=recording.perplexity,
-        text=None if text is None else read.name,
+        text=None if text is None else name,
         tokens=recording.tokens,
         scored=recording.scored,
         scored_unit=recording.unit,
@@ -182,24 +181,32 @@ def run_evaluation(
     )
 
 
+def logits_size(model: LazyModel, text: Text | None, tokens: int | None) -> int:
+    """Return about the bytes in which an evaluation saves the original's logits, at two each."""
+    if not predicts_tokens(model):  # so it saves only a few embeddings or scores
+        return 0
+    read, context_share = _with_context_share(text)
+    scored = int(min(tokens or DEFAULT_TOKENS, read.length) * (1 - context_share))
+    return 2 * _vocabulary_size(model) * scored
+
+
+def _with_context_share(text: Text | None) -> tuple[Text, float]:
+    return (text, HALF) if text else (evaluation_text(), OPENING)
+
+
 def _compare(
-    original: Job,
-    others: Sequence[Job],
-    scratch: str,
-    text: Text,
-    tokens: int,
-    context_share: float,
+    original: Job, others: Sequence[Job], scratch: str, given: Text | None, tokens: int
 ) -> tuple[Recording, list[Figures]]:
     """Record what the original does, and score each of the others against that."""
+    text, context_share = _with_context_share(given)
     # A checkpoint runs in its own type, since any other would round its weights.
     file_of = partial(runnable_file, scratch=scratch, keep_f32=True)
     saved, runs = os.path.join(scratch, "outputs"), 1 + len(others)
     # One conversion exists at a time. A streamed model's copy may be there already, and is
-    # checked when it is written. A logit takes two bytes.
+    # checked when it is written.
     local = (job for job in (original, *others) if not is_streamed(job))
     conversion = max(copy_size(job, keep_f32=True) for job in local)
-    scored = int(min(tokens, text.length) * (1 - context_share))
-    logits = 2 * _vocabulary_size(original.model) * scored
+    logits = logits_size(original.model, given, tokens)
     placement = placement_of(original, keep_f32=True)
     known, run = placement.footprint, min(tokens, text.length)
     disk = conversion + logits + (known.carried(run) if placement.cuts() else 0)

@@ -17,7 +17,7 @@ from ..errors import (
     option,
     printable,
 )
-from ..evaluation.evaluate_models import DEFAULT_TOKENS, run_evaluation
+from ..evaluation.evaluate_models import DEFAULT_TOKENS, logits_size, run_evaluation
 from ..files.input_file import quick_stamp, source_stamps
 from ..job import Job
 from ..measuring.child import require_llama
@@ -67,10 +67,13 @@ class Measurements:
         self.can_run = self._check_can_run()
 
     def room_needed(self, *, will_calibrate: bool) -> int:
-        """Return about the bytes of the model's float copy, and of a calibration yet to come."""
+        """Return about the bytes of the model's float copy, its logits and a coming calibration."""
+        if not self.can_run:
+            return 0
         job = self._job
-        copy = copy_size(job, keep_f32=not is_streamed(job)) if self.can_run else 0
-        return copy + (largest_size(job.model) if will_calibrate else 0)
+        copy = copy_size(job, keep_f32=not is_streamed(job))
+        logits = logits_size(job.model, self._evaluation_text(), self._evaluation_tokens())
+        return copy + logits + (largest_size(job.model) if will_calibrate else 0)
 
     def finished_calibration(self) -> Artifact | None:
         if not self.calibrates:
@@ -103,21 +106,16 @@ class Measurements:
 
     def evaluate(self, files: Sequence[Artifact]) -> None:
         """Give the files their measures, all from one text, or those could not be compared."""
-        texts, tokens = self._evaluation_texts, self._tokens
-        if tokens and self.calibrates:
-            tokens = min(tokens, DEFAULT_TOKENS)
-        inputs = digest(__version__, texts, tokens)
+        text, tokens = self._evaluation_text(), self._evaluation_tokens()
+        inputs = digest(__version__, self._evaluation_texts, tokens)
         waiting = [file for file in files if file.facts.get("evaluation") != inputs]
         for file in waiting:
             for fact in ("evaluation", "on", "original_perplexity", *MEASURES):
                 file.facts.pop(fact, None)
         if not (waiting and self.can_run):
             return
-        text, origin = None, EVALUATION_TEXT
-        if texts:
-            text = replace(texts[0], parts=tuple(part for each in texts for part in each.parts))
-            origin = _PRIVATE
-        elif self.texts:
+        origin = _PRIVATE if text else EVALUATION_TEXT
+        if self.texts and not text:
             note("The text is too short to hold a part out, so the files are not evaluated on it.")
         with self._running():
             paths = [file.paths[0] for file in waiting]
@@ -132,6 +130,16 @@ class Measurements:
                 file.facts |= {name: x for name, x in measured.items() if x is not None}
                 file.facts |= {"evaluation": inputs, "on": on}
             self._record.save()
+
+    def _evaluation_text(self) -> Text | None:
+        if not (texts := self._evaluation_texts):
+            return None
+        return replace(texts[0], parts=tuple(part for text in texts for part in text.parts))
+
+    def _evaluation_tokens(self) -> int | None:
+        """Return the tokens asked for. A calibration's length only shortens the evaluation."""
+        is_longer = self._tokens is not None and self._tokens >= DEFAULT_TOKENS
+        return None if self.calibrates and is_longer else self._tokens
 
     def _add_calibration(self, path: str, on: str) -> None:
         added = self._record.add(CALIBRATION, self.source_digest, self._calibration_inputs, [path])

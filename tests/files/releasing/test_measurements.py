@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from ggmlq import quantize_file, release_model
+from ggmlq import evaluate_models, quantize_file, release_model
 from ggmlq.errors import RuntimeFailedError
 from ggmlq.measuring import child
 from testkit.builders import write_gguf
@@ -52,6 +54,26 @@ def test_calibrated_evaluated_and_continued(monkeypatch):
     assert {"New-1M-Q8_0.gguf", "New-1M.imatrix.gguf"} < set(models())
     assert {"Tiny-1M-Q8_0.gguf", "Tiny-1M.imatrix.gguf"}.isdisjoint(models())
     assert "not measured" in card() and not os.path.exists(report.chart)
+
+
+def test_room_for_the_logits_is_checked_before_calibrating(monkeypatch):
+    write_decoder("in.gguf")
+    vocabulary = len(decoder()[0]["token_embd.weight"])
+    usage = SimpleNamespace(total=10**12, free=2 * vocabulary * 7680)  # for the logits alone
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    monkeypatch.setattr("ggmlq.release.measurements.run_calibration", None)
+    with refused("The release needs about", "space"):
+        release_model("in.gguf", "out", "q8_0", threads=1)
+    usage.free //= 2
+    write_gguf("embedder.gguf", *decoder(pooling_type=1))  # which saves no logits
+    assert evaluate_models("embedder.gguf", "embedder.gguf", threads=1).scored_unit == "passage"
+
+
+def test_a_long_calibration_asks_for_no_long_evaluation():
+    write_decoder("in.gguf")
+    Path("text.txt").write_text("".join(f"Line {n} of the text.\n" for n in range(1000)))
+    report = release_model("in.gguf", "out", "q8_0", text="text.txt", tokens=8192, threads=1)
+    assert report.files[0].mean_kld > 0 and not warned(report, "too short")
 
 
 def test_an_embedder_is_judged_by_its_cosines():
