@@ -33,6 +33,10 @@ class UnwritableError(GgmlqError, PermissionError):
     pass
 
 
+class InUseError(UnwritableError):
+    """Windows will not replace or remove a file, most likely since a program has it open."""
+
+
 class NoSpaceError(GgmlqError, OSError):
     pass
 

@@ -8,13 +8,14 @@ import os
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ExistsError, option, printable
+from ..errors import ExistsError, InUseError, option, printable
+from ..files.in_use import remove_file
 from ..files.input_file import checksum
 from ..files.output_file import save_bytes
 from ..files.scratch import STATE, KeptFolder, scratch_folder, unwinding_on_termination
@@ -64,16 +65,19 @@ class Workspace:
         self.progress |= changes
         names = {text for text in json.dumps(self.progress).split('"') if text.endswith(_ENDING)}
         present = {name for name in os.listdir(self.folder) if name.endswith(_ENDING)}
-        if self._made_from is not None:
-            known = self._checksums
-            self._checksums = {n: known.get(n) or self._synced(n) for n in sorted(names & present)}
-            state = {"made_from": self._made_from, "files": self._checksums, **self.progress}
-            stored = {"version": _VERSION, "crc32": _crc(state), **state}
-            save_bytes(self.path(STATE), json.dumps(stored).encode(), force=True)
-        for name in present - names:
-            os.unlink(self.path(name))
+        with suppress(InUseError):  # the earlier state and its files stay until the next commit
+            if self._made_from is not None:
+                self._store_state(sorted(names & present))
+            for name in present - names:
+                remove_file(self.path(name))
         now = time.monotonic()
         self._due_at = now + max(self._least_interval, self._work_per_save * (now - self._asked_at))
+
+    def _store_state(self, names: list[str]) -> None:
+        self._checksums = {name: self._checksums.get(name) or self._synced(name) for name in names}
+        state = {"made_from": self._made_from, "files": self._checksums, **self.progress}
+        stored = {"version": _VERSION, "crc32": _crc(state), **state}
+        save_bytes(self.path(STATE), json.dumps(stored).encode(), force=True)
 
     def _synced(self, name: str) -> str:
         with open(self.path(name), "rb+") as file:
@@ -149,4 +153,4 @@ def workspace(
             if not kept.has_work:
                 kept.empty()
             raise
-        kept.empty()
+        kept.clear_up()

@@ -17,7 +17,7 @@ from ..plan.options import (
     VERIFYING_OPTIONS,
     Options,
 )
-from .terminal import give_up_on, prepare_streams, say
+from .terminal import give_up_on, is_closed_pipe, prepare_streams, say
 
 _QUANTIZE_USAGE = "ggmlq quantize SOURCE [DESTINATION] TARGET [THREADS] [options]"
 _QUANTIZE_DESCRIPTION = """\
@@ -212,10 +212,10 @@ def run_command(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         say("interrupted")
         return 130
-    except BrokenPipeError:  # as in `ggmlq inspect model | head`
-        give_up_on(sys.stdout)
-        return 1
     except (GgmlqError, OSError, MemoryError) as error:
+        if is_closed_pipe(error):  # as in `ggmlq inspect model | head`
+            give_up_on(sys.stdout)
+            return 1
         say("error", _describe(error))
         try:
             sys.stdout.flush()

@@ -1,8 +1,10 @@
 """The terminal: streams that may be closed, progress, and tables of at most 80 columns."""
 
+import errno
 import json
 import os
 import re
+import stat
 import sys
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -39,6 +41,13 @@ def _point_at_nothing(number: int) -> None:
     if nothing != number:
         os.dup2(nothing, number)
         os.close(nothing)
+
+
+def is_closed_pipe(error: Exception) -> bool:
+    """Say whether the reader of the output has gone, which Windows calls an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None and stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def give_up_on(stream: TextIO) -> None:

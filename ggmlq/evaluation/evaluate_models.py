@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import BadValueError, printable
 from ..files.destinations import check_space
+from ..files.in_use import remove_file
 from ..files.output_file import FileLayout
 from ..files.scratch import scratch_folder
 from ..inputs import Paths, StrPath, as_path, as_paths
@@ -224,7 +225,7 @@ def _compare(
                 score, recording, run=number, runs=runs, repack=_repacking_pays(other.model)
             )
             figures.append(run_model(task, file))
-    os.unlink(saved)
+    remove_file(saved)
     return recording, figures
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from ..errors import BadValueError, MissingPathError, NoSpaceError, UnwritableError, printable
+from .in_use import refuse_in_use, remove_file
 from .output_file import FileLayout, own_descriptor, refuse_existing
 from .scratch import space_held
 
@@ -36,7 +37,7 @@ def try_folder(path: str) -> None:
     probe = os.path.join(check_folder(path), f".ggmlq-{os.urandom(6).hex()}")
     try:
         open(probe, "xb").close()
-        os.unlink(probe)
+        remove_file(probe)
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT):
             raise
@@ -62,6 +63,8 @@ def check_destinations(
     for layout in layouts:
         shown = printable(layout.path)
         check_folder(layout.path)
+        if os.name == "nt" and ":" in os.path.basename(layout.path):  # it would name a stream
+            raise BadValueError(f"Windows allows no colon in a file's name; rename {shown}.")
         with suppress(FileNotFoundError):  # but a name that is too long fails here, not at the end
             older = os.stat(layout.path)
             if any(os.path.samestat(older, source) for source in sources):
@@ -78,6 +81,8 @@ def check_destinations(
                 )
     if not force:
         refuse_existing(layout.path for layout in layouts)
+    for layout in layouts:
+        refuse_in_use(layout.path)
     check_space(layouts)
 
 

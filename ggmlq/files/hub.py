@@ -220,7 +220,7 @@ class HubFolder(Folder):
         if not self._list_error:
             with suppress(OSError):  # the cache may be read-only
                 _listing_path(snapshot.parents[1], snapshot.name).write_text(
-                    json.dumps(self._listing)
+                    json.dumps(self._listing), "utf-8"
                 )
 
     def _recalled_listing(self) -> list[str] | None:
@@ -231,11 +231,11 @@ class HubFolder(Folder):
         commit = self._revision or "main"
         try:
             if not _COMMIT.fullmatch(commit):
-                commit = (cache / "refs" / commit).read_text()
+                commit = (cache / "refs" / commit).read_text("utf-8")
             if (snapshot := cache / "snapshots" / commit / self._folder).is_dir():
                 self._cached = snapshot
             if (path := _listing_path(cache, commit)).exists():
-                names = list(json.loads(path.read_text()))
+                names = list(json.loads(path.read_bytes()))
             else:
                 tree = self._hub.get_cached_repo_tree(self._repository, revision=commit)
                 names = [file.path for file in tree]

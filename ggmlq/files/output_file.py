@@ -1,6 +1,7 @@
 """Output files: where each byte goes, and the writer that leaves them complete or untouched."""
 
 import os
+import shutil
 import stat
 import sys
 import threading
@@ -9,11 +10,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..errors import ExistsError, option, printable
+from ..errors import ExistsError, InUseError, option, printable
 from ..kernels.array_checks import Bytes
 from ..model.tensor import TensorInfo
 from ..qtype import QType, nbytes
 from .descriptors import Descriptor, DescriptorBudget
+from .in_use import refuse_in_use, replace_file
 from .scratch import temporary_names, unwinding_on_termination
 
 # Windows sizes a file by writing zeros, and so would write all of it twice.
@@ -179,8 +181,14 @@ def writing(
             file.finish()
         if not force:
             refuse_existing(paths)
-        if files:
-            _rename_all(files)
+        try:
+            if files:
+                _rename_all(files)
+        except InUseError as error:
+            if kept or not any(layout.offsets for layout in layouts):  # little or no work is lost
+                raise
+            folder = printable(_rescue(files))
+            raise InUseError(f"{error} Then move the finished work out of {folder}.") from None
 
 
 def save_bytes(path: str, data: bytes, *, force: bool = False) -> None:
@@ -214,10 +222,11 @@ def refuse_existing(paths: Iterable[str]) -> None:
 
 def _keep_aside(path: str, backup: str) -> None:
     """Back up a file by a second link if possible, so that a kill leaves it in place."""
+    refuse_in_use(path)  # or Windows would not let the link be removed either
     try:
         os.link(path, backup)
     except OSError:
-        os.replace(path, backup)
+        replace_file(path, backup)
 
 
 def _rename_all(files: Sequence[OutputFile]) -> None:
@@ -228,18 +237,32 @@ def _rename_all(files: Sequence[OutputFile]) -> None:
             with file.naming_errors():
                 if file in backups and os.path.exists(file.path):
                     _keep_aside(file.path, backups[file])
-                os.replace(file.temporary, file.path)
+                replace_file(file.temporary, file.path)
+    except InUseError:
+        for file in files:  # the new files are sound, so the older ones must not overwrite them
+            if not os.path.exists(file.temporary):
+                replace_file(file.path, file.temporary)
+        raise
     finally:
         committed = not os.path.exists(files[-1].temporary)
         for file, backup in backups.items():
             with suppress(OSError):
                 if not committed and os.path.exists(backup):
-                    os.replace(backup, file.path)  # does nothing if they are links to one file
+                    replace_file(backup, file.path)  # does nothing if they are links to one file
                 elif not committed and not os.path.exists(file.temporary):
                     os.unlink(file.path)
                 os.unlink(backup)
     for folder in {os.path.dirname(file.path) for file in files}:
         sync_folder(folder)
+
+
+def _rescue(files: Sequence[OutputFile]) -> str:
+    """Move finished files to a new folder, where shards can keep their names, and return it."""
+    folder = os.path.join(os.path.dirname(files[0].path), f"finished-{os.urandom(4).hex()}")
+    os.mkdir(folder)
+    for file in files:
+        shutil.move(file.temporary, os.path.join(folder, os.path.basename(file.path)))
+    return folder
 
 
 def sync_folder(folder: str) -> None:

@@ -18,7 +18,8 @@ from glob import escape, glob
 from tempfile import gettempdir
 from types import FrameType
 
-from ..errors import BadValueError, NoSpaceError, option, printable
+from ..errors import BadValueError, InUseError, NoSpaceError, option, printable
+from .in_use import remove_file
 
 STATE, _LOCK = "state.json", "lock"
 _KEPT_CHARACTERS = 40  # of the destination's name, which may be as long as a name can be
@@ -156,7 +157,7 @@ def _temporary_name(folder: str, name: str, digits: str) -> str:
 def _remove(path: str) -> None:
     with suppress(OSError):
         if os.path.isdir(path):
-            shutil.rmtree(path)
+            shutil.rmtree(path, ignore_errors=True)
         else:
             os.unlink(path)
 
@@ -195,7 +196,13 @@ class KeptFolder:
 
     def empty(self) -> None:
         for path in self._files():
-            os.unlink(path)
+            remove_file(path)
+
+    def clear_up(self) -> None:
+        """Empty it after a success, which a file that is in use must not turn into a failure."""
+        for path in self._files():
+            with suppress(InUseError):
+                remove_file(path)
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ..errors import BadValueError, printable
 from ..files.hub import HUB
+from ..files.in_use import remove_file
 from ..inputs import check_whole_number
 from ..job import Job
 from ..kernels.cpu import usable_cpus
@@ -104,7 +105,7 @@ def runnable_file(
         try:
             yield file_at(path)
         finally:
-            os.unlink(path)
+            remove_file(path)
 
 
 def _write_copy(job: Job, qtype: QType | None, path: str, stage: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import RuntimeFailedError, quoted
+from ..files.in_use import remove_file
 from ..kernels.array_checks import Bytes, Floats
 from ..model.tensor import position_of
 from .graph import Node, NodeWatcher
@@ -77,7 +78,7 @@ def run_each(
                 advance(stages.share(stage, len(run.tokens)))
             if stage and number == len(runs) - 1:
                 for name in stages.files(stage - 1):
-                    os.unlink(os.path.join(folder, name))
+                    remove_file(os.path.join(folder, name))
             if stage == len(stages) - 1:
                 yield outputs
 

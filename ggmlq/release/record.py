@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..errors import BadValueError, ExistsError, option, printable
+from ..files.in_use import remove_file, replace_file
 from ..files.input_file import checksum, quick_stamp
 from ..files.output_file import save_bytes
 from ..inputs import parse_json, read_text
@@ -173,9 +174,9 @@ class Record:
         for name, path in moves.items():
             self.check_replaceable([name])  # again, since hours may have passed
             if self._is_unproven(name) and checksum(self.path(name)) != checksum(path):
-                os.replace(self.path(name), os.path.join(self._aside, name))
+                replace_file(self.path(name), os.path.join(self._aside, name))
         for name, path in moves.items():
-            os.replace(path, self.path(name))
+            replace_file(path, self.path(name))
         artifact.folder = self.folder
         artifact.stamps = {name: quick_stamp(self.path(name)) for name in moves}
         if self.published.get(key) is not artifact:
@@ -189,7 +190,7 @@ class Record:
         if older := self.published.get(key):
             for name in older.stamps:
                 if name not in but and not self.is_input(name) and older.is_unchanged(name):
-                    os.unlink(self.path(name))
+                    remove_file(self.path(name))
             del self.published[key]
 
     def _is_unproven(self, name: str) -> bool:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import ggmlq
 
-from ..errors import BadValueError, ExistsError, option, printable
+from ..errors import BadValueError, ExistsError, InUseError, option, printable
+from ..files.in_use import replace_file
 from ..files.input_file import file_stamp, source_stamps
 from ..files.output_file import FileLayout, OutputFile, sync_folder, writing
 from ..files.scratch import STATE, KeptFolder
@@ -157,7 +158,7 @@ class Journal:
                         self.folder.empty()
                 raise
             self._save()
-        self.folder.empty()
+        self.folder.clear_up()
 
     def save_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
@@ -177,7 +178,8 @@ class Journal:
             state.write(state_bytes(ResumeState(self._made_from, self.tally.tensors)))
             state.flush()
             os.fsync(state.fileno())
-        os.replace(self.folder.file(_NEXT_STATE), self.folder.file(STATE))
+        with suppress(InUseError):  # the earlier state claims less, and so is still true
+            replace_file(self.folder.file(_NEXT_STATE), self.folder.file(STATE))
         sync_folder(self.folder.path)
         self._saved_at = time.monotonic()
 

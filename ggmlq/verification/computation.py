@@ -7,6 +7,7 @@ own names, layout and settings. What still differs is wiring, and not quantizati
 import math
 import os
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -67,8 +68,8 @@ def compare_computation(
     outcome: Outcome = "unchecked"
     with quiet_transformers() as transformers:
         try:
-            oracle = Oracle(transformers, original, file, run.scratch, run.threads)
-            return _compare(oracle, original, file, exact, run)
+            with closing(Oracle(transformers, original, file, run.scratch, run.threads)) as oracle:
+                return _compare(oracle, original, file, exact, run)
         except UnknownArchitectureError as error:
             detail = str(error)
         except RuntimeFailedError as error:

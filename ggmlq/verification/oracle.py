@@ -5,6 +5,7 @@ stored, so a mistake in a family's table cannot cancel itself. Only its own clas
 """
 
 import copy
+import gc
 import json
 import os
 import re
@@ -50,7 +51,7 @@ def read_config(transformers: Any, values: Any, scratch: str) -> Any:
     if (model_type := values.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(f"it has no model of the type {model_type}")
     path = os.path.join(scratch, "config.json")
-    with open(path, "w") as file:
+    with open(path, "w", encoding="utf-8") as file:
         json.dump(cleaned(dict(values)), file)
     return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
 
@@ -93,6 +94,11 @@ class Oracle:
         self.output = self._choose_output()
         self._model: Any = None
         self._head: Any = None  # the output matrix, if the model's class has none
+
+    def close(self) -> None:
+        """Let go of the weights, since Windows removes no file that is mapped."""
+        self._model = self._head = None
+        gc.collect()
 
     def _choose_output(self) -> Output:
         if modules_of(self._folder, "Pooling"):

@@ -187,7 +187,6 @@ def test_output_that_is_not_unicode(model):
     assert (done.returncode, done.stderr) == (0, b"") and b"\\xe9.gguf" in done.stdout
 
 
-@needs_posix
 def test_a_closed_pipe_is_no_traceback(model):
     reader, writer = os.pipe()
     os.close(reader)

@@ -1,6 +1,7 @@
 """Rows that the extension reads by itself give what the usual way gives."""
 
 import errno
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,9 @@ from ggmlq import quantize_array, quantize_file
 from ggmlq.files import descriptors
 from ggmlq.kernels import file_rows, pieces
 from testkit import builders, checkpoints
-from testkit.support import needs_posix, refused
+from testkit.support import refused
 
-pytestmark = needs_posix
+pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="the extension needs pread")
 
 
 def outputs(folder):

@@ -66,7 +66,6 @@ def test_a_tensor_of_over_2_to_the_31_weights_in_flat_memory():
             path.unlink()
 
 
-@needs_linux
 def test_writing_beyond_4_gib():
     with writing([FileLayout("out", size=2**32 + 8)]) as (file,):
         file.write(2**32 + 4, np.arange(4, dtype=np.uint8))

@@ -15,7 +15,7 @@ from ggmlq.files.scratch import KeptFolder
 from ggmlq.measuring import child
 from ggmlq.run import resume
 from testkit import builders
-from testkit.support import contents, needs_posix, refused, run_python, warned
+from testkit.support import contents, refused, run_python, warned
 
 KILLED = """
 from ggmlq.run import resume
@@ -67,10 +67,10 @@ def test_after_ctrl_c_with_shards(model, imatrix):
     assert len(report.destinations) > 1 and "Resumed" in " ".join(report.notices)
 
 
-@needs_posix
 def test_after_sigkill_only_what_was_synced_counts(model):
     Path("out.gguf").write_bytes(b"older")
-    assert run_python(KILLED).returncode == -9 and Path("out.gguf").read_bytes() == b"older"
+    killed = 9 if os.name == "nt" else -9
+    assert run_python(KILLED).returncode == killed and Path("out.gguf").read_bytes() == b"older"
     (folder,) = Path().glob(".*.resume")
     claimed = json.loads((folder / "state.json").read_text())["tensors"]
     partial = bytearray((folder / "0.tmp").read_bytes())

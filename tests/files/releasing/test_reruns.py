@@ -11,7 +11,7 @@ import ggmlq
 from ggmlq import release_model
 from testkit.builders import transformer, write_gguf
 from testkit.checkpoints import checkpoint
-from testkit.support import contents, needs_posix, refused, run_python, warned
+from testkit.support import contents, refused, run_python, warned
 
 from .folders import NAMED, card, kept, models, uploaded
 
@@ -161,7 +161,6 @@ def test_a_damaged_record_is_refused(named):
             release_model(named, "out", "q8_0")
 
 
-@needs_posix
 def test_a_killed_run_and_a_second_one_at_once(named):
     code = "ggmlq.release_model('in.gguf', 'out', 'q8_0', progress=lambda n, _: n and os._exit(9))"
     assert run_python(code).returncode == 9 and os.listdir("out/.ggmlq-work")
