@@ -24,6 +24,7 @@ _TYPES = {
     torch.float32: QType.F32, torch.float16: QType.F16, torch.bfloat16: QType.BF16,
     torch.float64: QType.F64,
 }  # fmt: skip
+_BUFFER_TYPES = _TYPES | {torch.int64: QType.I64}
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 _NOT_COPIED = ("modules.json", "adapter_config.json")  # they call for weights in other files
 
@@ -35,11 +36,13 @@ class LiveSource:
 
     def __init__(self, model: torch.nn.Module, folder: str) -> None:
         self.weights: Weights = dict(model.named_parameters(remove_duplicate=False))
+        self.buffers: dict[str, LazyTensor] = {}  # which a family may need, and nothing trains
         self.path, self._folder, self._title = folder, Path(folder), type(model).__name__
         config = getattr(model, "config", None)
         self._is_bare = not hasattr(config, "to_json_string")
         if config is None or self._is_bare:
             return
+        self.buffers = _saved_buffers(model)
         # The vocabulary counts towards a size, and is part of a legacy file's header.
         if origin := _local_folder(str(getattr(config, "name_or_path", ""))):
             for path in (path for pattern in _SMALL_FILES for path in origin.glob(pattern)):
@@ -63,7 +66,7 @@ class LiveSource:
     def convert(self, tensors: list[LazyTensor]) -> LazyModel:
         """Convert these tensors. Views cache what they read, so convert again after a change."""
         path = self._folder / "model.safetensors" if self._is_bare else self._folder
-        model = open_with_tensors(str(path), tensors)
+        model = open_with_tensors(str(path), [*tensors, *self.buffers.values()])
         if model.refusal and (model.bare or has_vocabulary(model)):
             reason = str(model.refusal).replace(self.path, self._title)
             raise type(model.refusal)(reason)
@@ -87,6 +90,18 @@ def lazy_tensors(weights: Weights) -> list[LazyTensor]:
         LazyTensor(name, tuple(w.shape), _TYPES[w.dtype], readers[id(w)], checkpoint_names=(name,))
         for name, w in weights.items()
     ]
+
+
+def _saved_buffers(model: torch.nn.Module) -> dict[str, LazyTensor]:
+    """Wrap the buffers that a checkpoint would hold, such as a router's bias or a codebook."""
+    saved = model.state_dict().keys()
+    return {
+        name: LazyTensor(
+            name, tuple(x.shape), _BUFFER_TYPES[x.dtype], _reader(x), checkpoint_names=(name,)
+        )
+        for name, x in model.named_buffers(remove_duplicate=False)
+        if name in saved and x.dtype in _BUFFER_TYPES
+    }
 
 
 def _reader(weight: torch.Tensor) -> Callable[[Piece], Bytes]:

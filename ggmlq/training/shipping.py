@@ -57,7 +57,12 @@ class FileQuantizer:
         self._layer_edits = tuple(edit for edit in edits if isinstance(edit, KeepLayers))
         self._shrinks = [edit for edit in edits if isinstance(edit, Shrink)]
         unpruned = self._unpruned(job.model).model.tensors
-        self._decisions = [d for d in self._plan.decisions if _differs(d, inputs.model, unpruned)]
+        self._decisions = [
+            decision
+            for decision in self._plan.decisions
+            if _differs(decision, inputs.model, unpruned)
+            and live.buffers.keys().isdisjoint(unpruned[decision.index].checkpoint_names)
+        ]
         self._shrunk = [d for d in self._decisions if d.tensor.shape != unpruned[d.index].shape]
         self._maps = self._trace(self._decisions)
         self._decoded: dict[WeightKey, torch.Tensor] = {}

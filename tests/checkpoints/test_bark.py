@@ -268,3 +268,16 @@ def test_what_transformers_saves_gives_the_same(bark, bundle, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     write_tokenizer(tmp_path / "saved")
     assert digest(bundle(tmp_path / "saved")) == CONVERTERS_DIGEST
+
+
+@pytest.mark.peer
+def test_a_live_model_is_prepared_for_training(bark):
+    import torch
+    import transformers
+
+    from ggmlq.training import prepare
+
+    model, tokens = transformers.BarkModel.from_pretrained(bark), torch.arange(5)[None]
+    before = model.semantic(tokens).logits
+    prepare(model, "q8_0")
+    assert 0 < (model.semantic(tokens).logits - before).norm() < before.norm() / 10

@@ -10,7 +10,11 @@ SETTINGS = {
     "gpt_neox": {"tie_word_embeddings": True},  # regroups, and stores a tied matrix twice
     "opt": {"ffn_dim": 512, "word_embed_proj_dim": 256},  # fuses and scales
     "mixtral": {"num_key_value_heads": 2, "num_local_experts": 2},  # splits stacked experts
-}
+    "lfm2_moe": {  # has a buffer that the file needs
+        "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1,
+        "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 256,
+    },
+}  # fmt: skip
 
 
 @pytest.fixture

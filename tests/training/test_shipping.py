@@ -80,7 +80,7 @@ def assert_ships_what_was_seen(model, quantization, folder, target, **options):
     assert sum(not torch.equal(seen[name], value) for name, value in model.named_parameters()) > 4
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_neox", "opt", "mixtral"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_neox", "opt", "mixtral", "lfm2_moe"])
 def test_the_file_holds_the_weights_that_training_saw(model_type, make_model, tmp_path):
     model = make_model(model_type)
     names = list(model.state_dict())
@@ -90,6 +90,13 @@ def test_the_file_holds_the_weights_that_training_saw(model_type, make_model, tm
     assert losses[-1] < losses[0] and quantization.steps == 3
     assert_ships_what_was_seen(model, quantization, tmp_path, "q2_k")
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def test_a_buffer_that_the_file_widens_is_not_trained(make_model):
+    model = make_model("lfm2_moe").to(torch.bfloat16)
+    before = model(tokens()).logits
+    prepare(model, "q4_0")
+    assert 0 < (model(tokens()).logits - before).norm() < before.norm()
 
 
 def test_with_error_feedback(make_model, tmp_path):
