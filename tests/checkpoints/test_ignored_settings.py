@@ -17,6 +17,11 @@ YARN = {"rope_type": "yarn", "factor": 8.0}
         ("olmo3", {"layer_types": [FULL, SLIDING, SLIDING, FULL, FULL]}, "irregular"),
         ("olmo3", {"rope_parameters": {FULL: {"rope_theta": 5}, SLIDING: {}}}, "one rope_theta"),
         ("olmo3", {"rope_parameters": {FULL: YARN, SLIDING: YARN}}, "rope scaling is"),
+        (
+            "olmo3",
+            {"rope_parameters": {FULL: {}, SLIDING: {}}, "rope_scaling": {"rope_type": "dynamic"}},
+            "rope scaling is",
+        ),
         ("cohere2", {"rotary_pct": 0.5}, "rotary_pct"),
         ("cohere2", {"logit_scale": 0}, "logit_scale"),
         ("cohere2", {"sliding_window": None}, "no layer has sliding_attention"),

@@ -21,7 +21,7 @@ from ..parts.recurrent import KERNEL, KEY_HEADS, size_by_layer, where
 from ..parts.rope import rope_settings
 from ..parts.tables import module, varied
 from ..tokenizers.vocabulary import TokenizerQuirks
-from .llama import llama_table
+from .llama import llama_table, require_usual_head_size
 
 _WIDTH, _INNER, _CONVOLUTION = "hidden_size", "intermediate_size", "conv"
 _FEED_FORWARD = f"{LAYER}.feed_forward"
@@ -89,8 +89,7 @@ class Lfm2(Family):
     def extras(self, config: Settings) -> Extras:
         if len(set(full_attention(config, _CONVOLUTION, 1))) == 1:
             raise config.error(f"the layers are alike, but llama.cpp needs both conv and {FULL}")
-        if config.count("head_dim * num_attention_heads") != config.count(_WIDTH):
-            raise config.wrong("head_dim", "hidden_size / num_attention_heads for llama.cpp")
+        require_usual_head_size(config)
         config.count("conv_L_cache", least=2)
         values = rope_settings(config, "linear", "yarn").values
         values[KEY_HEADS] = size_by_layer(config, "num_key_value_heads", _attends)

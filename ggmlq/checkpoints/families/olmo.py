@@ -61,7 +61,10 @@ class Olmo3(Olmo2):
         if config.section("rope_parameters").get(FULL) is None:  # One section serves both kinds.
             return Extras(values | _rope(config), [])
         base = config.positive("rope_theta")
-        values |= _rope(rope_of_layers(config, FULL, base))
+        full = rope_of_layers(config, FULL, base)
+        if added := config.section("rope_scaling").values:  # transformers lays it over the section.
+            full = with_rope_section(full, {**rope_section(full).values, **added})
+        values |= _rope(full)
         sliding = rope_settings(rope_of_layers(config, SLIDING, base), "default").values
         if sliding["rope.freq_base"] != values["rope.freq_base"]:
             raise config.wrong("rope_parameters", "of one rope_theta in all layers for llama.cpp")
