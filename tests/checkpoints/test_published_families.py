@@ -72,6 +72,7 @@ def test_pre_tokenizers_have_the_converters_names(built):
     [
         ("olmo2", {"tie_word_embeddings": True}),
         ("olmo3", {"layer_types": [SLIDING, FULL] * 2 + [SLIDING]}),
+        ("olmo3", {"rope_parameters": {FULL: {"rope_type": "default"}, SLIDING: None}}),
         ("cohere2", {"sliding_window_pattern": 2}),
         ("glm4", {"attention_bias": False, "rope_scaling": {"type": "yarn", "factor": 4.0}}),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense", "dense", "sparse"]}),
