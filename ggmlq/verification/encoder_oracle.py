@@ -57,7 +57,7 @@ class EncoderOracle:
         ]
         down, across, colour = np.indices((*sides, 3))
         waves = np.sin(down / (7 + 5 * colour) + colour) * np.cos(across / (19 - 4 * colour))
-        return (128 + 90 * waves + generator.uniform(-30, 30, waves.shape)).astype(np.uint8)
+        return np.asarray(128 + 90 * waves + generator.uniform(-30, 30, waves.shape), np.uint8)
 
     def embed(self, encoder: Encoder, medium: Medium, threads: int) -> Floats:
         """Return a row for each token, with what the text model's later layers get beside it."""

@@ -20,7 +20,11 @@ class Qwen2Vl(Qwen2):
 
     @property
     def table(self) -> Table:
-        defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_position_embeddings": 32768}
+        defaults: Table = {
+            "rope_theta": 1e6,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 32768,
+        }
         return llama_table(reorder=False, qkv_bias=True, use_sliding_window=False, **defaults)
 
     def configure(self, checkpoint: Checkpoint) -> Settings:
