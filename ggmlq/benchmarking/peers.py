@@ -32,7 +32,7 @@ class Ggml:
     def __init__(self, path: Path) -> None:
         self.path, self.library = path, ctypes.CDLL(str(path))
         pointer, count = ctypes.c_void_p, ctypes.c_int64
-        signature = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
+        signature: list[Any] = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
         self.library.ggml_quantize_chunk.argtypes = signature
 
     def _row_function(self, template: str, qtype: QType) -> Any:
@@ -87,7 +87,7 @@ def installed_ggml() -> Ggml | None:
     """Return the ggml of llama-quantize, or else that of llama-cpp-python."""
     prefix, package = os.environ.get("GGMLQ_LLAMA_CPP"), find_spec("llama_cpp")
     program = shutil.which("llama-quantize", path=os.path.join(prefix, "bin") if prefix else None)
-    for owner in filter(None, (program, package and package.origin)):
+    for owner in filter(None, (program, package.origin if package else None)):
         for path in libraries_beside(owner):
             with suppress(OSError):  # it may be built for another machine
                 return Ggml(path)
