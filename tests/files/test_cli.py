@@ -198,7 +198,7 @@ def test_a_closed_pipe_is_no_traceback(model):
 def test_json_fields_of_quantize(cli, model):
     report = json.loads(cli("quantize in.gguf out.gguf q4_0 --json").out)
     fields = """version source destinations format target effort dry_run source_nbytes nbytes
-        bits_per_weight relative_rmse histogram seconds warnings notices tensors"""
+        bits_per_weight relative_rmse histogram seconds warnings notices tensors memory projector"""
     assert list(report) == fields.split() and report["version"] == 1
     tensor = report["tensors"][2]
     assert 0 < tensor.pop("max_error") < tensor.pop("relative_rmse") < 0.1
