@@ -17,7 +17,8 @@ enum {
     TRANSPOSE,
     FEEDBACK,
     MEASURE,
-    LINEAR
+    LINEAR,
+    ATTEND
 };
 
 typedef struct {
@@ -61,6 +62,19 @@ static ggmlq_status feed_back(const ggmlq_backend *backend, call c, ggmlq_blocks
     return status;
 }
 
+/* Each row of `a` is a cell of two heads' keys, which are the values too. `b` is the mask. */
+static ggmlq_status attend(const ggmlq_backend *backend, call c, const void *a, const void *b,
+                           const float *queries, float *out) {
+    const size_t width = c.a_bytes / c.rows / 4;
+    const ggmlq_cache cache = {a, width, 2 * width};
+    const ggmlq_attention attention = {queries,          width, cache, cache, b, c.rows,
+                                       c.floats / width, 2,     0.5f,  out};
+    float *scratch = malloc(sizeof(float) * ggmlq_attention_scratch(&attention));
+    const ggmlq_status status = ggmlq_attend(backend, &attention, scratch);
+    free(scratch);
+    return status;
+}
+
 static void make_call(const ggmlq_backend *backend, call c, const void *a, const void *b,
                       const float *floats) {
     const ggmlq_blocks first = {(int)c.a_type, a, c.a_bytes},
@@ -100,6 +114,8 @@ static void make_call(const ggmlq_backend *backend, call c, const void *a, const
         float *steps = calloc(c.rows * ((batch.columns - 1) / GGMLQ_LINEAR_PANEL + 1), 4);
         refusal = ggmlq_apply_linear(backend, first, steps, &batch, scratch);
         free(scratch - 1), free(steps);
+    } else if (c.operation == ATTEND) {
+        refusal = attend(backend, c, a, b, floats, out);
     } else if (c.operation == TRANSPOSE) {
         const size_t item = c.a_type == 0 ? 4 : 2, stride = c.a_bytes / c.rows;
         ggmlq_transpose(backend, a, stride, out, c.rows * item, c.rows, stride / item, item);

@@ -28,10 +28,9 @@ SANITIZERS = (
     "-O1 -DGGMLQ_SMALL_CODE -fsanitize=address,undefined,float-cast-overflow "
     "-fno-sanitize-recover=all"
 )
-CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, FEEDBACK, MEASURE, LINEAR = (
-    range(9)
-)
-ALIGNED = (ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, LINEAR)
+CONVERT, COMPARE, HISTOGRAM, ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE = range(6)
+FEEDBACK, MEASURE, LINEAR, ATTEND = range(6, 10)
+ALIGNED = (ADD_PRODUCT, ROW_ENERGIES, TRANSPOSE, LINEAR, ATTEND)
 OUTCOME = struct.Struct("<3d17Q")  # the difference, and the histogram
 FEEDBACK_SETTINGS = struct.Struct("<2I3f")  # rank, grouped, damping, floor, least gain
 
@@ -55,7 +54,7 @@ class Call:
         if self.operation in (CONVERT, FEEDBACK, MEASURE):
             count = self.a.nbytes // self.a_type.block_bytes * self.a_type.block_size
             return nbytes(self.b_type, count) + OUTCOME.size * (self.operation == MEASURE)
-        if self.operation == ADD_PRODUCT:
+        if self.operation in (ADD_PRODUCT, ATTEND):
             return self.floats.nbytes
         if self.operation == LINEAR:
             return 4 * len(self.floats) * len(self.a)
@@ -107,6 +106,10 @@ class Call:
             outputs = out.view(np.float32).reshape(-1, len(self.a))
             weights, steps = self.a.view(np.uint8), unknown_steps(len(self.a), self.floats.shape[1])
             _kernels.apply_linear(backend, weights, self.a_type, steps, self.floats, outputs)
+        elif self.operation == ATTEND:
+            queries, halves = self.floats[None, None], self.a.view(np.uint16)[None]
+            mask, out = self.b.view(np.uint16)[None, None], np.empty_like(queries)
+            _kernels.attend(backend, queries, halves, halves, mask, 0.5, out)
         elif self.operation == TRANSPOSE:
             backend.transpose(
                 self.a.view(np.uint8), out.reshape(self.a.shape[1], -1), self.a.itemsize
@@ -145,6 +148,15 @@ def feedback_calls(qtype):
         floats = np.concatenate([importance, synthetic_correlations(columns, rank).ravel()])
         source = QType.F16 if rows.dtype == np.float16 else QType.F32
         yield Call(FEEDBACK, rows, source, qtype, np.frombuffer(settings, np.uint8), floats)
+
+
+def attention_calls():
+    """With cells hidden nowhere, at both ends, and everywhere."""
+    normal = np.random.default_rng(0).standard_normal
+    for heads, width, seen in ((2, 8, slice(40)), (6, 72, slice(11, 29)), (14, 24, slice(0))):
+        cells, mask = normal((40, 2, width)).astype(np.float16), np.full(40, -np.inf, np.float16)
+        mask[seen] = 0
+        yield Call(ATTEND, cells, b=mask, floats=4 * normal((heads, width), np.float32))
 
 
 @cache
@@ -192,6 +204,7 @@ def calls():
         found.append(
             Call(LINEAR, quantize_array(bell(35, 2144), qtype), qtype, floats=bell(5, 2144))
         )
+    found += attention_calls()
     found.append(Call(TRANSPOSE, bell(147, 35)))
     found.append(Call(TRANSPOSE, bell(147, 35).astype(np.float16), QType.F16))
     return found
