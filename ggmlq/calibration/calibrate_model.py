@@ -1,10 +1,12 @@
 """`calibrate_model`: run a model, and write what `quantize_file` takes as its imatrix."""
 
 import hashlib
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
@@ -173,8 +175,12 @@ def _made_from(job: Job, request: Request) -> dict[str, str]:
     options = job.options
     if not options.resume:
         return {}
+    bindings = distributions(name="llama-cpp-python")
     parts = {
         "ggmlq's version": ggmlq.__version__,
+        # What waits between stages is stored under the numbers of llama.cpp's nodes.
+        "llama-cpp-python's version": [package.version for package in bindings],
+        "Python's version": sys.version_info[:3],  # whose manual may be the text
         "the source": (source_stamps(job.model), job.source.conversion),
         "the text": [text.parts for text in request.texts],
         "the number of tokens": request.tokens,
@@ -193,7 +199,7 @@ def _place_and_announce(job: Job, request: Request, work: Workspace, path: str) 
     if earlier := work.progress:
         placement = replace(placement, memory=earlier["memory"], gpu_layers=earlier["gpu_layers"])
     shape = request.shape(model.count_setting("context_length"))
-    writes = not (request.texts or model.count_setting("pooling_type"))
+    writes = not request.texts and _can_write(model)
     approach = choose_approach(
         placement, matrices, shape, threads_of(job), writes=writes, resume=job.options.resume
     )
@@ -204,6 +210,25 @@ def _place_and_announce(job: Job, request: Request, work: Workspace, path: str) 
         sentence += f" That is too little to write a text, so a varied {option('text')} would help."
     announce(sentence)
     return placement
+
+
+def _can_write(model: LazyModel) -> bool:
+    """Say whether the headers describe a plain decoder, as `LoadedModel.can_write` does later."""
+    return (
+        bool(model.count_setting("attention.causal", 1))
+        and not model.count_setting("pooling_type")
+        and not any(t.name.startswith(("enc.", "cls.output.")) for t in model.tensors)
+    )
+
+
+def would_write(job: Job, tokens: int | None, chunk_size: int | None) -> bool:
+    """Say whether the model would now write its own text, which takes more memory than reading."""
+    model, matrices = job.model, matrices_of(job.model)
+    request = Request((), int(tokens or DEFAULT_TOKENS), chunk_size and int(chunk_size))
+    shape = request.shape(model.count_setting("context_length"))
+    placement = placement_of(job, beside=statistics_size(matrices))
+    writes = _can_write(model)
+    return choose_approach(placement, matrices, shape, threads_of(job), writes=writes).sequences > 0
 
 
 def largest_size(model: LazyModel) -> int:

@@ -192,7 +192,8 @@ def forecast(action: str, placement: Placement, memory: int, disk: int, seconds:
         time = f"less than {time}, with {share} layers on the GPU"
     else:
         time = f"roughly {time}"
-        weights += ", which are read a few layers at a time" if memory > placement.spare else ""
+        if memory > placement.spare and len(placement.footprint.layers) > 1:
+            weights += ", which are read a few layers at a time"
     return (
         f"{action} will take {time}. It needs {size_text(disk)} of disk, and {size_text(memory)} "
         f"of memory beside {weights}; {size_text(placement.memory)} is available."

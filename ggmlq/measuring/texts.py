@@ -14,6 +14,7 @@ from .chats import Chat, parse_records
 from .loaded_model import LoadedModel, Tokens
 
 EVALUATION_TEXT = "ggmlq's evaluation text"
+PYTHON_MANUAL = "the Python manual"
 
 _LEAST_READ = 4 << 20  # bytes
 _MOST_PER_TOKEN = 16  # bytes or characters, and more than any usual text takes
@@ -102,7 +103,7 @@ def python_manual() -> Text:
 
     blocks = (block for topic in topics.values() for block in re.split(r"\n\s*\n", topic))
     paragraphs = dict.fromkeys(" ".join(block.split()) for block in blocks if len(block) > 150)
-    return Text("the Python manual", ("\n\n".join(list(paragraphs)[::2]),))
+    return Text(PYTHON_MANUAL, ("\n\n".join(list(paragraphs)[::2]),))
 
 
 def cut_into_chunks(

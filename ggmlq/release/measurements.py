@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from .. import __version__
-from ..calibration.calibrate_model import largest_size, run_calibration
+from ..calibration.calibrate_model import largest_size, run_calibration, would_write
 from ..checkpoints.description import CARD
 from ..errors import (
     BadValueError,
@@ -22,7 +22,7 @@ from ..files.input_file import quick_stamp, source_stamps
 from ..job import Job
 from ..measuring.child import require_llama
 from ..measuring.runnable import check_runnable, copy_size, is_streamed
-from ..measuring.texts import EVALUATION_TEXT, Text
+from ..measuring.texts import EVALUATION_TEXT, PYTHON_MANUAL, Text
 from ..model.naming import last_name
 from ..remarks import collecting, note, warn
 from .identity import Identity
@@ -64,7 +64,11 @@ class Measurements:
         self._evaluation_texts = [end for _, end in halves if end] if halves else self._unnamed
         lengths = (tokens, chunk_size) if chunk_size else (tokens,)
         self._calibration_inputs = digest(self._calibration_texts, *lengths)
+        self._stopgap: Artifact | None = None  # a calibration that a lack of memory made poorer
         self.can_run = self._check_can_run()
+        earlier = self.finished_calibration() if self.can_run else None
+        if earlier and PYTHON_MANUAL in str(earlier.facts.get("on")):
+            self._stopgap = earlier if would_write(job, tokens, chunk_size) else None
 
     def room_needed(self, *, will_calibrate: bool) -> int:
         """Return about the bytes of the model's float copy, its logits and a coming calibration."""
@@ -78,7 +82,8 @@ class Measurements:
     def finished_calibration(self) -> Artifact | None:
         if not self.calibrates:
             return None
-        return self._record.finished(CALIBRATION, self.source_digest, self._calibration_inputs)
+        found = self._record.finished(CALIBRATION, self.source_digest, self._calibration_inputs)
+        return None if found is self._stopgap else found
 
     def calibrate(self) -> None:
         work, texts = self._record.work, self._calibration_texts
@@ -88,6 +93,8 @@ class Measurements:
                 shutil.copyfile(earlier.paths[0], path)
                 self._add_calibration(path, str(earlier.facts.get("on", "")))
         elif self.calibrates and self.can_run:
+            if self._stopgap:
+                note("The model was calibrated again, since it now has the memory to write a text.")
             with self._running():
                 report = run_calibration(
                     self._job,

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggmlq import QType, calibrate_model, evaluate_models, quantize_file
+from ggmlq import QType, calibrate_model, evaluate_models, quantize_file, release_model
 from ggmlq.calibration.approach import choose_approach
 from ggmlq.calibration.generation import ChunkShape
 from ggmlq.calibration.passes import Request, measure
@@ -232,3 +232,19 @@ def test_a_model_writes_in_little_memory_and_else_reads_the_manual(cli):
     )
     report = calibrate_model("in.gguf", "out.gguf", tokens=512, threads=1, force=True, memory="1M")
     assert report.texts == ("the Python manual",) and warned(report, "1.0 MB", "text")
+
+
+@peer
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_release_calibrates_again_once_the_model_has_room_to_write(writes):
+    def release(memory):
+        release_model("in.gguf", "out", "q4_0", tokens=128, threads=1, memory=memory)
+        return {path.name: path.stat().st_mtime_ns for path in Path("out").glob("*.gguf")}
+
+    write_gguf("in.gguf", *(runnable.decoder() if writes else runnable.encoder_and_decoder()))
+    first = release("1M")
+    assert len(first) == 2 and release("2M") == first
+    second = release("8G")
+    assert {second[name] != first[name] for name in first} == {writes}
+    assert ("the Python manual" in Path("out/README.md").read_text()) != writes
+    assert release("1M") == second

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,6 +89,14 @@ def test_another_run_is_refused_and_damage_starts_afresh():
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert warned(calibrate(resume=True, text="text.txt"), "damaged", "afresh")
     assert Path("out.gguf").read_bytes() == Path("plain.gguf").read_bytes()
+
+
+def test_another_llama_cpp_does_not_take_up_the_stages(monkeypatch):
+    stop_at(700, text="text.txt", memory="1M")
+    newer = [SimpleNamespace(version="99.0")]
+    monkeypatch.setattr("ggmlq.calibration.calibrate_model.distributions", lambda name: newer)
+    with refused("llama-cpp-python's version differs", error=ExistsError):
+        calibrate(resume=True, text="text.txt", memory="1M")
 
 
 def test_a_release_goes_on_with_its_calibration():
