@@ -28,7 +28,7 @@ Quantize a model. The destination ends up complete or untouched.
                a legacy GGML file of Whisper, Bark, GPT-2 or GPT-J
   DESTINATION  by default ggml-model-TARGET.gguf, beside the source
   TARGET       a preset or type: q4_k_m, q8_0, or its number (see `ggmlq types`)
-               a size: 4.5bpw, 3.8GB, 3.5GiB; with --context, of llama.cpp's memory
+               a size: 4.5bpw, 3.8GB, 3.5GiB; with --context, of memory
                a file: a TOML recipe, or a DeepSpeed or Paddle JSON config
                a GGUF file, here or on the Hub, whose types each tensor gets
   THREADS      the same as --threads"""

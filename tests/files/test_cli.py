@@ -217,6 +217,7 @@ def test_inspect(cli):
     assert json.loads(cli("inspect in.gguf --json").out) == {
         "version": 1, "path": "in.gguf", "format": "gguf", "nbytes": os.path.getsize("in.gguf"),
         "bits_per_weight": 16, "metadata": {"nan": None, "tokens": ["\udcff"] * 999},
+        "context": None, "memory": None,
         "tensors": [
             {"name": "a", "section": None, "shape": [2, 32], "qtype": "F16", "nbytes": 128}
         ],
