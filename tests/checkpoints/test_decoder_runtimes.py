@@ -175,7 +175,8 @@ def test_a_multimodal_model_with_an_adapter_from_peft(wrapper, folder, out):
     report = ggmlq.quantize_file(folder, out, "f32", lora=folder.with_name("lora"), mmproj="none")
     assert [notice for notice in report.notices if "Only the text model" in notice]
     assert logit_error(out, model) < ceiling(case)
-    assert_verified(folder, out, ceiling(case), tokens=LENGTH, lora=folder.with_name("lora"))
+    options = {"tokens": LENGTH, "lora": folder.with_name("lora")}
+    assert_verified(folder, out, ceiling(case), unchecked=["projector"], **options)
 
 
 def test_pythia(out):
