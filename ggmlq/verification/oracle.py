@@ -34,7 +34,9 @@ from .probe import Cut
 # The weights come decoded, and the others could name code on the Hub.
 _IGNORED_KEYS = re.compile(r"quantization(_config)?|auto_map|custom_pipelines|.*_implementation.*")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-_BY_EXPERT = re.compile(r"\.experts\.[^0-9]|router|\.gate\.|expert_bias|e_score")
+_BY_EXPERT = re.compile(
+    r"\.experts\.[^0-9]|moe\.(in|out)put_linear|router|\.gate\.|expert_bias|e_score"
+)
 # The length of these lists may equal the number of layers. The last holds layers' numbers.
 _NOT_BY_LAYER = re.compile(r"^architectures$|token|^moe_layers$")
 _MOST_IN_MEMORY = 1 << 29  # weights; more are mapped from the scratch folder

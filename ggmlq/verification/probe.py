@@ -21,7 +21,7 @@ from .pairing import main_layers
 
 _FEW_WEIGHTS = 1 << 25  # A model whose layers have no more is run whole.
 _MANY_WEIGHTS = 1 << 29  # With more, no layer is added, and experts are left out.
-_MOST_TOKENS, _FEWEST_EXPERTS = 4096, 32
+_MOST_TOKENS = 4096
 _BY_EXPERT = re.compile(r"_exps\.|ffn_gate_inp\.|exp_probs_b\.")
 _TOKEN_TYPES = "tokenizer.ggml.token_type_count"
 
@@ -71,11 +71,14 @@ def _can_keep(file: LazyModel, layers: int) -> bool:
 
 
 def _fewer_experts(file: LazyModel) -> int | None:
-    """Return a number of experts that leaves the router a choice, within each group too."""
+    """Return a number of experts that leaves the router a choice, within each group too.
+
+    It is small, since transformers stacks a layer's experts in memory.
+    """
     count, used = file.count_setting("expert_count"), file.count_setting("expert_used_count")
     groups = max(file.count_setting("expert_group_count"), 1)
     groups_used = max(file.count_setting("expert_group_used_count"), 1)
-    fewer = groups * max(-(-_FEWEST_EXPERTS // groups), -(-2 * used // groups_used), 2)
+    fewer = groups * max(-(-2 * used // groups_used), 2)
     routes_by_table = any(tensor.qtype in INTEGERS for tensor in file.tensors)
     return fewer if fewer < count and not routes_by_table else None
 
