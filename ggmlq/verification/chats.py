@@ -1,6 +1,6 @@
 """Comparing the chats that a file's template renders with those of the checkpoint's own."""
 
-from datetime import date
+from datetime import datetime
 from typing import Any
 
 from ..errors import GgmlqError, quoted
@@ -61,21 +61,25 @@ def compare_chats(tokenizer: Any, file: LazyModel) -> list[Finding]:
     tokens = file.setting("tokenizer.ggml.tokens")
     numbers = {role: file.setting(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
     names = {f"{role}_token": tokens[n] for role, n in numbers.items() if n in range(len(tokens))}
-    both = {"add_generation_prompt": True, "strftime_now": date.today().strftime}
     rendered = []
     for name, chat in _CHATS.items():
+        started = datetime.now()
         try:
             expected = tokenizer.apply_chat_template(
-                chat.messages, tools=chat.tools, tokenize=False, **both
+                chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=True
             )
         except Exception:  # many templates refuse a system message or a tool
             continue
         try:
             own = (chat.tools and file.setting(f"{_TEMPLATE}.tool_use")) or template
-            actual = render(own, chat, **both, **names)
+            # transformers reads the clock itself, and that may have ticked meanwhile.
+            earlier, actual = (
+                render(own, chat, add_generation_prompt=True, strftime_now=now.strftime, **names)
+                for now in (started, datetime.now())
+            )
         except GgmlqError as error:
             return [Finding(SUBJECT, "different", f"It fails on {name}: {reason_of(error)}.")]
-        if actual != expected:
+        if expected not in (earlier, actual):
             start = max(shared_start(actual, expected) - 15, 0)
             ours, theirs = (quoted(text[start : start + 60]) for text in (actual, expected))
             detail = f"For {name} it writes {ours}, where the source's writes {theirs}."

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ..checkpoints.tokenizers.sentencepiece import read_sentencepiece
 from ..checkpoints.tokenizers.tokenizer import TOKENIZER_FILES
 from ..errors import GgmlqError, quoted
 from ..files.folder import Folder
@@ -23,6 +24,8 @@ _SETTINGS_FILES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
     "chat_template.jinja",
 )  # fmt: skip
+# The first names code. The second is the caller's choice in llama.cpp, and no key of a file.
+_IGNORED_OPTIONS = ("auto_map", "split_special_tokens")
 _NAMED_TEMPLATES = "additional_chat_templates"
 # Pre-tokenizers differ in exactly these things.
 SAMPLES = {
@@ -59,19 +62,45 @@ def load_tokenizer(transformers: Any, original: Original, scratch: str) -> Any:
         if folder.find(name):
             _copy(folder, name, os.path.join(place, name))
     # A class of transformers' may replace parts of tokenizer.json with its own idea of them.
-    if folder.find("tokenizer.json"):
+    if folder.find("tokenizer.json") and not _overrules_first_space(folder):
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(place)
     else:
-        model_type = original.config.get("model_type")
-        known = model_type in transformers.CONFIG_MAPPING
-        config = transformers.AutoConfig.for_model(model_type) if known else None
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            place, config=config, trust_remote_code=False
-        )
+        tokenizer = _load_by_class(transformers, original.config.get("model_type"), folder, place)
     tokenizer.encode("".join(SAMPLES.values()))  # Some load, and fail only on an unknown word.
     if not tokenizer.chat_template:  # a multimodal model's processor may hold it
         tokenizer.chat_template = folder.settings("chat_template.json").get("chat_template")
     return tokenizer
+
+
+def _load_by_class(transformers: Any, model_type: Any, folder: Folder, place: str) -> Any:
+    known = model_type in transformers.CONFIG_MAPPING
+    config = transformers.AutoConfig.for_model(model_type) if known else None
+    load = partial(
+        transformers.AutoTokenizer.from_pretrained, place, config=config, trust_remote_code=False
+    )
+    if folder.find("tokenizer.json") or not folder.find("tokenizer.model"):
+        return load()
+    model = read_sentencepiece(folder.open("tokenizer.model"))
+    if model.is_unigram:
+        return load()
+    # Llama's class overlooks the model's first space and scores, and so splits indents otherwise.
+    options = folder.settings("tokenizer_config.json")
+    tokenizer = load(add_prefix_space=options.flag("add_prefix_space", model.adds_space))
+    scores, backend = dict(zip(model.texts, model.scores, strict=True)), tokenizer.backend_tokenizer
+    definition = json.loads(backend.to_str())
+    definition["model"]["merges"].sort(key=lambda pair: -scores.get("".join(pair), 0))
+    backend.model = backend.from_str(json.dumps(definition)).model
+    return tokenizer
+
+
+def _overrules_first_space(folder: Folder) -> bool:
+    """Say whether Llama's class is told to add a space, or none, whatever tokenizer.json does."""
+    options = folder.settings("tokenizer_config.json")
+    return (
+        str(options.get("tokenizer_class")).startswith("LlamaTokenizer")
+        and options.get("add_prefix_space") is not None
+        and folder.settings("tokenizer.json").section("model").flag("byte_fallback")
+    )
 
 
 def _copy(folder: Folder, name: str, path: str) -> None:
@@ -80,9 +109,8 @@ def _copy(folder: Folder, name: str, path: str) -> None:
         return
     text = folder.text(name)
     if name == "tokenizer_config.json":
-        text = json.dumps(
-            {k: v for k, v in folder.settings(name).values.items() if k != "auto_map"}
-        )
+        options = folder.settings(name).values
+        text = json.dumps({k: v for k, v in options.items() if k not in _IGNORED_OPTIONS})
     with open(path, "w", encoding="utf-8", newline="") as file:
         file.write(text)
 
@@ -92,9 +120,8 @@ def compare_tokens(
 ) -> list[Finding]:
     """Compare token ids, start tokens and stop tokens with llama.cpp's for the file at `path`."""
     count = file.metadata["tokenizer.ggml.tokens"].array_head[1]
-    rows = max(
-        count, len(tokenizer_key(original.model, "tokens", ()))
-    )  # the embedding may end earlier
+    # The embedding may end before the last added token.
+    rows = max(count, len(tokenizer_key(original.model, "tokens", ())))
     added = {n: token for n, token in tokenizer.added_tokens_decoder.items() if n < rows}
     # Gemma lists its runs of spaces among these, spelled with a letter that no text uses for them.
     added = {n: token for n, token in added.items() if token.content.strip("\u2581")}
@@ -149,12 +176,10 @@ def _is_llama_cpps_own(
         return is_right_if_eased
     if sample == "spaces at the ends":
         return is_sentencepiece and is_right_if_eased
-    if sample == "digits among letters":
+    if sample in ("numbers", "digits among letters"):
         return bool(tokenizer_key(file, "pre") == "tiny_aya")
     if sample == _AROUND_ADDED:
         return is_sentencepiece or added[max(added)].lstrip or added[max(added)].rstrip
-    if sample == "numbers":
-        return bool(tokenizer_key(file, "pre") == "tiny_aya")
     return model == "bert" and sample in _WORDPIECE_DIFFERS
 
 

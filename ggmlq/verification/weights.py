@@ -147,8 +147,10 @@ def _measure(pair: _Pair, piece: Piece) -> _Sums:
         signal, noise = (np.einsum("ij,ij->i", x, x) for x in (source, errors))
         if is_quantized(qtype := _stored_type(actual)):
             # Error feedback and importance may give up a row that is much smaller than the others.
-            allowed = row_error_limit(qtype) ** 2
-            good = noise <= allowed * np.maximum(signal, signal.mean()) + _lost(columns)
+            allowed, typical = row_error_limit(qtype) ** 2, signal.mean()
+            good = noise <= allowed * np.maximum(signal, typical) + _lost(columns)
+            # The coarsest types may err by as much as zeros do, but never leave only zeros.
+            good &= values.any(axis=1) | (signal <= typical / 2 + _lost(columns))
         else:
             good = _is_rounded(source, values, actual.qtype)
         bad_row = None if good.all() else piece.start // actual.columns + int(np.argmin(good))

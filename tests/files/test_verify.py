@@ -20,7 +20,7 @@ from ggmlq.source import SourceSpec
 from ggmlq.verification import computation, oracle, original, probe
 from ggmlq.verification.llama_cpp import tokenize
 from ggmlq.verification.text import SAMPLES
-from testkit import decoders
+from testkit import decoders, hybrids
 from testkit.cache import download
 from testkit.checkpoints import checkpoint, edit_json, write_json
 from testkit.oracles import bpe_tokenizer, corpus, random_model
@@ -149,6 +149,13 @@ def test_a_damaged_tensor_in_a_late_layer(target, data):
     overwrite(LAST, data)
     found = faults()
     assert list(found) == ["weights"] and LAST in found["weights"] and "damaged" in found["weights"]
+
+
+def test_rows_of_zeros_in_a_type_that_may_err_by_as_much():
+    wide_checkpoint()
+    convert("iq1_s", pure=True, allow_estimated_importance=True, effort="fast")
+    overwrite("blk.0.ffn_up.weight", bytes(8 * 50))
+    assert "from row 128 on. The file is damaged" in faults()["weights"]
 
 
 def scaled(tensors):
@@ -296,6 +303,17 @@ def test_a_wrong_key(key, value, expected):
     assert all(words in found[subject] for subject, words in expected.items()), found
 
 
+@pytest.mark.peer
+def test_a_template_that_writes_the_date():
+    """Those of Llama 3.2 and gpt-oss do."""
+    dated = "{{ strftime_now('%d %b %Y, %H:%M') }}" + TEMPLATE
+    chat_model()
+    edit_json(MODEL / "tokenizer_config.json", chat_template=dated)
+    assert "chat template" in assert_converts(MODEL, tokens=64).subjects("same")
+    convert(override_kv={"tokenizer.chat_template": dated.replace("[", "<")})
+    assert list(faults(tokens=64)) == ["chat template"]
+
+
 class Unpermuted(llama.Llama):
     @property
     def table(self):
@@ -365,7 +383,7 @@ def test_a_large_model_runs_one_layer_of_each_kind(case, changes, layers, monkey
 
 @pytest.mark.peer
 def test_a_huge_mixture_runs_some_of_its_experts_from_the_disk(monkeypatch):
-    for name in ("_FEW_WEIGHTS", "_MANY_WEIGHTS", "_FEWEST_EXPERTS"):
+    for name in ("_FEW_WEIGHTS", "_MANY_WEIGHTS"):
         monkeypatch.setattr(probe, name, 0)
     monkeypatch.setattr(oracle, "_MOST_IN_MEMORY", 0)
     sizes = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 32}
@@ -376,6 +394,15 @@ def test_a_huge_mixture_runs_some_of_its_experts_from_the_disk(monkeypatch):
     monkeypatch.setattr(computation, "_MOST_BYTES", 1000)
     report = ggmlq.verify_model(MODEL, MODEL / "f32.gguf", threads=1)
     assert report.same and report.subjects("unchecked") == ["computation"]
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("case", ["granite-h-moe", "lfm2_moe", "nemotron_h-moe", "qwen3_next"])
+def test_a_hybrid_runs_with_twice_the_experts_that_a_token_uses(case, monkeypatch):
+    monkeypatch.setattr(probe, "_MANY_WEIGHTS", 0)
+    hybrids.checkpoint(MODEL, case, num_experts_per_tok=1)
+    bpe_tokenizer().save(str(MODEL / "tokenizer.json"))
+    assert "with 2 experts in each" in assert_converts(MODEL, tokens=64).findings[-1].detail
 
 
 @pytest.mark.peer
@@ -466,8 +493,7 @@ def test_a_difference_that_no_file_could_avoid_is_no_failure():
     assert "digits among letters, decomposed accents" in own.detail
 
 
-@pytest.mark.peer
-def test_a_sentencepiece_model_alone():
+def sentencepiece_model():
     import sentencepiece
 
     chat_model()
@@ -481,6 +507,46 @@ def test_a_sentencepiece_model_alone():
             byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False,
             num_threads=1, minloglevel=2,
         )  # fmt: skip
+
+
+@pytest.mark.peer
+def test_a_sentencepiece_model_alone():
+    sentencepiece_model()
+    assert_converts(MODEL, tokens=64)
+
+
+@pytest.mark.peer
+def test_a_sentencepiece_models_own_scores_and_first_space_hold():
+    """Llama 2's scores are not in the order of its tokens, and Yi's model adds no space."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    sentencepiece_model()
+    model = ModelProto.FromString((MODEL / "tokenizer.model").read_bytes())
+    model.normalizer_spec.add_dummy_prefix = False
+    for piece in model.pieces:
+        piece.score = -piece.score
+    (MODEL / "tokenizer.model").write_bytes(model.SerializeToString())
+    assert_converts(MODEL, tokens=64)
+
+
+@pytest.mark.peer
+def test_the_tokenizers_config_may_turn_off_the_first_space():
+    """Yi 1.5's does, while its tokenizer.json adds one."""
+    import transformers
+
+    sentencepiece_model()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL).backend_tokenizer
+    tokenizer.save(str(MODEL / "tokenizer.json"))
+    edit_json(MODEL / "tokenizer_config.json", add_prefix_space=False)
+    assert_converts(MODEL, tokens=64)
+    convert(override_kv={"tokenizer.ggml.add_space_prefix": True})
+    assert list(faults(tokens=64)) == ["tokens"]
+
+
+@pytest.mark.peer
+def test_special_tokens_are_read_whole_whatever_the_tokenizers_default():
+    chat_model()
+    edit_json(MODEL / "tokenizer_config.json", split_special_tokens=True)
     assert_converts(MODEL, tokens=64)
 
 
