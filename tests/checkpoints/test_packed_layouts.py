@@ -130,6 +130,7 @@ def test_any_piece_can_be_read(case, sample):
         ({"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}, "awq"),
         ({"quant_method": "intel/auto-round", "backend": "auto_round:exllamav2"}, "gptq 4 v2"),
         ({"quant_method": "gptq", "format": "gptq_v2"}, "gptq 4 v2"),
+        ({"quant_method": "gptq", "checkpoint_format": "GPTQ_V2"}, "gptq 4 v2"),
         ({"quant_method": "gptq", "desc_act": True}, "gptq 4"),
         ({"quant_method": "gptq", "sym": True, "checkpoint_format": "gptq"}, "gptq 3 symmetric"),
         ({"quant_method": "gptq", "sym": True, "checkpoint_format": "gptq_v2"}, "gptq 8"),
@@ -173,6 +174,13 @@ def test_a_zero_of_0_in_gptqs_first_version(writer, sample, weights):
     layer.put("qzeros", "I32", zeros - 0x11111111 if "gptqmodel" in writer else by_field)
     layer.settings |= {"checkpoint_format": "gptq", "meta": {"quantizer": [writer]}}
     assert np.array_equal(weights(layer)["a.weight"], expected)
+
+
+def test_a_g_idx_of_zeros_means_columns_in_order(sample, weights):
+    layer = sample("gptq 4")
+    layer.put("g_idx", "I32", np.zeros(COLUMNS, np.int32))
+    assert layer.error_of(weights(layer)) < 1e-5
+    assert layer.error_of(weights(layer, "q4_0")) < 1e-5
 
 
 def test_compressed_tensors_as_older_versions_saved_them(sample, weights, refusal):
@@ -281,6 +289,7 @@ def test_settings_that_cannot_be_followed(case, settings, words, sample, refusal
     [
         ("modelopt nvfp4", "pre_quant_scale", "scales its activations"),
         ("awq", "act.scales", "scales its activations"),
+        ("mlx 2", "signs", "Hadamard rotation"),
         ("mlx nvfp4", "global_scale", "already quantized"),
         ("compressed mxfp4", "weight_global_scale", "already quantized"),
         ("bitsandbytes int8", "weight_format", "in tiles"),

@@ -1,5 +1,6 @@
 """Whole models that are packed: their exact target, and all else that is done with a source."""
 
+import json
 import pickle
 import sys
 from contextlib import closing
@@ -26,6 +27,7 @@ from testkit.checkpoints import (
     edit_json,
     random_tensors,
     shard,
+    write_json,
 )
 from testkit.experts import mixture
 from testkit.oracles import logit_error, random_model
@@ -161,6 +163,23 @@ def test_mlxs_own_names_and_forms(folder, convert):
             stored[name] = values + 1
     packed.save(folder, stored)
     assert_near(convert(folder, "q4_1"), expected, 1e-6)
+
+    # The text model decides, whatever wraps it. A prediction head's norms may be in either form.
+    text = json.loads((folder / "config.json").read_text())
+    wrapper = {"model_type": "minicpmv4_6", "quantization": text.pop("quantization")}
+    write_json(folder / "config.json", wrapper | {"text_config": text})
+    stored["mtp.norm.weight"] = stored["model.norm.weight"]
+    packed.save(folder, {f"language_model.{name}": values for name, values in stored.items()})
+    assert_near(convert(folder, "q4_1"), expected, 1e-6)
+    assert any("prediction head is left out" in x for x in plan(folder, "q4_1").notices)
+
+
+def test_mlxs_norms_that_may_be_in_either_form_are_refused(folder, refused):
+    folder.mkdir()
+    write_json(folder / "config.json", {"model_type": "qwen4_exp"})
+    tensors = random_tensors({"a_proj.weight": (8, 32), "a.conv1d.weight": (8, 4, 1)})
+    pack_checkpoint(folder, tensors, packed.mlx)
+    refused("add 1 to this model's norms", folder, "f32", arch="test")
 
 
 def test_gpt2s_layers_are_packed_as_linear_ones(folder, convert):

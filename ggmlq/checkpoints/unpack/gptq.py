@@ -43,7 +43,7 @@ class _Conventions(NamedTuple):
 
 
 def unpack_gptq(entries: Entries, settings: Settings) -> Taken:
-    version = settings.get("checkpoint_format", settings.get("format"))
+    version = str(settings.get("checkpoint_format", settings.get("format"))).lower()
     layout = str(settings.get("packing_format"))  # auto-round's
     has_true_zeros = layout.startswith("auto_round") and not re.search("gptq(?!model)", layout)
     writer = re.search(r"gptqmodel:([0-9]{1,9})\.([0-9]{1,9})", str(settings.get("meta")))

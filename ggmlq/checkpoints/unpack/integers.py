@@ -55,7 +55,8 @@ class IntegerWeights:
         if self.group_entry is None:
             return True
         groups = whole(self.group_entry).view("<i4")
-        is_unset = (groups == -1).all()  # compressed-tensors has saved such placeholders
+        # These are placeholders: compressed-tensors has saved -1s, and GPTQ's tools have saved 0s.
+        is_unset = (groups == -1).all() or not groups.any()
         return bool(is_unset or (groups == np.arange(len(groups)) // self.group_size).all())
 
     def _groups(self) -> NDArray[np.intp]:

@@ -12,6 +12,7 @@ from ...kernels.array_checks import Bytes
 from ...kernels.pieces import Piece
 from ...model.tensor import LazyTensor
 from ...qtype import QType
+from ...remarks import note
 from ...settings import Settings
 from .codes import split_fields
 from .fp4 import fp4_tensor
@@ -28,6 +29,7 @@ from .packed import (
     reshaped,
     used_up,
 )
+from .plain import USE_FLOATS
 from .scaled_fp8 import with_scales
 
 _BITS = (2, 3, 4, 5, 6, 8)
@@ -38,6 +40,8 @@ _CONVOLUTION = ("conv1d.weight", "conv.conv.weight")
 _ROTATES_HALVES = ("llama", "mistral", "mixtral", "phi3", "qwen2")  # unless MLX is told otherwise
 # These models add 1 to these norms as they run, and MLX stores the sums.
 _ADDS_ONE = ("qwen3_5", "qwen3_next")
+_MAY_HAVE_ADDED_ONE = "qwen4_exp"
+_PREDICTION_HEAD = re.compile(r"(.*\.)?mtp\.")
 _NORM = re.compile(r"(.*\.)?((input|post_attention)_layernorm|model\.norm|[qk]_norm)\.weight")
 
 
@@ -70,6 +74,11 @@ def unpack_mlx(entries: Entries, settings: Settings) -> Taken:
 
 def _weight(stem: str, entries: Entries, settings: Settings) -> Taken:
     words = checked(entries[f"{stem}weight"])
+    if signs := entries.get(f"{stem}signs"):
+        raise signs.error(
+            "is for a Hadamard rotation as the model runs, which llama.cpp would leave out; start "
+            "from the model as it was before quantizing"
+        )
     bits, size = settings.count("bits"), settings.count("group_size")
     scales = companion(entries, f"{stem}scales", words, "U8", *FLOAT_DTYPES)
     *rows, width = words.shape
@@ -105,11 +114,21 @@ def _small_floats(codes: Entry, scales: Entry, bits: int, size: int) -> LazyTens
 
 def as_in_transformers(tensors: Sequence[LazyTensor], config: Settings) -> list[LazyTensor]:
     """Undo what mlx-lm changes as it loads a model, and so saves."""
-    if config.get("rope_traditional") and config.get("model_type") in _ROTATES_HALVES:
-        raise config.wrong("rope_traditional", "false, as in transformers' checkpoints")
+    text = config.section("text_config") if type(config.get("text_config")) is dict else config
+    model_type = str(text.get("model_type") or config.get("model_type"))
+    if text.get("rope_traditional") and model_type in _ROTATES_HALVES:
+        raise text.wrong("rope_traditional", "false, as in transformers' checkpoints")
     # It tells by the convolutions whether it has added the 1s already.
-    adds_one = str(config.get("model_type")).startswith(_ADDS_ONE)
-    has_sums = adds_one and any(map(_has_channels_last, tensors))
+    is_changed = any(map(_has_channels_last, tensors))
+    if is_changed and model_type.startswith(_MAY_HAVE_ADDED_ONE):
+        raise config.error(
+            "some of MLX's converters add 1 to this model's norms and some do not, and the "
+            f"checkpoint does not say which; {USE_FLOATS}"
+        )
+    has_sums = is_changed and model_type.startswith(_ADDS_ONE)
+    if has_sums and any(_PREDICTION_HEAD.match(tensor.name) for tensor in tensors):
+        note("The prediction head is left out, as in mlx-lm. MLX's tools differ on its norms.")
+        tensors = [tensor for tensor in tensors if not _PREDICTION_HEAD.match(tensor.name)]
 
     def restored(tensor: LazyTensor) -> LazyTensor:
         if ".switch_mlp." in tensor.name:
