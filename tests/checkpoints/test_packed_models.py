@@ -174,6 +174,23 @@ def test_mlxs_own_names_and_forms(folder, convert):
     assert any("prediction head is left out" in x for x in plan(folder, "q4_1").notices)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "theirs", "original"),
+    [
+        ("mixtral", "a.block_sparse_moe.switch_mlp.up_proj", "a.block_sparse_moe.experts.0.w3"),
+        ("nemotron_h", "a.mixer.switch_mlp.fc1", "a.mixer.experts.0.up_proj"),
+        ("nemotron_h", "a.mixer.switch_mlp.fc2", "a.mixer.experts.0.down_proj"),
+        ("lfm2_moe", "a.feed_forward.gate_proj", "a.feed_forward.w1"),
+    ],
+)
+def test_what_mlx_renames_gets_its_name_back(model_type, theirs, original, folder, convert):
+    folder.mkdir()
+    write_json(folder / "config.json", {"model_type": model_type})
+    shape = (1, 8, 32) if "switch_mlp" in theirs else (8, 32)
+    pack_checkpoint(folder, {f"{theirs}.weight": np.empty(shape)}, packed.mlx, pattern=".")
+    assert list(convert(folder, arch="test")) == [f"{original}.weight"]
+
+
 def test_mlxs_norms_that_may_be_in_either_form_are_refused(folder, refused):
     folder.mkdir()
     write_json(folder / "config.json", {"model_type": "qwen4_exp"})

@@ -36,6 +36,7 @@ _BITS = (2, 3, 4, 5, 6, 8)
 _FP4 = {32: QType.MXFP4, 16: QType.NVFP4}  # by the size of a group
 _EXPERTS_NUMBER = re.compile(r"(?<=\.switch_mlp\.)[0-9]+\.")
 _MIXTRALS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_NEMOTRONS = {"fc1": "up_proj", "fc2": "down_proj"}
 _CONVOLUTION = ("conv1d.weight", "conv.conv.weight")
 _ROTATES_HALVES = ("llama", "mistral", "mixtral", "phi3", "qwen2")  # unless MLX is told otherwise
 # These models add 1 to these norms as they run, and MLX stores the sums.
@@ -131,10 +132,7 @@ def as_in_transformers(tensors: Sequence[LazyTensor], config: Settings) -> list[
         tensors = [tensor for tensor in tensors if not _PREDICTION_HEAD.match(tensor.name)]
 
     def restored(tensor: LazyTensor) -> LazyTensor:
-        if ".switch_mlp." in tensor.name:
-            name = tensor.name.replace(".switch_mlp.", ".experts.")
-            for usual, short in _MIXTRALS.items() if ".block_sparse_moe." in name else ():
-                name = name.replace(usual, short)
+        if (name := _original_name(tensor.name, model_type)) != tensor.name:
             return replace(tensor, name=name, checkpoint_names=(name,))
         if _has_channels_last(tensor):
             return replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
@@ -143,6 +141,15 @@ def as_in_transformers(tensors: Sequence[LazyTensor], config: Settings) -> list[
         return tensor
 
     return list(map(restored, tensors))
+
+
+def _original_name(name: str, model_type: str) -> str:
+    renamed = {"switch_mlp": "experts"}
+    if ".block_sparse_moe.switch_mlp." in name or model_type == "lfm2_moe":
+        renamed |= _MIXTRALS
+    if ".mixer.switch_mlp." in name:
+        renamed |= _NEMOTRONS
+    return ".".join(renamed.get(part, part) for part in name.split("."))
 
 
 def _has_channels_last(tensor: LazyTensor) -> bool:
