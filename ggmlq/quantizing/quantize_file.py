@@ -138,7 +138,7 @@ def _checked_destination(job: Job, given: str | None, target: Target) -> str:
             "legacy GGML files; give a name that ends in .bin."
         )
     outputs = [] if options.dry_run else _files_in_the_way(path, options)
-    targets.protect_lender(target, job.model, [*outputs, options.save_recipe or ""])
+    targets.protect_lender(target, job.model, outputs, options.save_recipe)
     if not options.dry_run:
         remove_leftovers(path)  # before the free space is judged
         _check_names(path, job.input_paths, options)

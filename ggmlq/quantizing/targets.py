@@ -79,26 +79,32 @@ def _borrowed(place: str) -> Recipe:
         return BorrowedTypes.of(file)
 
 
-def protect_lender(target: Target, model: LazyModel, outputs: list[str]) -> None:
-    """Refuse outputs that would replace the file that lends its types, or was meant to.
+def protect_lender(
+    target: Target, model: LazyModel, outputs: list[str], saved_recipe: str | None
+) -> None:
+    """Refuse outputs that would replace the file that lends its types, or the intended target.
 
-    A swap shows in that the target has the source's name, and the file in the way has another.
+    In a swap, the target has the source's name, and the file in the way is something else.
     """
-    outputs = list(filter(os.path.isfile, outputs))
-    if not outputs or (place := lender_path(target)) is None:
+    taken = list(filter(os.path.isfile, [*outputs, saved_recipe or ""]))
+    if not taken or (place := lender_path(target)) is None:
         return
     with _lender(place) as file:
-        check_destinations(list(map(FileLayout, outputs)), file.files.paths, force=True)
+        check_destinations(list(map(FileLayout, taken)), file.files.paths, force=True)
         name = text_in(file.metadata, NAME)
     for path in outputs if name == text_in(model.metadata, NAME) else ():
-        other = name
-        with suppress(GgmlqError), _lender(path) as file:  # any other file shows no swap
-            other = text_in(file.metadata, NAME)
-        if other != name:
+        if path in taken and _is_something_else(path, name):
             raise BadValueError(
-                f"The order looks swapped: {printable(path)} is another model, and would be "
+                f"The order looks swapped: {printable(path)} is not this model, and would be "
                 f"replaced. Write {printable(place)} first; or, if this is meant, delete it."
             )
+
+
+def _is_something_else(path: str, name: str) -> bool:
+    """Return whether a file is a model of another name, or may be a recipe."""
+    with suppress(GgmlqError), _lender(path) as file:
+        return text_in(file.metadata, NAME) != name
+    return recipe_path(path) is not None and os.path.getsize(path) > 0
 
 
 def check_spelling(target: Target) -> None:

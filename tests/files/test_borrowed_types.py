@@ -138,6 +138,19 @@ def test_a_swap_loses_nothing(model, cli):
     assert cli("quantize in.gguf mine.gguf other.gguf --force").status == 0
 
 
+def test_a_recipe_of_any_name_is_not_lost_in_a_swap(model):
+    Path("recipe.txt").write_text('version = 1\nbase = "q4_0"\n')
+    quantize_file(model, "mine.gguf", "recipe.txt")
+    before = contents(".")
+    with refused("swapped", "recipe.txt"):
+        quantize_file(model, "recipe.txt", "mine.gguf", force=True)
+    assert contents(".") == before
+    Path("again").touch()
+    for _ in range(2):  # an empty file, an earlier output and a saved recipe are all replaced
+        quantize_file(model, "again", "mine.gguf", force=True, save_recipe="recipe.txt")
+    assert contents(".")["again"] == before["mine.gguf"]
+
+
 def test_a_release_takes_it(model):
     first, _ = write_shards("theirs", *transformer(layers=4), [10])
     [file] = release_model(model, "out", first).files
