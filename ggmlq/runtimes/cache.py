@@ -86,6 +86,8 @@ def _token_size(model: LazyModel, layer: int, slides: bool) -> int:
 def _windows(model: LazyModel, count: int) -> list[int]:
     """Return each layer's window. For many architectures llama.cpp ignores the one stated."""
     window = model.count_setting(_WINDOW_KEY, _ASSUMED_WINDOWS.get(model.architecture, 0))
+    if window and model.architecture == "llama4":  # its key only turns the windows on or off
+        window = _ASSUMED_WINDOWS["llama4"]
     stated = model.setting(f"{model.architecture}.{WINDOW_PATTERN_KEY}")
     patterns = [p for p in architecture_of(model).layer_patterns if p.key == WINDOW_PATTERN_KEY]
     if isinstance(stated, list) and (patterns or model.architecture == "gemma4"):

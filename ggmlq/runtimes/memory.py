@@ -40,7 +40,8 @@ def usual_context(model: LazyModel) -> int:
 
 def why_unknown(model: LazyModel) -> str | None:
     """Return why this model's memory cannot be told, if it cannot."""
-    is_model = text_in(model.metadata, TYPE) in ("", "model") and model.blocks and model.layer_count
+    has_layers = model.blocks and model.layer_count > 0
+    is_model = text_in(model.metadata, TYPE) in ("", "model") and has_layers
     if model.bare or model.container is Container.LEGACY or not is_model:
         return "it is not a model that llama.cpp generates text with"
     if not predicts_tokens(model):

@@ -7,7 +7,7 @@ import pytest
 
 from ggmlq import quantize_file, release_model
 from testkit import seeing
-from testkit.builders import transformer, write_gguf
+from testkit.builders import I32, Typed, transformer, write_gguf
 from testkit.support import plan, refused, types_in
 
 TOKEN = 2 * 2 * 256  # the bytes of its key and value in one layer
@@ -69,6 +69,22 @@ def test_what_cannot_fit_or_be_told_is_refused(model, cli):
             quantize_file("odd.gguf", "out.gguf", "8GiB", context=4096)
         assert reason in cli("inspect odd.gguf --context 4096").err
         assert json.loads(cli("inspect odd.gguf --json").out)["memory"] is None
+
+
+def test_llama_4_has_one_window_whatever_it_states(cli):
+    tensors, metadata = transformer("llama4", layers=4)
+
+    def with_window(window):
+        write_gguf("in.gguf", tensors, metadata | {"llama4.attention.sliding_window": window})
+        return memory(cli, "in.gguf", 32768)
+
+    assert with_window(1024) == with_window(8192) < with_window(0)
+
+
+def test_a_negative_layer_count_does_not_stop_inspect(cli):
+    tensors, metadata = transformer()
+    write_gguf("in.gguf", tensors, metadata | {"llama.block_count": Typed(I32, -1)})
+    assert json.loads(cli("inspect in.gguf --json").out)["memory"] is None
 
 
 def test_a_release_takes_it_and_the_card_shows_it(model, cli):
