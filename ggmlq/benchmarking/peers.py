@@ -98,12 +98,10 @@ def peer_encoders(qtype: QType, weighted: bool) -> dict[str, Encoder]:
     found: dict[str, Encoder] = {}
     if (library := installed_ggml()) and library.encodes(qtype):
         found["ggml"] = lambda x, importance, out: library.quantize(x, qtype, importance, out)
-    with suppress(ImportError):
-        libgguf = import_module("libgguf")
+    with suppress(ImportError, AttributeError):  # a mere folder of that name imports too
+        quantize_rows = import_module("libgguf").quantize_rows
         if qtype.name not in _NOT_IN_LIBGGUF:
-            found["libgguf"] = lambda x, importance, _: libgguf.quantize_rows(
-                x, int(qtype), importance
-            )
+            found["libgguf"] = lambda x, importance, _: quantize_rows(x, int(qtype), importance)
     if qtype.name in _GGUF_ENCODES and not weighted and (encode := _in_gguf("quantize", qtype)):
         found["gguf"] = lambda x, *_: encode(x)
     found["reference"] = lambda x, importance, _: reference.quantize_array(

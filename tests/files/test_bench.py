@@ -1,6 +1,8 @@
 """`ggmlq bench`, on few weights. No speed is asserted."""
 
 import json
+import sys
+from types import ModuleType
 
 import pytest
 
@@ -18,6 +20,8 @@ def _little_work(monkeypatch):
 def test_it_needs_no_peer(cli, monkeypatch):
     for module in (peers, timing):
         monkeypatch.setattr(module, "installed_ggml", lambda: None)
+    for name in ("gguf", "libgguf"):  # as when the current folder has folders of these names
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
     status, out, _ = cli("bench")
     assert status == 0 and backend().name in out and quick.cpu_name() in out
     assert "vs NumPy" in out and "vs ggml" not in out and "To compare with ggml" in out
