@@ -20,11 +20,16 @@ import shutil
 import statistics
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import ggmlq
 from ggmlq.calibration.calibrate_model import DEFAULT_TOKENS
+from ggmlq.files.gguf import lay_out_file, read_one_file
+from ggmlq.files.input_file import InputFile
+from ggmlq.files.output_file import OutputTensor, writing
+from ggmlq.kernels.pieces import Piece
 from testkit.cache import cached
 from testkit.peers import UnavailableError, program, run
 from testkit.real import real_file
@@ -56,6 +61,17 @@ def theirs(judge: Judge, preset: str, imatrix: Path | None) -> Result:
     return Result(*json.loads(cached(f"{name}.{METHOD}.json", measure).read_text()))
 
 
+def _write_under_header_of(source: Path, quantized: Path, path: Path) -> None:
+    """auto-round 0.16 calls Granite's layers recurrent, so llama.cpp cannot load its own file."""
+    with closing(InputFile(str(source))) as first, closing(InputFile(str(quantized))) as second:
+        (metadata, _), (_, tensors) = read_one_file(first), read_one_file(second)
+        outputs = [OutputTensor(index, t, t.qtype) for index, t in enumerate(tensors)]
+        layout = lay_out_file(str(path), metadata, outputs)
+        with writing([layout]) as (file,):
+            for index, tensor in enumerate(tensors):
+                file.write(layout.offsets[index], tensor.read(Piece(0, tensor.size)))
+
+
 def auto_rounds(judge: Judge, preset: str) -> Result:
     """Run auto-round as it advises for GGUF: with its importance and search, but no gradients."""
 
@@ -69,7 +85,8 @@ def auto_rounds(judge: Judge, preset: str) -> Result:
         flags += ["--device", "cpu", "--model_dtype", "fp32", "--output_dir", folder]
         subprocess.run([command, *map(str, flags)], check=True, cwd=judge.scratch)
         (quantized,) = folder.rglob("*.gguf")
-        path.write_text(json.dumps(judge.result_of(quantized)))
+        _write_under_header_of(judge.subject.path(), quantized, folder / "mended.gguf")
+        path.write_text(json.dumps(judge.result_of(folder / "mended.gguf")))
         shutil.rmtree(folder)
 
     name = f"{judge.subject.stem}.auto-round.{preset}.{METHOD}.json"
