@@ -61,15 +61,22 @@ def theirs(judge: Judge, preset: str, imatrix: Path | None) -> Result:
     return Result(*json.loads(cached(f"{name}.{METHOD}.json", measure).read_text()))
 
 
-def _write_under_header_of(source: Path, quantized: Path, path: Path) -> None:
-    """auto-round 0.16 calls Granite's layers recurrent, so llama.cpp cannot load its own file."""
+def _mend(source: Path, quantized: Path, path: Path) -> None:
+    """auto-round 0.16 takes Granite's layers for recurrent ones, so llama.cpp cannot load its file.
+
+    Its blocks are kept, under the source's header, and with Q's and K's rows in llama.cpp's order.
+    """
     with closing(InputFile(str(source))) as first, closing(InputFile(str(quantized))) as second:
         (metadata, _), (_, tensors) = read_one_file(first), read_one_file(second)
+        half = metadata["granite.rope.dimension_count"].decode() // 2
         outputs = [OutputTensor(index, t, t.qtype) for index, t in enumerate(tensors)]
         layout = lay_out_file(str(path), metadata, outputs)
         with writing([layout]) as (file,):
             for index, tensor in enumerate(tensors):
-                file.write(layout.offsets[index], tensor.read(Piece(0, tensor.size)))
+                data = tensor.read(Piece(0, tensor.size))
+                if tensor.name.endswith(("attn_q.weight", "attn_k.weight")):
+                    data = data.reshape(-1, 2, half, data.size // tensor.shape[0]).swapaxes(1, 2)
+                file.write(layout.offsets[index], data.tobytes())
 
 
 def auto_rounds(judge: Judge, preset: str) -> Result:
@@ -85,7 +92,7 @@ def auto_rounds(judge: Judge, preset: str) -> Result:
         flags += ["--device", "cpu", "--model_dtype", "fp32", "--output_dir", folder]
         subprocess.run([command, *map(str, flags)], check=True, cwd=judge.scratch)
         (quantized,) = folder.rglob("*.gguf")
-        _write_under_header_of(judge.subject.path(), quantized, folder / "mended.gguf")
+        _mend(judge.subject.path(), quantized, folder / "mended.gguf")
         path.write_text(json.dumps(judge.result_of(folder / "mended.gguf")))
         shutil.rmtree(folder)
 
