@@ -45,7 +45,13 @@ def test_each_file_has_quantizes_bytes_and_a_conventional_name(named, imatrix):
 
 def test_the_source_is_read_once(named, monkeypatch):
     reads, read = Counter(), InputFile.read
-    monkeypatch.setattr(InputFile, "read", lambda *call: reads.update([call[1:]]) or read(*call))
+
+    def counted(file, offset, size):
+        if file.path == "in.gguf":  # the results' headers are read too
+            reads[offset, size] += 1
+        return read(file, offset, size)
+
+    monkeypatch.setattr(InputFile, "read", counted)
     release_model(named, "out", ["q8_0", "q5_0", "q4_0", "f32"], threads=1)
     matrices = [times for (_, size), times in reads.items() if size == 8 * 256 * 2]
     assert len(matrices) >= 28 and set(matrices) == {1}

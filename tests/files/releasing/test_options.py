@@ -52,7 +52,8 @@ def test_it_takes_what_quantize_takes(named):
         release_model(named, "out", "q8_0", dry_run=True)
 
 
-@pytest.mark.parametrize("name", sorted({*SHAPING, *VALUES}))
+# A context shapes only a target that is a size; test_memory_targets.py renews such a file.
+@pytest.mark.parametrize("name", sorted({*SHAPING, *VALUES} - {"context"}))
 def test_an_option_renews_the_file_with_quantizes_bytes(name, named, imatrix):
     options = {"imatrix": imatrix, name: VALUES[name]}
     release_model(named, "out", "q4_k_m", imatrix=imatrix)
