@@ -9,6 +9,9 @@ from .registry import FAMILIES
 
 # Each layout's prefix becomes a text model's own. The first that fits wins.
 _TEXT_PREFIXES = {
+    # Some versions of transformers 5 repeat a level as they save Qwen3.5.
+    "model.language_model.language_model.language_model.": "model.",
+    "model.language_model.language_model.": "model.",
     "model.language_model.model.": "model.",
     "model.language_model.lm_head.": "lm_head.",
     "model.language_model.": "model.",

@@ -175,10 +175,16 @@ def _planned_projector(job: Job, destination: str) -> ProjectorFile | None:
     """Plan a multimodal checkpoint's second file. A safetensors file has the encoders in it."""
     is_one_file = runtime_of(job.model, destination).decodes
     model = None if is_one_file else checkpoint_projector(job.model, job.options)
+    path = projector_path(destination)
     if model is None:
         refuse_type_for_no_projector(job.model, job.options)
+        is_from_checkpoint = job.model.origin is not None and job.options.mmproj is None
+        if is_from_checkpoint and not is_one_file and os.path.isfile(path):
+            warn(
+                f"{printable(path)} is left as it is, and `release` would take it for this model's "
+                "projector. Delete it if it is another's."
+            )
         return None
-    path = projector_path(destination)
     if not job.options.dry_run:
         remove_leftovers(path)
     _check_free(job, [path])

@@ -4,16 +4,20 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import ggmlq
+from ggmlq.checkpoints.projectors.opening import _channels_first
 from ggmlq.cli import main
-from testkit.checkpoints import WIDTH, adapter, edit_json, write_json
+from ggmlq.model import views
+from testkit.checkpoints import WIDTH, adapter, checkpoint, edit_json, random_tensors, write_json
+from testkit.models import read_json
 from testkit.seeing import PROCESSING, TOWER, smolvlm
 from testkit.support import contents, float_tensors, metadata_of, types_in, warned
 
 QUERIES = "model.vision_model.encoder.layers.0.self_attn.q_proj"
 LAST = "model.connector.modality_projection.proj.weight"
+QWEN_PATCHES = "patch_embed.proj.weight"
 
 
 @pytest.fixture
@@ -172,3 +176,76 @@ def test_a_bias_of_zeros_is_kept(folder, out):
     smolvlm(folder, lambda tensors: tensors["model.vision_model.post_layernorm.bias"].fill(0))
     report = ggmlq.quantize_file(folder, out, "f16", dry_run=True, force=True)
     assert "v.post_ln.bias" in report.projector.tensors
+
+
+def test_an_earlier_one_that_stays_is_pointed_out(folder, tensors, out, mmproj):
+    ggmlq.quantize_file(folder, out, "q8_0")
+    before = mmproj.read_bytes()
+    checkpoint(folder)
+    assert warned(ggmlq.quantize_file(folder, out, "q8_0", force=True), mmproj.name, "left as")
+    assert mmproj.read_bytes() == before
+
+
+def qwen2_vl(folder):
+    """Writes the settings, and returns the weights of the text model and of the tower."""
+    text = {name.removeprefix("model."): t for name, t in checkpoint(folder).items()}
+    for name in list(text):
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            text[name.replace("weight", "bias")] = text[name][:, 0].copy()
+    modules = {
+        "blocks.0.norm1": (8,), "blocks.0.norm2": (8,), "blocks.0.attn.qkv": (24, 8),
+        "blocks.0.attn.proj": (8, 8), "blocks.0.mlp.fc1": (32, 8), "blocks.0.mlp.fc2": (8, 32),
+        "merger.ln_q": (8,), "merger.mlp.0": (32, 32), "merger.mlp.2": (WIDTH, 32),
+    }  # fmt: skip
+    shapes = {f"{name}.weight": shape for name, shape in modules.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
+    pairs = WIDTH // read_json(folder / "config.json")["num_attention_heads"] // 2
+    edit_json(
+        folder / "config.json",
+        model_type="qwen2_vl",
+        vision_config={"depth": 1, "num_heads": 2, "embed_dim": 8},
+        rope_scaling={"type": "mrope", "mrope_section": [pairs - 2, 1, 1]},
+    )
+    return text, random_tensors(shapes | {QWEN_PATCHES: (8, 3, 2, 14, 14)})
+
+
+def save_under(folder, *parts):
+    tensors = {prefix + name: t for prefix, part in parts for name, t in part.items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("text_prefix", "tower_prefix"),
+    [
+        ("model.language_model.", "model.visual."),
+        ("model.language_model.", "model.language_model.visual."),
+        ("model.language_model.language_model.", "model.language_model.visual."),
+        ("model.language_model.language_model.language_model.", "model.language_model.visual."),
+        ("language_model.model.", "vision_tower."),  # MLX
+    ],
+)
+def test_each_layout_gives_the_same_files(text_prefix, tower_prefix, folder, out, mmproj):
+    text, tower = qwen2_vl(folder)
+    save_under(folder, ("model.", text), ("visual.", tower))
+    ggmlq.quantize_file(folder, out, "q8_0")
+    expected = out.read_bytes(), mmproj.read_bytes()
+    mmproj.unlink()
+    if tower_prefix == "vision_tower.":
+        tower[QWEN_PATCHES] = np.moveaxis(tower[QWEN_PATCHES], 1, -1).copy()
+    save_under(folder, (text_prefix, text), (tower_prefix, tower))
+    ggmlq.quantize_file(folder, out, "q8_0", force=True)
+    assert (out.read_bytes(), mmproj.read_bytes()) == expected
+
+
+def test_a_tower_that_is_stored_twice_is_refused(folder, refused):
+    text, tower = qwen2_vl(folder)
+    save_under(folder, ("model.", text), ("visual.", tower), ("vision_tower.", tower))
+    refused("has both", folder)
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 8, 8), (4, 1, 3, 3), (4, 16, 3, 3), (4, 1, 5)])
+def test_mlxs_convolutions_are_turned_back_and_torchs_are_not(shape):
+    [(name, values)] = random_tensors({"conv1d.weight": shape}).items()
+    for stored in (values, np.moveaxis(values, 1, -1).copy()):
+        tensor = _channels_first(views.constant(name, stored))
+        assert tensor.shape == shape and np.array_equal(tensor.read_floats(), values.ravel())

@@ -64,6 +64,9 @@ class Mistral3(Encoder):
             ],
         }  # fmt: skip
 
+    def rename(self, name: str) -> str:
+        return name.replace("vision_tower.vision_model", "vision_tower")  # MLX adds a level.
+
     def configure(self, config: Settings, whole: Settings) -> Settings:
         if whole.get("projector_hidden_act", "gelu") != "gelu":
             raise whole.wrong("projector_hidden_act", '"gelu" for llama.cpp')

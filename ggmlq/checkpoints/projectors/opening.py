@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...errors import printable
+from ...errors import BadValueError, printable, quoted
 from ...files.folder import Folder
 from ...inputs import parse_json, read_text
 from ...model.metadata import Kind, Value
@@ -15,7 +15,7 @@ from ...settings import Settings, is_number
 from ..backwards import CheckpointOrigin
 from ..mapper import Mapper
 from ..mapping import VERSION, parse_mapping
-from .encoder import INNER, TEXT_WIDTH, WIDTH, Encoder
+from .encoder import INNER, TEXT_WIDTH, WIDTH, Encoder, with_changed_rows
 from .registry import encoder_name, encoders_of
 
 _LACKS = {"vision": "is blind", "audio": "is deaf"}
@@ -28,9 +28,35 @@ def encoder_tensors(model: LazyModel) -> dict[Encoder, Tensors]:
     if not (isinstance(origin, CheckpointOrigin) and origin.is_built_in):
         return {}
     return {
-        encoder: {name: t for t in origin.stored if (name := encoder_name((encoder,), t.name))}
+        encoder: {
+            name: _channels_first(tensor)
+            for tensor in origin.stored
+            if (name := encoder_name((encoder,), tensor.name))
+        }
         for encoder in encoders_of(origin.config_file)
     }
+
+
+def _channels_first(tensor: LazyTensor) -> LazyTensor:
+    """MLX stores a convolution's input channels after its kernel, and torch before it."""
+    shape = tensor.shape
+    follow_square = len(shape) > 3 and shape[-3] == shape[-2] != shape[-1]
+    follow_taps = tensor.name.endswith("conv1d.weight") and shape[2:] == (1,)
+    if not (tensor.size and (follow_square or follow_taps)):
+        return tensor
+    turned = with_changed_rows(tensor, lambda x: x.reshape(len(x), -1, shape[-1]).swapaxes(1, 2))
+    return replace(turned, shape=(shape[0], shape[-1], *shape[1:-1]))
+
+
+def _refuse_twins(encoder: Encoder, kept: Tensors, origin: CheckpointOrigin) -> None:
+    """Refuses a tensor that is stored under two of the names that it may have."""
+    for tensor in origin.stored:
+        name = encoder_name((encoder,), tensor.name)
+        if name and kept[name].name != tensor.name:
+            raise BadValueError(
+                f"{printable(origin.folder.path)} has both {quoted(tensor.name)} and "
+                f"{quoted(kept[name].name)}. Save the checkpoint with one of them."
+            )
 
 
 def projector_of(model: LazyModel) -> LazyModel | None:
@@ -62,6 +88,7 @@ def projector_of(model: LazyModel) -> LazyModel | None:
 def _converted(
     encoder: Encoder, stored: Tensors, model: LazyModel, origin: CheckpointOrigin
 ) -> tuple[list[LazyTensor], dict[str, Value]]:
+    _refuse_twins(encoder, stored, origin)
     sense, whole = encoder.sense, origin.config_file
     document = {"version": VERSION, "architecture": PROJECTOR, **encoder.table}
     mapping = parse_mapping(document, f"the {sense} encoder's mapping", built_in=True)

@@ -33,8 +33,11 @@ _UNUSED_IMAGE_SIZE = 560  # llama.cpp needs the key.
 class QwenEncoder(Encoder):
     """What the towers of all generations share."""
 
-    modules = ("visual",)
+    modules = ("visual", "vision_tower")
     processor = "Qwen2VLImageProcessorPil"
+
+    def rename(self, name: str) -> str:
+        return name.replace("vision_tower", "visual")  # MLX has its own name for it.
 
     def prepare(self, tensors: Tensors, config: Settings, text_model: LazyModel) -> Tensors:
         """Splits the convolution over both frames into one for each."""

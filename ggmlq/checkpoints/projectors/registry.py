@@ -28,5 +28,6 @@ def encoders_of(config: Settings) -> tuple[Encoder, ...]:
 def encoder_name(encoders: tuple[Encoder, ...], name: str) -> str | None:
     """Returns a tensor's or a module's name in its encoder's table, or None if it has none."""
     name = name.removeprefix("model.")
+    name = name.removeprefix("language_model.")  # Some versions of transformers 5 save it there.
     owners = (encoder for encoder in encoders if name.partition(".")[0] in encoder.modules)
     return next((encoder.rename(name) for encoder in owners), None)
