@@ -5,7 +5,7 @@
     calibrated   both tools given the file of `ggmlq calibrate` (the default)
     imatrix      both tools given llama-imatrix's file
     plain        neither tool given any
-    auto-round   against auto-round's files of Granite, if it is on PATH with llama.cpp's newest gguf
+    auto-round   against auto-round's Granite, if that is on PATH and has llama.cpp's newest gguf
     tokens       ggmlq's KLD, by the number of tokens that it calibrates on
     cost         the CPU time of calibrating, beside llama-imatrix's
 
