@@ -14,6 +14,7 @@ from .in_use import refuse_in_use, remove_file
 from .output_file import FileLayout, own_descriptor, refuse_existing
 from .scratch import space_held
 
+_LONGEST_WINDOWS_NAME = 255
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json", "params.json")
 _CHECKPOINT_FILE = re.compile(
     r"(?!ggml).*\.(safetensors|bin|pt|pth|ckpt|json|jinja|model|txt|md|py)$|licen[cs]e|notice",
@@ -63,8 +64,8 @@ def check_destinations(
     for layout in layouts:
         shown = printable(layout.path)
         check_folder(layout.path)
-        if os.name == "nt" and ":" in os.path.basename(layout.path):  # it would name a stream
-            raise BadValueError(f"Windows allows no colon in a file's name; rename {shown}.")
+        if os.name == "nt":
+            _check_name_for_windows(layout.path)
         with suppress(FileNotFoundError):  # but a name that is too long fails here, not at the end
             older = os.stat(layout.path)
             if any(os.path.samestat(older, source) for source in sources):
@@ -84,6 +85,15 @@ def check_destinations(
     for layout in layouts:
         refuse_in_use(layout.path)
     check_space(layouts)
+
+
+def _check_name_for_windows(path: str) -> None:
+    """Refuse the bad names for which Windows may only say that there is no such file yet."""
+    name = os.path.basename(path)
+    if ":" in name:  # it would name a stream
+        raise BadValueError(f"Windows allows no colon in a file's name; rename {printable(path)}.")
+    if len(name) > _LONGEST_WINDOWS_NAME:
+        raise OSError(errno.ENAMETOOLONG, "File name too long", path)
 
 
 def _folder_of(path: str) -> str:
