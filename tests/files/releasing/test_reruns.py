@@ -129,9 +129,12 @@ def test_a_copied_folder_is_continued(named):
 @pytest.mark.parametrize("has_times", [False, True])
 def test_a_folder_of_the_first_version_is_renewed(has_times):
     shutil.copytree(Path(__file__).parents[1] / "released" / "release", "out")
-    for product in json.loads(Path("out/.ggmlq-release.json").read_text())["products"].values():
-        for name, (_, time) in product["stamps"].items():
-            os.utime(Path("out", name), ns=(time, time if has_times else 0))
+    record = json.loads(Path("out/.ggmlq-release.json").read_text())
+    for product in record["products"].values():
+        for name, stamp in product["stamps"].items():
+            stamp[1] -= stamp[1] % 100  # Windows keeps times in steps of 100 ns
+            os.utime(Path("out", name), ns=(stamp[1], stamp[1] if has_times else 0))
+    Path("out/.ggmlq-release.json").write_text(json.dumps(record))
     before = contents("out")
     tensors, metadata = transformer(layers=1, width=64, rows=4)
     others = {name: -x if x.ndim > 1 else x for name, x in tensors.items()}
