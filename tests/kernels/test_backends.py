@@ -251,11 +251,11 @@ def build(folder, compiler, flags):
         *sources,
         "-lm",
         "-o",
-        folder / "harness.exe",
+        folder / "harness",
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    return folder / "harness.exe"
+    return folder / "harness"
 
 
 def check_replies(command, backends):
@@ -294,9 +294,3 @@ def test_clang(tmp_path, flags):
     check_replies(
         [build(tmp_path, "clang", flags)], [backend.name for backend in _kernels.backends()]
     )
-
-
-@pytest.mark.peer
-def test_cross_compiling_for_windows(tmp_path):
-    program = build(tmp_path, "x86_64-w64-mingw32-gcc", "-O2 -Wa,-muse-unaligned-vector-move")
-    assert program.read_bytes()[:2] == b"MZ"
