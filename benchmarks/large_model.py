@@ -21,16 +21,10 @@ def beside_llama_quantize() -> None:
     source, peer, rows = _SUBJECT.path(), program("llama-quantize"), []
     with scratch() as folder:
         out = folder / "out"
-        jobs = {
-            "no imatrix": ([], []),
-            "each tool's own calibration": (
-                ["--imatrix", _SUBJECT.calibration()],
-                ["--imatrix", _SUBJECT.imatrix()],
-            ),
-        }
-        for label, (flags, peer_flags) in jobs.items():
+        jobs = {"no imatrix": [], "the same calibration": ["--imatrix", _SUBJECT.calibration()]}
+        for label, flags in jobs.items():
             (mine,) = usages(ours(source, out, "q4_k_m", *flags), rounds=2)
-            (theirs,) = usages([peer, *peer_flags, source, out, "q4_k_m", 1], rounds=1)
+            (theirs,) = usages([peer, *flags, source, out, "q4_k_m", 1], rounds=1)
             rows.append(
                 [label, *mine.cells, *theirs.cells, f"{theirs.seconds / mine.seconds:.1f}x"]
             )
