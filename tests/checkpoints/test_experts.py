@@ -109,7 +109,7 @@ def test_qwen3_5_as_published(folder, out):
     text = json.loads((folder / "config.json").read_text())
     write_json(folder / "config.json", {"model_type": "qwen3_5_moe", "text_config": text})
     report = ggmlq.quantize_file(folder, out, "f32", mmproj="none")
-    assert any("visual" in notice for notice in report.notices)
+    assert report.projector is None and metadata_of(out)["ggmlq.text_only"]
     assert raw_tensors(out)[DOWN] == raw_tensors(out)["blk.2.ffn_down_exps.weight"]
     assert metadata_of(out)["qwen35moe.nextn_predict_layers"] == 1
 
