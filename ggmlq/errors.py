@@ -57,6 +57,10 @@ class RuntimeFailedError(BadValueError):
     """llama.cpp was killed, aborted, could not load a file, or computed NaN from it."""
 
 
+class KilledError(RuntimeFailedError):
+    """The process that ran llama.cpp was killed from outside, as when memory runs out."""
+
+
 def _as_keyword(keyword: str, value: str | bool) -> str:
     return f"{keyword}={value}"
 

@@ -17,7 +17,7 @@ from typing import IO, TypeVar, cast
 
 import numpy as np
 
-from ..errors import GgmlqError, MissingExtraError, RuntimeFailedError, printable
+from ..errors import GgmlqError, KilledError, MissingExtraError, RuntimeFailedError, printable
 from ..remarks import advance, collecting, warn, watching
 from .loaded_model import ModelFile
 
@@ -111,7 +111,8 @@ def _crash(model_name: str, status: int, log: IO[bytes]) -> GgmlqError:
         reason = complaints[-1].strip()[-300:]
     else:
         reason = f"it ended with status {status}"
-    return RuntimeFailedError(f"llama.cpp stopped on {printable(model_name)}: {printable(reason)}.")
+    kind = KilledError if status == -9 else RuntimeFailedError
+    return kind(f"llama.cpp stopped on {printable(model_name)}: {printable(reason)}.")
 
 
 def serve() -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ..errors import RuntimeFailedError, option
+from ..errors import KilledError, RuntimeFailedError, option
 from ..remarks import warn
 from .child import run_in_child
 from .graph import open_library
@@ -44,6 +44,8 @@ def place(footprint: Footprint, memory: int, asked: int | None, beside: int = 0)
 def find_gpu() -> Gpu | None:
     try:
         return run_in_child(_ask_devices, "the GPU") if find_spec("llama_cpp") else None
+    except KilledError:
+        raise
     except RuntimeFailedError:  # a broken driver
         return None
 

@@ -14,7 +14,7 @@ from ggmlq.calibration.approach import choose_approach
 from ggmlq.calibration.generation import ChunkShape
 from ggmlq.calibration.passes import Request, measure
 from ggmlq.calibration.workspace import Workspace
-from ggmlq.errors import RuntimeFailedError
+from ggmlq.errors import KilledError, RuntimeFailedError
 from ggmlq.files.scratch import scratch_folder
 from ggmlq.measuring import gpu
 from ggmlq.measuring.child import run_model
@@ -146,6 +146,19 @@ def test_what_fails_on_a_gpu_runs_on_the_cpu():
     assert "on the CPU" in remarks.warnings[0] and "GGML_ASSERT" in remarks.warnings[0]
     with refused("GGML_ASSERT", error=RuntimeFailedError):
         run_model(partial(dies_unless, False), replace(file, placement=Placement()))
+
+
+def test_a_killed_search_for_the_gpu_is_not_taken_for_a_broken_driver(monkeypatch):
+    failures = [RuntimeFailedError("aborted"), KilledError("killed")]
+
+    def fail(*_):
+        raise failures.pop(0)
+
+    monkeypatch.setattr(gpu, "find_spec", lambda name: True)
+    monkeypatch.setattr(gpu, "run_in_child", fail)
+    assert gpu.find_gpu.__wrapped__() is None
+    with pytest.raises(KilledError):
+        gpu.find_gpu.__wrapped__()
 
 
 @pytest.mark.parametrize("keywords", [{"memory": "lots"}, {"memory": 0}, {"gpu_layers": -1}])
